@@ -1,0 +1,32 @@
+import gc
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+
+import psutil
+import pytest
+
+from tests.support import alive, eventually
+
+
+def _children():
+    # multiprocessing keeps these two helpers for the life of the interpreter.
+    helpers = {
+        multiprocessing.resource_tracker._resource_tracker._pid,
+        multiprocessing.forkserver._forkserver._forkserver_pid,
+    }
+    children = psutil.Process().children(recursive=True)
+    return {child.pid for child in children if alive(child.pid)} - helpers
+
+
+@pytest.fixture(autouse=True)
+def no_process_left():
+    before = _children()
+    yield
+    if _children() - before:
+        gc.collect()
+    if not eventually(lambda: not _children() - before):
+        left = [psutil.Process(pid) for pid in _children() - before]
+        names = [process.cmdline() for process in left]
+        for process in left:
+            process.kill()
+        pytest.fail(f"The test left processes behind: {names}")

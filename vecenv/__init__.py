@@ -1,0 +1,1 @@
+"""Many reinforcement-learning environments in worker processes, behind one batched VecEnv."""
