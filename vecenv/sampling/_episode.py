@@ -1,0 +1,197 @@
+"""One whole episode: building it step by step, and its file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv._base.archive import read_archive, write_archive
+from vecenv.sampling._checks import check_fraction
+from vecenv.sampling._columns import object_column, stack
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episode:
+    """An episode as arrays with one row per step. `observations` has one row more."""
+
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
+    env_id: int = 0
+    frames: np.ndarray | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+    reset_info: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return f"Episode(env_id={self.env_id}, steps={len(self)}, total_reward={self.total_reward})"
+
+    @property
+    def total_reward(self) -> Any:
+        """The undiscounted return: a float, or an array where rewards are vectors."""
+        return self.rewards.sum(axis=0)
+
+    def returns(self, gamma: float = 0.99, last_value: Any = 0.0) -> np.ndarray:
+        """The discounted return from each step on.
+
+        `last_value` estimates the last observation's worth. It counts unless the episode
+        terminated.
+        """
+        check_fraction("gamma", gamma)
+        returns = np.empty(self.rewards.shape)
+        later = 0.0 if self.terminated[-1:].any() else last_value
+        for t in reversed(range(len(self))):
+            returns[t] = later = self.rewards[t] + gamma * later
+        return returns
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the episode to `path`, atomically."""
+        content = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        write_archive(path, "episode", _FORMAT_VERSION, content)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Episode":
+        """Read what `save` wrote. This runs no code from the file."""
+        content = read_archive(path, "episode", _FORMAT_VERSION)
+        if wrong := content.keys() ^ {entry.name for entry in fields(cls)}:
+            raise ValueError(
+                f"{path} is damaged: the episode fields {sorted(wrong)} are missing or unknown. "
+                "Use an earlier copy, or save it again."
+            )
+        return cls(**content)
+
+
+def group_by_env(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
+    """Each env's episodes, in their order, keyed by `env_id`."""
+    env_ids = sorted({episode.env_id for episode in episodes})
+    groups: dict[int, list[Episode]] = {env_id: [] for env_id in env_ids}
+    for episode in episodes:
+        groups[episode.env_id].append(episode)
+    return groups
+
+
+class EpisodeBuilder:
+    """Gathers one env's unbatched steps. It copies them, since envs may reuse their arrays."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        observation: Any,
+        reset_info: Mapping[str, Any] | None = None,
+        *,
+        env_id: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        self._observation_space = observation_space
+        self._action_space = action_space
+        self._reset_info = deepcopy(dict(reset_info or {}))
+        self._env_id = int(env_id)
+        self._seed = seed
+        self._observations = [_snapshot(observation)]
+        self._actions: list[Any] = []
+        self._rewards: list[Any] = []
+        self._terminated: list[bool] = []
+        self._truncated: list[bool] = []
+        self._infos: list[Mapping[str, Any]] = []
+        self._extras: list[Mapping[str, Any]] = []
+        self._frames: list[Any] = []
+        self._attributes: list[Mapping[str, Any]] = []
+
+    def __len__(self) -> int:
+        return len(self._rewards)
+
+    def add_step(
+        self,
+        action: Any,
+        observation: Any,
+        reward: Any,
+        terminated: bool,
+        truncated: bool,
+        info: Mapping[str, Any],
+        extras: Mapping[str, Any],
+    ) -> None:
+        """Record an action, followed by the five values that the env answered with."""
+        self._actions.append(_snapshot(action))
+        self._observations.append(_snapshot(observation))
+        self._rewards.append(_snapshot(reward))
+        self._terminated.append(terminated)
+        self._truncated.append(truncated)
+        self._infos.append(_snapshot(info))
+        self._extras.append(_snapshot(extras))
+
+    def add_frame(self, frame: Any) -> None:
+        self._frames.append(_snapshot(frame))
+
+    def add_attributes(self, values: Mapping[str, Any]) -> None:
+        self._attributes.append(_snapshot(values))
+
+    def finish(self, flatten: bool = False) -> Episode:
+        gather = _stack_flat if flatten else stack
+        return Episode(
+            observations=gather(self._observation_space, self._observations),
+            actions=gather(self._action_space, self._actions),
+            rewards=np.array(self._rewards, np.float64),
+            terminated=np.array(self._terminated, bool),
+            truncated=np.array(self._truncated, bool),
+            infos=_stack_dicts(self._infos),
+            extras=_stack_dicts(self._extras),
+            env_id=self._env_id,
+            frames=_stack_values(self._frames) if self._frames else None,
+            attributes=_stack_dicts(self._attributes),
+            reset_info=self._reset_info,
+            seed=self._seed,
+        )
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, np.generic | int | float):
+        return value
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    return deepcopy(value)
+
+
+def _stack_flat(space: spaces.Space, items: Sequence[Any]) -> np.ndarray:
+    return stack(spaces.flatten_space(space), [spaces.flatten(space, item) for item in items])
+
+
+def _stack_dicts(steps: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One column per key. A key that some steps lack gets a mask `_key`, as in Gymnasium."""
+    stacked: dict[str, Any] = {}
+    for key in dict.fromkeys(key for step in steps for key in step):
+        present = np.array([key in step for step in steps])
+        values = [step[key] for step in steps if key in step]
+        if all(isinstance(value, dict) for value in values):
+            stacked[key] = _stack_dicts([step.get(key, {}) for step in steps])
+        else:
+            column = _stack_values(values)
+            blank = None if column.dtype == object else 0
+            stacked[key] = np.full((len(steps), *column.shape[1:]), blank, column.dtype)
+            stacked[key][present] = column
+        if not present.all():
+            stacked[f"_{key}"] = present
+    return stacked
+
+
+def _stack_values(values: Sequence[Any]) -> np.ndarray:
+    """A numeric array where one holds every value, and otherwise an object array."""
+    numeric = all(isinstance(value, int | float | np.generic | np.ndarray) for value in values)
+    if numeric and len({np.shape(value) for value in values}) == 1:
+        column = np.array(values)
+        if column.dtype.kind in "biufc":
+            return column
+    return object_column(values)

@@ -1,0 +1,129 @@
+"""Tensors in and out of vector envs and policies. On the CPU they share the arrays' memory."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from vecenv._base.extras import require
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch")
+
+__all__ = ["TorchPolicy", "TorchVecEnv", "to_numpy", "to_torch"]
+
+Device = str | torch.device
+
+
+def to_torch(value: Any, device: Device = "cpu") -> Any:
+    """Turn the numeric arrays in `value`, and in its dicts, tuples and lists, into tensors.
+
+    Everything else stays as it is. On the CPU a tensor shares its array's memory, unless the
+    array is read-only or runs backwards, which torch cannot express.
+    """
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device)
+        if not isinstance(leaf, np.ndarray | np.generic):
+            return leaf
+        array = np.asarray(leaf)
+        if array.dtype == object:
+            return _map_objects(convert, array)
+        if array.dtype.kind not in "biufc":
+            return leaf
+        if not array.flags.writeable or min(array.strides, default=0) < 0:
+            array = array.copy()
+        return torch.from_numpy(array).to(device)
+
+    return _map(convert, value)
+
+
+def to_numpy(value: Any) -> Any:
+    """The reverse of `to_torch`. Tensors are detached, and copied only from another device."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            # NumPy has no bfloat16, which autocast hands out.
+            return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+            return _map_objects(convert, leaf)
+        return leaf
+
+    return _map(convert, value)
+
+
+def _map(convert: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map(convert, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [_map(convert, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return convert(value)
+
+
+def _map_objects(convert: Callable[[Any], Any], array: np.ndarray) -> np.ndarray:
+    items = (_map(convert, item) for item in array.flat)
+    return np.fromiter(items, object, array.size).reshape(array.shape)
+
+
+class TorchVecEnv(VectorWrapper):
+    """A vector env that takes tensors as actions, and returns tensors on `device`."""
+
+    def __init__(self, envs: VectorEnv, device: Device = "cpu") -> None:
+        super().__init__(envs)
+        self.device = torch.device(device)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        return to_torch(self.env.reset(seed=seed, options=to_numpy(options)), self.device)
+
+    def step(self, actions: Any) -> Any:
+        return to_torch(self.env.step(to_numpy(actions)), self.device)
+
+    def send(self, actions: Any, env_ids: Sequence[int] | torch.Tensor | None = None) -> None:
+        """`VecEnv.send`, with tensors."""
+        self._engine().send(to_numpy(actions), to_numpy(env_ids))
+
+    def recv(self, batch_size: int | None = None, timeout: float | None = None) -> Any:
+        """`VecEnv.recv`, with tensors."""
+        return to_torch(self._engine().recv(batch_size, timeout), self.device)
+
+    def _engine(self) -> Any:
+        if not hasattr(self.env, "recv"):
+            raise TypeError(
+                f"{type(self.env).__name__} has no send and recv. Put TorchVecEnv directly around "
+                "a vecenv.VecEnv, or use step."
+            )
+        return self.env
+
+    def __enter__(self) -> "TorchVecEnv":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class TorchPolicy:
+    """Makes a sampling policy of a module or function that works on tensors.
+
+    It runs without gradients on `device`. If it has `act(obs, env_ids, episode_starts)`, all three
+    arrive as tensors.
+    """
+
+    def __init__(self, policy: Any, device: Device = "cpu") -> None:
+        self.policy = policy
+        self.device = torch.device(device)
+
+    def __call__(self, observations: Any) -> Any:
+        with torch.no_grad():
+            return to_numpy(self.policy(to_torch(observations, self.device)))
+
+    def act(self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray) -> Any:
+        if not hasattr(self.policy, "act"):
+            return self(observations)
+        arguments = to_torch((observations, env_ids, episode_starts), self.device)
+        with torch.no_grad():
+            return to_numpy(self.policy.act(*arguments))
