@@ -1,0 +1,5 @@
+"""ViZDoom as a Gymnasium env."""
+
+from vecenv.doom._env import DoomEnv
+
+__all__ = ["DoomEnv"]

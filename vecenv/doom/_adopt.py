@@ -1,0 +1,43 @@
+"""Doom games that were not made as a DoomEnv."""
+
+from typing import Any
+
+import gymnasium
+import vizdoom
+
+from vecenv.doom._actions import can_combine
+from vecenv.doom._env import DoomEnv
+from vecenv.doom._launch import Launcher
+
+
+def adopt_game(game: vizdoom.DoomGame) -> DoomEnv:
+    """Wrap a raw game, started or not, with an action space that reaches all of its buttons."""
+    combinable = can_combine(game.get_available_buttons())
+    return DoomEnv(game, actions="combinations" if combinable else "multibinary")
+
+
+def confine(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+    """Make one of ViZDoom's own Gymnasium envs leave no files behind."""
+    return _Confined(env) if hasattr(env.unwrapped, "game") else env
+
+
+class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._game = env.get_wrapper_attr("game")
+        self._launcher = Launcher(self._game)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if not self._launcher.engine_died():
+            return self.env.reset(seed=seed, options=options)
+        self._game.close()
+        with self._launcher.starting():
+            return self.env.reset(seed=seed, options=options)
+
+    def get_game_variables(self) -> dict[str, float]:
+        if not self._game.is_running():
+            raise gymnasium.error.ResetNeeded("Call reset() before get_game_variables().")
+        variables = self._game.get_available_game_variables()
+        return {variable.name: self._game.get_game_variable(variable) for variable in variables}
