@@ -1,0 +1,55 @@
+"""The README's chart: each engine's share of the limit, one panel per workload."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.engines import ENGINES
+from benchmarks.sections.throughput import COLUMNS
+from benchmarks.workloads import WORKLOADS
+
+_OURS, _PYTHON_PEER, _NATIVE_PEER = "#1668c1", "#a9afb7", "#e0a24a"
+_COLORS = {"vecenv": _OURS, "first-ready": _OURS, "envpool": _NATIVE_PEER, "ale": _NATIVE_PEER}
+_AXIS_END = 1.25
+
+
+def draw(throughput: dict[str, Any], path: Path) -> None:
+    rows = {name: throughput["rows"][name] for name in WORKLOADS if name in throughput["rows"]}
+    columns = min(len(rows), 2)
+    lines = math.ceil(len(rows) / columns)
+    chart = Figure(figsize=(9.5, 0.7 + 1.65 * lines), layout="constrained")
+    slots = max(len(row.keys() & set(COLUMNS)) for row in rows.values())
+    for place, (name, row) in enumerate(rows.items(), 1):
+        _panel(chart.add_subplot(lines, columns, place), WORKLOADS[name].title, row, slots)
+    chart.suptitle(
+        f"Speed as a share of the limit (dashed): the same Python envs stepped bare on "
+        f"{throughput['machine']['cores']} cores\nC++ engines run their own versions of the envs",
+        fontsize=11,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    chart.savefig(path, dpi=110)
+
+
+def _panel(axes: Any, title: str, row: dict[str, Any], slots: int) -> None:
+    engines = sorted(row.keys() & set(COLUMNS), key=lambda engine: -row[engine]["share"])
+    for place, engine in enumerate(engines):
+        share, rate = row[engine]["share"], row[engine]["steps_per_second"]
+        axes.barh(place, min(share, _AXIS_END), 0.75, color=_COLORS.get(engine, _PYTHON_PEER))
+        inside = share > 0.5
+        axes.annotate(
+            f"{share:.2f}  ({rate:,.0f} steps/s)",
+            (0 if inside else share, place),
+            (4, -0.5),
+            textcoords="offset points",
+            va="center",
+            fontsize=8,
+            color="white" if inside and _COLORS.get(engine) == _OURS else "black",
+        )
+    axes.axvline(1, color="#444444", linestyle="--", linewidth=0.8)
+    axes.set_yticks(range(len(engines)), [ENGINES[engine].title for engine in engines], fontsize=9)
+    axes.set(xlim=(0, _AXIS_END), ylim=(slots - 0.5, -0.6), xticks=[])
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)

@@ -1,0 +1,71 @@
+"""Multi-agent."""
+
+import contextlib
+import itertools
+from typing import Any
+
+import numpy as np
+
+from benchmarks.section import Job, Options, Rows, figure
+from vecenv._bench.race import Contender, race, repeating
+from vecenv._bench.stepper import random_batches
+
+_NUM_ENVS = 16
+
+
+def jobs(options: Options) -> list[Job]:
+    return [_measure]
+
+
+def _measure(options: Options) -> Rows:
+    from gymnasium.spaces import Dict
+    from mpe2 import simple_spread_v3
+    from vecenv.multiagent import MultiAgentVecEnv
+
+    factories = [simple_spread_v3.parallel_env] * _NUM_ENVS
+    with contextlib.ExitStack() as stack:
+        # With same-step autoreset, every row is a real transition on both sides.
+        ours = stack.enter_context(MultiAgentVecEnv(factories, autoreset_mode="SameStep"))
+        envs = [stack.enter_context(contextlib.closing(factory())) for factory in factories]
+        actions = Dict({agent: envs[0].action_space(agent) for agent in envs[0].possible_agents})
+        batches = random_batches(actions, _NUM_ENVS)
+        contenders = {"loop": _plain_loop(envs, batches), "vecenv": _batched(ours, batches)}
+        standings = race(contenders, options.rounds)
+    gain = figure(standings.ratio("vecenv", "loop"), "x", at_least=1.5)
+    return {
+        f"MultiAgentVecEnv on simple_spread x{_NUM_ENVS}": figure(
+            standings.rate("vecenv"), "env steps/s"
+        ),
+        "The same against a plain loop that batches nothing": gain,
+    }
+
+
+def _batched(envs: Any, batches: list[dict[str, np.ndarray]]) -> Contender:
+    envs.reset(seed=0)
+    upcoming = itertools.cycle(batches)
+
+    def step() -> int:
+        envs.step(next(upcoming))
+        return _NUM_ENVS
+
+    return repeating(step)
+
+
+def _plain_loop(envs: list[Any], batches: list[dict[str, np.ndarray]]) -> Contender:
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    upcoming = itertools.cycle(
+        [
+            [{agent: batch[agent][i] for agent in batch} for i in range(_NUM_ENVS)]
+            for batch in batches
+        ]
+    )
+
+    def step() -> int:
+        for env, actions in zip(envs, next(upcoming), strict=True):
+            env.step(actions)
+            if not env.agents:
+                env.reset()
+        return _NUM_ENVS
+
+    return repeating(step)

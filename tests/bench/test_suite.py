@@ -1,0 +1,47 @@
+import json
+
+from benchmarks import results
+from benchmarks.section import figure, report_figures
+from tests.support import ROOT, run_python
+
+
+def run_suite(*arguments):
+    process = run_python("-m", "benchmarks", *arguments, cwd=ROOT)
+    assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+def test_measures_saves_and_reports_the_same_from_the_file(tmp_path):
+    out, chart = tmp_path / "results.json", tmp_path / "chart.png"
+    engines = ["vecenv", "first-ready"]
+    printed = run_suite("throughput", "-w", "uneven", "-e", *engines, "-r", 1, "-o", out)
+    row = json.loads(out.read_text())["throughput"]["rows"]["uneven"]
+    assert row.keys() == {*engines, "limit"}
+    assert f" {row['first-ready']['share']:.2f} |" in printed
+    assert run_suite("--saved", "-o", out, "--chart", chart) == printed
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_merging_keeps_other_rows_only_from_the_same_machine(tmp_path):
+    out = tmp_path / "results.json"
+    results.merge(out, "first", {"a": figure(1), "b": figure(2)})
+    results.merge(out, "second", {"c": figure(3)})
+    results.merge(out, "first", {"b": figure(4)})
+    saved = results.load(out)
+    assert saved["first"]["rows"] == {"a": figure(1), "b": figure(4)}
+    saved["second"]["machine"]["cpu"] = "another"
+    out.write_text(json.dumps(saved))
+    results.merge(out, "second", {"d": figure(5)})
+    assert results.load(out)["second"]["rows"] == {"d": figure(5)}
+
+
+def test_missed_targets_are_marked():
+    rows = {
+        "slow": figure(1.5, at_least=1.6),
+        "fast": figure(1.6, at_least=1.6),
+        "big": figure(60, under=60),
+        "unknown": figure(float("nan"), under=1),
+        "plain": figure(3),
+    }
+    lines = report_figures(rows).splitlines()[2:]
+    assert ["missed" in line for line in lines] == [True, False, True, True, False]

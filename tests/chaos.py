@@ -1,0 +1,371 @@
+"""Kill, stop and segfault workers and Doom engines at random, and check that nothing shows.
+
+    python -m tests.chaos [WORKLOAD ...] [--faults N] [--seed S]
+
+Every result must equal that of the same calls without faults, and afterwards no process,
+descriptor, shared memory or temporary folder may be left. The seed fixes the calls and the
+faults; the moments at which they land are left to the scheduler.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import functools
+import gc
+import logging
+import os
+import random
+import resource
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import gymnasium
+import numpy as np
+import psutil
+from vecenv._vector.make import env_factory
+
+import vecenv
+from tests.support import alive, assert_same, eventually
+
+
+class Workload(NamedTuple):
+    env: str
+    num_envs: int
+    faults: int
+    worker_timeout: float
+    keywords: dict
+
+
+WORKLOADS = {
+    "cartpole": Workload("CartPole-v1", 8, 200, 0.5, {}),
+    "halfcheetah": Workload("HalfCheetah-v5", 4, 200, 0.5, {}),
+    "doom": Workload("doom/defend_the_center", 4, 50, 2.0, {"frame_skip": 4}),
+}
+SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV)
+MOMENTS = ("any time", "reset", "replay", "two at once", "any time", "start-up")
+PATIENCE_SECONDS = 60
+
+# The board is a file that the saboteur and the traps map: what it waits for, and who got there.
+AWAITED, CALLS_TO_PASS, CAUGHT_PID = range(3)
+NOTHING, RESET, REPLAY = range(3)
+
+
+class Trap(gymnasium.Wrapper):
+    """Lingers in a reset or a replay when asked to: most are too brief to be hit by chance."""
+
+    def __init__(self, env, board_path):
+        super().__init__(env)
+        self._board = np.memmap(board_path, np.int64).view(np.ndarray)
+        self._built_for_replay = self._board[AWAITED] == REPLAY
+
+    def reset(self, **arguments):
+        self._linger(resetting=True)
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        self._linger(resetting=False)
+        return self.env.step(action)
+
+    def _linger(self, resetting):
+        board = self._board
+        if board[AWAITED] == NOTHING:
+            self._built_for_replay = False
+        elif resetting if board[AWAITED] == RESET else self._built_for_replay:
+            board[CALLS_TO_PASS] -= 1
+            if board[CALLS_TO_PASS] < 0:
+                board[CAUGHT_PID] = os.getpid()
+                board[AWAITED] = NOTHING
+                time.sleep(0.05)
+
+
+class Saboteur(threading.Thread):
+    """Signals the VecEnv's own workers and their children, one incident after another."""
+
+    def __init__(self, envs, board, faults, seed):
+        super().__init__(daemon=True)
+        self.envs, self.board, self.faults = envs, board, faults
+        self.random = random.Random(seed)
+        self.calls_done = 0
+        self.history = []
+        self.tally = Counter()
+        self.incidents = 0
+        self.worker_pids_seen = set()
+        self.dismissed = threading.Event()
+        self.failure = None
+
+    def run(self):
+        try:
+            while len(self.history) < self.faults:
+                self._incident(MOMENTS[self.incidents % len(MOMENTS)])
+                self.incidents += 1
+        except InterruptedError:
+            pass
+        except Exception as error:
+            self.failure = error
+            if isinstance(error, TimeoutError):
+                faulthandler.dump_traceback()
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def _incident(self, moment):
+        time.sleep(self.random.uniform(0, 0.05))
+        workers = self._workers()
+        first, second = self.random.sample(SIGNALS, 2)
+        slot = self.random.randrange(len(workers))
+        if moment == "reset":
+            self._arm(RESET)
+            victims = self._hit(self._caught(), first, moment)
+        elif moment == "two at once":
+            victims = self._hit(workers[slot], first, moment)
+            victims += self._hit(workers[slot - 1], self.random.choice(SIGNALS), moment)
+        elif moment == "replay":
+            # Another signal the second time: the same fault at the same step counts as recurring.
+            self._arm(REPLAY)
+            victims = self._hit(workers[slot], first, "any time", engines=False)
+            victims += self._hit(self._caught(), second, moment)
+        elif moment == "start-up":
+            victims = self._hit(workers[slot], first, "any time", engines=False)
+            self._wait("a new worker", lambda: self._workers()[slot] != workers[slot])
+            time.sleep(self.random.uniform(0, 0.2))
+            # Start-up has no time limit, so nothing would end a worker that is stopped in it.
+            fatal = signal.SIGSEGV if first == signal.SIGKILL else signal.SIGKILL
+            victims += self._hit(self._workers()[slot], fatal, moment, engines=False)
+        else:
+            victims = self._hit(workers[slot], first, moment)
+        self._wait(f"the end of {victims}", lambda: not any(map(alive, victims)))
+        healed_at = self.calls_done + 5
+        self._wait("five more calls", lambda: self.calls_done >= healed_at)
+
+    def _hit(self, worker_pid, number, moment, engines=True):
+        assert worker_pid in self._workers(), f"{worker_pid} is missing from worker_pids"
+        victim, kind = psutil.Process(worker_pid), "worker"
+        children = [child for child in victim.children() if alive(child.pid)]
+        if engines and children and self.random.random() < 0.6:
+            victim, kind = self.random.choice(children), "engine"
+        victim.send_signal(number)
+        self.tally.update([number.name, kind, moment])
+        self.history.append(
+            f"call {self.calls_done}: {number.name} to {kind} {victim.pid} ({moment})"
+        )
+        return [victim.pid]
+
+    def _arm(self, awaited):
+        self.board[CAUGHT_PID] = 0
+        self.board[CALLS_TO_PASS] = self.random.randrange(4) if awaited == REPLAY else 0
+        self.board[AWAITED] = awaited
+
+    def _caught(self):
+        self._wait("a trap", lambda: self.board[CAUGHT_PID])
+        return int(self.board[CAUGHT_PID])
+
+    def _workers(self):
+        pids = list(self.envs.worker_pids)
+        self.worker_pids_seen.update(pids)
+        return pids
+
+    def _wait(self, what, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            if self.dismissed.wait(0.002):
+                raise InterruptedError
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Hang: waited {PATIENCE_SECONDS} s for {what}")
+            self._workers()
+
+
+def calls(envs, seed):
+    """Make an endless seeded series of calls, and yield the name and result of each."""
+    rng = np.random.default_rng(seed)
+    envs.action_space.seed(seed)
+    yield "first reset", envs.reset(seed=seed)
+    while True:
+        draw = rng.random()
+        if draw < 0.002:
+            yield "seeded reset", envs.reset(seed=int(rng.integers(1 << 30)))
+        elif draw < 0.005:
+            yield "reset", envs.reset()
+        elif draw < 0.015:
+            mask = np.arange(envs.num_envs) == rng.integers(envs.num_envs)
+            yield "masked reset", envs.reset(options={"reset_mask": mask})
+        elif draw < 0.2:
+            yield "send and recv", step_first_ready(envs, envs.action_space.sample())
+        else:
+            yield "step", envs.step(envs.action_space.sample())
+
+
+def step_first_ready(envs, actions):
+    envs.send(actions)
+    halves = [envs.recv(envs.num_envs // 2), envs.recv()]
+    order = np.argsort(np.concatenate([half[5] for half in halves]))
+    columns = [np.concatenate([half[i] for half in halves])[order] for i in range(4)]
+    return (*columns, any("restarted" in half[4] for half in halves))
+
+
+def episode_summary(envs):
+    stats = envs.log()
+    return stats.episodes, round(stats.mean_return, 6) if stats.episodes else None
+
+
+def shared_memory():
+    """What is in /dev/shm, less the files of Doom games that other programs are playing."""
+    doom_files = ("ViZDoomSM", "ViZDoomMQCtr", "ViZDoomMQDoom")
+    in_use = {
+        prefix + word
+        for process in psutil.process_iter(["name"])
+        if process.info["name"] == "vizdoom"
+        for word in command_line(process)
+        for prefix in doom_files
+    }
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    mapped = {line for line in maps if "memfd:" in line or "/dev/shm" in line}
+    return (set(os.listdir("/dev/shm")) - in_use) | mapped
+
+
+def command_line(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def descriptors():
+    found = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            found.add(f"{link.name} -> {link.readlink()}")
+    return found
+
+
+def processes(groups):
+    """Our descendants, and orphans too: they stay in the process group of their worker."""
+    found = {child.pid for child in psutil.Process().children(recursive=True)}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) in groups and alive(pid):
+                found.add(pid)
+    return found
+
+
+@contextlib.contextmanager
+def nothing_left(groups):
+    probes = {
+        "processes": functools.partial(processes, groups),
+        "descriptors": descriptors,
+        "shared memory": shared_memory,
+        "temporary files": lambda: set(os.listdir(tempfile.gettempdir())),
+        "files in the working folder": lambda: set(os.listdir()),
+    }
+    before = {name: probe() for name, probe in probes.items()}
+    yield
+    gc.collect()
+
+    def left():
+        return {name: new for name, probe in probes.items() if (new := probe() - before[name])}
+
+    assert eventually(lambda: not left()), f"Left behind: {left()}"
+
+
+def suffer(factories, workload, board, faults, seed, groups, keywords):
+    """Play until the saboteur is done. Returns results, episodes, faults and a report."""
+    results = []
+    supervision = {"max_restarts": 10 * faults, "worker_timeout": workload.worker_timeout}
+    with vecenv.VecEnv(factories, num_workers=2, **supervision, **keywords) as envs:
+        saboteur = Saboteur(envs, board, faults, seed)
+        saboteur.start()
+        try:
+            for _, result in calls(envs, seed):
+                results.append(result)
+                saboteur.calls_done += 1
+                if not saboteur.is_alive():
+                    break
+        except BaseException as error:
+            error.add_note("\n".join(["The last faults:", *saboteur.history[-4:]]))
+            if saboteur.failure is None:
+                raise
+            raise AssertionError(f"The saboteur says: {saboteur.failure!r}") from error
+        finally:
+            saboteur.dismissed.set()
+            saboteur.join()
+            board[AWAITED] = NOTHING
+            groups |= saboteur.worker_pids_seen
+        if saboteur.failure:
+            raise saboteur.failure
+        assert envs.restart_count >= saboteur.incidents, "Some faults went unnoticed"
+        report = (
+            f"{len(saboteur.history)} faults, {envs.restart_count} rebuilds, {len(results)} calls; "
+            + ", ".join(f"{name} {count}" for name, count in sorted(saboteur.tally.items()))
+        )
+        return results, episode_summary(envs), saboteur.history, report
+
+
+def check(workload, faults, seed, mode, board_path):
+    board = np.memmap(board_path, np.int64, "w+", shape=3)
+    plain = env_factory(workload.env, **workload.keywords)
+    trap = functools.partial(Trap, board_path=board_path)
+    trapped = env_factory(workload.env, wrappers=[trap], **workload.keywords)
+    # Half of the envs stay unwrapped, to keep the engine's hooks into them under test.
+    factories = [trapped, plain] * (workload.num_envs // 2)
+    keywords, groups = {"autoreset_mode": mode}, set()
+    with nothing_left(groups):
+        results, episodes, history, report = suffer(
+            factories, workload, board, faults, seed, groups, keywords
+        )
+        with vecenv.VecEnv([plain] * workload.num_envs, num_workers=1, **keywords) as envs:
+            pairs = zip(results, calls(envs, seed), strict=False)
+            for number, (result, (name, expected)) in enumerate(pairs):
+                try:
+                    assert_same(result, expected, f"call {number} ({name})")
+                except AssertionError as error:
+                    earlier = [line for line in history if call_of(line) <= number]
+                    error.add_note("\n".join([f"Got {result[-1]} after:", *earlier[-4:]]))
+                    raise
+            assert_same(episodes, episode_summary(envs), "episodes logged")
+        del results, pairs, result, expected, envs  # arrays may keep shared memory mapped
+    return report
+
+
+def call_of(fault):
+    return int(fault.split()[1].rstrip(":"))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--faults", type=int, help="per workload; default: 200, and 50 on Doom")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mode", choices=["NextStep", "SameStep"], help="default: half in each")
+    parser.add_argument("--verbose", action="store_true", help="show the engine's warnings")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload {sorted(unknown)}; choose from {list(WORKLOADS)}")
+    if not arguments.verbose:
+        logging.getLogger("vecenv").setLevel(logging.ERROR)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    modes = [arguments.mode] if arguments.mode else ["NextStep", "SameStep"]
+    failures = 0
+    with tempfile.TemporaryDirectory(prefix="vecenv-chaos-") as scratch:
+        # Private folders, so that whatever appears in them is ours.
+        tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=scratch)
+        with contextlib.chdir(tempfile.mkdtemp(dir=scratch)):
+            for name in arguments.workloads or WORKLOADS:
+                workload = WORKLOADS[name]
+                faults = -(-(arguments.faults or workload.faults) // len(modes))
+                for seed, mode in enumerate(modes, arguments.seed):
+                    began = time.monotonic()
+                    try:
+                        report = "ok: " + check(workload, faults, seed, mode, f"{scratch}/board")
+                    except Exception:
+                        failures += 1
+                        report = f"FAILED\n{traceback.format_exc()}"
+                    print(f"{name}, {mode}, {time.monotonic() - began:.0f} s, {report}", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

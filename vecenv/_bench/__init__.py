@@ -1,0 +1,1 @@
+"""Measuring speed: what `vecenv bench`, `vecenv.tune` and the project's benchmarks share."""

@@ -1,0 +1,73 @@
+"""One process of the limit: it steps its envs with no plumbing, for as long as it is told."""
+
+import contextlib
+import itertools
+import pickle
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, create_empty_array, iterate
+
+from vecenv._bench.race import Contender, repeating
+from vecenv._bench.stepper import random_batches
+
+
+def serve(descriptor: int) -> None:
+    """Answer each number of seconds with a `Slice`, or once with a traceback, until None comes."""
+    with Connection(descriptor) as parent, contextlib.ExitStack() as stack:
+        try:
+            factory, seeds = pickle.loads(parent.recv_bytes())
+            envs = [stack.enter_context(contextlib.closing(factory())) for _ in seeds]
+            contender = _free_running(envs, seeds)
+            parent.send(None)
+            while (seconds := parent.recv()) is not None:
+                parent.send(contender(seconds))
+        except (EOFError, ConnectionError):
+            pass
+        except Exception:
+            parent.send(traceback.format_exc())
+
+
+def _free_running(envs: list[gymnasium.Env], seeds: range) -> Contender:
+    for env, seed in zip(envs, seeds, strict=True):
+        env.reset(seed=seed)
+    count, action_space = len(envs), envs[0].action_space
+    write = _writer(envs[0].observation_space, count)
+    batched = batch_space(action_space, count)
+    plans = itertools.cycle(
+        [
+            list(zip(range(count), envs, iterate(batched, actions), strict=True))
+            for actions in random_batches(action_space, count, seeds[0])
+        ]
+    )
+
+    def step_all() -> int:
+        for row, env, action in next(plans):
+            observation, _, terminated, truncated, _ = env.step(action)
+            write(row, observation)
+            if terminated or truncated:
+                write(row, env.reset()[0])
+        return count
+
+    return repeating(step_all)
+
+
+def _writer(space: spaces.Space, rows: int) -> Callable[[int, Any], None]:
+    """A function that stores an observation in one row of a batch."""
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        batch: Any = create_empty_array(space, rows)
+        return batch.__setitem__
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return {}.__setitem__
+    parts: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    writers = [(key, _writer(part, rows)) for key, part in parts]
+
+    def write(row: int, observation: Any) -> None:
+        for key, write_part in writers:
+            write_part(row, observation[key])
+
+    return write

@@ -1,0 +1,172 @@
+"""Searching for the fastest env count, worker count and `recv` size."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vecenv._base.system import usable_cores
+from vecenv._bench.race import SLICE_SECONDS, Contender, race
+from vecenv._bench.stepper import Stepper
+from vecenv._vector.make import make
+
+_ROUNDS = 3
+_SLICES_PER_BUDGET = 150
+# A challenger costs memory or simplicity, so it has to win by more than the noise.
+_MARGIN = 1.05
+
+
+class Trial(NamedTuple):
+    """One setting that was timed. A `recv_size` of `num_envs` stands for plain `step`."""
+
+    num_envs: int
+    num_workers: int
+    recv_size: int
+    steps_per_second: float
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `tune` found. Printing it gives a table.
+
+    Attributes:
+        keywords: For `vecenv.make(env, **keywords)`: `num_envs`, `num_workers`, and those
+            that were passed to `tune`.
+        recv_size: The best `batch_size` for `recv`. When it equals `num_envs`, use `step`.
+        steps_per_second: Real transitions a second with these settings and random actions.
+        trials: Every setting that was timed, in order.
+    """
+
+    keywords: dict[str, Any]
+    recv_size: int
+    steps_per_second: float
+    trials: tuple[Trial, ...]
+
+    def __str__(self) -> str:
+        best = (self.keywords["num_envs"], self.keywords["num_workers"], self.recv_size)
+        lines = [f"{'envs':>6}{'workers':>9}{'recv size':>11}{'steps/s':>12}"]
+        for trial in self.trials:
+            size = "step()" if trial.recv_size == trial.num_envs else trial.recv_size
+            lines.append(
+                f"{trial.num_envs:>6}{trial.num_workers:>9}{size:>11}"
+                f"{trial.steps_per_second:>12,.0f}{'  <- best' if trial[:3] == best else ''}"
+            )
+        return "\n".join(lines)
+
+
+def tune(
+    env: Any,
+    num_envs: int | None = None,
+    *,
+    seconds: float = 30,
+    max_envs: int = 1024,
+    **keywords: Any,
+) -> Tuning:
+    """Find the settings with which `env` makes the most steps a second on this machine.
+
+    Each candidate takes turns with the best so far, so two sets of envs exist at a time. Actions
+    are random and no policy runs.
+
+    Args:
+        env: Whatever `vecenv.make` takes.
+        num_envs: Keeps the env count fixed. By default it is searched too.
+        seconds: The time budget, start-up included. The first setting is always timed; later
+            ones only if they are expected to fit.
+        max_envs: The largest env count to try.
+        keywords: Passed to `vecenv.make`. A `num_workers` among them stays fixed.
+    """
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"seconds must be a number above 0, not {seconds}.")
+    if max_envs < 1:
+        raise ValueError(f"max_envs must be at least 1, not {max_envs}.")
+    fixed_workers = keywords.pop("num_workers", None)
+    cores = usable_cores()
+    workers = cores if fixed_workers is None else fixed_workers
+    count = min(4 * max(workers, 1), max_envs) if num_envs is None else num_envs
+    search = _Search(functools.partial(make, env, **keywords), seconds)
+    with contextlib.closing(search):
+        search.challenge(count, fixed_workers)
+        while num_envs is None and count < max_envs:
+            count = min(4 * count, max_envs)
+            if not search.challenge(count, fixed_workers):
+                break
+        if fixed_workers is None:
+            for workers in _other_worker_counts(search.best, cores, keywords):
+                search.challenge(search.best.num_envs, workers)
+    best = search.best
+    chosen = {"num_envs": best.num_envs, "num_workers": best.num_workers, **keywords}
+    return Tuning(chosen, best.recv_size, best.steps_per_second, tuple(search.trials))
+
+
+def _other_worker_counts(best: Trial, cores: int, keywords: dict[str, Any]) -> Iterator[int]:
+    """More workers suit envs that wait, fewer suit hyper-threads, none suits very cheap envs."""
+    needs_workers = keywords.get("worker_timeout") is not None or keywords.get("max_restarts")
+    counts = [min(2 * cores, best.num_envs), cores // 2, 0]
+    for count in dict.fromkeys(counts):
+        if count != best.num_workers and count <= best.num_envs and (count or not needs_workers):
+            yield count
+
+
+class _Search:
+    """Keeps the best setting so far running, to race each challenger against it."""
+
+    best: Trial
+
+    def __init__(self, build: Callable[..., Any], seconds: float) -> None:
+        self.trials: list[Trial] = []
+        self._build = build
+        self._deadline = time.monotonic() + seconds
+        self._slice_seconds = min(SLICE_SECONDS, seconds / _SLICES_PER_BUDGET)
+        self._champion: dict[str, Contender] = {}
+        self._running = contextlib.ExitStack()
+        self._start_seconds = self._race_seconds = 0.0
+
+    def close(self) -> None:
+        self._running.close()
+
+    def challenge(self, num_envs: int, num_workers: int | None) -> bool:
+        """Time this layout with several `recv` sizes, and say whether it is the new best."""
+        if self.trials and not self._fits(num_envs, num_workers):
+            return False
+        with contextlib.ExitStack() as stack:
+            began = time.monotonic()
+            envs = stack.enter_context(self._build(num_envs=num_envs, num_workers=num_workers))
+            workers = len(envs.worker_pids)
+            ways = _ways_to_step(Stepper.after_reset(envs), num_envs, workers)
+            started = time.monotonic()
+            contenders = {str(size): way for size, way in ways.items()} | self._champion
+            standings = race(contenders, _ROUNDS, self._slice_seconds)
+            trials = {
+                str(size): Trial(num_envs, workers, size, standings.rate(str(size)))
+                for size in ways
+            }
+            self.trials.extend(trials.values())
+            lock_step = str(num_envs)
+            winner = max(trials, key=lambda name: standings.ratio(name, lock_step))
+            if standings.ratio(winner, lock_step) < _MARGIN:
+                winner = lock_step
+            if self._champion and standings.ratio(winner, "champion") < _MARGIN:
+                return False
+            self.best, self._champion = trials[winner], {"champion": contenders[winner]}
+            self._start_seconds, self._race_seconds = started - began, time.monotonic() - started
+            self._running.close()
+            self._running = stack.pop_all()
+            return True
+
+    def _fits(self, num_envs: int, num_workers: int | None) -> bool:
+        more_workers = (num_workers or 0) / max(self.best.num_workers, 1)
+        growth = max(num_envs / self.best.num_envs, more_workers, 1)
+        # A slice lasts at least one batch, however slow the env.
+        batch_seconds = num_envs / max(self.best.steps_per_second, 1e-9)
+        racing = max(1.5 * self._race_seconds, 6 * (_ROUNDS + 1) * batch_seconds)
+        return time.monotonic() + growth * self._start_seconds + racing < self._deadline
+
+
+def _ways_to_step(stepper: Stepper, num_envs: int, num_workers: int) -> dict[int, Contender]:
+    # Only with several workers can one be ready before another.
+    sizes = (num_envs // 2, num_envs // 4) if num_workers > 1 else ()
+    ways = {num_envs: stepper.lock_step()}
+    return ways | {size: stepper.first_ready(size) for size in sizes if size}
