@@ -10,7 +10,7 @@ from typing import Any
 import vecenv
 from vecenv._cli._env import ENV_HELP, resolve_env
 from vecenv._media.animation import Animation
-from vecenv._media.encoder import check_video_settings, playback_fps
+from vecenv._media.encoder import check_video_path, playback_fps
 
 _VIDEO_SECONDS = 10
 
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"--{name} must be a positive number, not {value:g}.")
     if arguments.out:
-        check_video_settings(arguments.out, arguments.speedup)
+        check_video_path(arguments.out)
     env = resolve_env(arguments.env)
     with vecenv.make(
         env,

@@ -23,9 +23,9 @@ _OUTPUT_OPTIONS = {
     ".mp4": f"{_EVEN_SIDES} -c:v libx264 -preset veryfast -crf 20 -movflags +faststart",
     ".webm": f"{_EVEN_SIDES} -c:v libvpx-vp9 -deadline realtime -cpu-used 6 -crf 30 -b:v 0",
     # Browsers slow down GIFs above 50 frames/s. One palette for the whole clip would make
-    # ffmpeg hold every frame.
+    # ffmpeg hold every frame; with one for each, its differences between frames go wrong.
     ".gif": "-filter_complex fps=min(source_fps\\,50),split[a][b];"
-    "[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none",
+    "[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none -gifflags 0",
 }
 
 
@@ -34,12 +34,16 @@ def playback_fps(metadata: dict[str, Any], frame_skip: int = 1) -> float:
     return float(metadata.get("render_fps") or _DEFAULT_FPS) / frame_skip
 
 
-def check_video_settings(path: str | os.PathLike[str], fps: float) -> None:
+def check_video_path(path: str | os.PathLike[str]) -> None:
     if Path(path).suffix.lower() not in _OUTPUT_OPTIONS:
         raise ValueError(
             f"Cannot tell the video format of {os.fspath(path)!r}: "
             f"end the file's name with one of {', '.join(_OUTPUT_OPTIONS)}."
         )
+
+
+def check_video_settings(path: str | os.PathLike[str], fps: float) -> None:
+    check_video_path(path)
     if not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, not {fps!r}.")
 

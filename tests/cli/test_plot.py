@@ -1,0 +1,121 @@
+import gymnasium
+import numpy as np
+import pytest
+
+import vecenv
+from tests.media.support import Counter
+from vecenv._cli import main
+from vecenv._cli._curves import load_curves
+from vecenv._cli._monitor import read_monitor
+
+START = '#{"t_start": 100.5, "env_id": "é"}\n'
+PLAIN = START + "r,l,t\r\n-1.5,10,0.25\r\n1234.5,2000,3.0\r\n"
+CELLS = '"#{""t_start"": 100.5"," ""env_id"": ""é""}",\n'
+SAVED_FORMS = {
+    "plain": PLAIN.encode(),
+    "byte order mark": PLAIN.encode("utf-8-sig"),
+    "windows": PLAIN.encode("cp1252"),
+    "unicode text": PLAIN.replace(",", "\t").encode("utf-16"),
+    "old mac": PLAIN.replace("\r", "").replace("\n", "\r").encode(),
+    "no last newline": PLAIN.rstrip().encode(),
+    "zeros after a power cut": PLAIN.encode() + bytes(40),
+    "quoted cells": (CELLS + 'r,l,t\n-1.5,10,0.25\n"1,234.50","2,000",3\n,,\n').encode(),
+    "decimal commas": (START + "r;l;t;\n-1,5;10;0,25;\n1.234,5;2.000;3;\n").encode(),
+    "edited": f"My run\n\n{START}T, note, L, R\n0.25,ok,10,(1.5)\n\n3,,2000,1234.5\n".encode(),
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "0.monitor.csv"
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_saved_forms_read_alike(file, form):
+    file.write_bytes(SAVED_FORMS[form])
+    log = read_monitor(file)
+    assert log.start_time == 100.5
+    assert [*zip(log.values, log.lengths, log.times, strict=True)] == [
+        (-1.5, 10, 0.25),
+        (1234.5, 2000, 3.0),
+    ]
+
+
+def test_a_file_cut_at_any_byte_gives_only_whole_episodes(file):
+    whole = PLAIN.encode()
+    for size in range(len(whole)):
+        file.write_bytes(whole[:size])
+        log = read_monitor(file)
+        count = len(log.values)
+        assert whole[:size].count(b"\r") - 1 <= count
+        assert log.values.tolist() == [-1.5, 1234.5][:count]
+        assert log.lengths.tolist() == [10, 2000][:count]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("r,l,t\n#N/A,1,1\n", "line 2: cannot read '#N/A'"),
+        ("r,l,t\n1,2\n1,2,3\n", "line 2: cannot read '' as a value of column t"),
+        ("r,l,t\n1,5,2,3\n", "line 2: 4 values under 3"),
+        ("r;l;t\n1.234;2;3\n", "could be 1.234 or 1234"),
+        ("r;l;t\n1.5;2;12.345.678\n", "cannot read '12.345.678'"),
+        ("a,b\n1,2\n", "not a monitor file"),
+    ],
+)
+def test_doubtful_files_are_refused(file, text, message):
+    file.write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_monitor(file)
+
+
+def test_envs_merge_by_the_clock_and_runs_stay_apart(tmp_path):
+    (tmp_path / "0.monitor.csv").write_text('#{"t_start": 10}\nr,l,t,kills\n1,5,1,\n3,7,4,2\n')
+    (tmp_path / "1.monitor.csv").write_text('#{"t_start": 12}\nr,l,t,kills\n2,6,0.5,4\n')
+    (tmp_path / "0.1.monitor.csv").write_text('#{"t_start": 99}\nr,l,t,kills\n9,1,1,0\n')
+    first, second = load_curves([tmp_path], "r")
+    assert first.steps.tolist() == [5, 11, 18]
+    assert first.seconds.tolist() == [1, 2.5, 4]
+    assert first.moving_mean(2).tolist() == [1, 1.5, 2.5]
+    assert (second.label, second.values.tolist()) == (f"{tmp_path} (run 1)", [9])
+    kills, _ = load_curves([tmp_path], "kills")
+    assert (kills.values.tolist(), kills.steps.tolist()) == ([4, 2], [11, 18])
+
+
+def test_plot_draws_our_logs_and_stable_baselines(tmp_path, capsys):
+    monitor = pytest.importorskip("stable_baselines3.common.monitor").Monitor
+    with monitor(gymnasium.wrappers.TimeLimit(Counter(), 2), str(tmp_path / "sb3" / "0")) as env:
+        env.reset()
+        env.step(0)
+        env.step(0)
+    with vecenv.VecEnv([Counter] * 2, num_workers=0, log_dir=tmp_path / "ours") as envs:
+        envs.reset()
+        for _ in range(7):
+            envs.step(np.zeros(2, int))
+    out = tmp_path / "new" / "curves.svg"
+    assert main(["plot", str(tmp_path), "--out", str(out)]) == 0
+    ours, theirs, _ = capsys.readouterr().out.splitlines()
+    assert "ours: 4 episodes, 12 steps" in ours and ours.endswith("last 4: 3")
+    assert "sb3: 1 episodes, 2 steps" in theirs
+    assert f"{tmp_path}/ours" in out.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "absent does not exist"),
+        (["empty"], "holds no *monitor.csv"),
+        ([".", "--y", "kills"], "Choose from: r, l, t"),
+        ([".", "--window", "0"], "at least 1"),
+        ([".", "--out", "curves.doc"], "not supported"),
+        (["begun.csv"], "nothing to draw"),
+    ],
+)
+def test_mistakes_get_one_line(file, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(file.parent)
+    file.write_bytes(PLAIN.encode())
+    (file.parent / "empty").mkdir()
+    (file.parent / "begun.csv").write_text("r,l,t\n")
+    assert main(["plot", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("vecenv plot: ") and message in line
