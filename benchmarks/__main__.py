@@ -1,22 +1,18 @@
 """Measure sections of the benchmark, merge them into a JSON file, and print them as Markdown."""
 
 import argparse
-import contextlib
 import importlib
-import multiprocessing
-import os
 import sys
-import tempfile
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from benchmarks import results
 from benchmarks.engines import ENGINES
-from benchmarks.section import Job, Options, Rows, report_figures
+from benchmarks.isolation import run_isolated
+from benchmarks.section import Options, report_figures
 from benchmarks.workloads import WORKLOADS
 
 SECTIONS = (
@@ -84,13 +80,11 @@ def _section(name: str) -> ModuleType:
 
 
 def _measure(name: str, options: Options, out: Path) -> bool:
-    """Each job gets a new process, so that none inherits another's imports, threads or crash."""
     complete = True
     for job in _section(name).jobs(options):
         began = time.monotonic()
         try:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                rows = process.submit(_run_job, job, options).result()
+            rows = run_isolated(job, options)
         except Exception:
             traceback.print_exc()
             complete = False
@@ -98,13 +92,6 @@ def _measure(name: str, options: Options, out: Path) -> bool:
         results.merge(out, name, rows)
         print(f"[{time.monotonic() - began:3.0f} s] {name}: {next(iter(rows))}", file=sys.stderr)
     return complete
-
-
-def _run_job(job: Job, options: Options) -> Rows:
-    # Envs and peers print banners, and some leave files in the working folder.
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        return job(options)
 
 
 def _print_report(sections: dict[str, Any]) -> None:

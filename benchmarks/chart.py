@@ -12,7 +12,6 @@ from benchmarks.workloads import WORKLOADS
 
 _OURS, _PYTHON_PEER, _NATIVE_PEER = "#1668c1", "#a9afb7", "#e0a24a"
 _COLORS = {"vecenv": _OURS, "first-ready": _OURS, "envpool": _NATIVE_PEER, "ale": _NATIVE_PEER}
-_AXIS_END = 1.25
 
 
 def draw(throughput: dict[str, Any], path: Path) -> None:
@@ -36,8 +35,8 @@ def _panel(axes: Any, title: str, row: dict[str, Any], slots: int) -> None:
     engines = sorted(row.keys() & set(COLUMNS), key=lambda engine: -row[engine]["share"])
     for place, engine in enumerate(engines):
         share, rate = row[engine]["share"], row[engine]["steps_per_second"]
-        axes.barh(place, min(share, _AXIS_END), 0.75, color=_COLORS.get(engine, _PYTHON_PEER))
-        inside = share > 0.5
+        axes.barh(place, share, 0.75, color=_COLORS.get(engine, _PYTHON_PEER))
+        inside = share > 0.6
         axes.annotate(
             f"{share:.2f}  ({rate:,.0f} steps/s)",
             (0 if inside else share, place),
@@ -49,7 +48,11 @@ def _panel(axes: Any, title: str, row: dict[str, Any], slots: int) -> None:
         )
     axes.axvline(1, color="#444444", linestyle="--", linewidth=0.8)
     axes.set_yticks(range(len(engines)), [ENGINES[engine].title for engine in engines], fontsize=9)
-    axes.set(xlim=(0, _AXIS_END), ylim=(slots - 0.5, -0.6), xticks=[])
+    axes.set(
+        xlim=(0, max(1.2, *(row[engine]["share"] for engine in engines))),
+        ylim=(slots - 0.5, -0.6),
+        xticks=[],
+    )
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

@@ -64,7 +64,7 @@ def _first_ready(workload: Workload) -> Iterator[Contender]:
 def _envpool(workload: Workload) -> Iterator[Contender]:
     import envpool
 
-    settings = {"num_envs": workload.num_envs, "num_threads": usable_cores(), "seed": 0}
+    settings: dict[str, Any] = {"num_envs": workload.num_envs, "num_threads": usable_cores()}
     with closing(envpool.make_gymnasium(**settings, **workload.envpool or {})) as envs:
         envs.reset()
         # Its Doom takes one number per button, and declares no bounds to draw them from.

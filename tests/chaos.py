@@ -12,6 +12,7 @@ import contextlib
 import faulthandler
 import functools
 import gc
+import itertools
 import logging
 import os
 import random
@@ -95,16 +96,15 @@ class Saboteur(threading.Thread):
         self.calls_done = 0
         self.history = []
         self.tally = Counter()
-        self.incidents = 0
         self.worker_pids_seen = set()
         self.dismissed = threading.Event()
         self.failure = None
 
     def run(self):
         try:
+            moments = itertools.cycle(MOMENTS)
             while len(self.history) < self.faults:
-                self._incident(MOMENTS[self.incidents % len(MOMENTS)])
-                self.incidents += 1
+                self._incident(next(moments))
         except InterruptedError:
             pass
         except Exception as error:
@@ -133,9 +133,7 @@ class Saboteur(threading.Thread):
             victims = self._hit(workers[slot], first, "any time", engines=False)
             self._wait("a new worker", lambda: self._workers()[slot] != workers[slot])
             time.sleep(self.random.uniform(0, 0.2))
-            # Start-up has no time limit, so nothing would end a worker that is stopped in it.
-            fatal = signal.SIGSEGV if first == signal.SIGKILL else signal.SIGKILL
-            victims += self._hit(self._workers()[slot], fatal, moment, engines=False)
+            victims += self._hit(self._workers()[slot], second, moment, engines=False)
         else:
             victims = self._hit(workers[slot], first, moment)
         self._wait(f"the end of {victims}", lambda: not any(map(alive, victims)))
@@ -145,7 +143,7 @@ class Saboteur(threading.Thread):
     def _hit(self, worker_pid, number, moment, engines=True):
         assert worker_pid in self._workers(), f"{worker_pid} is missing from worker_pids"
         victim, kind = psutil.Process(worker_pid), "worker"
-        children = [child for child in victim.children() if alive(child.pid)]
+        children = [child for child in victim.children() if child.name() == "vizdoom"]
         if engines and children and self.random.random() < 0.6:
             victim, kind = self.random.choice(children), "engine"
         victim.send_signal(number)
@@ -296,7 +294,8 @@ def suffer(factories, workload, board, faults, seed, groups, keywords):
             groups |= saboteur.worker_pids_seen
         if saboteur.failure:
             raise saboteur.failure
-        assert envs.restart_count >= saboteur.incidents, "Some faults went unnoticed"
+        # One rebuild may answer two faults, and a Doom env replaces a dead engine at a reset.
+        assert 2 * envs.restart_count >= saboteur.tally["worker"], "Some faults went unnoticed"
         report = (
             f"{len(saboteur.history)} faults, {envs.restart_count} rebuilds, {len(results)} calls; "
             + ", ".join(f"{name} {count}" for name, count in sorted(saboteur.tally.items()))

@@ -25,25 +25,31 @@ class UnpreparedDoomEnv(DoomEnv):
 
 
 def jobs(options: Options) -> list[Job]:
-    return [functools.partial(_measure, mode) for mode in ("NextStep", "SameStep")]
+    return [_measure]
 
 
-def _measure(mode: str, options: Options) -> Rows:
-    make = functools.partial(vecenv.make, num_envs=8, frame_skip=4, autoreset_mode=mode)
-    with make(DoomEnv) as prepared, make(UnpreparedDoomEnv) as unprepared:
+def _measure(options: Options) -> Rows:
+    make = functools.partial(vecenv.make, num_envs=8, frame_skip=4)
+    with (
+        make(DoomEnv) as prepared,
+        make(UnpreparedDoomEnv) as unprepared,
+        make(DoomEnv, autoreset_mode="SameStep") as same_step,
+    ):
         policy = _sharpshooter()
-        contenders = {
-            "prepared": rollouts(Sampler(prepared, policy, seed=0)),
-            "unprepared": rollouts(Sampler(unprepared, policy, seed=0)),
+        engines = {
+            "With prepared resets": prepared,
+            "Without": unprepared,
+            "With same-step autoreset": same_step,
         }
+        contenders = {name: rollouts(Sampler(envs, policy)) for name, envs in engines.items()}
         standings = race(contenders, options.rounds)
         length = prepared.log().mean_length
-    gain = standings.ratio("prepared", "unprepared")
     return {
-        f"{mode} autoreset: mean episode": figure(length, "steps"),
-        f"{mode} autoreset: with prepared resets": figure(standings.rate("prepared"), "steps/s"),
-        f"{mode} autoreset: without": figure(standings.rate("unprepared"), "steps/s"),
-        f"{mode} autoreset: gain": figure(gain, "x"),
+        "Mean episode": figure(length, "steps"),
+        **{name: figure(standings.rate(name), "steps/s") for name in engines},
+        "Gain from prepared resets": figure(
+            standings.ratio("With prepared resets", "Without"), "x"
+        ),
     }
 
 

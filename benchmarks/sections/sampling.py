@@ -22,7 +22,7 @@ _STEADY = Workload("envs of 1 ms x16", functools.partial(Computing, 0.001, 0.001
 def jobs(options: Options) -> list[Job]:
     shares = [functools.partial(_share, name) for name in options.picked("cartpole64", "doom")]
     overlapped = [_STEADY, *(WORKLOADS[name] for name in options.picked("doom"))]
-    return shares + [functools.partial(_overlap, workload) for workload in overlapped]
+    return [*shares, *(functools.partial(_overlap, workload) for workload in overlapped)]
 
 
 def rollouts(sampler: Sampler, steps: int = _ROLLOUT_STEPS) -> Contender:

@@ -62,7 +62,8 @@ def _writer(space: spaces.Space, rows: int) -> Callable[[int, Any], None]:
         batch: Any = create_empty_array(space, rows)
         return batch.__setitem__
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return {}.__setitem__
+        kept: dict[int, Any] = {}
+        return kept.__setitem__
     parts: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
     writers = [(key, _writer(part, rows)) for key, part in parts]
 
