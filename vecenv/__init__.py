@@ -1,1 +1,53 @@
 """Many reinforcement-learning environments in worker processes, behind one batched VecEnv."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout
+    from vecenv._bench.tuning import tune
+    from vecenv._engine.pool.episodes import EpisodeStats
+    from vecenv._media.recorder import VideoRecorder
+    from vecenv._media.tiling import tile_images
+    from vecenv._vector.make import make
+    from vecenv._vector.vec_env import VecEnv
+
+__version__ = "0.1.0"
+__all__ = [
+    "EpisodeStats",
+    "VecEnv",
+    "VecEnvError",
+    "VideoRecorder",
+    "WorkerCrash",
+    "WorkerTimeout",
+    "make",
+    "tile_images",
+    "tune",
+]
+
+# Every worker imports this package, so its names load on first use.
+_HOMES = {
+    "EpisodeStats": "_engine.pool.episodes",
+    "VecEnv": "_vector.vec_env",
+    "VecEnvError": "_base.errors",
+    "VideoRecorder": "_media.recorder",
+    "WorkerCrash": "_base.errors",
+    "WorkerTimeout": "_base.errors",
+    "make": "_vector.make",
+    "tile_images": "_media.tiling",
+    "tune": "_bench.tuning",
+}
+_SUBMODULES = ("cluster", "doom", "multiagent", "sampling", "sb3", "torch")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"vecenv.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"vecenv.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

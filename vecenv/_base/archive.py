@@ -107,7 +107,10 @@ def _encode(value: Any, name: str, arrays: list[np.ndarray]) -> Any:
     if isinstance(value, dict):
         return {
             "dict": [
-                [_encode(key, f"a key of {name}", arrays), _encode(item, f"{name}[{key!r}]", arrays)]
+                [
+                    _encode(key, f"a key of {name}", arrays),
+                    _encode(item, f"{name}[{key!r}]", arrays),
+                ]
                 for key, item in value.items()
             ]
         }

@@ -1,0 +1,114 @@
+"""Calls that depend on the operating system, each with a fallback for other POSIX systems."""
+
+import contextlib
+import fcntl
+import math
+import os
+import resource
+import select
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def allowed_cores() -> list[int]:
+    """The cores in this process's affinity mask."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """How many cores this process can keep busy, given its affinity and its cgroup's quota."""
+    counts = [len(allowed_cores())]
+    for words in _cgroup_values("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        if words[0].isdigit():
+            counts.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(counts)
+
+
+def total_memory() -> int:
+    """Bytes of memory in the machine, or in this process's cgroup if that is less."""
+    limits = _cgroup_values("memory", ["memory.max"], ["memory.limit_in_bytes"])
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(words[0]) for words in limits if words[0].isdigit())])
+
+
+def _cgroup_values(
+    controller: str, v2_files: list[str], v1_files: list[str], root: Path = Path("/")
+) -> Iterator[list[str]]:
+    """The words in these files, for this process's cgroup and for each one above it."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError):
+                files = v1_files if controllers else v2_files
+                yield " ".join((mount / folder / name).read_text() for name in files).split()
+
+
+def pin_to(core: int) -> None:
+    """Keep this process, and those that it starts from now on, on one core."""
+    if hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):  # A cpuset can shrink at any time.
+            os.sched_setaffinity(0, {core})
+
+
+def descriptor_use() -> tuple[int, int]:
+    """How many file descriptors are open, and how many are allowed."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        used = len(os.listdir("/dev/fd"))
+    except OSError:
+        used = 0
+    return used, (1 << 30 if limit == resource.RLIM_INFINITY else limit)
+
+
+def nameless_file() -> int:
+    """A descriptor for shared memory. It has no name, so it cannot outlive its users."""
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(OSError):
+            return os.memfd_create("vecenv")
+    descriptor, path = tempfile.mkstemp(prefix="vecenv-")
+    os.unlink(path)
+    return descriptor
+
+
+def kill_group(leader: int) -> None:
+    """Kill a process group: a worker and everything that its envs started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def die_with_parent(lifeline: int) -> None:
+    """Kill this process's group once nobody holds the other end of the pipe `lifeline`."""
+    group = os.getpid()
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel sends the signal, so an env that holds the GIL cannot delay it. Unlike
+        # PR_SET_PDEATHSIG, this reaches the whole group and ignores which thread started us.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+        already_closed = select.poll()
+        already_closed.register(lifeline, select.POLLIN)
+        if already_closed.poll(0):
+            kill_group(group)
+        return
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        kill_group(group)
+
+    threading.Thread(target=watch, name="vecenv lifeline", daemon=True).start()

@@ -1,0 +1,1 @@
+"""The engine behind every face. Imports point down: pool, crew, worker, protocol."""

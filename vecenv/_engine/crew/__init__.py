@@ -1,0 +1,1 @@
+"""Ways to reach workers: in the caller, or in subprocesses."""

@@ -1,0 +1,1 @@
+"""The parent side: dispatch, gather, logs, the journal and recovery."""

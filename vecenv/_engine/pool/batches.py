@@ -1,0 +1,131 @@
+"""The parent's side of shared memory: which slot a step fills, and how the caller gets it."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from vecenv._base import system
+from vecenv._engine.pool.actions import take
+from vecenv._engine.protocol.layout import Layout
+from vecenv._engine.protocol.leaves import Tree
+
+SCRATCH = 0
+"""The slot that is copied from. The others are lent to the caller."""
+
+_LENT_SLOTS = 4
+_WORTH_LENDING_BYTES = 32 * 1024
+_SPACE_COPIES = 4  # A batched Box holds two bounds and two masks.
+
+
+class Batches:
+    """Small batches are copied out. Large ones are lent, and reused once nothing refers to them."""
+
+    def __init__(
+        self, tree: Tree, reward_shape: tuple[int, ...], num_envs: int, fd: int | None, copy: bool
+    ) -> None:
+        batch_bytes = Layout(tree, reward_shape, num_envs, 1).batch_bytes
+        lends = copy and fd is not None and batch_bytes >= _WORTH_LENDING_BYTES
+        self.layout = Layout(tree, reward_shape, num_envs, 1 + _LENT_SLOTS * lends)
+        _check_memory(self.layout)
+        self._memory: Any
+        if fd is None:
+            self._memory = bytearray(self.layout.total_bytes)
+        else:
+            os.ftruncate(fd, self.layout.total_bytes)
+            self._memory = mmap.mmap(fd, self.layout.total_bytes)
+        self._tree = tree
+        self._copy = copy
+        self.rewards = self.layout.rewards(self._memory)
+        loose = [[None] * num_envs for _ in tree.leaves]
+        self.slots: list[list[Any]] = [
+            [
+                rows if column is None else column
+                for column, rows in zip(self.layout.columns(self._memory, slot), loose, strict=True)
+            ]
+            for slot in range(self.layout.slots)
+        ]
+        self._loans: dict[int, list[Callable[[], Any]]] = {
+            slot: [] for slot in range(1, self.layout.slots)
+        }
+        _lenders.add(self)
+
+    def free_slot(self) -> int:
+        for slot, loans in self._loans.items():
+            for loan in loans:
+                if loan() is not None:
+                    break
+            else:
+                return slot
+        return SCRATCH
+
+    def hand_out(self, slot: int) -> Any:
+        """The slot as a batch of observations for the caller."""
+        if slot != SCRATCH:
+            # Every view, memoryview and tensor made from these arrays keeps them alive.
+            arrays = self.layout.columns(self._memory, slot)
+            self._loans[slot] = [weakref.ref(array) for array in arrays if array is not None]
+            parts = [
+                tuple(own) if array is None else array
+                for array, own in zip(arrays, self.slots[slot], strict=True)
+            ]
+        elif self._tree.is_array:
+            return self.slots[slot][0].copy() if self._copy else self.slots[slot][0]
+        else:
+            parts = [
+                tuple(own) if isinstance(own, list) else own.copy() if self._copy else own
+                for own in self.slots[slot]
+            ]
+        return self._tree.join(parts)
+
+    def copy_rows(self, slot: int, env_ids: np.ndarray) -> Any:
+        parts = take(self.slots[slot], env_ids)
+        return self._tree.join([tuple(part) if isinstance(part, list) else part for part in parts])
+
+    def store(self, slot: int, env_ids: Any, columns: dict[int, Any], rewards: Any) -> None:
+        """Put away what came by pipe."""
+        for number, rows in columns.items():
+            column = self.slots[slot][number]
+            if isinstance(column, list):
+                for env_id, value in zip(env_ids, rows, strict=True):
+                    column[env_id] = value
+            else:
+                column[list(env_ids)] = rows
+        if rewards is not None:
+            self.rewards[list(env_ids)] = rewards
+
+    def retire_lent_slots(self) -> None:
+        self._loans = {
+            slot: loans
+            for slot, loans in self._loans.items()
+            if all(loan() is None for loan in loans)
+        }
+
+    def release(self) -> None:
+        """Drop this side's hold on the memory. Arrays that the caller kept stay valid."""
+        self._memory, self.slots, self._loans = None, [], {}
+        self.rewards = self.rewards.copy()
+
+
+def _check_memory(layout: Layout) -> None:
+    needed = layout.total_bytes + _SPACE_COPIES * layout.batch_bytes
+    available = system.total_memory()
+    if needed > available:
+        raise MemoryError(
+            f"One batch of {layout.num_envs} observations takes {layout.batch_bytes / 1e9:.2f} GB. "
+            f"With its buffers and its space that is {needed / 1e9:.1f} GB, and this machine has "
+            f"{available / 1e9:.1f} GB. Use fewer envs or smaller observations."
+        )
+
+
+def _before_fork() -> None:
+    # A fork shares the caller's lent arrays, and this process cannot see when it drops them.
+    for lender in list(_lenders):
+        lender.retire_lent_slots()
+
+
+_lenders: weakref.WeakSet[Batches] = weakref.WeakSet()
+os.register_at_fork(before=_before_fork)

@@ -1,0 +1,69 @@
+"""Where the time went."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WorkerProfile:
+    """One worker's seconds. The five figures add up to the profile's `seconds`."""
+
+    env_ids: range
+    steps: float
+    resets: float
+    transport: float
+    """Decoding commands and encoding replies, and idling while the parent does the same."""
+    waiting: float
+    """Idle while the parent waited for a slower worker."""
+    caller: float
+    """Idle while the caller's own code ran."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Seconds since the first reset, or since the last `profile()`. It prints as a table."""
+
+    seconds: float
+    caller: float
+    """In the caller's own code, between calls."""
+    waiting: float
+    """Inside calls, waiting for replies and reading them."""
+    transport: float
+    """Inside calls, sending commands and assembling results."""
+    workers: tuple[WorkerProfile, ...]
+
+    def __str__(self) -> str:
+        def line(label: str, *figures: float | None) -> str:
+            cells = ["-" if x is None else f"{x / (self.seconds or 1):.1%}" for x in figures]
+            return f"{label:<28}" + "".join(f"{cell:>11}" for cell in cells)
+
+        columns = ("env steps", "resets", "transport", "waiting", "your code")
+        lines = [f"{f'Share of {self.seconds:.3f} s':<28}" + "".join(f"{c:>11}" for c in columns)]
+        for number, w in enumerate(self.workers):
+            label = f"worker {number} (envs {w.env_ids[0]}-{w.env_ids[-1]})"
+            lines.append(line(label, w.steps, w.resets, w.transport, w.waiting, w.caller))
+        lines.append(line("caller", None, None, self.transport, self.waiting, self.caller))
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def summarise(
+    seconds: float,
+    in_calls: float,
+    waiting: float,
+    workers: list[tuple[range, tuple[float, float, float]]],
+) -> Profile:
+    caller, transport = max(seconds - in_calls, 0.0), max(in_calls - waiting, 0.0)
+    rows = []
+    for env_ids, (steps, resets, own_transport) in workers:
+        # Work fills the parent's wait first. With `send`, more of it overlaps the caller's time.
+        idle = max(seconds - steps - resets - own_transport, 0.0)
+        for_caller = min(idle, caller)
+        for_parent = min(idle - for_caller, transport)
+        for_others = idle - for_caller - for_parent
+        rows.append(
+            WorkerProfile(
+                env_ids, steps, resets, own_transport + for_parent, for_others, for_caller
+            )
+        )
+    return Profile(seconds, caller, waiting, transport, tuple(rows))

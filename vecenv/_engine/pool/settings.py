@@ -1,0 +1,117 @@
+"""The engine's keywords, checked."""
+
+import dataclasses
+import numbers
+import os
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from vecenv._base import system
+from vecenv._engine.crew.base import Crew
+from vecenv._engine.crew.inline import InlineCrew
+from vecenv._engine.crew.processes import ProcessCrew
+from vecenv._engine.protocol.messages import Rules
+
+
+@dataclasses.dataclass
+class Settings:
+    """docs/api.md explains each field."""
+
+    shared_memory: bool = True
+    copy: bool = True
+    context: str | None = None
+    observation_mode: Any = "same"
+    autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP
+    max_concurrency: int | None = None
+    num_workers: int | None = None
+    frame_skip: int = 1
+    max_pool: bool = False
+    seeding: str = "gymnasium"
+    env_index_offset: int = 0
+    log_dir: str | os.PathLike[str] | None = None
+    pin_workers: bool | None = None
+    worker_timeout: float | None = None
+    max_restarts: int = 0
+    journal: bool = False
+
+    def __post_init__(self) -> None:
+        self.frame_skip = whole_number("frame_skip", self.frame_skip, 1)
+        self.env_index_offset = whole_number("env_index_offset", self.env_index_offset, 0)
+        self.max_restarts = whole_number("max_restarts", self.max_restarts, 0)
+        if self.num_workers is not None:
+            self.num_workers = whole_number("num_workers", self.num_workers, 0)
+        if self.max_concurrency is not None:
+            self.max_concurrency = whole_number("max_concurrency", self.max_concurrency, 1)
+        _check_choice("seeding", self.seeding, ["gymnasium", "episode"])
+        _check_choice("context", self.context, [None, "fork", "spawn", "forkserver"])
+        if not isinstance(self.autoreset_mode, AutoresetMode):
+            modes = [mode.value for mode in AutoresetMode]
+            _check_choice("autoreset_mode", self.autoreset_mode, modes)
+            self.autoreset_mode = AutoresetMode(self.autoreset_mode)
+        if not (isinstance(self.observation_mode, tuple) and len(self.observation_mode) == 2):
+            _check_choice("observation_mode", self.observation_mode, ["same", "different"])
+        if self.worker_timeout is not None:
+            if not (isinstance(self.worker_timeout, numbers.Real) and self.worker_timeout > 0):
+                raise ValueError(
+                    f"worker_timeout must be seconds above 0, or None, not {self.worker_timeout!r}."
+                )
+            if self.num_workers == 0:
+                raise ValueError(
+                    "worker_timeout needs worker processes, and num_workers=0 has none. "
+                    "Leave out one of the two."
+                )
+        self.max_pool = bool(self.max_pool)
+        self.journal = bool(self.journal or self.max_restarts)
+
+    def rules(self) -> Rules:
+        return Rules(
+            self.autoreset_mode,
+            self.frame_skip,
+            self.max_pool,
+            self.env_index_offset,
+            report_starts=self.journal or self.seeding == "episode",
+            reset_ahead=self.max_concurrency is None,
+        )
+
+    def that_decide_results(self) -> dict[str, Any]:
+        return {
+            "autoreset_mode": self.autoreset_mode.value,
+            "frame_skip": self.frame_skip,
+            "max_pool": self.max_pool,
+            "seeding": self.seeding,
+            "env_index_offset": self.env_index_offset,
+        }
+
+
+def local_crew(num_envs: int, settings: Settings) -> Crew:
+    workers = settings.num_workers
+    if workers == 0:
+        return InlineCrew(num_envs, settings.shared_memory)
+    if workers is None:
+        workers = min(system.usable_cores(), settings.max_concurrency or num_envs)
+    return ProcessCrew(
+        split_evenly(range(num_envs), workers),
+        shared_memory=settings.shared_memory,
+        context=settings.context,
+        pin=settings.pin_workers,
+        worker_timeout=settings.worker_timeout,
+    )
+
+
+def split_evenly(whole: range, parts: int) -> list[range]:
+    """At most `parts` ranges, none empty, whose lengths differ by at most one."""
+    parts = min(parts, len(whole))
+    bounds = [-(-len(whole) * part // parts) for part in range(parts + 1)]
+    return [whole[bounds[part] : bounds[part + 1]] for part in range(parts)]
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def _check_choice(name: str, value: Any, choices: list[Any]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""What the parent and its workers agree on: messages, memory layout and infos."""

@@ -1,0 +1,64 @@
+"""Writing a worker's observations and rewards where the parent reads them."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._engine.protocol.layout import Layout
+from vecenv._engine.protocol.leaves import Leaf, Tree
+
+
+class Output:
+    """A worker's `rows` of the batches in `memory`, which the parent can see if it is `shared`."""
+
+    def __init__(self, layout: Layout, memory: Any, rows: slice, shared: bool) -> None:
+        self.tree: Tree = layout.tree
+        self._shared = shared
+        self._reward_array = layout.rewards(memory)[rows]
+        # A memoryview stores one number several times as fast as an array does.
+        self.rewards: Any = self._reward_array if layout.reward_shape else self._reward_array.data
+        loose = [None] * len(self._reward_array)
+        self.slots: list[list[Any]] = [
+            [
+                list(loose) if column is None else column[rows]
+                for column in layout.columns(memory, slot)
+            ]
+            for slot in range(layout.slots)
+        ]
+        self._piped = [i for i, leaf in enumerate(self.tree.leaves) if not (shared and leaf.fixed)]
+        self.needs_pipe = bool(self._piped) or not shared
+
+    def write(self, slot: int, row: int, observation: Any) -> None:
+        for leaf, column in zip(self.tree.leaves, self.slots[slot], strict=True):
+            part = leaf.pick(observation, "observation")
+            column[row] = conform(leaf, part) if leaf.fixed else copy.deepcopy(part)
+
+    def piped(self, slot: int, rows: Sequence[int]) -> tuple[dict[int, Any], Any]:
+        """The columns and rewards of these rows that must travel in the reply."""
+        columns = {}
+        for number in self._piped:
+            column = self.slots[slot][number]
+            fixed = self.tree.leaves[number].fixed
+            columns[number] = column[rows] if fixed else [column[row] for row in rows]
+        return columns, None if self._shared else self._reward_array[rows]
+
+
+def conform(leaf: Leaf, value: Any) -> np.ndarray:
+    """`value` as an array that fits the leaf without broadcasting or losing its fractions."""
+    array = np.asarray(value)
+    dtype = np.dtype(leaf.space.dtype)
+    if array.shape != leaf.shape:
+        raise ValueError(
+            f"{leaf.label('observation')} has shape {array.shape}, but its space {leaf.space} "
+            f"has shape {leaf.shape}. Make the env and its observation_space agree."
+        )
+    if array.dtype == dtype or np.can_cast(array.dtype, dtype, "same_kind"):
+        return array
+    if array.dtype.kind in "iu" and np.array_equal(array.astype(dtype), array):
+        return array
+    raise TypeError(
+        f"{leaf.label('observation')} has dtype {array.dtype}, but its space {leaf.space} holds "
+        f"{dtype}. Convert it in the env, or change the observation_space."
+    )

@@ -1,0 +1,96 @@
+"""`vecenv.make`: a VecEnv from a name."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from vecenv._engine.pool.settings import whole_number
+from vecenv._vector.factories import Recipe, doom_env
+from vecenv._vector.vec_env import VecEnv
+
+_REGISTRARS = {"ALE/": "ale_py", "Vizdoom": "vizdoom.gymnasium_wrapper"}
+
+
+def make(
+    env: str | os.PathLike[str] | Callable[..., Any],
+    num_envs: int,
+    *,
+    env_kwargs: dict[str, Any] | None = None,
+    wrappers: Iterable[Callable[[Any], Any]] = (),
+    render_mode: str | None = None,
+    **keywords: Any,
+) -> VecEnv:
+    """Run `num_envs` copies of a Gymnasium id, "doom/<scenario>", a .cfg path or a factory.
+
+    `env_kwargs` and `render_mode` go to each env, and `keywords` to `VecEnv`. Frames are skipped
+    outside the wrappers of `gymnasium.make`, and inside `wrappers`.
+
+    >>> with make("CartPole-v1", 4) as envs:
+    ...     observations, infos = envs.reset(seed=0)
+    >>> observations.shape
+    (4, 4)
+    """
+    count = whole_number("num_envs", num_envs, 1)
+    wrappers = tuple(wrappers)
+    factory = env_factory(
+        env,
+        env_kwargs=env_kwargs,
+        wrappers=wrappers,
+        render_mode=render_mode,
+        # Without wrappers the worker's own skip is in the right place.
+        frame_skip=keywords.get("frame_skip", 1) if wrappers else 1,
+        max_pool=keywords.get("max_pool", False),
+    )
+    return VecEnv([factory] * count, **keywords)
+
+
+def env_factory(
+    env: Any,
+    *,
+    env_kwargs: dict[str, Any] | None = None,
+    wrappers: Iterable[Callable[[Any], Any]] = (),
+    render_mode: str | None = None,
+    frame_skip: int = 1,
+    max_pool: bool = False,
+) -> Callable[[], Any]:
+    """A factory for one env as `make` builds it."""
+    options = dict(env_kwargs or {})
+    if render_mode is not None:
+        options["render_mode"] = render_mode
+    wrappers = tuple(wrappers)
+    for wrapper in wrappers:
+        if not callable(wrapper):
+            raise TypeError(f"A wrapper must be a function from env to env, not {wrapper!r}.")
+    build = functools.partial(_constructor(env), **options)
+    return Recipe(build, wrappers, whole_number("frame_skip", frame_skip, 1), max_pool)
+
+
+def _constructor(env: Any) -> Callable[..., Any]:
+    if isinstance(env, EnvSpec):
+        return functools.partial(gymnasium.make, env)
+    if not isinstance(env, str | os.PathLike):
+        if isinstance(env, gymnasium.Env) or not callable(env):
+            raise TypeError(
+                f"make() got a {type(env).__name__}, but envs are built in their workers. Pass an "
+                'id, "doom/<scenario>", a .cfg path, or a function that makes an env.'
+            )
+        return env
+    name = os.fspath(env)
+    is_file = isinstance(env, os.PathLike) or name.lower().endswith(".cfg")
+    if is_file or name.startswith("doom/"):
+        from vecenv.doom._scenarios import find_scenario
+
+        bundled = not is_file or (name.startswith("doom/") and not os.path.exists(name))
+        return functools.partial(
+            doom_env, find_scenario(name.removeprefix("doom/") if bundled else name)
+        )
+    for prefix, module in _REGISTRARS.items():
+        if name.startswith(prefix) and importlib.util.find_spec(module.partition(".")[0]):
+            name = f"{module}:{name}"
+    return functools.partial(gymnasium.make, name)

@@ -1,0 +1,228 @@
+"""`vecenv.VecEnv`: Gymnasium's VectorEnv on the pool."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+
+from vecenv._engine.pool.pool import Pool, Steps
+from vecenv._engine.pool.settings import Settings
+from vecenv._engine.protocol.infos import batch_infos
+from vecenv._engine.worker import calls
+from vecenv._vector.arguments import options_by_env
+from vecenv._vector.face import EnvIds, Face
+from vecenv._vector.factories import adapt
+
+Seed = int | Sequence[int | None] | None
+Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
+ResetResult = tuple[Any, dict[str, Any]]
+StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+
+class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
+    """Envs in worker processes, with the interface of Gymnasium's `AsyncVectorEnv`.
+
+    docs/api.md explains the keywords.
+
+    >>> import gymnasium
+    >>> with VecEnv([lambda: gymnasium.make("CartPole-v1")] * 3) as envs:
+    ...     observations, infos = envs.reset(seed=0)
+    ...     observations, rewards, terminated, truncated, infos = envs.step([0, 1, 0])
+    >>> rewards
+    array([1., 1., 1.])
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Any]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        num_workers: int | None = None,
+        frame_skip: int = 1,
+        max_pool: bool = False,
+        seeding: str = "gymnasium",
+        env_index_offset: int = 0,
+        log_dir: str | os.PathLike[str] | None = None,
+        pin_workers: bool | None = None,
+        worker_timeout: float | None = None,
+        max_restarts: int = 0,
+        journal: bool = False,
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "A custom `worker` is not supported, as each worker runs several envs. "
+                "Move its logic into a wrapper around each env."
+            )
+        settings = Settings(
+            shared_memory=shared_memory,
+            copy=copy,
+            context=context,
+            observation_mode=observation_mode,
+            autoreset_mode=autoreset_mode,  # type: ignore[arg-type]
+            max_concurrency=max_concurrency,
+            num_workers=num_workers,
+            frame_skip=frame_skip,
+            max_pool=max_pool,
+            seeding=seeding,
+            env_index_offset=env_index_offset,
+            log_dir=log_dir,
+            pin_workers=pin_workers,
+            worker_timeout=worker_timeout,
+            max_restarts=max_restarts,
+            journal=journal,
+        )
+        pool = self._make_pool(env_fns, settings)
+        self._hold(pool)
+        self.env_fns, self.shared_memory, self.copy = pool.factories, shared_memory, copy
+        self.context, self.daemon, self.worker = context, daemon, worker
+        self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
+        self.autoreset_mode = settings.autoreset_mode
+        self.num_envs = pool.num_envs
+        self.metadata = {**pool.description.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = pool.description.render_mode
+        self.single_observation_space = pool.observation_space
+        self.single_action_space = pool.action_space
+        self.action_space = batch_space(pool.action_space, self.num_envs)
+        if isinstance(observation_mode, tuple):
+            self.observation_space = observation_mode[0]
+        elif observation_mode == "different":
+            self.observation_space = batch_differing_spaces(pool.description.observation_spaces)
+        else:
+            self.observation_space = batch_space(pool.observation_space, self.num_envs)
+
+    def _make_pool(self, env_fns: Any, settings: Settings) -> Pool:
+        return Pool(env_fns, settings, adapt)
+
+    def reset(self, *, seed: Seed = None, options: Options = None) -> ResetResult:
+        """Reset all envs, or those in `options["reset_mask"]`. A list has options for each."""
+        return self._reset(seed, options, as_task=False)
+
+    def reset_task(self, tasks: Options, *, seed: Seed = None) -> ResetResult:
+        """Like `reset(options=tasks)`, but every later reset gets these options too."""
+        return self._reset(seed, tasks, as_task=True)
+
+    def reset_async(self, seed: Seed = None, options: Options = None) -> None:
+        self._pool.reset_async(seed, options_by_env(options, self.num_envs))
+
+    def reset_wait(self, timeout: float | None = None) -> ResetResult:
+        observations, infos = self._pool.reset_wait(timeout)
+        return observations, batch_infos(infos, (), self.num_envs)
+
+    def step(self, actions: Any) -> StepResult:
+        """Step every env: observations, rewards, terminated, truncated, infos."""
+        self._pool.step_async(actions)
+        return _step_result(self._pool.step_wait())
+
+    def step_async(self, actions: Any) -> None:
+        self._pool.step_async(actions)
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        """Wait for the step. After a `multiprocessing.TimeoutError` it can be called again."""
+        return _step_result(self._pool.step_wait(timeout))
+
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
+        """Start a step in these envs, with one action for each, and return at once."""
+        self._pool.send(actions, self._ids(env_ids))
+
+    def recv(
+        self, batch_size: int | None = None, timeout: float | None = None
+    ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any], np.ndarray]:
+        """The first `batch_size` steps to finish (default: all): `step`'s values and `env_ids`."""
+        steps, env_ids = self._pool.recv(batch_size, timeout)
+        return *_step_result(steps), env_ids
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or read an attribute that is not callable."""
+        return self.call_envs(None, name, *args, **kwargs)
+
+    def call_envs(
+        self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """`call`, for some envs."""
+        return tuple(self._pool.call(self._ids(env_ids), _caller(name, args, kwargs)))
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._pool.call_async(self._ids(None), _caller(name, args, kwargs))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return tuple(self._pool.call_wait(timeout))
+
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """Read an attribute of each env. As in Gymnasium, a method is called."""
+        return self.call_envs(env_ids, name)
+
+    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
+        """Set an attribute. A list or tuple has a value for each env; anything else goes to all."""
+        ids = self._ids(env_ids)
+        if not isinstance(values, list | tuple):
+            values = [values] * len(ids)
+        if len(values) != len(ids):
+            raise ValueError(
+                f"A list or tuple needs one value for each of {len(ids)} envs, not {len(values)}. "
+                f"To give them all the same list, pass [values] * {len(ids)}."
+            )
+        self._pool.set_attr(ids, name, values, outermost=False)
+
+    def get_game_variables(self, env_id: int) -> dict[str, float]:
+        """One Doom env's game variables, by name."""
+        return dict(self.call_envs([env_id], "get_game_variables")[0])
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        return tuple(self._pool.call(self._ids(None), None))
+
+    def load_state(self, path: Any) -> ResetResult:
+        """Continue from a checkpoint, and return its observations and infos."""
+        observations, infos = self._pool.load_state(path)
+        return observations, batch_infos(infos, (), self.num_envs)
+
+    def close_extras(self, timeout: float | None = 10, terminate: bool = False) -> None:
+        """What `close` does: give the envs `timeout` seconds to close, then kill the workers."""
+        self._release(0 if terminate else 10 if timeout is None else timeout)
+
+    @property
+    def observations(self) -> Any:
+        """The observations of the last `step` or `reset`."""
+        return self._pool.latest_observations()
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def _reset(self, seed: Seed, options: Options, as_task: bool) -> ResetResult:
+        self._pool.reset_async(seed, options_by_env(options, self.num_envs), as_task, drain=True)
+        return self.reset_wait()
+
+
+def _step_result(steps: Steps) -> StepResult:
+    observations, rewards, ends, infos = steps
+    count = len(rewards)
+    terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
+    finals = []
+    for row, terminated[row], truncated[row], _, _, _, final in ends:
+        if final:
+            finals.append((row, {"final_obs": final[0], "final_info": final[1]}))
+    batched = batch_infos(infos, finals, count) if infos or finals else {}
+    return observations, rewards, terminated, truncated, batched
+
+
+def _caller(name: str, args: Any, kwargs: Any) -> Callable[[Any], Any]:
+    if name in ("reset", "step", "close"):
+        raise ValueError(f"`call` would hide {name!r} from the engine. Use envs.{name}() instead.")
+    return functools.partial(calls.call_attribute, name, args, kwargs)
