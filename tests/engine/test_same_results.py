@@ -1,0 +1,145 @@
+"""VecEnv against Gymnasium's SyncVectorEnv."""
+
+import copy
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import vector as wrappers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import vecenv
+from tests.envs import Random, cartpole, factories, play
+from tests.support import assert_same
+
+shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
+dtypes = st.sampled_from([np.float16, np.float32, np.float64, np.uint8, np.int32])
+leaves = st.one_of(
+    st.builds(lambda shape, dtype: spaces.Box(0, 9, shape, dtype), shapes, dtypes),
+    st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-2, 2)),
+    st.builds(spaces.MultiDiscrete, st.lists(st.integers(1, 4), min_size=1, max_size=3)),
+    st.builds(spaces.MultiBinary, st.integers(1, 3)),
+    st.sampled_from(
+        [
+            spaces.Text(5),
+            spaces.Sequence(spaces.Discrete(3)),
+            spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+            spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
+            spaces.Box(0, 255, (200, 200), np.uint8),
+        ]
+    ),
+)
+any_space = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple),
+        st.dictionaries(st.sampled_from("abc"), inner, min_size=1).map(spaces.Dict),
+    ),
+    max_leaves=4,
+)
+CALLS = ["step"] * 6 + ["halves", "reset", "seeded", "masked", "set_attr", "get_attr"]
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(
+    observation_space=any_space,
+    action_space=any_space,
+    count=st.integers(1, 5),
+    workers=st.integers(0, 5),
+    mode=st.sampled_from(AutoresetMode),
+    shared_memory=st.booleans(),
+    journal=st.booleans(),
+    calls=st.lists(st.sampled_from(CALLS), min_size=8, max_size=25),
+    seed=st.integers(0, 1000),
+)
+def test_any_spaces_and_calls(
+    observation_space, action_space, count, workers, mode, shared_memory, journal, calls, seed
+):
+    made = factories(Random, count, observation_space=observation_space, action_space=action_space)
+    plain = SyncVectorEnv(made, autoreset_mode=mode)
+    options = {"num_workers": workers, "journal": journal, "autoreset_mode": mode}
+    rng = np.random.default_rng(seed)
+    ours, theirs = [], []
+
+    def both(method, *args, **kwargs):
+        ours.append(getattr(envs, method)(*args, **kwargs))
+        theirs.append(copy.deepcopy(getattr(plain, method)(*args, **copy.deepcopy(kwargs))))
+
+    with vecenv.VecEnv(made, shared_memory, context="fork", **options) as envs:
+        assert envs.observation_space == plain.observation_space
+        assert envs.action_space == plain.action_space
+        plain.action_space.seed(seed)
+        both("reset", seed=seed)
+        for call in calls:
+            if call in ("step", "halves"):
+                actions = plain.action_space.sample()
+                if call == "step":
+                    both("step", actions)
+                else:
+                    envs.step_async(actions)
+                    ours.append(envs.step_wait())
+                    theirs.append(plain.step(actions))
+                over = ours[-1][2] | ours[-1][3]
+                if mode is AutoresetMode.DISABLED and over.any():
+                    both("reset", options={"reset_mask": over})
+            elif call == "reset":
+                both("reset", options={"level": 2})
+            elif call == "seeded":
+                both(
+                    "reset", seed=[int(s) if s % 2 else None for s in rng.integers(99, size=count)]
+                )
+            elif call == "masked":
+                mask = np.arange(count) == rng.integers(count)
+                both("reset", seed=seed + 1, options={"reset_mask": mask, "level": 1})
+            elif call == "set_attr":
+                both("set_attr", "scale", rng.random(count).tolist())
+            else:
+                both("get_attr", "scale")
+    # Compared only now, so that a result which changed after its call would show.
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "HalfCheetah-v5"])
+def test_real_envs_for_any_number_of_workers(name):
+    made = [functools.partial(gymnasium.make, name, max_episode_steps=30)] * 5
+    expected = play(SyncVectorEnv(made), 80)
+    for workers in (0, 1, 2, 3, 5):
+        with vecenv.VecEnv(made, num_workers=workers) as envs:
+            assert_same(play(envs, 80), expected)
+
+
+def test_float64_actions_reach_a_float32_box_uncast():
+    made = [functools.partial(gymnasium.make, "HalfCheetah-v5")] * 2
+    plain, actions = SyncVectorEnv(made), np.random.default_rng(0).uniform(-1, 1, (3, 2, 6))
+    with vecenv.VecEnv(made) as envs:
+        assert_same(envs.reset(seed=0), plain.reset(seed=0))
+        for batch in (actions[0], actions[1].astype(np.float32), actions[2]):
+            assert_same(envs.step(batch), plain.step(batch))
+
+
+def test_vector_wrappers():
+    def wrapped(envs):
+        envs = wrappers.NormalizeReward(wrappers.NormalizeObservation(envs))
+        return wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(envs))
+
+    def without_clock(results):
+        for info in (info for result in results for info in result[-1]):
+            info.get("episode", {}).pop("t", None)
+        return results
+
+    expected = without_clock(play(wrapped(SyncVectorEnv([cartpole] * 3)), 60))
+    with vecenv.VecEnv([cartpole] * 3) as envs:
+        assert_same(without_clock(play(wrapped(envs), 60)), expected)
+
+
+def test_make_vec_with_the_class_swapped(monkeypatch):
+    monkeypatch.setattr(gymnasium.vector, "AsyncVectorEnv", vecenv.VecEnv)
+    with gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="async") as envs:
+        assert repr(envs) == "VecEnv(CartPole-v1, num_envs=2)"
+        assert_same(play(envs, 30), play(SyncVectorEnv([cartpole] * 2), 30))
+        assert envs.np_random_seed == (0, 1)
+        assert envs.metadata["autoreset_mode"] is AutoresetMode.NEXT_STEP
