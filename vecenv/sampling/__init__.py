@@ -2,7 +2,23 @@
 
 from vecenv.sampling._env_loop import EnvLoop
 from vecenv.sampling._episode import Episode, group_by_env
+from vecenv.sampling._evaluate import Evaluation, evaluate
 from vecenv.sampling._policy import PolicyOutput
+from vecenv.sampling._rollout import Minibatch, Rollout
+from vecenv.sampling._sampler import Sampler
 from vecenv.sampling._single import rollout
+from vecenv.sampling._times import SamplerTimes
 
-__all__ = ["EnvLoop", "Episode", "PolicyOutput", "group_by_env", "rollout"]
+__all__ = [
+    "EnvLoop",
+    "Episode",
+    "Evaluation",
+    "Minibatch",
+    "PolicyOutput",
+    "Rollout",
+    "Sampler",
+    "SamplerTimes",
+    "evaluate",
+    "group_by_env",
+    "rollout",
+]

@@ -1,0 +1,95 @@
+"""Recording what a Player plays as Episodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.sampling._columns import take
+from vecenv.sampling._episode import Episode, EpisodeBuilder
+from vecenv.sampling._player import Player, Step, info_of_row
+
+
+class EpisodeCollector:
+    def __init__(
+        self, envs: Any, player: Player, frames: bool, attributes: Sequence[str], flatten: bool
+    ) -> None:
+        self._spaces = envs.single_observation_space, envs.single_action_space
+        if frames and envs.render_mode != "rgb_array":
+            raise ValueError(
+                f"frames=True needs pictures, but the envs' render_mode is {envs.render_mode!r}. "
+                "Make them with render_mode='rgb_array'."
+            )
+        for space in self._spaces:
+            if flatten and not space.is_np_flattenable:
+                raise ValueError(f"{space} has no fixed size to flatten to. Use flatten=False.")
+        self._player = player
+        self._frames = frames
+        self._attributes = [attributes] if isinstance(attributes, str) else list(attributes)
+        self._flatten = flatten
+        self._begun = 0
+        self._open: dict[int, tuple[int, EpisodeBuilder]] = {}
+        self._finished: dict[int, Episode] = {}
+
+    def run(
+        self, n: int | None, min_steps: int | None, next_seed: Callable[[], int | None], bar: Any
+    ) -> list[Episode]:
+        steps = 0
+        while True:
+            if min_steps is None:
+                wanted = (n or 0) - self._begun
+            else:
+                # Each open episode has at least one more step to give.
+                wanted = max(0, min_steps - steps - len(self._open))
+            if len(env_ids := self._player.free_envs()[:wanted]):
+                self._begin(env_ids, [next_seed() for _ in env_ids])
+            if not self._open:
+                return [self._finished[number] for number in range(self._begun)]
+            self._record_attributes()
+            step = self._player.step()
+            self._record(step)
+            steps += len(step.env_ids)
+            if bar is not None:
+                bar.update((len(self._finished) if n else min(steps, bar.total)) - bar.n)
+
+    def _begin(self, env_ids: np.ndarray, seeds: list[int | None]) -> None:
+        infos = self._player.start(env_ids, seeds)
+        for env_id, seed in zip(env_ids, seeds, strict=True):
+            first = take(self._player.observations, env_id), info_of_row(infos, env_id)
+            builder = EpisodeBuilder(*self._spaces, *first, env_id=env_id, seed=seed)
+            self._open[env_id] = self._begun, builder
+            self._begun += 1
+        self._record_frames(env_ids)
+
+    def _record(self, step: Step) -> None:
+        still_shown = []
+        for row, env_id in enumerate(step.env_ids):
+            observation, info, was_reset = self._player.outcome(step, row)
+            self._open[env_id][1].add_step(
+                take(step.actions, row),
+                observation,
+                step.rewards[row],
+                step.terminated[row],
+                step.truncated[row],
+                info,
+                take(step.extras, row),
+            )
+            if not was_reset:
+                still_shown.append(env_id)
+        self._record_frames(np.array(still_shown, int))
+        for env_id in step.env_ids[step.terminated | step.truncated]:
+            number, builder = self._open.pop(env_id)
+            self._finished[number] = builder.finish(self._flatten)
+
+    def _record_frames(self, env_ids: np.ndarray) -> None:
+        if self._frames and len(env_ids):
+            for env_id, frame in zip(env_ids, self._player.ask(env_ids, "render"), strict=True):
+                self._open[env_id][1].add_frame(frame)
+
+    def _record_attributes(self) -> None:
+        if not self._attributes:
+            return
+        env_ids = np.array(sorted(self._open))
+        answers = {name: self._player.ask(env_ids, name) for name in self._attributes}
+        for row, env_id in enumerate(env_ids):
+            self._open[env_id][1].add_attributes({name: answers[name][row] for name in answers})

@@ -1,0 +1,103 @@
+"""Scoring a policy on a fixed list of seeded episodes."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from vecenv.sampling._checks import autoreset_mode_of, check_count, check_seed
+from vecenv.sampling._player import Player, ResetOptions, episode_seed
+from vecenv.sampling._policy import Actor, Policy
+from vecenv.sampling._progress import progress_bar
+from vecenv.sampling._times import SamplerTimes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """Each episode's undiscounted return and length, in the order of their seeds."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def mean(self) -> Any:
+        return self.returns.mean(axis=0)
+
+    @property
+    def std(self) -> Any:
+        """The sample standard deviation of the returns: NaN for a single episode."""
+        return self.returns.std(axis=0, ddof=1) if len(self.returns) > 1 else self.mean * math.nan
+
+    @property
+    def confidence_interval(self) -> tuple[Any, Any]:
+        """Student's 95% interval for the mean return."""
+        count = len(self.returns)
+        margin = _student_975(max(count - 1, 1)) * self.std / math.sqrt(count)
+        return self.mean - margin, self.mean + margin
+
+    def __repr__(self) -> str:
+        mean, std, low, high = np.round([self.mean, self.std, *self.confidence_interval], 2)
+        return (
+            f"Evaluation(episodes={len(self.returns)}, mean={mean}, std={std}, "
+            f"confidence_interval=({low}, {high}))"
+        )
+
+
+def evaluate(
+    envs: VectorEnv,
+    policy: Policy,
+    episodes: int,
+    seed: int | None = 0,
+    *,
+    max_steps: int | None = None,
+    options: ResetOptions = None,
+    progress: bool = False,
+) -> Evaluation:
+    """Play exactly `episodes` episodes to their ends. This resets `envs`.
+
+    Episode k's seed depends on `seed` and k alone, so a deterministic policy scores the same on
+    any number of envs or workers. `max_steps` and `options` are as in `Sampler.episodes`.
+    """
+    autoreset_mode_of(envs)
+    check_count("episodes", episodes)
+    seed = check_seed(seed)
+    actor = Actor(policy, envs.single_action_space)
+    player = Player(envs, actor, SamplerTimes(), max_steps, options)
+    episode_of_env = np.zeros(envs.num_envs, int)
+    returns, lengths = np.empty(0), np.zeros(episodes, int)
+    begun = 0
+    with progress_bar(progress, episodes, "episode") as bar:
+        while begun < episodes or player.running.any():
+            if len(env_ids := player.free_envs()[: episodes - begun]):
+                numbers = range(begun, begun + len(env_ids))
+                player.start(env_ids, [episode_seed(seed, number) for number in numbers])
+                episode_of_env[env_ids] = numbers
+                begun += len(env_ids)
+            step = player.step()
+            if not len(returns):
+                # Only now is it known whether rewards are vectors.
+                returns = np.zeros((episodes, *step.rewards.shape[1:]))
+            returns[episode_of_env[step.env_ids]] += step.rewards
+            lengths[episode_of_env[step.env_ids]] += 1
+            if bar is not None:
+                bar.update(int((step.terminated | step.truncated).sum()))
+    return Evaluation(returns, lengths)
+
+
+def _student_975(degrees: int) -> float:
+    """The 97.5% quantile of Student's t, to 3 decimals, without depending on SciPy."""
+    if degrees <= 4:
+        return (12.7062, 4.3027, 3.1824, 2.7764)[degrees - 1]
+    # The Cornish-Fisher expansion around the normal quantile.
+    z = NormalDist().inv_cdf(0.975)
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / degrees**power for power, term in enumerate(terms))

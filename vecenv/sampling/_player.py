@@ -1,0 +1,197 @@
+"""Playing whole episodes, each from a reset of its own, on however many envs there are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv.sampling import _columns as columns
+from vecenv.sampling._checks import autoreset_mode_of, check_count, steps_subsets
+from vecenv.sampling._policy import Actor
+from vecenv.sampling._times import SamplerTimes
+
+ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+
+
+def episode_seed(seed: int | None, number: int) -> int | None:
+    if seed is None:
+        return None
+    return int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+
+
+def info_of_row(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
+    """One env's info, out of Gymnasium's batched ones."""
+    info = {}
+    for key, column in infos.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_mask and f"_{key}" not in infos:
+            continue
+        if f"_{key}" not in infos or infos[f"_{key}"][row]:
+            info[key] = info_of_row(column, row) if isinstance(column, dict) else column[row]
+    return info
+
+
+@dataclass
+class Step:
+    """One step of the running envs. Arrays have a row for each of `env_ids`, except `infos`."""
+
+    env_ids: np.ndarray
+    actions: Any
+    extras: dict[str, np.ndarray]
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: dict[str, Any]
+    info_rows: np.ndarray
+
+
+class Player:
+    """Steps the envs that `start` set going until their episodes end, and ignores the rest."""
+
+    def __init__(
+        self,
+        envs: Any,
+        actor: Actor,
+        times: SamplerTimes,
+        max_steps: int | None,
+        options: ResetOptions,
+    ) -> None:
+        if max_steps is not None:
+            check_count("max_steps", max_steps)
+        self._mode = autoreset_mode_of(envs)
+        check_options(envs, options)
+        self._envs = envs
+        self._actor = actor
+        self._times = times
+        self._max_steps = max_steps or np.inf
+        self._options = options
+        self._env_ids = np.arange(envs.num_envs)
+        # Some of Gymnasium's wrappers refuse or mishandle a partial reset.
+        self._in_waves = envs.unwrapped is not envs and self._mode is not AutoresetMode.DISABLED
+        self._lengths = np.zeros(envs.num_envs, int)
+        self.running = np.zeros(envs.num_envs, bool)
+        self.observations: Any = None
+
+    def free_envs(self) -> np.ndarray:
+        """The envs on which an episode can start now."""
+        if self._in_waves and self.running.any():
+            return self._env_ids[:0]
+        return np.flatnonzero(~self.running)
+
+    def start(self, env_ids: np.ndarray, seeds: Sequence[int | None]) -> dict[str, Any]:
+        """Begin an episode on each of `env_ids`, and return the reset's infos."""
+        all_seeds: list[int | None] = [None] * len(self._env_ids)
+        for env_id, seed in zip(env_ids, seeds, strict=True):
+            all_seeds[env_id] = seed
+        whole = self._in_waves or self.observations is None
+        infos = self._reset(self._env_ids if whole else env_ids, all_seeds)
+        self.running[env_ids] = True
+        self._lengths[env_ids] = 0
+        return infos
+
+    def step(self) -> Step:
+        # The policy sees idle envs too, so that its batches keep one size.
+        observations = columns.to_batch(columns.copy(self.observations))
+        began = perf_counter()
+        actions, extras = self._actor(observations, self._env_ids, self._lengths == 0)
+        self._times.policy += perf_counter() - began
+
+        # An env may edit its action.
+        kept_actions = columns.copy(actions)
+        observations, rewards, terminated, truncated, infos, stepped = self._step_envs(actions)
+        self._store(stepped, observations, np.s_[:])
+        self._lengths[stepped] += 1
+        rows = np.flatnonzero(self.running[stepped])
+        rows = rows[np.argsort(stepped[rows])]
+        env_ids = stepped[rows]
+        out_of_steps = (self._lengths[env_ids] >= self._max_steps) & ~terminated[rows]
+        step = Step(
+            env_ids=env_ids,
+            actions=columns.take(kept_actions, env_ids),
+            extras=columns.take(extras, env_ids),
+            rewards=rewards[rows],
+            terminated=terminated[rows],
+            truncated=truncated[rows] | out_of_steps,
+            infos=infos,
+            info_rows=rows,
+        )
+        self.running[env_ids[step.terminated | step.truncated]] = False
+        return step
+
+    def outcome(self, step: Step, row: int) -> tuple[Any, dict[str, Any], bool]:
+        """A row's observation and info, and whether an autoreset has already followed them."""
+        info = info_of_row(step.infos, step.info_rows[row])
+        if self._mode is AutoresetMode.SAME_STEP and "final_obs" in info:
+            return info["final_obs"], info.get("final_info", {}), True
+        return columns.take(self.observations, step.env_ids[row]), info, False
+
+    def ask(self, env_ids: np.ndarray, name: str) -> Sequence[Any]:
+        """The named attribute of each env, or the result of calling it."""
+        engine = self._envs.unwrapped
+        began = perf_counter()
+        if hasattr(engine, "call_envs"):
+            answers = engine.call_envs(env_ids.tolist(), name)
+        else:
+            everyone = engine.call(name)
+            answers = [everyone[env_id] for env_id in env_ids]
+        self._times.env += perf_counter() - began
+        return answers
+
+    def _step_envs(self, actions: Any) -> tuple[Any, ...]:
+        """`step`'s five values, and the envs that their rows belong to."""
+        envs = self._envs
+        if steps_subsets(envs) and not self.running.all():
+            env_ids = np.flatnonzero(self.running)
+            began = perf_counter()
+            envs.send(columns.to_batch(columns.take(actions, env_ids)), env_ids)
+            results = envs.recv()
+        else:
+            if self._mode is AutoresetMode.DISABLED and not self.running.all():
+                # Idle envs must be stepped with the rest, which a finished one would refuse.
+                self._reset(np.flatnonzero(~self.running), None)
+            began = perf_counter()
+            results = (*envs.step(columns.to_batch(actions)), self._env_ids)
+        self._times.env += perf_counter() - began
+        return results
+
+    def _reset(self, env_ids: np.ndarray, seeds: list[int | None] | None) -> dict[str, Any]:
+        mask = None if len(env_ids) == len(self._env_ids) else np.isin(self._env_ids, env_ids)
+        began = perf_counter()
+        observations, infos = self._envs.reset(seed=seeds, options=with_mask(self._options, mask))
+        self._times.env += perf_counter() - began
+        self._store(env_ids, observations, env_ids)
+        return infos
+
+    def _store(self, env_ids: np.ndarray, observations: Any, rows: Any) -> None:
+        batch = columns.to_columns(self._envs.single_observation_space, observations)
+        if self.observations is None:
+            self.observations = columns.copy(batch)
+        else:
+            columns.put(self.observations, env_ids, columns.take(batch, rows))
+
+
+def check_options(envs: Any, options: ResetOptions) -> None:
+    if options is None or isinstance(options, Mapping):
+        return
+    if not hasattr(envs.unwrapped, "reset_task"):
+        raise TypeError(
+            f"{type(envs.unwrapped).__name__} cannot give each env its own options. Pass one "
+            "dict for all, or use vecenv.VecEnv."
+        )
+    if len(options) != envs.num_envs:
+        raise ValueError(
+            f"Got options for {len(options)} envs, but there are {envs.num_envs}. Pass one dict "
+            "for each env, or a single dict for all."
+        )
+
+
+def with_mask(options: ResetOptions, mask: np.ndarray | None) -> Any:
+    """New options for `reset`, since Gymnasium pops the mask out of those it is given."""
+    if options is not None and not isinstance(options, Mapping):
+        return [with_mask(own, mask) for own in options]
+    if mask is None:
+        return None if options is None else dict(options)
+    return {**(options or {}), "reset_mask": mask}

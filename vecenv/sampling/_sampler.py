@@ -1,0 +1,167 @@
+"""The Sampler: runs a policy on a vector env, and keeps its place between calls."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from vecenv.sampling import _columns as columns
+from vecenv.sampling._checks import autoreset_mode_of, check_count, check_seed, steps_subsets
+from vecenv.sampling._episode import Episode
+from vecenv.sampling._episodes import EpisodeCollector
+from vecenv.sampling._player import Player, ResetOptions, episode_seed
+from vecenv.sampling._policy import ActionNoise, Actor, Policy
+from vecenv.sampling._progress import progress_bar
+from vecenv.sampling._rollout import Rollout
+from vecenv.sampling._steps import Position, RolloutCollector
+from vecenv.sampling._times import SamplerTimes
+
+
+class Sampler:
+    """Collects rollouts or whole episodes from any Gymnasium vector env, in any autoreset mode.
+
+    Args:
+        envs: The vector env. Leave its `reset` and `step` to the sampler.
+        policy: A function from a batch of observations to actions or a `PolicyOutput`, or an
+            object with `act(observations, env_ids, episode_starts)`.
+        seed: Seeds the first reset, each of `episodes`, and the action noise.
+        overlap: In `steps`, run the policy on half of the envs while the other half steps.
+        action_noise: The standard deviation of Gaussian noise on Box actions, or a function
+            `(actions, rng)` that returns noisy ones. The noisy actions are the ones recorded.
+        progress: Show a progress bar.
+    """
+
+    def __init__(
+        self,
+        envs: VectorEnv,
+        policy: Policy,
+        *,
+        seed: int | None = None,
+        overlap: bool = False,
+        action_noise: ActionNoise | None = None,
+        progress: bool = False,
+    ) -> None:
+        autoreset_mode_of(envs)
+        if overlap and not steps_subsets(envs):
+            raise ValueError(
+                f"overlap=True steps through send and recv, which {type(envs).__name__} lacks or "
+                "would not see. Pass a bare vecenv.VecEnv, with any wrappers around each env."
+            )
+        if overlap and envs.num_envs < 2:
+            raise ValueError("overlap=True splits the envs in two. Use 2 or more envs.")
+        self.envs = envs
+        self.times = SamplerTimes()
+        self._seed = check_seed(seed)
+        self._overlap = overlap
+        self._progress = progress
+        # Spawned, since env 0's generator starts from this very seed.
+        self._rng = np.random.default_rng(self._seed).spawn(1)[0]
+        self._actor = Actor(policy, envs.single_action_space, action_noise, self._rng)
+        self._position: Position | None = None
+        self._reset_seed = self._seed
+        self._episodes_begun = 0
+
+    def steps(self, steps: int) -> Rollout:
+        """Step every env `steps` times, going on from where the last call stopped.
+
+        The envs are reset on the first call, and after `episodes` or an error.
+        """
+        check_count("steps", steps)
+        with self._working(steps * self.envs.num_envs, "step") as bar:
+            position, self._position = self._position or self._reset(), None
+            collector = RolloutCollector(self.envs, self._actor, self.times, position, steps)
+            if self._overlap:
+                collector.run_overlapped(bar)
+            else:
+                collector.run_in_lock_step(bar)
+            rollout, self._position = collector.finish()
+        return rollout
+
+    def episodes(
+        self,
+        n: int | None = None,
+        *,
+        min_steps: int | None = None,
+        max_steps: int | None = None,
+        options: ResetOptions = None,
+        frames: bool = False,
+        attributes: Sequence[str] = (),
+        flatten: bool = False,
+    ) -> list[Episode]:
+        """Play whole episodes, and return them in the order in which they began.
+
+        Every episode that begins is played to its end, so short ones are not favoured.
+
+        Args:
+            n: How many episodes.
+            min_steps: In place of `n`, begin episodes until this many steps have been taken.
+            max_steps: Truncate each episode after this many steps.
+            options: For each reset: one dict, or a list with one for each env.
+            frames: Record what `render` returns.
+            attributes: Env attributes to record before each action.
+            flatten: Record observations and actions as vectors, as `gymnasium.spaces.flatten` does.
+        """
+        if (n is None) == (min_steps is None):
+            raise ValueError("Give either a number of episodes or min_steps, and not both.")
+        check_count(*(("min_steps", min_steps) if n is None else ("n", n)))
+        player = Player(self.envs, self._actor, self.times, max_steps, options)
+        collector = EpisodeCollector(self.envs, player, frames, attributes, flatten)
+        self._position = None
+        with self._working(n or min_steps, "episode" if n else "step") as bar:
+            return collector.run(n, min_steps, self._next_episode_seed, bar)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `resume` needs besides the envs' own checkpoint, as plain JSON values."""
+        if self._position is None:
+            raise RuntimeError("The sampler has no place to save. Call steps() first.")
+        return {
+            "episode_starts": self._position.episode_starts.tolist(),
+            "filler_next": self._position.filler_next.tolist(),
+            "episodes_begun": self._episodes_begun,
+            "rng": self._rng.bit_generator.state,
+        }
+
+    def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
+        """Make `steps` go on from `observations` without a reset.
+
+        Pass those of `envs.load_state` with the `state_dict` saved beside that checkpoint, or
+        those of your own `envs.reset` with no state.
+        """
+        count = self.envs.num_envs
+        starts = np.array(state["episode_starts"] if state else [True] * count, bool)
+        filler = np.array(state["filler_next"] if state else [False] * count, bool)
+        if len(starts) != count:
+            raise ValueError(
+                f"This state was saved with {len(starts)} envs, and there are {count}. "
+                "Resume with as many envs as were saved."
+            )
+        kept = columns.copy(columns.to_columns(self.envs.single_observation_space, observations))
+        if state:
+            self._rng.bit_generator.state = state["rng"]
+            self._episodes_begun = state["episodes_begun"]
+        self._position = Position(kept, starts, filler)
+        self._reset_seed = None
+
+    def _reset(self) -> Position:
+        began = perf_counter()
+        observations, _ = self.envs.reset(seed=self._reset_seed)
+        self.times.env += perf_counter() - began
+        self.resume(observations)
+        assert self._position is not None
+        return self._position
+
+    def _next_episode_seed(self) -> int | None:
+        self._episodes_begun += 1
+        return episode_seed(self._seed, self._episodes_begun - 1)
+
+    @contextmanager
+    def _working(self, total: int | None, unit: str) -> Iterator[Any]:
+        began = perf_counter()
+        try:
+            with progress_bar(self._progress, total, unit) as bar:
+                yield bar
+        finally:
+            self.times.total += perf_counter() - began
