@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from vecenv._base.extras import require
+from vecenv.sampling._policy import has_memory
 
 if TYPE_CHECKING:
     import torch
@@ -115,6 +116,7 @@ class TorchPolicy:
 
     def __init__(self, policy: Any, device: Device = "cpu") -> None:
         self.policy = policy
+        self._has_memory = has_memory(policy)
         self.device = torch.device(device)
 
     def __call__(self, observations: Any) -> Any:
@@ -122,7 +124,7 @@ class TorchPolicy:
             return to_numpy(self.policy(to_torch(observations, self.device)))
 
     def act(self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray) -> Any:
-        if not hasattr(self.policy, "act"):
+        if not self._has_memory:
             return self(observations)
         arguments = to_torch((observations, env_ids, episode_starts), self.device)
         with torch.no_grad():

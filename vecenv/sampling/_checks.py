@@ -3,8 +3,6 @@
 from numbers import Integral
 from typing import Any
 
-from gymnasium.vector import AutoresetMode, VectorEnv
-
 
 def check_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
@@ -22,17 +20,3 @@ def check_seed(seed: Any) -> int | None:
     if not isinstance(seed, Integral) or seed < 0:
         raise ValueError(f"seed must be None or a whole number of 0 or more, not {seed!r}.")
     return int(seed)
-
-
-def autoreset_mode_of(envs: Any) -> AutoresetMode:
-    if not isinstance(envs, VectorEnv):
-        raise TypeError(
-            f"Expected a Gymnasium vector env such as vecenv.make(...), not a "
-            f"{type(envs).__name__}. For a single env use vecenv.sampling.rollout."
-        )
-    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-
-
-def steps_subsets(envs: VectorEnv) -> bool:
-    """Whether `send` and `recv` are there, with no wrapper that they would bypass."""
-    return envs.unwrapped is envs and hasattr(envs, "recv")

@@ -13,6 +13,11 @@ from gymnasium import spaces
 _FIXED_SHAPE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+def is_array(space: spaces.Space) -> bool:
+    """Whether a batch of `space` is one array of numbers."""
+    return isinstance(space, _FIXED_SHAPE)
+
+
 def as_array(value: Any) -> np.ndarray:
     """`np.asarray` that also takes torch tensors, from any device, without importing torch."""
     if type(value) is np.ndarray:
@@ -37,7 +42,9 @@ def to_columns(space: spaces.Space, batch: Any) -> Any:
 
 def to_batch(columns: Any) -> Any:
     """The reverse of `to_columns`."""
-    return map_columns(lambda leaf: tuple(leaf) if leaf.dtype == object else leaf, columns)
+    if not isinstance(columns, np.ndarray):
+        return map_columns(to_batch, columns)
+    return tuple(columns) if columns.dtype.hasobject else columns
 
 
 def stack(space: spaces.Space, items: Sequence[Any]) -> Any:

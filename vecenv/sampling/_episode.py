@@ -160,6 +160,8 @@ class EpisodeBuilder:
 def _snapshot(value: Any) -> Any:
     if isinstance(value, np.generic | int | float):
         return value
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
     if isinstance(value, dict):
         return {key: _snapshot(item) for key, item in value.items()}
     return deepcopy(value)

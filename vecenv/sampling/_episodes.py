@@ -7,7 +7,8 @@ import numpy as np
 
 from vecenv.sampling._columns import take
 from vecenv.sampling._episode import Episode, EpisodeBuilder
-from vecenv.sampling._player import Player, Step, info_of_row
+from vecenv.sampling._player import Player, Step
+from vecenv.sampling._vector_envs import info_of_row
 
 
 class EpisodeCollector:
@@ -56,7 +57,8 @@ class EpisodeCollector:
         infos = self._player.start(env_ids, seeds)
         for env_id, seed in zip(env_ids, seeds, strict=True):
             first = take(self._player.observations, env_id), info_of_row(infos, env_id)
-            builder = EpisodeBuilder(*self._spaces, *first, env_id=env_id, seed=seed)
+            own_seed = seed if self._player.seeds_each_env else None
+            builder = EpisodeBuilder(*self._spaces, *first, env_id=env_id, seed=own_seed)
             self._open[env_id] = self._begun, builder
             self._begun += 1
         self._record_frames(env_ids)

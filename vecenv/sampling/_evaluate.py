@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from vecenv.sampling._checks import autoreset_mode_of, check_count, check_seed
+from vecenv.sampling._checks import check_count, check_seed
 from vecenv.sampling._player import Player, ResetOptions, episode_seed
 from vecenv.sampling._policy import Actor, Policy
 from vecenv.sampling._progress import progress_bar
 from vecenv.sampling._times import SamplerTimes
+from vecenv.sampling._vector_envs import autoreset_mode_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)

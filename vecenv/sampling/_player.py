@@ -9,9 +9,18 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.sampling import _columns as columns
-from vecenv.sampling._checks import autoreset_mode_of, check_count, steps_subsets
+from vecenv.sampling._checks import check_count
 from vecenv.sampling._policy import Actor
 from vecenv.sampling._times import SamplerTimes
+from vecenv.sampling._vector_envs import (
+    autoreset_mode_of,
+    check_gives_arrays,
+    check_resets_cleanly,
+    claim,
+    has_separate_envs,
+    info_of_row,
+    steps_subsets,
+)
 
 ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
@@ -20,18 +29,6 @@ def episode_seed(seed: int | None, number: int) -> int | None:
     if seed is None:
         return None
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-
-
-def info_of_row(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
-    """One env's info, out of Gymnasium's batched ones."""
-    info = {}
-    for key, column in infos.items():
-        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-        if is_mask and f"_{key}" not in infos:
-            continue
-        if f"_{key}" not in infos or infos[f"_{key}"][row]:
-            info[key] = info_of_row(column, row) if isinstance(column, dict) else column[row]
-    return info
 
 
 @dataclass
@@ -63,14 +60,17 @@ class Player:
             check_count("max_steps", max_steps)
         self._mode = autoreset_mode_of(envs)
         check_options(envs, options)
+        check_resets_cleanly(envs)
         self._envs = envs
         self._actor = actor
         self._times = times
         self._max_steps = max_steps or np.inf
         self._options = options
         self._env_ids = np.arange(envs.num_envs)
-        # Some of Gymnasium's wrappers refuse or mishandle a partial reset.
-        self._in_waves = envs.unwrapped is not envs and self._mode is not AutoresetMode.DISABLED
+        self.seeds_each_env = has_separate_envs(envs)
+        # Batched simulations and some of Gymnasium's wrappers refuse or mishandle a partial reset.
+        resets_any_env = self.seeds_each_env and envs.unwrapped is envs
+        self._in_waves = not resets_any_env and self._mode is not AutoresetMode.DISABLED
         self._lengths = np.zeros(envs.num_envs, int)
         self.running = np.zeros(envs.num_envs, bool)
         self.observations: Any = None
@@ -87,7 +87,9 @@ class Player:
         for env_id, seed in zip(env_ids, seeds, strict=True):
             all_seeds[env_id] = seed
         whole = self._in_waves or self.observations is None
-        infos = self._reset(self._env_ids if whole else env_ids, all_seeds)
+        seed = all_seeds if self.seeds_each_env else seeds[0]
+        claim(self._envs)
+        infos = self._reset(self._env_ids if whole else env_ids, seed)
         self.running[env_ids] = True
         self._lengths[env_ids] = 0
         return infos
@@ -157,11 +159,12 @@ class Player:
         self._times.env += perf_counter() - began
         return results
 
-    def _reset(self, env_ids: np.ndarray, seeds: list[int | None] | None) -> dict[str, Any]:
+    def _reset(self, env_ids: np.ndarray, seed: Any) -> dict[str, Any]:
         mask = None if len(env_ids) == len(self._env_ids) else np.isin(self._env_ids, env_ids)
         began = perf_counter()
-        observations, infos = self._envs.reset(seed=seeds, options=with_mask(self._options, mask))
+        observations, infos = self._envs.reset(seed=seed, options=with_mask(self._options, mask))
         self._times.env += perf_counter() - began
+        check_gives_arrays(observations)
         self._store(env_ids, observations, env_ids)
         return infos
 

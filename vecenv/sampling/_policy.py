@@ -1,5 +1,6 @@
 """What a policy is, and the one place where any kind of policy is called and checked."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +26,20 @@ Policy = Callable[[Any], Any] | PolicyWithMemory
 ActionNoise = float | Callable[[Any, np.random.Generator], Any]
 
 
+def has_memory(policy: Any) -> bool:
+    """Whether `policy.act` is ours: networks also use that name for a layer or their own method."""
+    act = getattr(policy, "act", None)
+    if not callable(act) or (callable(policy) and not inspect.isroutine(act)):
+        return False
+    try:
+        inspect.signature(act).bind("observations", "env_ids", "episode_starts")
+    except TypeError:
+        return False
+    except ValueError:  # Compiled code has no signature.
+        return not callable(policy)
+    return True
+
+
 class Actor:
     """Calls a policy on a batch, and returns checked action columns and extras."""
 
@@ -35,13 +50,13 @@ class Actor:
         noise: ActionNoise | None = None,
         rng: np.random.Generator | None = None,
     ) -> None:
-        if not (hasattr(policy, "act") or callable(policy)):
+        self._has_memory = has_memory(policy)
+        if not (self._has_memory or callable(policy)):
             raise TypeError(
                 f"The policy is a {type(policy).__name__}. Pass a function from observations to "
                 "actions, or an object with act(observations, env_ids, episode_starts)."
             )
         self._policy: Any = policy
-        self._has_memory = hasattr(policy, "act")
         self._space = action_space
         self._noise = noise if noise is None or callable(noise) else _gaussian(noise, action_space)
         self._rng = np.random.default_rng(rng)
@@ -73,7 +88,10 @@ class Actor:
                 f"{self._space} ({error!r}). Return the actions alone, or "
                 "PolicyOutput(actions, extras)."
             ) from error
-        map_columns(lambda leaf: _check_actions(leaf, env_ids), actions)
+        if type(actions) is np.ndarray:
+            _check_actions(actions, env_ids)
+        else:
+            map_columns(lambda leaf: _check_actions(leaf, env_ids), actions)
         return actions
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from vecenv.sampling import _columns as columns
-from vecenv.sampling._checks import autoreset_mode_of, check_count, check_seed, steps_subsets
+from vecenv.sampling._checks import check_count, check_seed
 from vecenv.sampling._episode import Episode
 from vecenv.sampling._episodes import EpisodeCollector
 from vecenv.sampling._player import Player, ResetOptions, episode_seed
@@ -18,6 +18,13 @@ from vecenv.sampling._progress import progress_bar
 from vecenv.sampling._rollout import Rollout
 from vecenv.sampling._steps import Position, RolloutCollector
 from vecenv.sampling._times import SamplerTimes
+from vecenv.sampling._vector_envs import (
+    autoreset_mode_of,
+    check_gives_arrays,
+    claim,
+    holds,
+    steps_subsets,
+)
 
 
 class Sampler:
@@ -61,17 +68,19 @@ class Sampler:
         self._rng = np.random.default_rng(self._seed).spawn(1)[0]
         self._actor = Actor(policy, envs.single_action_space, action_noise, self._rng)
         self._position: Position | None = None
+        self._claim = object()
         self._reset_seed = self._seed
         self._episodes_begun = 0
 
     def steps(self, steps: int) -> Rollout:
         """Step every env `steps` times, going on from where the last call stopped.
 
-        The envs are reset on the first call, and after `episodes` or an error.
+        The envs are reset on the first call, after an error, and after `episodes`, `evaluate` or
+        another sampler has used them.
         """
         check_count("steps", steps)
         with self._working(steps * self.envs.num_envs, "step") as bar:
-            position, self._position = self._position or self._reset(), None
+            position, self._position = self._current_position() or self._reset(), None
             collector = RolloutCollector(self.envs, self._actor, self.times, position, steps)
             if self._overlap:
                 collector.run_overlapped(bar)
@@ -109,17 +118,17 @@ class Sampler:
         check_count(*(("min_steps", min_steps) if n is None else ("n", n)))
         player = Player(self.envs, self._actor, self.times, max_steps, options)
         collector = EpisodeCollector(self.envs, player, frames, attributes, flatten)
-        self._position = None
         with self._working(n or min_steps, "episode" if n else "step") as bar:
             return collector.run(n, min_steps, self._next_episode_seed, bar)
 
     def state_dict(self) -> dict[str, Any]:
         """What `resume` needs besides the envs' own checkpoint, as plain JSON values."""
-        if self._position is None:
+        position = self._current_position()
+        if position is None:
             raise RuntimeError("The sampler has no place to save. Call steps() first.")
         return {
-            "episode_starts": self._position.episode_starts.tolist(),
-            "filler_next": self._position.filler_next.tolist(),
+            "episode_starts": position.episode_starts.tolist(),
+            "filler_next": position.filler_next.tolist(),
             "episodes_begun": self._episodes_begun,
             "rng": self._rng.bit_generator.state,
         }
@@ -138,12 +147,28 @@ class Sampler:
                 f"This state was saved with {len(starts)} envs, and there are {count}. "
                 "Resume with as many envs as were saved."
             )
-        kept = columns.copy(columns.to_columns(self.envs.single_observation_space, observations))
+        kept = columns.copy(self._checked_batch(observations))
         if state:
             self._rng.bit_generator.state = state["rng"]
             self._episodes_begun = state["episodes_begun"]
         self._position = Position(kept, starts, filler)
+        self._claim = claim(self.envs)
         self._reset_seed = None
+
+    def _checked_batch(self, observations: Any) -> Any:
+        check_gives_arrays(observations)
+        try:
+            batch = columns.to_columns(self.envs.single_observation_space, observations)
+            columns.take(batch, np.ones(self.envs.num_envs, bool))  # Needs that many rows.
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"Got a {type(observations).__name__} that is no batch of {self.envs.num_envs} "
+                "observations. Pass the first of the two values that reset and load_state return."
+            ) from error
+        return batch
+
+    def _current_position(self) -> Position | None:
+        return self._position if holds(self.envs, self._claim) else None
 
     def _reset(self) -> Position:
         began = perf_counter()

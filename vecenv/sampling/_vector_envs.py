@@ -1,0 +1,75 @@
+"""What the samplers need to know about a vector env, whoever made it."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from vecenv.sampling._columns import map_columns
+
+_drivers: WeakKeyDictionary[VectorEnv, object] = WeakKeyDictionary()
+
+
+def autoreset_mode_of(envs: Any) -> AutoresetMode:
+    if not isinstance(envs, VectorEnv):
+        raise TypeError(
+            f"Expected a Gymnasium vector env such as vecenv.make(...), not a "
+            f"{type(envs).__name__}. For a single env use vecenv.sampling.rollout."
+        )
+    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+def steps_subsets(envs: VectorEnv) -> bool:
+    """Whether `send` and `recv` are there, with no wrapper that they would bypass."""
+    return envs.unwrapped is envs and hasattr(envs, "recv")
+
+
+def has_separate_envs(envs: VectorEnv) -> bool:
+    """False for one batched simulation, which may take a single seed and ignore `reset_mask`."""
+    return hasattr(envs.unwrapped, "env_fns")
+
+
+def check_resets_cleanly(envs: VectorEnv) -> None:
+    engine = envs.unwrapped
+    next_step = autoreset_mode_of(envs) is AutoresetMode.NEXT_STEP
+    if isinstance(engine, AsyncVectorEnv) and next_step and not engine.shared_memory:
+        raise ValueError(
+            "AsyncVectorEnv with shared_memory=False resets a finished env again after reset(), "
+            "which discards the episode's seed. Use vecenv.VecEnv, or another autoreset_mode."
+        )
+
+
+def check_gives_arrays(observations: Any) -> None:
+    def check(leaf: Any) -> None:
+        if hasattr(leaf, "detach"):
+            raise TypeError(
+                "These envs return tensors, and samplers work on arrays. Pass the envs without "
+                "their torch wrapper, and the policy as vecenv.torch.TorchPolicy(policy)."
+            )
+
+    map_columns(check, observations)
+
+
+def claim(envs: VectorEnv) -> object:
+    """Take over the stepping of `envs`. The result `holds` until someone else does."""
+    token = _drivers[envs.unwrapped] = object()
+    return token
+
+
+def holds(envs: VectorEnv, token: object) -> bool:
+    return _drivers.get(envs.unwrapped) is token
+
+
+def info_of_row(infos: Any, row: int) -> dict[str, Any]:
+    """One env's info, out of Gymnasium's batched ones or `DictInfoToList`'s list."""
+    if not isinstance(infos, Mapping):
+        return dict(infos[row])
+    info = {}
+    for key, column in infos.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_mask and f"_{key}" not in infos:
+            continue
+        if f"_{key}" not in infos or infos[f"_{key}"][row]:
+            info[key] = info_of_row(column, row) if isinstance(column, dict) else column[row]
+    return info
