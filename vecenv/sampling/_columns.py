@@ -50,7 +50,7 @@ def to_batch(columns: Any) -> Any:
 def stack(space: spaces.Space, items: Sequence[Any]) -> Any:
     """New columns with one row for each of `items`, which are members of `space`."""
     if isinstance(space, _FIXED_SHAPE):
-        return np.array(items) if len(items) else np.empty((0, *space.shape), space.dtype)
+        return np.array(items) if len(items) else np.empty((0, *(space.shape or ())), space.dtype)
     if isinstance(space, spaces.Dict):
         return {key: stack(part, [item[key] for item in items]) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

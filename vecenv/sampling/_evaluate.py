@@ -1,6 +1,8 @@
 """Scoring a policy on a fixed list of seeded episodes."""
 
 import math
+import warnings
+from collections import deque
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
@@ -9,7 +11,8 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from vecenv.sampling._checks import check_count, check_seed
-from vecenv.sampling._player import Player, ResetOptions, episode_seed
+from vecenv.sampling._options import ResetOptions
+from vecenv.sampling._player import Player, episode_seed
 from vecenv.sampling._policy import Actor, Policy
 from vecenv.sampling._progress import progress_bar
 from vecenv.sampling._times import SamplerTimes
@@ -69,22 +72,29 @@ def evaluate(
     player = Player(envs, actor, SamplerTimes(), max_steps, options)
     episode_of_env = np.zeros(envs.num_envs, int)
     returns, lengths = np.empty(0), np.zeros(episodes, int)
-    begun = 0
+    waiting, replayed = deque(range(episodes)), set()
     with progress_bar(progress, episodes, "episode") as bar:
-        while begun < episodes or player.running.any():
-            if len(env_ids := player.free_envs()[: episodes - begun]):
-                numbers = range(begun, begun + len(env_ids))
+        while waiting or player.running.any():
+            if len(env_ids := player.free_envs()[: len(waiting)]):
+                numbers = [waiting.popleft() for _ in env_ids]
                 player.start(env_ids, [episode_seed(seed, number) for number in numbers])
                 episode_of_env[env_ids] = numbers
-                begun += len(env_ids)
             step = player.step()
             if not len(returns):
                 # Only now is it known whether rewards are vectors.
                 returns = np.zeros((episodes, *step.rewards.shape[1:]))
             returns[episode_of_env[step.env_ids]] += step.rewards
             lengths[episode_of_env[step.env_ids]] += 1
+            for number in episode_of_env[player.cut_by_restart(step)].tolist():
+                if number in replayed:
+                    message = f"Episode {number} crashed twice, and counts as far as it got."
+                    warnings.warn(message, stacklevel=2)
+                else:
+                    replayed.add(number)
+                    waiting.append(number)
+                    returns[number] = lengths[number] = 0
             if bar is not None:
-                bar.update(int((step.terminated | step.truncated).sum()))
+                bar.update(episodes - len(waiting) - int(player.running.sum()) - bar.n)
     return Evaluation(returns, lengths)
 
 

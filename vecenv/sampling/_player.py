@@ -1,6 +1,6 @@
 """Playing whole episodes, each from a reset of its own, on however many envs there are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.sampling import _columns as columns
 from vecenv.sampling._checks import check_count
+from vecenv.sampling._options import ResetOptions, check_options, with_mask
 from vecenv.sampling._policy import Actor
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import (
@@ -21,8 +22,6 @@ from vecenv.sampling._vector_envs import (
     info_of_row,
     steps_subsets,
 )
-
-ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
 def episode_seed(seed: int | None, number: int) -> int | None:
@@ -87,9 +86,9 @@ class Player:
         for env_id, seed in zip(env_ids, seeds, strict=True):
             all_seeds[env_id] = seed
         whole = self._in_waves or self.observations is None
-        seed = all_seeds if self.seeds_each_env else seeds[0]
+        accepted = all_seeds if self.seeds_each_env else seeds[0]
         claim(self._envs)
-        infos = self._reset(self._env_ids if whole else env_ids, seed)
+        infos = self._reset(self._env_ids if whole else env_ids, accepted)
         self.running[env_ids] = True
         self._lengths[env_ids] = 0
         return infos
@@ -130,6 +129,11 @@ class Player:
             return info["final_obs"], info.get("final_info", {}), True
         return columns.take(self.observations, step.env_ids[row]), info, False
 
+    def cut_by_restart(self, step: Step) -> list[int]:
+        """The envs whose episode ended only because a crashed worker could not replay it."""
+        rows = np.flatnonzero(step.truncated).tolist()
+        return [step.env_ids[row] for row in rows if self.outcome(step, row)[1].get("restarted")]
+
     def ask(self, env_ids: np.ndarray, name: str) -> Sequence[Any]:
         """The named attribute of each env, or the result of calling it."""
         engine = self._envs.unwrapped
@@ -160,9 +164,9 @@ class Player:
         return results
 
     def _reset(self, env_ids: np.ndarray, seed: Any) -> dict[str, Any]:
-        mask = None if len(env_ids) == len(self._env_ids) else np.isin(self._env_ids, env_ids)
+        options = with_mask(self._envs, self._options, env_ids)
         began = perf_counter()
-        observations, infos = self._envs.reset(seed=seed, options=with_mask(self._options, mask))
+        observations, infos = self._envs.reset(seed=seed, options=options)
         self._times.env += perf_counter() - began
         check_gives_arrays(observations)
         self._store(env_ids, observations, env_ids)
@@ -174,27 +178,3 @@ class Player:
             self.observations = columns.copy(batch)
         else:
             columns.put(self.observations, env_ids, columns.take(batch, rows))
-
-
-def check_options(envs: Any, options: ResetOptions) -> None:
-    if options is None or isinstance(options, Mapping):
-        return
-    if not hasattr(envs.unwrapped, "reset_task"):
-        raise TypeError(
-            f"{type(envs.unwrapped).__name__} cannot give each env its own options. Pass one "
-            "dict for all, or use vecenv.VecEnv."
-        )
-    if len(options) != envs.num_envs:
-        raise ValueError(
-            f"Got options for {len(options)} envs, but there are {envs.num_envs}. Pass one dict "
-            "for each env, or a single dict for all."
-        )
-
-
-def with_mask(options: ResetOptions, mask: np.ndarray | None) -> Any:
-    """New options for `reset`, since Gymnasium pops the mask out of those it is given."""
-    if options is not None and not isinstance(options, Mapping):
-        return [with_mask(own, mask) for own in options]
-    if mask is None:
-        return None if options is None else dict(options)
-    return {**(options or {}), "reset_mask": mask}

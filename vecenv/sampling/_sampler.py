@@ -12,7 +12,8 @@ from vecenv.sampling import _columns as columns
 from vecenv.sampling._checks import check_count, check_seed
 from vecenv.sampling._episode import Episode
 from vecenv.sampling._episodes import EpisodeCollector
-from vecenv.sampling._player import Player, ResetOptions, episode_seed
+from vecenv.sampling._options import ResetOptions
+from vecenv.sampling._player import Player, episode_seed
 from vecenv.sampling._policy import ActionNoise, Actor, Policy
 from vecenv.sampling._progress import progress_bar
 from vecenv.sampling._rollout import Rollout

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.sampling import _columns as columns
+from vecenv.sampling._options import with_mask
 from vecenv.sampling._policy import Actor
 from vecenv.sampling._rollout import Rollout
 from vecenv.sampling._times import SamplerTimes
@@ -205,10 +206,8 @@ class RolloutCollector:
         finals = columns.take(self._timeline.arrays, (t + 1, env_ids))
         for row, env_id in enumerate(env_ids):
             self._finals[t, env_id] = columns.take(finals, row)
-        mask = np.zeros(len(self._env_ids), bool)
-        mask[env_ids] = True
         began = perf_counter()
-        observations, _ = self._envs.reset(options={"reset_mask": mask})
+        observations, _ = self._envs.reset(options=with_mask(self._envs, None, env_ids))
         self._times.env += perf_counter() - began
         fresh = columns.take(columns.to_columns(self._space, observations), env_ids)
         self._timeline.write(t + 1, env_ids, fresh)
