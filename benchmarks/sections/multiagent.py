@@ -19,10 +19,11 @@ def jobs(options: Options) -> list[Job]:
 
 def _measure(options: Options) -> Rows:
     from gymnasium.spaces import Dict
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
+
     from vecenv.multiagent import MultiAgentVecEnv
 
-    factories = [simple_spread_v3.parallel_env] * _NUM_ENVS
+    factories = [simple_spread_v4.parallel_env] * _NUM_ENVS
     with contextlib.ExitStack() as stack:
         # With same-step autoreset, every row is a real transition on both sides.
         ours = stack.enter_context(MultiAgentVecEnv(factories, autoreset_mode="SameStep"))

@@ -1,0 +1,27 @@
+"""Batches of PettingZoo `ParallelEnv`s, and ways to sample from them and train on them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vecenv.multiagent._policy import TeamPolicy
+    from vecenv.multiagent._rows import AgentRows
+    from vecenv.multiagent._split import by_agent, merge_agents
+    from vecenv.multiagent._vec_env import MultiAgentVecEnv
+
+__all__ = ["AgentRows", "MultiAgentVecEnv", "TeamPolicy", "by_agent", "merge_agents"]
+
+# Workers import this package for `_joint`, and need none of the rest.
+_MODULES = {
+    "AgentRows": "_rows",
+    "MultiAgentVecEnv": "_vec_env",
+    "TeamPolicy": "_policy",
+    "by_agent": "_split",
+    "merge_agents": "_split",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,87 @@
+"""What a ParallelEnv answers, and several of its steps merged into one. Runs in workers."""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv._engine.protocol.leaves import Tree
+from vecenv._engine.worker.skipping import _maximum
+
+
+class Frame(NamedTuple):
+    """The result of `ParallelEnv.step`: five dicts, keyed by agent."""
+
+    observations: dict[Any, Any]
+    rewards: dict[Any, Any]
+    terminated: dict[Any, Any]
+    truncated: dict[Any, Any]
+    infos: dict[Any, Any]
+
+    def ends(self, agent: Any) -> bool:
+        return bool(self.terminated.get(agent) or self.truncated.get(agent))
+
+
+def play(env: Any, actions: dict[Any, Any]) -> Frame:
+    result = env.step(actions)
+    if len(result) != len(Frame._fields):
+        raise TypeError(
+            f"step() returned {len(result)} values, but must return five dicts: observations, "
+            "rewards, terminations, truncations and infos. Update the env to the current API."
+        )
+    return Frame(*result)
+
+
+def play_repeated(
+    env: Any, actions: dict[Any, Any], frames: int, pooled: dict[Any, Tree] | None
+) -> Frame:
+    """Repeat `actions`, one for each current agent. `pooled` has their spaces, for `max_pool`.
+
+    An agent that leaves keeps the results of its last frame. The skip stops early when an agent
+    joins or starts a new life, because nobody has chosen an action for it yet.
+    """
+    merged = Frame({}, {}, {}, {}, {})
+    previous: dict[Any, Any] = {}
+    playing = list(actions)
+    for remaining in reversed(range(frames)):
+        # The env may edit its actions, and may write every frame into the same arrays and dicts.
+        frame = play(env, {agent: _own(actions[agent]) for agent in playing})
+        for agent, reward in frame.rewards.items():
+            merged.rewards[agent] = merged.rewards.get(agent, 0.0) + as_number(agent, reward)
+        gone = actions.keys() - set(playing) - set(env.agents)
+        left = set(playing).difference(env.agents)
+        for kept, latest in zip(merged, frame, strict=True):
+            if kept is not merged.rewards:
+                kept.update({key: value for key, value in latest.items() if key not in gone})
+                kept.update({agent: copy.deepcopy(latest[agent]) for agent in left & latest.keys()})
+        for agent in left - frame.observations.keys():
+            merged.observations.pop(agent, None)
+            previous.pop(agent, None)
+        newcomer = any(agent not in playing or frame.ends(agent) for agent in env.agents)
+        playing = list(env.agents)
+        if newcomer or not playing or not remaining:
+            break
+        if pooled:
+            previous |= {agent: copy.deepcopy(frame.observations[agent]) for agent in playing}
+    if pooled:
+        for agent, older in previous.items():
+            merged.observations[agent] = _pool(pooled[agent], older, merged.observations[agent])
+    return merged
+
+
+def as_number(agent: Any, reward: Any) -> float:
+    try:
+        return float(reward)
+    except (TypeError, ValueError):
+        raise TypeError(f"The reward of {agent!r} must be one number, not {reward!r}.") from None
+
+
+def _own(action: Any) -> Any:
+    return action if isinstance(action, np.generic) else copy.deepcopy(action)
+
+
+def _pool(tree: Tree, older: Any, newer: Any) -> Any:
+    observation = _maximum(tree, older, newer)
+    if isinstance(newer, dict) and "action_mask" in newer:
+        observation["action_mask"] = newer["action_mask"]  # What was allowed may no longer be.
+    return observation

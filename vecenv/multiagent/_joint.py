@@ -1,0 +1,251 @@
+"""A PettingZoo `ParallelEnv` as one Gymnasium env, which the engine steps like any other."""
+
+import copy
+import re
+import weakref
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from vecenv._engine.protocol.leaves import Leaf, Tree
+from vecenv.multiagent._frames import Frame, as_number, play, play_repeated
+from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, owner_of
+
+MASKS = ("alive", "joined", "terminated", "truncated")
+_OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space")
+_UNTOUCHED = np.random.PCG64(0).state
+
+_in_use: weakref.WeakValueDictionary[int, "JointEnv"] = weakref.WeakValueDictionary()
+
+
+class JointEnv(gymnasium.Env[Any, Any]):
+    """Observes and acts for every possible agent at once, and has a reward for each.
+
+    An observation holds `agents` (a blank for each one that is absent), the `MASKS`, and the
+    `state` if asked. An info holds each agent's own under `str(agent)`.
+    """
+
+    _skips_for_engine = True
+
+    def __init__(self, env: Any, frame_skip: int, max_pool: bool, with_state: bool) -> None:
+        self._reserved = RESERVED | {"state"} if with_state else RESERVED
+        self.agents = agents = checked_agents(env, self._reserved)
+        self._env, self._inner = env, getattr(env, "unwrapped", env)
+        if _in_use.setdefault(id(self._inner), self) is not self:
+            raise ValueError(
+                "Two factories returned the same env object. Build a new env on every call: "
+                "`lambda: my_env.parallel_env()`, not `lambda: env`."
+            )
+        self._frame_skip, self._with_state = frame_skip, with_state
+        self._positions = {agent: position for position, agent in enumerate(agents)}
+        trees = {agent: Tree(env.observation_space(agent)) for agent in agents}
+        self._pooled = trees if max_pool else None
+        leaves = [leaf for tree in trees.values() for leaf in tree.leaves]
+        if max_pool and not any(isinstance(leaf.space, spaces.Box) for leaf in leaves):
+            raise ValueError("max_pool needs Box observations, and no agent has any.")
+        self._blanks = {
+            agent: tree.join([_blank(leaf) for leaf in tree.leaves])
+            for agent, tree in trees.items()
+        }
+
+        # Pairs, because a Dict space would sort the keys of a dict.
+        parts: list[tuple[str, spaces.Space[Any]]] = [
+            ("agents", spaces.Dict([(agent, trees[agent].space) for agent in agents])),
+            *((name, spaces.Box(0, 1, (len(agents),), np.bool_)) for name in MASKS),  # type: ignore[arg-type]
+        ]
+        if with_state:
+            parts.append(("state", self._state_space()))
+        self.observation_space = spaces.Dict(parts)
+        self.action_space = spaces.Dict([(agent, env.action_space(agent)) for agent in agents])
+        self.reward_space = spaces.Box(-np.inf, np.inf, (len(agents),), np.float64)
+        self.metadata = dict(getattr(env, "metadata", {}))
+        self.render_mode = getattr(owner_of(env, "render_mode"), "render_mode", None)
+        name = self.metadata.get("name", type(self._inner).__name__)
+        self.spec = EnvSpec(re.sub(r"\W", "_", str(name)))
+
+        self._nobody = np.zeros(len(agents), bool)
+        self._nobody.flags.writeable = False
+        self._playing: list[Any] = []
+        self._alive = self._nobody
+        self._latest = Frame({}, {}, {}, {}, {})
+        self._returns = np.zeros(len(agents))
+        self._stand_in = np.random.Generator(np.random.PCG64(0))
+        self._np_random_seed = -1
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._hand_over_generator(options)
+        result = self._env.reset(seed=seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(
+                f"reset() returned a {type(result).__name__}, but must return (observations, "
+                "infos), two dicts keyed by agent."
+            )
+        if not self._env.agents:
+            raise ValueError("`agents` is empty after reset(). Fill it with those that start.")
+        self._returns[:] = 0
+        self._latest = Frame(result[0], {}, {}, {}, result[1])
+        self._playing = list(self._env.agents)
+        self._alive = self._mask(self._playing)
+        return self._observe(self._alive, self._nobody, self._nobody), self._info()
+
+    def step(self, action: dict[Any, Any]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        env = self._env
+        actions = {agent: action[agent] for agent in self._playing}
+        if self._frame_skip == 1:
+            frame = self._latest = play(env, actions)
+        else:
+            frame = self._latest = play_repeated(env, actions, self._frame_skip, self._pooled)
+        rewards = np.array([as_number(agent, frame.rewards.get(agent, 0)) for agent in self.agents])
+        self._returns += rewards
+        masks = self._nobody, self._nobody, self._nobody
+        if (
+            env.agents != self._playing
+            or any(frame.terminated.values())
+            or any(frame.truncated.values())
+        ):
+            masks = self._follow_changes(frame)
+        over = not self._playing
+        cut_short = over and bool((masks[2] & ~masks[1]).any())
+        return self._observe(*masks), rewards, over and not cut_short, cut_short, self._info()
+
+    def _follow_changes(self, frame: Frame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Note who plays now, and return the masks `joined`, `terminated` and `truncated`."""
+        agents = self._env.agents
+        # Some envs flag everyone at the end, and forget to empty `agents`.
+        self._playing = [] if all(map(frame.ends, agents)) else list(agents)
+        acted, self._alive = self._alive, self._mask(self._playing)
+        terminated = np.array([bool(frame.terminated.get(agent)) for agent in self.agents])
+        truncated = np.array([bool(frame.truncated.get(agent)) for agent in self.agents])
+        terminated |= acted & ~self._alive & ~truncated  # It left without a flag.
+        return self._alive & (~acted | terminated | truncated), terminated, truncated
+
+    def _mask(self, agents: list[Any]) -> np.ndarray:
+        mask = np.zeros(len(self.agents), bool)
+        for agent in agents:
+            if agent not in self._positions:
+                raise ValueError(
+                    f"{agent!r} is in `agents`, but not in possible_agents {self.agents}. "
+                    "List every agent that can ever appear there."
+                )
+            mask[self._positions[agent]] = True
+        return mask
+
+    def _observe(self, joined: Any, terminated: Any, truncated: Any) -> dict[str, Any]:
+        seen = self._latest.observations
+        for agent in self._playing:
+            if agent not in seen:
+                raise ValueError(
+                    f"{agent!r} is in `agents`, but only {list(seen)} got observations. "
+                    "Return one for every current agent."
+                )
+        observation = {
+            "agents": {agent: seen.get(agent, blank) for agent, blank in self._blanks.items()},
+            "alive": self._alive,
+            "joined": joined,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        if self._with_state:
+            observation["state"] = self._env.state()
+        return observation
+
+    def _info(self) -> dict[str, Any]:
+        info = {
+            str(key): value
+            for key, value in self._latest.infos.items()
+            if type(value) is not dict or value
+        }
+        if info and (taken := self._reserved.intersection(info)):
+            raise ValueError(
+                f"The env's infos have {sorted(taken)} beside its agents, and vecenv uses "
+                "that key itself. Rename it, or move it into an agent's info."
+            )
+        return info
+
+    def _episode_extras(self) -> dict[str, float]:
+        # The names become columns of a CSV file.
+        names = [re.sub(r'[,"\r\n]', ";", f"return_{agent}") for agent in self.agents]
+        return dict(zip(names, self._returns.tolist(), strict=True))
+
+    def action_masks(self) -> list[Any]:
+        """Each agent's current mask: None if it has none, or is absent."""
+        masks = dict.fromkeys(self.agents)
+        for agent in self._playing:
+            for source in (self._latest.infos.get(agent), self._latest.observations[agent]):
+                if isinstance(source, dict) and "action_mask" in source:
+                    masks[agent] = source["action_mask"]
+        return list(masks.values())
+
+    def _state_space(self) -> spaces.Space[Any]:
+        space = getattr(owner_of(self._env, "state_space"), "state_space", None)
+        if not isinstance(space, spaces.Space):
+            raise TypeError(
+                f"with_state=True needs a state_space, and {type(self._inner).__name__} has none. "
+                "Give it one, or call envs.state() when you need the state."
+            )
+        return space
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        _in_use.pop(id(self._inner), None)
+        self._env.close()
+
+    # PettingZoo has no counterpart of these three, through which the engine reaches attributes.
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self if name in _OWN_ATTRIBUTES else owner_of(self._env, name), name)
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return name in _OWN_ATTRIBUTES or hasattr(owner_of(self._env, name), name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        setattr(owner_of(self._env, name), name, value)
+        return True
+
+    # Replay saves and restores `np_random`, so that must be the env's own generator.
+
+    @property
+    def np_random(self) -> np.random.Generator:
+        name = generator_name(self._inner)
+        return getattr(self._inner, name) if name else self._stand_in
+
+    @np_random.setter
+    def np_random(self, generator: np.random.Generator) -> None:
+        if name := generator_name(self._inner):
+            setattr(self._inner, name, generator)
+        else:
+            self._stand_in = generator
+
+    def _hand_over_generator(self, options: Any) -> None:
+        """Finish restoring the generator of an env that makes one only when it is first reset."""
+        bits = self._stand_in.bit_generator
+        if bits.state["bit_generator"] == "PCG64" and bits.state == _UNTOUCHED:
+            return
+        restored, self._stand_in = self._stand_in, np.random.Generator(np.random.PCG64(0))
+        seed = int(copy.deepcopy(restored).integers(2**31))
+        self._env.reset(seed=seed, options=copy.deepcopy(options))
+        if generator_name(self._inner):
+            if type(self.np_random.bit_generator) is type(bits):
+                self.np_random.bit_generator.state = bits.state
+            else:
+                self.np_random = restored
+
+
+def _blank(leaf: Leaf) -> Any:
+    """What stands for an absent agent: the member of the space that is closest to zero."""
+    space: Any = leaf.space
+    if not leaf.fixed:
+        space = copy.deepcopy(space)
+        space.seed(0)
+        return space.sample()
+    if leaf.path[-1:] == ("action_mask",):
+        return np.ones(leaf.shape, space.dtype)  # With no action allowed, a softmax gives NaN.
+    zeros = np.zeros(leaf.shape, space.dtype)
+    if isinstance(space, spaces.Box):
+        return zeros.clip(space.low, space.high).astype(space.dtype)
+    return zeros if space.contains(zeros) else zeros + space.start

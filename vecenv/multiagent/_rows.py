@@ -1,0 +1,126 @@
+"""`AgentRows`: a Gymnasium vector env with a row for each agent of each env."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from vecenv._engine.protocol.infos import batch_infos
+from vecenv.multiagent._stacking import agents_of, common_spaces, deal, interleave
+from vecenv.multiagent._vec_env import MultiAgentVecEnv
+from vecenv.sampling._columns import map_columns, to_batch, to_columns
+from vecenv.sampling._vector_envs import info_of_row
+
+
+class RowLayout:
+    """Translates between the envs' dicts and rows, for a view that needs the autoreset `mode`."""
+
+    def __init__(self, envs: MultiAgentVecEnv, mode: AutoresetMode, view: str) -> None:
+        self.agents = agents_of(envs)
+        if envs.autoreset_mode is not mode:
+            raise ValueError(
+                f"{view} needs {mode.value} autoreset, but the envs use "
+                f'{envs.autoreset_mode.value}. Make them with autoreset_mode="{mode.value}".'
+            )
+        self.observation_space, self.action_space = common_spaces(envs, self.agents)
+        self.count = envs.num_envs * len(self.agents)
+
+    def rows(self, by_agent: dict[Any, Any]) -> np.ndarray:
+        return interleave([by_agent[agent] for agent in self.agents])
+
+    def observations(self, by_agent: dict[Any, Any]) -> Any:
+        parts = [to_columns(self.observation_space, by_agent[agent]) for agent in self.agents]
+        return to_batch(interleave(parts))
+
+    def actions(self, batch: Any) -> dict[Any, Any]:
+        columns = to_columns(self.action_space, batch)
+        map_columns(self._check_rows, columns)
+        return {agent: to_batch(own) for agent, own in deal(columns, self.agents).items()}
+
+    def infos(self, infos: dict[Any, Any]) -> dict[int, dict[Any, Any]]:
+        """The agent's own info, for each row that has one."""
+        found = {}
+        for i, agent in enumerate(self.agents):
+            present = infos.get(f"_{agent}", np.zeros(0))
+            for env_id in np.flatnonzero(present).tolist():
+                found[env_id * len(self.agents) + i] = info_of_row(infos[agent], env_id)
+        for env_id in np.flatnonzero(infos.get("restarted", False)).tolist():
+            for row in range(env_id * len(self.agents), (env_id + 1) * len(self.agents)):
+                found.setdefault(row, {})["restarted"] = True
+        return found
+
+    def _check_rows(self, actions: np.ndarray) -> None:
+        if actions.shape[:1] != (self.count,):
+            raise ValueError(
+                f"actions must hold {self.count} actions, one for each of {len(self.agents)} "
+                f"agents in every env, but has shape {actions.shape}."
+            )
+
+
+class AgentRows(VectorEnv[Any, Any, np.ndarray]):
+    """`envs` for a single-agent learner: with k agents, row `env * k + i` is agent i of that env.
+
+    The envs must use next-step autoreset, the default. A row reports the end of its episode on
+    the agent's last step and for as long as it is absent. So Gymnasium's rule, that the step after
+    an end is no transition, covers absent agents too. `infos["alive"]` says the same.
+    """
+
+    def __init__(self, envs: MultiAgentVecEnv) -> None:
+        self._layout = layout = RowLayout(envs, AutoresetMode.NEXT_STEP, "AgentRows")
+        self.envs = envs
+        self.num_envs = layout.count
+        self.metadata, self.render_mode = envs.metadata, envs.render_mode
+        self.single_observation_space = layout.observation_space
+        self.single_action_space = layout.action_space
+        self.observation_space = batch_space(layout.observation_space, layout.count)
+        self.action_space = batch_space(layout.action_space, layout.count)
+        self._alive = np.zeros(layout.count, bool)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs. `seed` is one number, and `options` one dict."""
+        if np.ndim(seed) or not isinstance(options, dict | None) or "reset_mask" in (options or {}):
+            raise ValueError(
+                "The agents of an env begin together, so rows cannot be seeded or reset one by "
+                "one. Do that to whole envs, through the MultiAgentVecEnv or its `joint`."
+            )
+        observations, infos = self.envs.reset(seed=seed, options=options)
+        infos = self._infos(infos)
+        if not self._alive.all():
+            warnings.warn(
+                "Some agents are absent at reset, which cannot flag an end, so their first step "
+                'looks like a transition. Mask it with infos["alive"], or sample envs.joint and '
+                "use merge_agents, which does.",
+                stacklevel=2,
+            )
+        return self._layout.observations(observations), infos
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        layout, acted = self._layout, self._alive
+        observations, *by_agent, infos = self.envs.step(layout.actions(actions))
+        rewards, terminated, truncated = map(layout.rows, by_agent)
+        infos = self._infos(infos)
+        return (
+            layout.observations(observations),
+            np.where(acted, rewards, 0.0),
+            np.where(acted, terminated, ~self._alive),
+            acted & truncated,
+            infos,
+        )
+
+    def action_masks(self) -> np.ndarray:
+        """Each row's allowed actions."""
+        return self._layout.rows(self.envs.action_masks())
+
+    def render(self) -> tuple[Any, ...]:
+        """One frame for each env, not for each row."""
+        return self.envs.render()
+
+    def close_extras(self, **keywords: Any) -> None:
+        self.envs.close(**keywords)
+
+    def _infos(self, infos: dict[Any, Any]) -> dict[str, Any]:
+        self._alive = self._layout.rows(infos["alive"])
+        batched = batch_infos((), list(self._layout.infos(infos).items()), self.num_envs)
+        return batched | {"alive": self._alive.copy(), "_alive": np.ones(self.num_envs, bool)}
