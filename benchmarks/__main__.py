@@ -25,6 +25,7 @@ SECTIONS = (
     "scaling",
     "contention",
     "multiagent",
+    "cluster",
 )
 _HERE = Path(__file__).parent
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from vecenv._vector.make import env_factory
-
 import vecenv
 from benchmarks.envs import Computing, Free
+from vecenv._vector.make import env_factory
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ def jobs(options: Options) -> list[Job]:
 
 def _classes() -> dict[str, Callable[..., Any]]:
     from stable_baselines3.common.vec_env import DummyVecEnv
+
     from vecenv.sb3 import SB3VecEnv
 
     return {"SubprocVecEnv": subproc_vec_env, "DummyVecEnv": DummyVecEnv, "SB3VecEnv": SB3VecEnv}

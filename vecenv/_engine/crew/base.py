@@ -19,6 +19,8 @@ class Fault:
     """Equal for two faults of the same kind."""
     fatal: bool
     """Whether the worker is gone."""
+    counted: bool = True
+    """False if it shares its cause, and so its restart, with the fault before it: a lost node."""
 
 
 def raised(error: BaseException, env_id: int, position: int) -> Fault:
@@ -52,6 +54,9 @@ class Crew(abc.ABC):
     @abc.abstractmethod
     def send(self, worker: int, message: bytes) -> None:
         """Queue a command. This never blocks."""
+
+    def push(self, together: bool) -> None:  # noqa: B027
+        """Get queued commands going, if `send` does not. `together`: replies may come as one."""
 
     @abc.abstractmethod
     def wait(self, seconds: float | None, last: int | None = None) -> list[Event]:

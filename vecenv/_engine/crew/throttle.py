@@ -31,6 +31,9 @@ class ThrottledCrew(Crew):
         else:
             self._pass_on(worker, message)
 
+    def push(self, together: bool) -> None:
+        self._crew.push(together=False)
+
     def wait(self, seconds: float | None, last: int | None = None) -> list[Event]:
         self._release()
         events = self._crew.wait(seconds)

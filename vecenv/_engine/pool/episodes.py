@@ -69,6 +69,29 @@ class EpisodeLog:
         return stats
 
 
+def joined_stats(parts: list[EpisodeStats], first_env_ids: list[int]) -> EpisodeStats:
+    """The statistics of several pools, whose envs are numbered from `first_env_ids` on."""
+    busy = [part for part in parts if part.episodes]
+    count = sum(part.episodes for part in busy)
+    names = dict.fromkeys(name for part in parts for name in part.extras)
+
+    def join(arrays: list[np.ndarray], dtype: Any) -> np.ndarray:
+        return _frozen(np.concatenate(arrays)[-_KEPT_EPISODES:], dtype)
+
+    def extra(part: EpisodeStats, name: str) -> np.ndarray:
+        return part.extras.get(name, np.full(len(part.returns), math.nan))
+
+    return EpisodeStats(
+        count,
+        sum(part.mean_return * part.episodes for part in busy) / count if count else math.nan,
+        sum(part.mean_length * part.episodes for part in busy) / count if count else math.nan,
+        join([part.returns for part in parts], np.float64),
+        join([part.lengths for part in parts], np.int64),
+        join([p.env_ids + first for p, first in zip(parts, first_env_ids, strict=True)], np.int64),
+        {name: join([extra(part, name) for part in parts], np.float64) for name in names},
+    )
+
+
 def _frozen(values: Any, dtype: Any) -> np.ndarray:
     array = np.array(values, dtype)
     array.flags.writeable = False

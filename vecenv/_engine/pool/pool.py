@@ -115,6 +115,7 @@ class Pool:
         submit, on_step = self._dispatcher.submit, self._ledger.on_step
         for worker, message in enumerate(messages):
             submit(worker, (message, on_step, (worker, slot, kept)))
+        self.crew.push(together=True)
         self._turn = STEP
         self._seconds_in_calls += perf_counter() - began
 
@@ -142,6 +143,7 @@ class Pool:
         self._turn = BROKEN
         for worker, request in enumerate(requests):
             self._dispatcher.submit(worker, request)
+        self.crew.push(together=True)
         self._unplayable -= options.keys()
         self._failed = False
         self._turn = RESET
@@ -208,6 +210,7 @@ class Pool:
         self._flights.env_ids.update(env_ids)
         for worker, request in requests:
             self._dispatcher.submit(worker, request)
+        self.crew.push(together=False)
         self._turn = IDLE
         self._seconds_in_calls += perf_counter() - began
 
@@ -293,6 +296,7 @@ class Pool:
         self._turn = self._if_interrupted = BROKEN if on_success else CALL_BROKEN
         for worker, request in requests:
             self._dispatcher.submit(worker, request)
+        self.crew.push(together=True)
         self._turn = CALL
 
     def _await_answers(self, timeout: float | None) -> list[tuple[bool, Any]]:

@@ -41,16 +41,9 @@ class Recovery:
         if code == Command.RESET and worker in self._raised:
             self._rebuild_bare(worker)
         else:
-            self._check_worth_healing(worker, fault, code, callers)
-            self.restart_count += 1
-            logger.warning(
-                "Rebuilding worker %d and replaying %s (restart %d of %d) after %s",
-                worker,
-                name_envs(self._shares[worker]),
-                self.restart_count,
-                self._max_restarts,
-                _summary(fault),
-            )
+            if fault.counted:
+                self._check_worth_healing(worker, fault, code, callers)
+                self._count_restart(worker, fault)
             self._builder.rebuild(worker)
             replay = command(Command.RESTORE, self._journal.export(self._shares[worker]))
             self._dispatcher.submit(worker, (replay, self._on_replayed, None))
@@ -69,6 +62,17 @@ class Recovery:
 
     def note_reset(self) -> None:
         self._raised.clear()
+
+    def _count_restart(self, worker: int, fault: Fault) -> None:
+        self.restart_count += 1
+        logger.warning(
+            "Rebuilding worker %d and replaying %s (restart %d of %d) after %s",
+            worker,
+            name_envs(self._shares[worker]),
+            self.restart_count,
+            self._max_restarts,
+            _summary(fault),
+        )
 
     def _check_worth_healing(
         self, worker: int, fault: Fault, code: int | None, callers: list[Request]

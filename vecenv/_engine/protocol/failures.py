@@ -28,7 +28,7 @@ class PackedError(NamedTuple):
                 error = pickle.loads(candidate)
                 break
         error.__notes__ = self.notes
-        error.__cause__ = RemoteTraceback(f"\n{self.trace}")
+        error.__cause__ = RemoteTraceback(f"\n{self.trace}") if self.trace else None
         return error
 
 

@@ -16,7 +16,8 @@ def pack_registry() -> dict[str, bytes]:
     for env_id, spec in list(gymnasium.registry.items()):
         with contextlib.suppress(Exception):  # An id that nobody uses must not stop the start.
             if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-                spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+                creator: Any = load_env_creator(spec.entry_point)
+                spec = dataclasses.replace(spec, entry_point=creator)
             packed[env_id] = cloudpickle.dumps(vars(spec))
     return packed
 

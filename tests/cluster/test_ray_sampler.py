@@ -1,0 +1,101 @@
+"""RaySampler on a real two-node cluster, beside a local Sampler."""
+
+import multiprocessing
+
+import numpy as np
+import pytest
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+
+import vecenv
+from tests.envs import Counter, Sleeper, cartpole, factories, with_fault
+from tests.support import assert_same
+from vecenv.cluster import RaySampler
+from vecenv.sampling import PolicyOutput, Sampler
+
+pytestmark = pytest.mark.timeout(150)
+
+
+def linear_policy():
+    class Linear:
+        weights = np.ones(4)
+
+        def set_weights(self, weights):
+            self.weights = weights
+
+        def __call__(self, observations):
+            scores = (observations * self.weights).sum(axis=1)
+            return PolicyOutput((scores > 0).astype(int), {"scores": scores})
+
+    return Linear()
+
+
+def test_rollouts_equal_a_local_samplers_and_carry_their_version(cluster):
+    policy, weights = linear_policy(), np.array([1.0, -1.0, 0.5, 0.0])
+    with (
+        RaySampler([cartpole] * 5, policy, num_nodes=2, seed=3) as remote,
+        vecenv.VecEnv([cartpole] * 5, num_workers=0) as envs,
+    ):
+        local = Sampler(envs, policy, seed=3)
+        remote.steps_async(40)
+        assert remote.set_weights(weights) == 1  # Too late for the rollouts under way.
+        results = [(remote.steps_wait(), local.steps(40))]
+        policy.set_weights(weights.copy())
+        weights[:] = 0
+        results.append((remote.steps(40), local.steps(40)))
+
+        for version, (parts, expected) in enumerate(results):
+            assert [env_id for part in parts for env_id in part.env_ids] == list(range(5))
+            assert [(part.version, part.restarted) for part in parts] == [(version, False)] * 2
+            for name in ("observations", "next_observations", "actions", "rewards", "valid"):
+                joined = np.concatenate([getattr(part.rollout, name) for part in parts], axis=1)
+                assert_same(joined, getattr(expected, name))
+            assert parts[0].rollout.observations.flags.writeable
+        ours, theirs = remote.log(), envs.log()
+        assert ours.episodes == theirs.episodes > 0
+        assert ours.mean_return == pytest.approx(theirs.mean_return)
+        assert sorted(zip(ours.env_ids, ours.returns, strict=True)) == sorted(
+            zip(theirs.env_ids, theirs.returns, strict=True)
+        )
+        assert remote.log().episodes == 0
+    with pytest.raises(ClosedEnvironmentError):
+        remote.steps(1)
+
+
+def test_errors_and_calls_out_of_turn(cluster):
+    made = with_fault(Sleeper, 2, 1, "raise", at=3)
+    with RaySampler(made, lambda observations: [300], num_nodes=2) as sampler:
+        with pytest.raises(TypeError, match="set_weights"):
+            sampler.set_weights({})
+        with pytest.raises(NoAsyncCallError):
+            sampler.steps_wait()
+        sampler.steps_async(2)
+        with pytest.raises(AlreadyPendingCallError):
+            sampler.steps(1)
+        with pytest.raises(multiprocessing.TimeoutError):
+            sampler.steps_wait(timeout=0.01)
+        assert [len(part.rollout) for part in sampler.steps_wait()] == [2, 2]
+        with pytest.raises(KeyError, match="whose env 0 is env 1"):
+            sampler.steps(1)
+        assert len(sampler.steps(1)) == 2
+
+
+def test_a_lost_node_is_replaced_and_gets_the_weights(lose_node):
+    class Constant:
+        action = 0
+
+        def set_weights(self, action):
+            self.action = action
+
+        def __call__(self, observations):
+            return np.full(len(observations), self.action)
+
+    made = factories(Counter, 2, length=100)
+    with RaySampler(made, Constant(), num_nodes=2, seed=0, max_restarts=1) as sampler:
+        sampler.set_weights(7)
+        sampler.steps(5)
+        lost = sampler.node_ids.index(lose_node())
+        for number, part in enumerate(sampler.steps(5)):
+            assert (part.version, part.restarted) == (1, number == lost)
+            assert (part.rollout.actions == 7).all()
+            assert part.rollout.observations[0, 0, 1] == (0 if number == lost else 5)
+        assert sampler.restart_count == 1

@@ -1,0 +1,157 @@
+"""RayVecEnv on a real two-node cluster, beside a local VecEnv."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+import ray
+from gymnasium import spaces
+
+import vecenv
+from tests.envs import Counter, Random, Sleeper, cartpole, factories, play, with_fault
+from tests.support import assert_same, eventually
+from vecenv._vector.make import env_factory
+from vecenv.cluster import RayVecEnv
+
+pytestmark = pytest.mark.timeout(150)
+
+
+def free_cpus():
+    return ray.available_resources().get("CPU", 0)
+
+
+def test_results_calls_and_cpus(cluster):
+    space = spaces.Dict(text=spaces.Text(4), box=spaces.Box(0, 1, (2,)))
+    made = factories(Random, 5, observation_space=space, action_space=space)
+    options = {"autoreset_mode": "SameStep", "frame_skip": 2}
+    with (
+        RayVecEnv(made, num_nodes=2, num_workers=3, **options) as remote,
+        vecenv.VecEnv(made, num_workers=0, **options) as local,
+    ):
+        assert len(set(remote.node_ids)) == 2
+        assert remote.num_workers == 3
+        assert eventually(lambda: free_cpus() == 1)
+        for pid in remote.worker_pids:
+            assert psutil.Process(pid).environ()["OMP_NUM_THREADS"] == "1"
+        assert_same(play(remote, 40), play(local, 40))
+        for envs in (remote, local):
+            envs.set_attr("scale", [2.0, 3.0], env_ids=[0, 4])
+        assert remote.get_attr("scale") == (2.0, 1.0, 1.0, 1.0, 3.0)
+        with pytest.raises(AttributeError, match="missing"):
+            remote.get_attr("missing")
+        assert_same(play(remote, 10, reset=False), play(local, 10, reset=False))
+        assert sorted(remote.log().returns) == sorted(local.log().returns)
+        with pytest.raises(vecenv.VecEnvError, match=r"cannot supply 2 CPUs.* 1, 0 CPUs free"):
+            RayVecEnv(made, num_workers=2)
+    assert eventually(lambda: free_cpus() == 4)
+    assert ray.is_initialized()
+
+
+def test_a_step_is_one_message_per_node_and_recv_is_first_ready(cluster, monkeypatch):
+    with RayVecEnv(factories(Sleeper, 4, length=100)) as envs:
+        envs.reset(seed=0)
+        messages, exchange = [], envs._crew._exchange
+        monkeypatch.setattr(
+            envs._crew, "_exchange", lambda *a, **k: (messages.append(a[0]), exchange(*a, **k))
+        )
+        envs.step([0, 20, 0, 0])
+        assert len(messages) == len(set(messages)) == 2
+
+        envs.send([1500, 0, 0, 0])
+        assert sorted(envs.recv(3)[-1]) == [1, 2, 3]
+        with pytest.raises(multiprocessing.TimeoutError):
+            envs.recv(1, timeout=0.01)
+        observations, *_, env_ids = envs.recv(1)
+        assert (observations.tolist(), env_ids.tolist()) == ([[1, 2]], [0])
+
+
+def test_doom_checkpoints_move_both_ways(cluster, tmp_path):
+    made = [env_factory("doom/basic")] * 2
+    options = {"frame_skip": 4, "journal": True}
+    with vecenv.VecEnv(made, **options) as local, RayVecEnv(made, 2, **options) as remote:
+        play(local, 25)
+        for source, target in ((local, remote), (remote, local)):
+            play(source, 7, seed=1, reset=False)
+            source.save_state(tmp_path / "state")
+            target.load_state(tmp_path / "state")
+            assert_same(play(target, 30, reset=False), play(source, 30, reset=False))
+
+
+def test_errors_keep_their_type_and_reset_brings_the_envs_back(cluster):
+    made = with_fault(Counter, 2, 1, "raise", at=2)
+    made[0] = with_fault(Counter, 1, 0, "hang", at=3)[0]
+    with RayVecEnv(made, 2, worker_timeout=1) as envs:
+        with pytest.raises(KeyError, match="on purpose") as caught:
+            play(envs, 2)
+        assert "Raised in env 1." in caught.value.__notes__
+        assert "misbehave" in str(caught.value.__cause__)
+        with pytest.raises(vecenv.WorkerTimeout, match="env 0 was running") as caught:
+            play(envs, 1)
+        assert caught.value.env_ids == (0,)
+        assert play(envs, 2)[-1][0][:, 1].tolist() == [2, 2]
+
+
+def test_a_lost_node_is_replayed_on_another(lose_node, caplog):
+    made = [cartpole] * 6
+    with vecenv.VecEnv(made, num_workers=0) as local:
+        expected = play(local, 30) + play(local, 30, reset=False) + play(local, 30, reset=False)
+    with RayVecEnv(made, 2, num_workers=4, cpus_per_worker=0.5, max_restarts=2) as envs:
+        results = play(envs, 30)
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        results += play(envs, 30, reset=False)
+        lost = lose_node()
+        results += play(envs, 30, reset=False)
+        assert_same(results, expected)
+        assert envs.restart_count == 2
+        assert lost not in envs.node_ids
+        assert envs.log().episodes == sum(result[2].sum() for result in expected[1:])
+    assert sum(lost[:8] in record.getMessage() for record in caplog.records) == 1
+
+
+def test_without_restarts_a_lost_node_is_named(lose_node, caplog):
+    with RayVecEnv([cartpole] * 4, 2) as envs:
+        first = play(envs, 3)
+        lost = lose_node()
+        with pytest.raises(vecenv.WorkerCrash, match=f"Ray node {lost[:8]}") as caught:
+            envs.step(np.zeros(4, int))
+        assert caught.value.env_ids == tuple(np.flatnonzero(np.array(envs.node_ids) == lost))
+        assert_same(play(envs, 3), first)
+    assert "overbooked" in caplog.text
+
+
+def test_a_frozen_node_is_replaced(cluster, monkeypatch):
+    monkeypatch.setattr(vecenv.cluster._crew, "_SILENCE_SECONDS", 1.0)
+    with RayVecEnv([Counter], worker_timeout=1, max_restarts=1) as envs:
+        play(envs, 1)
+        relay = psutil.Process(envs.worker_pids[0]).parent()
+        relay.suspend()
+        try:
+            assert envs.step([0])[0].tolist() == [[1, 2]]
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                relay.kill()
+        assert envs.restart_count == 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"num_nodes": 3}, "only 2"),
+        ({"num_nodes": 0}, "at least 1"),
+        ({"num_workers": 0}, "local VecEnv"),
+        ({"context": "fork"}, "local VecEnv"),
+        ({"cpus_per_worker": 0}, "above 0"),
+    ],
+)
+def test_bad_arguments(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        RayVecEnv([cartpole] * 2, **keywords)
+
+
+def test_too_few_nodes(cluster):
+    with pytest.raises(vecenv.VecEnvError, match=r"cannot supply 4 CPUs on 4 node\(s\)"):
+        RayVecEnv([cartpole] * 4, num_nodes=4)

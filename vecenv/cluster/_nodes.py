@@ -1,0 +1,210 @@
+"""Choosing nodes, and starting one actor on each."""
+
+import logging
+import numbers
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray._private.state
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from vecenv._base.errors import VecEnvError
+from vecenv._engine.pool.settings import Settings, split_evenly, whole_number
+
+logger = logging.getLogger("vecenv")
+
+_STALE_SECONDS = 3.0
+"""Ray reports CPUs as free a moment after their actor has gone."""
+_START_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    address: str
+    port: int
+    free_cpus: float
+
+    def answers(self) -> bool:
+        """Ray goes on listing a dead node for up to a minute."""
+        try:
+            socket.create_connection((self.address, self.port), timeout=2).close()
+        except OSError:
+            return False
+        return True
+
+
+@dataclass
+class Post:
+    """One actor's place in the cluster, and its workers' envs."""
+
+    node: Node
+    shares: list[range]
+    cpus: float
+
+    @property
+    def env_ids(self) -> range:
+        return range(self.shares[0].start, self.shares[-1].stop)
+
+    def __str__(self) -> str:
+        return f"{self.node.id[:8]} ({self.node.address})"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the caller asks of the cluster. Making one checks it, before any Ray starts."""
+
+    num_envs: int
+    num_nodes: int | None
+    cpus_per_worker: float
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        if self.settings.num_workers == 0 or self.settings.context is not None:
+            raise ValueError(
+                "On a cluster, envs run in fresh worker processes. Leave out `context` and "
+                "num_workers=0, or use a local VecEnv."
+            )
+        if not (isinstance(self.cpus_per_worker, numbers.Real) and self.cpus_per_worker > 0):
+            raise ValueError(f"cpus_per_worker must be above 0, not {self.cpus_per_worker!r}.")
+        if self.num_nodes is not None and whole_number("num_nodes", self.num_nodes, 1) > self.most:
+            raise ValueError(
+                f"num_nodes={self.num_nodes} needs a worker and an env for each node, but there "
+                f"are only {self.most}. Lower num_nodes, or raise num_workers and the env count."
+            )
+
+    @property
+    def most(self) -> int:
+        """The most workers that are of use."""
+        return min(self.settings.num_workers or self.num_envs, self.num_envs)
+
+    def place(self) -> list[Post]:
+        if posts := _patiently(self._try_to_place):
+            return posts
+        nodes = _living_nodes()
+        free = ", ".join(f"{node.free_cpus:g}" for node in nodes)
+        workers = self.most if self.settings.num_workers else self.num_nodes or 1
+        raise VecEnvError(
+            f"The Ray cluster cannot supply {workers * self.cpus_per_worker:g} CPUs on "
+            f"{self.num_nodes or 'its'} node(s): it has {len(nodes)} node(s), with {free} CPUs "
+            "free. Add nodes, close what holds their CPUs, or lower num_nodes, num_workers or "
+            "cpus_per_worker."
+        )
+
+    def _try_to_place(self) -> list[Post] | None:
+        room = {node: int(node.free_cpus / self.cpus_per_worker + 1e-6) for node in _living_nodes()}
+        nodes = [node for node in room if room[node]][: self.num_nodes or self.most]
+        workers = min(sum(room[node] for node in nodes), self.most)
+        wanted = self.most if self.settings.num_workers else 1
+        if len(nodes) < (self.num_nodes or 1) or workers < wanted:
+            return None
+        counts = dict.fromkeys(nodes, 0)
+        for _ in range(workers):
+            counts[min(nodes, key=lambda node: counts[node] / room[node])] += 1
+        shares = iter(split_evenly(range(self.num_envs), workers))
+        return [
+            Post(node, [next(shares) for _ in range(count)], count * self.cpus_per_worker)
+            for node, count in counts.items()
+        ]
+
+
+def relocated(post: Post, taken: Collection[str]) -> Post:
+    """A new place for a lost actor: on free CPUs if there are any, else beside other work."""
+    nodes: list[Node] = []
+
+    def with_room() -> Node | None:
+        nodes[:] = sorted(_living_nodes(), key=lambda node: node.id in taken)
+        return next((n for n in nodes if n.free_cpus >= post.cpus and n.answers()), None)
+
+    if node := _patiently(with_room):
+        return Post(node, post.shares, post.cpus)
+    # A head node that was given no CPUs is the last resort.
+    working = {node["NodeID"] for node in ray.nodes() if node["Resources"].get("CPU")}
+    for node in sorted(nodes, key=lambda node: node.id not in working):
+        if node.answers():
+            shared = Post(node, post.shares, 0)
+            logger.warning("No node has %g free CPUs, so node %s is overbooked.", post.cpus, shared)
+            return shared
+    raise VecEnvError("No node of the Ray cluster answers.", post.env_ids)
+
+
+class Resident:
+    """The base of vecenv's actors. It gives workers the driver's modules and folder."""
+
+    def __init__(self, path: list[str], folder: str) -> None:
+        sys.path += [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
+        if not ray.get_runtime_context().runtime_env.get("working_dir") and os.path.isdir(folder):
+            os.chdir(folder)
+
+    def ready(self) -> None:
+        """Returns once the actor runs."""
+
+    def forget_thread_count(self) -> None:
+        """Ray sets this to the actor's CPUs, and each worker would take it for the user's wish."""
+        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+        if os.environ.get("OMP_NUM_THREADS") == str(max(int(cpus), 1)):
+            del os.environ["OMP_NUM_THREADS"]
+
+
+def start_actors(kind: type[Resident], posts: list[Post]) -> list[Any]:
+    actors: list[Any] = [
+        ray.remote(kind)
+        .options(
+            num_cpus=post.cpus,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(post.node.id, soft=False),
+        )
+        .remote([os.path.abspath(entry) for entry in sys.path], os.getcwd())
+        for post in posts
+    ]
+    try:
+        ray.get([actor.ready.remote() for actor in actors], timeout=_START_SECONDS)
+    except BaseException as error:
+        for actor in actors:
+            ray.kill(actor)
+        if not isinstance(error, ray.exceptions.RayError):
+            raise
+        raise VecEnvError(
+            f"Ray could not start an actor on each of the nodes {', '.join(map(str, posts))}. "
+            "Check that vecenv is installed there, and that no other job took their CPUs."
+        ) from error
+    return actors
+
+
+def stop_actors(actors: list[Any], timeout: float) -> None:
+    """Give the actors' envs `timeout` seconds to close. Workers die with their actor."""
+    if actors and ray.is_initialized():
+        try:
+            closing = [actor.close.remote(timeout) for actor in actors]
+            ray.wait(closing, num_returns=len(closing), timeout=timeout + 1)
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+
+def _living_nodes() -> list[Node]:
+    """Those with the most free CPUs come first."""
+    free = ray._private.state.available_resources_per_node()
+    nodes = [
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["NodeManagerPort"],
+            free.get(node["NodeID"], {}).get("CPU", 0.0),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+    return sorted(nodes, key=lambda node: (-node.free_cpus, node.id))
+
+
+def _patiently(attempt: Callable[[], Any]) -> Any:
+    deadline = time.monotonic() + _STALE_SECONDS
+    while not (result := attempt()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return result

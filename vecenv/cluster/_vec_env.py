@@ -1,0 +1,51 @@
+"""`RayVecEnv`: a VecEnv whose workers are on the nodes of a Ray cluster."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vecenv._engine.crew.base import Crew
+from vecenv._engine.pool.pool import Pool
+from vecenv._engine.pool.settings import Settings
+from vecenv._vector.factories import adapt
+from vecenv._vector.vec_env import VecEnv
+from vecenv.cluster._crew import RayCrew
+from vecenv.cluster._nodes import Demand
+
+
+class RayVecEnv(VecEnv):
+    """VecEnv's interface and results, with one Ray actor on each node to run its workers.
+
+    Args:
+        env_fns: One factory for each env.
+        num_nodes: How many nodes to use. By default, all that have free CPUs.
+        cpus_per_worker: What each worker takes of the CPUs that Ray has to give.
+        keywords: VecEnv's. `num_workers` counts those of all nodes, and defaults to as many as
+            the nodes' free CPUs hold.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Any]],
+        num_nodes: int | None = None,
+        *,
+        cpus_per_worker: float = 1,
+        **keywords: Any,
+    ) -> None:
+        self._asked = (num_nodes, cpus_per_worker)
+        super().__init__(env_fns, **keywords)
+
+    @property
+    def node_ids(self) -> tuple[str, ...]:
+        """Ray's id of each worker's node, in the order of `worker_pids`."""
+        return self._crew.node_ids()
+
+    def _make_pool(self, env_fns: Any, settings: Settings) -> Pool:
+        crews = []
+
+        def make_crew(num_envs: int, settings: Settings) -> Crew:
+            crews.append(RayCrew(Demand(num_envs, *self._asked, settings)))
+            return crews[0]
+
+        pool = Pool(env_fns, settings, adapt, make_crew)
+        self._crew = crews[0]
+        return pool
