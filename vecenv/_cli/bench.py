@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import math
-import sys
 from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -14,6 +13,7 @@ from vecenv._base.system import usable_cores
 from vecenv._bench.limit import limit
 from vecenv._bench.race import SLICE_SECONDS, race
 from vecenv._bench.stepper import Stepper
+from vecenv._cli._banners import banners_to_stderr
 from vecenv._cli._env import ENV_HELP, resolve_env
 from vecenv._vector.make import env_factory
 
@@ -47,8 +47,7 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.seconds < math.inf:
         raise ValueError(f"--seconds must be a number above 0, not {arguments.seconds}.")
-    # Envs may print banners, and standard output is for the result.
-    with contextlib.redirect_stdout(sys.stderr):
+    with banners_to_stderr():
         result = _measure(arguments)
     print(json.dumps(_without_nan(result), indent=2) if arguments.json else _table(result))
 

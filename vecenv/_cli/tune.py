@@ -1,13 +1,12 @@
 """`vecenv tune`: the fastest settings for an env on this machine."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
-import sys
 from typing import Any
 
 from vecenv._bench.tuning import tune
+from vecenv._cli._banners import banners_to_stderr
 from vecenv._cli._env import ENV_HELP, resolve_env
 
 
@@ -28,7 +27,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with contextlib.redirect_stdout(sys.stderr):
+    with banners_to_stderr():
         tuning = tune(
             resolve_env(arguments.env),
             arguments.num_envs,
