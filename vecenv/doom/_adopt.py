@@ -18,7 +18,8 @@ def adopt_game(game: vizdoom.DoomGame) -> DoomEnv:
 
 def confine(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
     """Make one of ViZDoom's own Gymnasium envs leave no files behind."""
-    return _Confined(env) if hasattr(env.unwrapped, "game") else env
+    is_loose = hasattr(env.unwrapped, "game") and not env.has_wrapper_attr("_launcher")
+    return _Confined(env) if is_loose else env
 
 
 class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -31,7 +32,8 @@ class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         if not self._launcher.engine_died():
-            return self.env.reset(seed=seed, options=options)
+            with self._launcher.changing_episode():
+                return self.env.reset(seed=seed, options=options)
         self._game.close()
         with self._launcher.starting():
             return self.env.reset(seed=seed, options=options)

@@ -5,7 +5,6 @@ import copy
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -16,19 +15,13 @@ from gymnasium.utils import seeding
 
 from vecenv.doom._actions import make_controls
 from vecenv.doom._frames import FrameOptions, Frames
-from vecenv.doom._launch import Launcher
-from vecenv.doom._names import hint, member
+from vecenv.doom._launch import ENGINE_ERRORS, Launcher
+from vecenv.doom._names import hint
 from vecenv.doom._scenarios import find_scenario, load_scenario
 from vecenv.doom._screen import configure_screen, to_rgb
+from vecenv.doom._variables import Shaping, Variables, finite
 
 _BUFFERS = ("depth", "labels", "automap", "gamevariables")
-_ENGINE_ERRORS = (
-    vizdoom.MessageQueueException,
-    vizdoom.SharedMemoryException,
-    vizdoom.ViZDoomErrorException,
-    vizdoom.ViZDoomIsNotRunningException,
-    vizdoom.ViZDoomUnexpectedExitException,
-)
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
@@ -86,32 +79,32 @@ class DoomEnv(gymnasium.Env[Any, Any]):
                 "VecEnv.show() or gymnasium.wrappers.HumanRendering."
             )
         self.render_mode = render_mode
+        self._config = None
         if not isinstance(scenario, vizdoom.DoomGame):
-            scenario = load_scenario(find_scenario(scenario))
+            self._config = find_scenario(scenario)
+            scenario = load_scenario(self._config)
         game = self._game = scenario
 
         controls = make_controls(actions, game.get_available_buttons())
         self.action_space = controls.space
         self._buttons = controls.buttons
-        self._reward_scale = _finite(reward_scale, "reward_scale")
-        self._shaping = _shaping_weights(shaping)
-        added = [member(vizdoom.GameVariable, name, "variables") for name in _as_list(variables)]
-        self._variables = {v.name: v for v in [*game.get_available_game_variables(), *added]}
+        self._reward_scale = finite(reward_scale, "reward_scale")
+        self._shaping = None if shaping is None else Shaping(shaping)
+        self._variables = Variables(game, _as_list(variables))
         options = FrameOptions(size, crop, color, channels_first, frame_stack, normalize)
         self._set_up_observations(_as_list(buffers), resolution, options)
 
         # The engine's own timeout hides the last frame, so the tics are counted here.
         self._timeout = game.get_episode_timeout()
-        game.set_episode_timeout(0)
         self._tics_left: float = 0
         self._state: Any = None
         self._scenario_return = 0.0
-        self._potential = 0.0
         self._prepared_seed: int | None = None
         self._ending: _Ending | None = None
         self._launcher = Launcher(game)
-        if not game.is_running():
-            game.set_mode(vizdoom.Mode.PLAYER)
+        if game.is_running():
+            game.set_episode_timeout(0)
+        else:
             self._start_engine()
 
     def reset(
@@ -121,11 +114,14 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         game_seed = _draw_game_seed(self.np_random)
         prepared, self._prepared_seed = self._prepared_seed, None
         self._tics_left = 0
-        if prepared != game_seed or self._launcher.engine_died():
+        if self._launcher.engine_died():
+            self._replace_engine()
+            prepared = None
+        if prepared != game_seed:
             try:
                 self._new_episode(game_seed)
-            except _ENGINE_ERRORS:
-                self._start_engine()
+            except ENGINE_ERRORS:
+                self._replace_engine()
                 self._new_episode(game_seed)
         state = self._game.get_state()
         if state is None:
@@ -135,7 +131,9 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._state, self._ending = state, None
         self._tics_left = self._timeout or math.inf
         self._scenario_return = 0.0
-        self._potential = self._read_potential()
+        self._variables.begin_episode(self._game)
+        if self._shaping:
+            self._shaping.begin_episode(self._game)
         for frames in (self._screen, *self._other_frames.values()):
             frames.forget()
         return self._observe(), {}
@@ -157,10 +155,9 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def get_game_variables(self) -> dict[str, float]:
         """The scenario's game variables and those added with `variables=`, by name."""
-        if self._ending:
-            return dict(self._ending.variables)
-        read = self._game.get_game_variable
-        return {name: read(variable) for name, variable in self._variables.items()}
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("Call reset() before get_game_variables().")
+        return dict(self._ending.variables) if self._ending else self._variables.read()
 
     def _step_repeated(self, action: Any, repeats: int) -> _Step:
         """Hold an action for `repeats` tics, of which the engine draws only the last."""
@@ -178,8 +175,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._scenario_return += reward
         reward *= self._reward_scale
         if self._shaping:
-            before, self._potential = self._potential, self._read_potential()
-            reward += self._potential - before
+            reward += self._shaping.reward()
         terminated = state is None
         return self._observe(), reward, terminated, not (terminated or self._tics_left), {}
 
@@ -192,14 +188,15 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def _prepare_reset(self, seed: int | None) -> None:
         """Do the engine's part of a coming `reset(seed=seed)`, with no effect that callers see."""
-        if self._tics_left:
+        # Whoever gave us a game could see an early reset in it, or change it after one.
+        if self._tics_left or self._state is None or self._config is None:
             return
         generator = copy.deepcopy(self.np_random) if seed is None else seeding.np_random(seed)[0]
         game_seed = _draw_game_seed(generator)
         if game_seed == self._prepared_seed:
             return
         self._prepared_seed = None
-        with contextlib.suppress(*_ENGINE_ERRORS):
+        with contextlib.suppress(*ENGINE_ERRORS):  # The reset itself replaces a dead engine.
             self._ending = _Ending(self.get_game_variables(), self._episode_extras())
             self._new_episode(game_seed)
             self._prepared_seed = game_seed
@@ -211,20 +208,22 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             if name not in _BUFFERS:
                 raise ValueError(f"buffers has the unknown name {name!r}. {hint(name, _BUFFERS)}")
         images = [name for name in buffers if name != "gamevariables"]
-        configure_screen(self._game, resolution, options.color, images)
+        self._screen_settings = (resolution, options.color, images)
+        configure_screen(self._game, *self._screen_settings)
         self._screen_format = self._game.get_screen_format().name
         size = (self._game.get_screen_height(), self._game.get_screen_width())
         self._screen = Frames("screen", size, self._screen_format, options)
         self._other_frames = {n: Frames(n, size, self._screen_format, options) for n in images}
         parts: dict[str, Any] = {name: frames.space for name, frames in self._other_frames.items()}
         if "gamevariables" in buffers:
-            if not self._variables:
+            if not self._variables.names:
                 raise ValueError(
                     "buffers asks for 'gamevariables', and this scenario lists none. "
                     "Add some, as in variables=['HEALTH']."
                 )
             limit = float(np.finfo(np.float32).max) / 2
-            parts["gamevariables"] = spaces.Box(-limit, limit, (len(self._variables),), np.float32)
+            shape = (len(self._variables.names),)
+            parts["gamevariables"] = spaces.Box(-limit, limit, shape, np.float32)
         self._buffers = tuple(parts)
         self.observation_space = (
             spaces.Dict({"screen": self._screen.space, **parts}) if parts else self._screen.space
@@ -238,22 +237,28 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         for name, frames in self._other_frames.items():
             observation[name] = frames.observe(getattr(self._state, f"{name}_buffer"))
         if "gamevariables" in self._buffers:
-            values = list(self.get_game_variables().values())
+            values = list(self._variables.read().values())
             observation["gamevariables"] = np.array(values, np.float32)
         return observation
 
-    def _read_potential(self) -> float:
-        read = self._game.get_game_variable
-        return sum(weight * read(variable) for variable, weight in self._shaping)
-
     def _start_engine(self) -> None:
-        self._game.close()
+        self._game.set_episode_timeout(0)
+        self._game.set_mode(vizdoom.Mode.PLAYER)
         with self._launcher.starting():
             self._game.init()
 
+    def _replace_engine(self) -> None:
+        self._game.close()
+        if self._config:  # The old object may be beyond repair.
+            self._game = load_scenario(self._config)
+            configure_screen(self._game, *self._screen_settings)
+            self._launcher = Launcher(self._game)
+        self._start_engine()
+
     def _new_episode(self, game_seed: int) -> None:
         self._game.set_seed(game_seed)
-        self._game.new_episode()
+        with self._launcher.changing_episode():
+            self._game.new_episode()
 
 
 def _draw_game_seed(generator: np.random.Generator) -> int:
@@ -264,18 +269,3 @@ def _as_list(names: Any) -> list[Any]:
     if names is None:
         return []
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-
-
-def _finite(value: Any, option: str) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"{option} is a finite number, not {value!r}.")
-    return float(value)
-
-
-def _shaping_weights(shaping: Any) -> list[tuple[vizdoom.GameVariable, float]]:
-    if shaping is not None and not isinstance(shaping, Mapping):
-        raise ValueError(f"shaping is a dict such as {{'HEALTH': 0.01}}, not {shaping!r}.")
-    return [
-        (member(vizdoom.GameVariable, name, "shaping"), _finite(weight, f"shaping[{name!r}]"))
-        for name, weight in (shaping or {}).items()
-    ]

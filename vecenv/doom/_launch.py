@@ -18,18 +18,29 @@ import vizdoom
 
 from vecenv.doom._wads import resolve_files, settle_map
 
+ENGINE_ERRORS = (
+    vizdoom.MessageQueueException,
+    vizdoom.SharedMemoryException,
+    vizdoom.ViZDoomErrorException,
+    vizdoom.ViZDoomIsNotRunningException,
+    vizdoom.ViZDoomUnexpectedExitException,
+)
+
 _SHELL = "/bin/sh"
 _SHARED_PREFIXES = ("/dev/shm/ViZDoomSM", "/dev/shm/ViZDoomMQCtr", "/dev/shm/ViZDoomMQDoom")
 
 # Stands in for the engine. It changes the folder, which the owner cannot do without disturbing
 # its threads, and notes the instance id, which ViZDoom reveals only when start-up is over.
+# Left alone, an engine would outlive a killed owner; setpriv has Linux end it too.
 _LAUNCHER = """#!{shell}
 cd {folder} || exit
 for argument; do
     [ "$previous" = +viz_instance_id ] && echo "$argument $$" > instance
     previous=$argument
 done
-exec {engine} "$@"
+tie="setpriv --pdeathsig KILL"
+$tie true 2> /dev/null || tie=
+exec $tie {engine} "$@"
 """
 
 # A line on standard input dismisses it. If the input ends first, the owner was killed. The second
@@ -56,11 +67,17 @@ class Launcher:
         self._game = game
         self._executable = os.path.abspath(game.get_vizdoom_path() or vizdoom.exe_path)
         self._pid: int | None = None
+        self._spoilt = False
         self._unlink_shared_files()
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Surround the code that calls `game.init()`."""
+        if self._spoilt:
+            raise RuntimeError(
+                "This DoomGame's engine died during a reset, after which ViZDoom cannot start "
+                "episodes in it. Build the env again; VecEnv does so with max_restarts above 0."
+            )
         resolve_files(self._game)
         settle_map(self._game)
         self._pid = None
@@ -74,6 +91,15 @@ class Launcher:
                 self._unlink_shared_files()
                 shutil.rmtree(folder, ignore_errors=True)
 
+    @contextlib.contextmanager
+    def changing_episode(self) -> Iterator[None]:
+        """Surround `game.new_episode()`: once it has failed, it does nothing, even after `init`."""
+        try:
+            yield
+        except ENGINE_ERRORS:
+            self._spoilt = True
+            raise
+
     def engine_died(self) -> bool:
         """Whether the engine is known to be gone. ViZDoom itself notices only at its next tic."""
         try:
@@ -81,7 +107,7 @@ class Launcher:
                 os.kill(self._pid, 0)
         except OSError:
             return True
-        return not self._game.is_running()
+        return self._spoilt or not self._game.is_running()
 
     @contextlib.contextmanager
     def _running_in(self, folder: Path) -> Iterator[None]:

@@ -31,6 +31,9 @@ def configure_screen(
     game.set_screen_resolution(_resolution("160x120" if resolution is None else resolution))
     game.set_screen_format(vizdoom.ScreenFormat.RGB24 if color else vizdoom.ScreenFormat.GRAY8)
     game.set_window_visible(False)
+    # The weapon's sway carries over into the next episode, whose frames would then depend on more
+    # than its seed. The game's own arguments come last, so they can bring it back.
+    game.set_game_args(f"+movebob 0 {game.get_game_args()}")
     game.set_sound_enabled(False)
     game.set_render_all_frames(False)
     game.set_objects_info_enabled(False)
