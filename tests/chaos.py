@@ -24,20 +24,29 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium
 import numpy as np
 import psutil
-from vecenv._vector.make import env_factory
 
 import vecenv
 from tests.support import alive, assert_same, eventually
+from vecenv._vector.make import env_factory
+
+
+def half_cheetah():
+    import mujoco
+
+    # By default, each build prints a deprecation warning and adds it to ./MUJOCO_LOG.TXT.
+    mujoco.set_mju_user_warning(logging.getLogger("mujoco").info)
+    return gymnasium.make("HalfCheetah-v5")
 
 
 class Workload(NamedTuple):
-    env: str
+    env: str | Callable
     num_envs: int
     faults: int
     worker_timeout: float
@@ -46,7 +55,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "cartpole": Workload("CartPole-v1", 8, 200, 0.5, {}),
-    "halfcheetah": Workload("HalfCheetah-v5", 4, 200, 0.5, {}),
+    "halfcheetah": Workload(half_cheetah, 4, 200, 0.5, {}),
     "doom": Workload("doom/defend_the_center", 4, 50, 2.0, {"frame_skip": 4}),
 }
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV)
