@@ -1,6 +1,8 @@
 """RaySampler on a real two-node cluster, beside a local Sampler."""
 
 import multiprocessing
+import os
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 
 import vecenv
 from tests.envs import Counter, Sleeper, cartpole, factories, with_fault
-from tests.support import assert_same
+from tests.support import ROOT, assert_same, run_python
 from vecenv.cluster import RaySampler
 from vecenv.sampling import PolicyOutput, Sampler
 
@@ -99,3 +101,12 @@ def test_a_lost_node_is_replaced_and_gets_the_weights(lose_node):
             assert (part.rollout.actions == 7).all()
             assert part.rollout.observations[0, 0, 1] == (0 if number == lost else 5)
         assert sampler.restart_count == 1
+
+
+def test_the_ppo_example_runs_on_the_users_cluster(cluster):
+    environment = os.environ | {"RAY_ADDRESS": cluster.address}
+    example = ROOT / "examples/ray_ppo.py"
+    result = run_python(example, "--steps", 5120, env=environment, timeout=140)
+    assert result.returncode == 0, result.stderr
+    assert "version 20: mean return" in result.stdout
+    assert float(re.search(r"Trained: mean return (\S+)", result.stdout)[1]) > 40  # Random: 22.

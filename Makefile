@@ -1,0 +1,40 @@
+# Each target makes its own virtual environment, .venv-NAME, on first use.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test chaos train bench clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/pytest $(ARGS)
+
+chaos: .venv-test/ready
+	.venv-test/bin/python -m tests.chaos $(ARGS)
+
+train: .venv-train/ready
+	.venv-train/bin/python examples/ppo.py basic --out out/train $(ARGS)
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks --chart $(ARGS)
+
+clean:
+	rm -rf .venv-demo .venv-test .venv-train .venv-bench build dist out vecenv.egg-info
+
+.venv-test/ready: EXTRAS = [dev]
+.venv-train/ready: EXTRAS = [torch,plot]
+.venv-bench/ready: EXTRAS = [bench]
+
+# opencv-python needs libGL, which bare servers lack. There the headless build replaces it.
+.venv-%/ready: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(if $(EXTRAS),$(@D)/bin/pip install --quiet "$(TORCH)")
+	$(@D)/bin/pip install --quiet --editable ".$(EXTRAS)"
+	$(@D)/bin/python -c "import cv2" 2>/dev/null || { \
+		$(@D)/bin/pip uninstall --quiet --yes opencv-python && \
+		$(@D)/bin/pip install --quiet --force-reinstall --no-deps opencv-python-headless; }
+	touch $@
