@@ -56,6 +56,9 @@ def test_an_episode_that_cannot_be_replayed_truncates_those_alive(mode):
         ((_, _, terminated, truncated, infos),) = play(envs, 1)
         assert infos["restarted"].all()
         assert infos["episode_over"].all()
+        stats = envs.log()
+        assert stats.returns.tolist() == [8]
+        assert np.isnan(stats.extras["return_7"]).all()
         assert [flags[0] for flags in truncated.values()] == [True, True, False]
         assert not any(flags[0] for flags in terminated.values())
         assert infos["alive"][7][0] == (mode == "SameStep")

@@ -2,6 +2,7 @@
 
 import csv
 import doctest
+import gc
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 
 from tests.multiagent.envs import Arena, Mixed, PlainLoop
 from tests.support import assert_same, run_script
+from vecenv import VideoRecorder
 from vecenv.multiagent import MultiAgentVecEnv, _vec_env
 from vecenv.sampling._vector_envs import info_of_row
 
@@ -222,6 +224,16 @@ def test_logs_hold_the_teams_return_and_each_agents(mode, tmp_path):
     assert [values.tolist() for values in stats.extras.values()] == [[3] * 2, [6] * 2, [3.5] * 2]
     rows = list(csv.DictReader((tmp_path / "0.monitor.csv").read_text().splitlines()[1:]))
     assert [(row["r"], row["return_late"]) for row in rows] == [("12.5", "3.5")] * 2
+
+
+def test_the_joint_envs_outlive_their_owner_and_can_be_recorded(tmp_path):
+    joint = MultiAgentVecEnv([Arena] * 2, num_workers=0).joint
+    gc.collect()
+    with VideoRecorder(joint, tmp_path / "arena.gif") as recorder:
+        recorder.reset(seed=0)
+        rewards = recorder.step({agent: [0, 2] for agent in Arena.possible_agents})[1]
+    assert rewards.tolist() == [[1, 1, 0], [3, 3, 0]]
+    assert (tmp_path / "arena.gif").read_bytes().startswith(b"GIF")
 
 
 def test_workers_import_nothing_of_the_parents_side():

@@ -168,6 +168,8 @@ class JointEnv(gymnasium.Env[Any, Any]):
     def _episode_extras(self) -> dict[str, float]:
         # The names become columns of a CSV file.
         names = [re.sub(r'[,"\r\n]', ";", f"return_{agent}") for agent in self.agents]
+        if self._playing:  # A restart gave the episode up, and its figures are lost.
+            return dict.fromkeys(names, np.nan)
         return dict(zip(names, self._returns.tolist(), strict=True))
 
     def action_masks(self) -> list[Any]:

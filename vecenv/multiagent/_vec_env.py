@@ -57,6 +57,7 @@ class MultiAgentVecEnv(Face):
         self.joint: VecEnv = JointVecEnv(env_fns, bool(with_state), **keywords)
         """The same envs as a Gymnasium vector env in which one row holds all agents."""
         self._hold(self.joint._pool)
+        self._finalizer.detach()  # `joint` has its own, and may be all that the caller keeps.
         try:
             self.possible_agents = self._agreed_agents()
         except BaseException:
