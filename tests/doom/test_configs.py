@@ -1,0 +1,98 @@
+import pytest
+
+from tests.doom.support import SCENARIOS, write_config
+from vecenv.doom import DoomEnv
+from vecenv.doom._scenarios import bundled_scenarios, load_scenario
+
+PLAIN = """living_reward = -0.5
+# Übung
+doom_scenario_path = é b.wad
+available_buttons = { MOVE_LEFT ATTACK }
+episode_timeout = 2100
+"""
+SAVED_FORMS = {
+    "plain": PLAIN.encode(),
+    "byte order mark": PLAIN.encode("utf-8-sig"),
+    "utf-16": PLAIN.encode("utf-16"),
+    "windows": PLAIN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac": PLAIN.replace("\n", "\r").rstrip().encode(),
+    "comments and tabs": PLAIN.replace("\n", "\t# why\n\n\t").encode(),
+    "quoted windows path": PLAIN.replace("é b.wad", '".\\é b.wad"').encode(),
+    "list over lines": PLAIN.replace("{ MOVE_LEFT ", "\n{\nMOVE_LEFT\n# JUMP\n").encode(),
+}
+
+
+def settings(game):
+    names = [name for name in dir(game) if name.startswith(("get_available", "get_doom"))]
+    names += ["get_living_reward", "get_death_penalty", "get_map_exit_reward", "get_game_args"]
+    names += ["get_episode_timeout", "get_episode_start_time", "get_screen_format", "get_mode"]
+    return {name: getattr(game, name)() for name in names}
+
+
+def test_bundled_files_read_as_in_vizdoom():
+    for path in bundled_scenarios().values():
+        ours = load_scenario(path)
+        theirs = type(ours)()
+        theirs.load_config(str(path))
+        assert settings(ours) == settings(theirs)
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_saved_forms_read_alike(tmp_path, form):
+    (tmp_path / "my.cfg").write_bytes(SAVED_FORMS[form])
+    game = load_scenario(tmp_path / "my.cfg")
+    assert (game.get_living_reward(), game.get_episode_timeout()) == (-0.5, 2100)
+    assert game.get_doom_scenario_path() == str(tmp_path / "é b.wad")
+    assert [button.name for button in game.get_available_buttons()] == ["MOVE_LEFT", "ATTACK"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "living_rewad = 1",
+        "living_reward =",
+        "living_reward: 1",
+        "living_reward = -0,5",
+        "episode_timeout = 2,100",
+        "episode_timeout = 2 100",
+        "episode_timeout = -5",
+        "render_hud = maybe",
+        "available_buttons = { ATTACK MOVE_LEFTT }",
+        "available_buttons = { ATTACK",
+    ],
+)
+def test_a_doubtful_setting_is_refused_with_its_line(tmp_path, setting):
+    (tmp_path / "my.cfg").write_text(f"# Mine\n\n{setting}\n")
+    with pytest.raises(ValueError, match=r"my\.cfg, line 3"):
+        load_scenario(tmp_path / "my.cfg")
+
+
+@pytest.mark.parametrize(
+    ("setting", "kind", "message"),
+    [
+        ("doom_scenario_path = gone.wad", FileNotFoundError, "gone.wad is missing"),
+        ("doom_scenario_path = cut.wad", ValueError, "cut short"),
+        ("doom_map = map99", ValueError, "Set doom_map to one of MAP01"),
+        ("available_buttons = { }", ValueError, "no buttons"),
+    ],
+)
+def test_a_game_that_cannot_start_says_why(tmp_path, setting, kind, message):
+    (tmp_path / "cut.wad").write_bytes((SCENARIOS / "basic.wad").read_bytes()[:100])
+    with pytest.raises(kind, match=message):
+        DoomEnv(write_config(tmp_path / "my.cfg", setting))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "kind", "message"),
+    [
+        ("basik", ValueError, "Did you mean 'basic'"),
+        ("cig", ValueError, "needs several players"),
+        ("maps/mine.cfg", FileNotFoundError, "no Doom config file"),
+        ("mine.wad", ValueError, "doom_scenario_path = mine.wad"),
+        ("doom2", FileNotFoundError, "does not include the commercial"),
+        (None, TypeError, "a name such as 'basic'"),
+    ],
+)
+def test_a_wrong_scenario_names_the_fix(scenario, kind, message):
+    with pytest.raises(kind, match=message):
+        DoomEnv(scenario, actions="single")
