@@ -16,7 +16,7 @@ ENV, NUM_ENVS, FRAME_SKIP = "doom/defend_the_center", 8, 4
 
 
 def play(steps: int, picture_path: Path) -> None:
-    with vecenv.make(ENV, NUM_ENVS, frame_skip=FRAME_SKIP) as envs:
+    with vecenv.make(ENV, NUM_ENVS, frame_skip=FRAME_SKIP, env_kwargs={"color": True}) as envs:
         envs.reset(seed=0)
         envs.action_space.seed(0)
         ended = np.zeros(NUM_ENVS, bool)
@@ -40,7 +40,10 @@ def play(steps: int, picture_path: Path) -> None:
 
 def compare(seconds: float) -> None:
     """`vecenv bench` gives each engine the same env and skip, in short alternating turns."""
-    print(f"\nTiming each engine on the same games, for about {seconds:g} s in all...", flush=True)
+    print(
+        f"\nTiming each engine on this scenario, in gray, for about {seconds:g} s in all...",
+        flush=True,
+    )
     options = f"--num-envs {NUM_ENVS} --frame-skip {FRAME_SKIP} --seconds {seconds} --json"
     command = [sys.executable, "-m", "vecenv", "bench", ENV, *options.split()]
     engines = json.loads(subprocess.check_output(command))["engines"]
