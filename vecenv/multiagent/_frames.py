@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._engine.protocol.leaves import Tree
-from vecenv._engine.worker.skipping import _maximum
+from vecenv._engine.worker.skipping import max_pooled
 
 
 class Frame(NamedTuple):
@@ -81,7 +81,7 @@ def _own(action: Any) -> Any:
 
 
 def _pool(tree: Tree, older: Any, newer: Any) -> Any:
-    observation = _maximum(tree, older, newer)
+    observation = max_pooled(tree, older, newer)
     if isinstance(newer, dict) and "action_mask" in newer:
         observation["action_mask"] = newer["action_mask"]  # What was allowed may no longer be.
     return observation

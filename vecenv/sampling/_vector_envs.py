@@ -15,7 +15,8 @@ def autoreset_mode_of(envs: Any) -> AutoresetMode:
     if not isinstance(envs, VectorEnv):
         raise TypeError(
             f"Expected a Gymnasium vector env such as vecenv.make(...), not a "
-            f"{type(envs).__name__}. For a single env use vecenv.sampling.rollout."
+            f"{type(envs).__name__}. For a single env use vecenv.sampling.rollout, and for a "
+            "MultiAgentVecEnv pass its `joint`."
         )
     return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 

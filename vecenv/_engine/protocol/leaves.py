@@ -1,5 +1,6 @@
 """Nested spaces seen as a flat list of leaves, which is how values are stored and sent."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,7 @@ class Leaf:
     space: Space[Any]
     fixed: bool
     """Whether all values have one shape and dtype, so that a batch is an array."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.space.shape or ()
+    shape: tuple[int, ...]
 
     def label(self, root: str) -> str:
         return root + "".join(f"[{key!r}]" for key in self.path)
@@ -43,16 +41,18 @@ class Tree:
         self.space = space
         self.leaves = list(_leaves(space, ()))
         self.is_array = isinstance(space, _FIXED)
+        self._outline = _outline(space, itertools.count())
 
     def join(self, parts: Sequence[Any]) -> Any:
         """The nested value with these leaves."""
-        return _join(self.space, iter(parts))
+        return _fill(self._outline, parts)
 
     def rows(self, columns: Sequence[Any], count: int) -> Any:
         """The `count` single values in a batch, given as one column for each leaf."""
         if self.is_array:
             return columns[0]
-        return [self.join([column[row] for column in columns]) for row in range(count)]
+        rows = zip(*columns, strict=True) if columns else [()] * count
+        return [_fill(self._outline, parts) for parts in rows]
 
 
 def _leaves(space: Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
@@ -63,12 +63,21 @@ def _leaves(space: Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
         for position, child in enumerate(space.spaces):
             yield from _leaves(child, (*path, position))
     else:
-        yield Leaf(path, space, isinstance(space, _FIXED))
+        yield Leaf(path, space, isinstance(space, _FIXED), space.shape or ())
 
 
-def _join(space: Space[Any], parts: Iterator[Any]) -> Any:
+def _outline(space: Space[Any], numbers: Iterator[int]) -> Any:
+    """Plain dicts and tuples of leaf numbers, which are far quicker to walk than spaces."""
     if isinstance(space, spaces.Dict):
-        return {key: _join(child, parts) for key, child in space.spaces.items()}
+        return {key: _outline(child, numbers) for key, child in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_join(child, parts) for child in space.spaces)
-    return next(parts)
+        return tuple(_outline(child, numbers) for child in space.spaces)
+    return next(numbers)
+
+
+def _fill(outline: Any, parts: Sequence[Any]) -> Any:
+    if type(outline) is int:
+        return parts[outline]
+    if type(outline) is dict:
+        return {key: _fill(child, parts) for key, child in outline.items()}
+    return tuple([_fill(child, parts) for child in outline])

@@ -33,7 +33,13 @@ class Output:
     def write(self, slot: int, row: int, observation: Any) -> None:
         for leaf, column in zip(self.tree.leaves, self.slots[slot], strict=True):
             part = leaf.pick(observation, "observation")
-            column[row] = conform(leaf, part) if leaf.fixed else copy.deepcopy(part)
+            if not leaf.fixed:
+                part = copy.deepcopy(part)
+            elif not (
+                type(part) is np.ndarray and part.dtype is column.dtype and part.shape == leaf.shape
+            ):
+                part = conform(leaf, part)
+            column[row] = part
 
     def piped(self, slot: int, rows: Sequence[int]) -> tuple[dict[int, Any], Any]:
         """The columns and rewards of these rows that must travel in the reply."""

@@ -36,7 +36,7 @@ def skipping_step(env: Any, frames: int, max_pool: bool) -> Step:
             if max_pool:
                 previous = copy.deepcopy(observation)
         if previous is not None:
-            observation = _maximum(tree, previous, observation)
+            observation = max_pooled(tree, previous, observation)
         return observation, total, terminated, truncated, info
 
     return step
@@ -52,7 +52,7 @@ def _overrides_step(kind: type) -> bool:
     return "_step_repeated" not in vars(owner)
 
 
-def _maximum(tree: Tree, older: Any, newer: Any) -> Any:
+def max_pooled(tree: Tree, older: Any, newer: Any) -> Any:
     parts = []
     for leaf in tree.leaves:
         part = leaf.pick(newer, "observation")
