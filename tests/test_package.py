@@ -1,0 +1,133 @@
+"""The public surface, what importing costs, and which way imports point."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+
+import pytest
+
+import vecenv
+from tests.support import ROOT, run_script
+
+MODULES = ["", ".cluster", ".doom", ".multiagent", ".sampling", ".sb3", ".torch"]
+PINNED = ROOT / "tests/public-api.txt"
+
+ENGINE = ["_engine.protocol", "_engine.worker", "_engine.crew", "_engine.pool"]
+MAY_IMPORT = {
+    "_base": [],
+    **{layer: ENGINE[:level] for level, layer in enumerate(ENGINE)},
+    "_media": [],
+    "doom": [],
+    "_vector": [*ENGINE, "_media", "doom"],
+    "sb3": [*ENGINE, "_vector"],
+    "sampling": ["_media", "torch"],
+    "torch": ["sampling"],
+    "multiagent": [*ENGINE, "_vector", "sampling"],
+    "cluster": [*ENGINE, "_vector", "sampling"],
+    "_bench": ["_vector"],
+    "_cli": ["", "_bench", "_media", "_vector"],
+}
+
+
+def signature(function):
+    bare = [
+        parameter.replace(annotation=inspect.Parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(bare))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + (signature(value) if inspect.isfunction(value) else "")
+        return
+    own = [base for base in value.__mro__ if base.__module__.startswith("vecenv")]
+    members = {member for base in own for member in vars(base)}
+    yield name + (signature(value) if members & {"__init__", "__new__"} else "")
+    if dataclasses.is_dataclass(value):
+        members |= {field.name for field in dataclasses.fields(value)}
+    for member in sorted(member for member in members if not member.startswith("_")):
+        found = getattr(value, member, None)
+        yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
+
+
+def public_api():
+    for module in (importlib.import_module(f"vecenv{suffix}") for suffix in MODULES):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def test_public_names_and_signatures_are_pinned():
+    """Users' programs rely on each line. Add lines and optional arguments, and remove none."""
+    assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+def test_importing_and_stepping_load_nothing_heavy():
+    script = """
+        import sys
+        import vecenv
+
+        def heavy(_=None):
+            names = {"cv2", "vizdoom", "torch", "stable_baselines3", "ray", "pettingzoo"}
+            return sorted(names & sys.modules.keys())
+
+        for name in vecenv.__all__:
+            getattr(vecenv, name)
+        with vecenv.make("CartPole-v1", 1) as envs:
+            envs.reset()
+            envs.set_attr("heavy", heavy)
+            print(heavy(), *envs.call("heavy"))
+    """
+    assert run_script(script).strip() == "[] []"
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "extra"),
+    [
+        ("cluster", "ray", "ray"),
+        ("sb3", "stable_baselines3", "sb3"),
+        ("torch", "torch", "torch"),
+        ("multiagent", "pettingzoo", "pettingzoo"),
+    ],
+)
+def test_a_missing_extra_gives_its_install_command(module, package, extra):
+    script = f"""
+        import sys
+        sys.modules["{package}"] = None
+        try:
+            import vecenv.{module}
+        except ModuleNotFoundError as error:
+            print(error)
+    """
+    assert re.search(rf"pip install .*\[{extra}\]", run_script(script))
+
+
+def layer_of(module):
+    parts = module.split(".")[1:]
+    return ".".join(parts[:2] if parts[:1] == ["_engine"] else parts[:1])
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_point_down(layer):
+    place = ROOT / "vecenv" / layer.replace(".", "/")
+    paths = list(place.rglob("*.py")) or [place.with_suffix(".py")]
+    imported = {module for path in paths for module in imports_of(path)}
+    layers = {layer_of(module) for module in imported if module.startswith("vecenv")}
+    assert layers <= {layer, "_base", *MAY_IMPORT[layer]}
+    if layer in ENGINE:
+        packages = {module.partition(".")[0] for module in imported}
+        assert not packages & {"vizdoom", "stable_baselines3", "torch", "ray", "pettingzoo"}
+
+
+def test_the_version_is_the_packages():
+    assert f"version = {vecenv.__version__}\n" in (ROOT / "setup.cfg").read_text()
