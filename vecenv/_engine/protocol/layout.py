@@ -26,7 +26,8 @@ class Layout:
         for leaf in tree.leaves:
             if leaf.fixed:
                 shape, dtype = (num_envs, *leaf.shape), np.dtype(leaf.space.dtype)
-                self._arrays.append((shape, dtype, self.batch_bytes))
+                # By name, as an unpickled dtype is a copy, which NumPy's shortcuts do not know.
+                self._arrays.append((shape, dtype.str, self.batch_bytes))
                 self.batch_bytes += _aligned(math.prod(shape) * dtype.itemsize)
             else:
                 self._arrays.append(None)

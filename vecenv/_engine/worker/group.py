@@ -63,7 +63,7 @@ class EnvGroup:
                     observation = member.observation
             if (
                 type(observation) is ndarray
-                and observation.dtype is dtype
+                and observation.dtype == dtype
                 and observation.shape == shape
             ):
                 member.targets[slot][...] = observation

@@ -36,7 +36,7 @@ class Output:
             if not leaf.fixed:
                 part = copy.deepcopy(part)
             elif not (
-                type(part) is np.ndarray and part.dtype is column.dtype and part.shape == leaf.shape
+                type(part) is np.ndarray and part.dtype == column.dtype and part.shape == leaf.shape
             ):
                 part = conform(leaf, part)
             column[row] = part
