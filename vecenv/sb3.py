@@ -83,7 +83,7 @@ class SB3VecEnv(Face, VecEnv):
         self._pool.step_async(actions)
 
     def step_wait(self) -> Any:
-        observations, rewards, ends, packs = self._pool.step_wait()
+        observations, rewards, ends, packs = self._pool.finish()
         infos = self._listed(packs)
         dones = np.zeros(self.num_envs, bool)
         timeouts = []

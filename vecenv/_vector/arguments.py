@@ -10,6 +10,10 @@ def checked_env_ids(env_ids: Any, count: int) -> list[int]:
     """None means all envs, and negative ids count from the end."""
     if env_ids is None:
         return list(range(count))
+    if type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind == "i":
+        ids: list[int] = env_ids.tolist()  # What `recv` returned, on its way to `send`.
+        if ids and min(ids) >= 0 and max(ids) < count:
+            return ids
     listed = env_ids.tolist() if hasattr(env_ids, "tolist") else env_ids
     listed = list(listed) if hasattr(listed, "__iter__") else [listed]
     for env_id in listed:

@@ -23,6 +23,8 @@ Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
+_BOOL = np.dtype(bool)
+
 
 class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
     """Envs in worker processes, with the interface of Gymnasium's `AsyncVectorEnv`.
@@ -123,14 +125,14 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
     def step(self, actions: Any) -> StepResult:
         """Step every env: observations, rewards, terminated, truncated, infos."""
         self._pool.step_async(actions)
-        return _step_result(self._pool.step_wait())
+        return _step_result(self._pool.finish())
 
     def step_async(self, actions: Any) -> None:
         self._pool.step_async(actions)
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Wait for the step. After a `multiprocessing.TimeoutError` it can be called again."""
-        return _step_result(self._pool.step_wait(timeout))
+        return _step_result(self._pool.finish(timeout))
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step in these envs, with one action for each, and return at once."""
@@ -213,7 +215,8 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
 def _step_result(steps: Steps) -> StepResult:
     observations, rewards, ends, infos = steps
     count = len(rewards)
-    terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
+    terminated = np.zeros(count, _BOOL)
+    truncated = terminated.copy()
     finals = []
     for row, terminated[row], truncated[row], _, _, _, final in ends:
         if final:

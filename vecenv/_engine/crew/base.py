@@ -58,6 +58,19 @@ class Crew(abc.ABC):
     def push(self, together: bool) -> None:  # noqa: B027
         """Get queued commands going, if `send` does not. `together`: replies may come as one."""
 
+    def send_each(self, messages: list[bytes]) -> None:
+        """Give every worker its command, and get them going."""
+        for worker, message in enumerate(messages):
+            self.send(worker, message)
+        self.push(together=True)
+
+    def wait_for_each(self, events: list[Event]) -> list[bytes] | None:
+        """A shortcut for when every worker owes just a STEP's reply: those replies, in order.
+
+        A crew may decline at any point, and then adds whatever it has taken to `events`.
+        """
+        return None
+
     @abc.abstractmethod
     def wait(self, seconds: float | None, last: int | None = None) -> list[Event]:
         """Take the replies and faults so far, waiting at most `seconds`. There may be none.

@@ -13,6 +13,7 @@ from vecenv._base.errors import WorkerCrash, WorkerTimeout
 from vecenv._engine.crew.base import Fault, name_envs
 from vecenv._engine.crew.launch import Launcher
 from vecenv._engine.protocol.status import BEAT, NO_ENV, PAGE_BYTES, RUNNING, STACK_AT, status_of
+from vecenv._engine.protocol.waiting import reader_of
 from vecenv._engine.worker.process import STACK_SIGNAL, Descriptors
 
 DESCRIPTORS_EACH = 6
@@ -55,6 +56,7 @@ class Child:
             lend(commands)
             self.replies, replies = os.pipe()
             lend(replies)
+            self.read = reader_of(self.replies)
             lifeline, self._lifeline = os.pipe()
             lend(lifeline)
             page = lend(system.nameless_file())

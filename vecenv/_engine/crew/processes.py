@@ -19,6 +19,7 @@ from vecenv._engine.protocol.messages import (
     command,
     dumps,
     frame,
+    is_whole_step_reply,
     result_of,
     take_message,
 )
@@ -27,6 +28,7 @@ from vecenv._engine.protocol.waiting import Waiter
 _CHECK_SECONDS = 0.02
 _FLUSH_SECONDS = 3.0
 _READ_BYTES = 1 << 16
+_ATOMIC_BYTES = select.PIPE_BUF
 
 
 class ProcessCrew(Crew):
@@ -80,7 +82,7 @@ class ProcessCrew(Crew):
         child = self._children[worker]
         child.owed += 1
         child.progress = None
-        if not child.outbox and len(message) <= select.PIPE_BUF:
+        if not child.outbox and len(message) <= _ATOMIC_BYTES:
             try:
                 os.write(child.commands, message)  # All or nothing, at this size.
                 return
@@ -94,13 +96,51 @@ class ProcessCrew(Crew):
             self._writable[child.commands] = child
             self._poller.register(child.commands, select.POLLOUT)
 
+    def send_each(self, messages: list[bytes]) -> None:
+        for child in self._children:
+            message = messages[child.number]
+            if len(message) <= _ATOMIC_BYTES and not child.outbox:
+                try:
+                    os.write(child.commands, message)
+                except OSError:
+                    pass
+                else:
+                    child.owed += 1
+                    child.progress = None
+                    continue
+            self.send(child.number, message)
+
+    def wait_for_each(self, events: list[Event]) -> list[bytes] | None:
+        if self._writable:
+            return None
+        replies, number = [], len(self._children)
+        # Waiting on the last to start takes one wake-up for the batch, not one for each worker.
+        while number:
+            number -= 1
+            child = self._children[number]
+            data = child.read(_READ_BYTES) if replies else None
+            data = data or self._waiter.spin(child.read, _READ_BYTES)
+            if not data and self._single_polls[number](1000 * _CHECK_SECONDS):
+                data = child.read(_READ_BYTES)
+            if data != PLAIN_STEP_REPLY and not (data and is_whole_step_reply(data)):
+                events += zip(range(len(self._children) - 1, number, -1), replies, strict=True)
+                if data:
+                    self._receive(child, data, events)
+                return None
+            child.owed = 0
+            replies.append(data)
+        replies.reverse()
+        return replies
+
     def wait(self, seconds: float | None, last: int | None = None) -> list[Event]:
         milliseconds = 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
+        poll = self._poller.poll
         if last is None or self._writable:
-            ready = self._poller.poll(0) or self._waiter.wait(self._poller.poll, milliseconds)
-        else:  # One wake-up for the whole batch, instead of one for each worker.
-            self._waiter.wait(self._single_polls[last], milliseconds)
-            ready = self._poller.poll(0)
+            ready = poll(0) or self._waiter.spin(poll, 0) or poll(milliseconds)
+        else:
+            if not self._waiter.spin(self._single_polls[last], 0):
+                self._single_polls[last](milliseconds)
+            ready = poll(0)
         events: list[Event] = []
         for descriptor, _ in ready:
             child = self._readable.get(descriptor)
@@ -147,7 +187,6 @@ class ProcessCrew(Crew):
             running = [child for child in self._children if not child.exited() and not child.torn]
             for child in running:
                 child.outbox += command(Command.CLOSE, min(timeout / 10, 1.0))
-                os.set_blocking(child.replies, False)
             while running and time.monotonic() < deadline:
                 # A worker that is writing a large reply gets no further until it is read.
                 if not any([_exchange_blindly(child) for child in running]):  # noqa: C419
@@ -244,10 +283,7 @@ def _exchange_blindly(child: Child) -> bool:
     """Send what is queued and discard what has arrived. Return whether anything had."""
     if child.outbox:
         child.write_some()
-    try:
-        return bool(os.read(child.replies, _READ_BYTES))
-    except BlockingIOError:
-        return False
+    return bool(child.read(_READ_BYTES))
 
 
 def _check_descriptors(workers: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from vecenv._engine.crew.base import Crew, Event
 from vecenv._engine.protocol.messages import CODE_AT, Command
 
-_LIMITED = (Command.RESET, Command.STEP, Command.STEP_SOME, Command.RESTORE)
+_LIMITED = (Command.RESET, Command.STEP, Command.STEP_NESTED, Command.RESTORE)
 
 
 class ThrottledCrew(Crew):

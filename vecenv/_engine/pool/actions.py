@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,20 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from vecenv._engine.protocol.leaves import Leaf, Tree
-from vecenv._engine.protocol.messages import HEADER, STEP_HEADER, Command, frame
+from vecenv._engine.protocol.messages import (
+    HEADER,
+    LISTED,
+    STEP_HEADER,
+    TIMED,
+    WHOLE,
+    Command,
+    frame,
+)
 
 _INTEGERS = "bBhHiIlLqQ"
+_WORTH_CUTTING_BYTES = 4000
+_STEP = int(Command.STEP)
+_STEP_FIELDS = STEP_HEADER.size - HEADER.size
 
 
 class Actions:
@@ -22,9 +34,9 @@ class Actions:
     def __init__(self, space: Space[Any], shares: list[range]) -> None:
         self.tree = Tree(space)
         self._shares = shares
-        self._batch_shape = (shares[-1].stop, *(space.shape or ()))
-        self._ready_dtypes = {np.dtype(c) for c in _kept_types(space) if self.tree.is_array}
-        self._cuts: dict[tuple[int, str], list[tuple[bytes, slice]]] = {}
+        self._shape = space.shape or ()
+        self._ready_types = _kept_types(space) if self.tree.is_array else ""
+        self._whole_headers: dict[Any, bytes] = {}
 
     def bytes_per_worker(self) -> int:
         """Roughly the most that one worker's actions take."""
@@ -33,9 +45,9 @@ class Actions:
     def check(self, actions: Any, count: int) -> list[Any]:
         if (
             type(actions) is np.ndarray
-            and actions.shape == self._batch_shape
-            and actions.dtype in self._ready_dtypes
-            and count == len(actions)
+            and actions.shape == (count, *self._shape)
+            and actions.dtype.char in self._ready_types
+            and actions.dtype.isnative
         ):
             return [actions]
         space = self.tree.space
@@ -46,33 +58,54 @@ class Actions:
             )
         return [_column(leaf, leaf.pick(actions, "actions"), count) for leaf in self.tree.leaves]
 
-    def for_all(self, slot: int, columns: list[Any]) -> list[bytes]:
-        """The command for each worker that steps all of its envs."""
-        if not self.tree.is_array:
-            return [
-                self.for_some(slot, share, take(columns, slice(share.start, share.stop)), False)
-                for share in self._shares
-            ]
-        key = (slot, columns[0].dtype.char)
-        cuts = self._cuts.get(key) or self._cut(*key)
-        data = columns[0].tobytes()
-        return [header + data[part] for header, part in cuts]
+    def for_all(self, slot: int, actions: Any) -> tuple[list[bytes], list[Any]]:
+        """The command for each worker that steps all of its envs, and the checked batch."""
+        # A batch of a kind that has passed the check before needs none.
+        key = (slot, actions.dtype, actions.shape) if type(actions) is np.ndarray else None
+        if header := self._whole_headers.get(key):
+            return [header + actions.tobytes()] * len(self._shares), [actions]
+        columns = self.check(actions, self._shares[-1].stop)
+        return self._commands(slot, columns), columns
 
-    def for_some(self, slot: int, env_ids: Any, columns: list[Any], timed: bool) -> bytes:
+    def for_some(
+        self, slot: int, env_ids: list[int], columns: list[Any], rows: list[int], timed: bool
+    ) -> bytes:
+        """The command that steps these envs of one worker, with these `rows` of a batch."""
+        if not self.tree.is_array:
+            return self._nested(slot, env_ids, take(columns, rows), timed)
+        column = columns[0]
+        if len(rows) < len(column):
+            column = column.take(rows, 0)
+        body = column.tobytes() + struct.pack(f"{len(env_ids)}i", *env_ids)
+        flags = LISTED | TIMED if timed else LISTED
+        character = column.dtype.char.encode()
+        return STEP_HEADER.pack(_STEP_FIELDS + len(body), _STEP, slot, character, flags) + body
+
+    def _nested(self, slot: int, env_ids: Any, columns: list[Any], timed: bool) -> bytes:
         packed = [
             (ord(column.dtype.char), column.tobytes()) if leaf.fixed else cloudpickle.dumps(column)
             for leaf, column in zip(self.tree.leaves, columns, strict=True)
         ]
-        return frame(Command.STEP_SOME, pickle.dumps((slot, list(env_ids), packed, timed)))
+        return frame(Command.STEP_NESTED, pickle.dumps((slot, list(env_ids), packed, timed)))
 
-    def _cut(self, slot: int, character: str) -> list[tuple[bytes, slice]]:
-        row_bytes = np.dtype(character).itemsize * math.prod(self._batch_shape[1:])
-        cuts = self._cuts[slot, character] = []
-        for share in self._shares:
-            size = STEP_HEADER.size - HEADER.size + len(share) * row_bytes
-            header = STEP_HEADER.pack(size, Command.STEP, slot, character.encode())
-            cuts.append((header, slice(share.start * row_bytes, share.stop * row_bytes)))
-        return cuts
+    def _commands(self, slot: int, columns: list[Any]) -> list[bytes]:
+        if not self.tree.is_array:
+            return [
+                self._nested(slot, share, take(columns, slice(share.start, share.stop)), False)
+                for share in self._shares
+            ]
+        column = columns[0]
+        data, character = column.tobytes(), column.dtype.char.encode()
+        if len(data) <= _WORTH_CUTTING_BYTES:
+            header = STEP_HEADER.pack(_STEP_FIELDS + len(data), _STEP, slot, character, WHOLE)
+            self._whole_headers[slot, column.dtype, column.shape] = header
+            return [header + data] * len(self._shares)
+        row = len(data) // len(column)
+        return [
+            STEP_HEADER.pack(_STEP_FIELDS + len(share) * row, _STEP, slot, character, 0)
+            + data[share.start * row : share.stop * row]
+            for share in self._shares
+        ]
 
 
 def copied(columns: Sequence[Any]) -> list[Any]:

@@ -28,8 +28,8 @@ class Batches:
         self, tree: Tree, reward_shape: tuple[int, ...], num_envs: int, fd: int | None, copy: bool
     ) -> None:
         batch_bytes = Layout(tree, reward_shape, num_envs, 1).batch_bytes
-        lends = copy and fd is not None and batch_bytes >= _WORTH_LENDING_BYTES
-        self.layout = Layout(tree, reward_shape, num_envs, 1 + _LENT_SLOTS * lends)
+        self.lends = copy and fd is not None and batch_bytes >= _WORTH_LENDING_BYTES
+        self.layout = Layout(tree, reward_shape, num_envs, 1 + _LENT_SLOTS * self.lends)
         _check_memory(self.layout)
         self._memory: Any
         if fd is None:
@@ -64,16 +64,21 @@ class Batches:
 
     def hand_out(self, slot: int) -> Any:
         """The slot as a batch of observations for the caller."""
+        if self._tree.is_array:
+            batch = self.slots[slot][0]
+            if slot == SCRATCH:
+                return batch.copy() if self._copy else batch
+            # Every view, memoryview and tensor made from this array keeps it alive.
+            batch = np.ndarray(batch.shape, batch.dtype, self._memory, self.layout.start_of(slot))
+            self._loans[slot] = [weakref.ref(batch)]
+            return batch
         if slot != SCRATCH:
-            # Every view, memoryview and tensor made from these arrays keeps them alive.
             arrays = self.layout.columns(self._memory, slot)
             self._loans[slot] = [weakref.ref(array) for array in arrays if array is not None]
             parts = [
                 tuple(own) if array is None else array
                 for array, own in zip(arrays, self.slots[slot], strict=True)
             ]
-        elif self._tree.is_array:
-            return self.slots[slot][0].copy() if self._copy else self.slots[slot][0]
         else:
             parts = [
                 tuple(own) if isinstance(own, list) else own.copy() if self._copy else own
@@ -82,6 +87,8 @@ class Batches:
         return self._tree.join(parts)
 
     def copy_rows(self, slot: int, env_ids: np.ndarray) -> Any:
+        if self._tree.is_array:
+            return self.slots[slot][0].take(env_ids, 0)
         parts = take(self.slots[slot], env_ids)
         return self._tree.join([tuple(part) if isinstance(part, list) else part for part in parts])
 

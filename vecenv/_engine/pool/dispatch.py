@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from vecenv._base.errors import VecEnvError
-from vecenv._engine.crew.base import Crew, Fault
+from vecenv._engine.crew.base import Crew, Event, Fault
 from vecenv._engine.protocol.messages import CODE_AT
 
 Handler = Callable[[bytes, Any], None]
 Request = tuple[bytes, Handler, Any]
 """A command, the function that takes its reply, and that function's second argument."""
+Round = tuple[list[bytes], Callable[[list[bytes], Any], None], Handler, Any]
+"""A STEP for each worker, a function for all their replies at once, another for a single one, and
+the context, which the second gets paired with the worker."""
 
 
 def _raise(worker: int, fault: Fault) -> None:
@@ -31,6 +34,7 @@ class Dispatcher:
         self.pending = [collections.deque[Request]() for _ in crew.shares]
         self._owed = 0
         self._last = 0
+        self._round: Round | None = None
 
     def submit(self, worker: int, request: Request) -> None:
         self.pending[worker].append(request)
@@ -38,8 +42,17 @@ class Dispatcher:
         self._last = worker
         self.crew.send(worker, request[0])
 
+    def submit_round(self, steps: Round) -> None:
+        """Like a `submit` to each worker, but with none of its bookkeeping if all goes well."""
+        if self._owed:
+            self._itemise(steps)
+        else:
+            self._round = steps
+        self.crew.send_each(steps[0])
+
     def withdraw(self, worker: int) -> list[Request]:
         """Stop expecting anything from a worker, and return what it still owed."""
+        self._round = None
         requests = list(self.pending[worker])
         self.pending[worker].clear()
         self._owed = sum(map(len, self.pending))
@@ -47,22 +60,40 @@ class Dispatcher:
 
     def gather(self, timeout: float | None = None, until: Callable[[], bool] | None = None) -> bool:
         """Handle replies until none is owed, or `until()` holds. False if time runs out first."""
+        if steps := self._round:
+            self._round = None
+            events: list[Event] = []
+            if timeout is None and (replies := self.crew.wait_for_each(events)):
+                steps[1](replies, steps[3])
+                return True
+            self._itemise(steps)
+            self._handle(events)
         deadline = None if timeout is None else time.monotonic() + timeout
-        pending, seconds = self.pending, None
+        seconds = None
         while self._owed and not (until and until()):
             if deadline is not None:
                 seconds = max(deadline - time.monotonic(), 0.0)
-            last = self._last if until is None and pending[self._last] else None
+            last = self._last if until is None and self.pending[self._last] else None
             events = self.crew.wait(seconds, last)
-            for worker, reply in events:
-                if isinstance(reply, Fault):
-                    self.on_fault(worker, reply)
-                    continue
-                message, handler, context = pending[worker].popleft()
-                self._owed -= 1
-                if reply[CODE_AT] != message[CODE_AT]:
-                    raise VecEnvError(f"Worker {worker} answered out of turn.")
-                handler(reply, context)
+            self._handle(events)
             if seconds == 0 and not events:
                 return False
         return True
+
+    def _itemise(self, steps: Round) -> None:
+        messages, _, handler, context = steps
+        for worker, message in enumerate(messages):
+            self.pending[worker].append((message, handler, (worker, context)))
+        self._owed += len(messages)
+        self._last = len(messages) - 1
+
+    def _handle(self, events: list[Event]) -> None:
+        for worker, reply in events:
+            if isinstance(reply, Fault):
+                self.on_fault(worker, reply)
+                continue
+            message, handler, context = self.pending[worker].popleft()
+            self._owed -= 1
+            if reply[CODE_AT] != message[CODE_AT]:
+                raise VecEnvError(f"Worker {worker} answered out of turn.")
+            handler(reply, context)

@@ -13,7 +13,7 @@ from vecenv._engine.protocol.status import NO_ENV
 
 logger = logging.getLogger("vecenv")
 
-_PLAYING = (Command.STEP, Command.STEP_SOME, Command.RESTORE)
+_PLAYING = (Command.STEP, Command.STEP_NESTED, Command.RESTORE)
 _BUILD_ATTEMPTS = 3
 
 

@@ -33,20 +33,15 @@ class Stepping(Core):
             self._check_can_step("step", range(self.num_envs))
         if self._flights.env_ids:
             turns.refuse("step", "send")
-        columns = self._actions.check(actions, self.num_envs)
-        slot = self._slot = self._batches.free_slot()
-        messages = self._actions.for_all(slot, columns)
+        slot = self._batches.free_slot() if self._batches.lends else SCRATCH
+        messages, columns = self._actions.for_all(slot, actions)
+        self._slot = slot
         kept = copied(columns) if self._journal.keeps_episodes else None
+        ledger = self._ledger
         self._turn = BROKEN
-        submit, on_step = self._dispatcher.submit, self._ledger.on_step
-        for worker, message in enumerate(messages):
-            submit(worker, (message, on_step, (worker, slot, kept)))
-        self.crew.push(together=True)
+        self._dispatcher.submit_round((messages, ledger.on_steps, ledger.on_step, (slot, kept)))
         self._turn = STEP
         self._seconds_in_calls += perf_counter() - began
-
-    def step_wait(self, timeout: float | None = None) -> Steps:
-        return self._finish(STEP, timeout)
 
     def reset_async(
         self, seed: Any, options: dict[int, Any], as_task: bool = False, drain: bool = False
@@ -77,7 +72,7 @@ class Stepping(Core):
         self._seconds_in_calls += perf_counter() - began
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, list[InfoPack]]:
-        observations, _, _, infos = self._finish(RESET, timeout)
+        observations, _, _, infos = self.finish(timeout, RESET)
         self.recovery.note_reset()
         return observations, infos
 
@@ -93,7 +88,8 @@ class Stepping(Core):
                     self._discard_results()
                     self._turn = IDLE
 
-    def _finish(self, awaited: str, timeout: float | None) -> Steps:
+    def finish(self, timeout: float | None = None, awaited: str = STEP) -> Steps:
+        """Wait for the pending step, or reset."""
         if self._turn is not awaited:
             turns.refuse_wait(awaited, self._turn)
         began = perf_counter()
@@ -120,20 +116,21 @@ class Stepping(Core):
 
     def send(self, actions: Any, env_ids: list[int]) -> None:
         began = perf_counter()
-        self._check_can_step("send", env_ids)
+        if self._turn is not IDLE or self._unplayable or self._manual_resets:
+            self._check_can_step("send", env_ids)
         if len(set(env_ids)) < len(env_ids):
             raise ValueError(f"env_ids names an env twice: {env_ids}. Send one action to each.")
-        if busy := self._flights.env_ids.intersection(env_ids):
+        flights = self._flights
+        if busy := flights.env_ids.intersection(env_ids):
             raise turns.already_sent(name_envs(sorted(busy)))
         columns = self._actions.check(actions, len(env_ids))
-        requests = []
-        for worker, positions in self._flights.plan(env_ids):
-            ids, own = [env_ids[position] for position in positions], take(columns, positions)
-            message = self._actions.for_some(SCRATCH, ids, own, timed=True)
-            kept = copied(own) if self._journal.keeps_episodes else None
+        requests, timed = [], flights.wants_times()
+        for worker, ids, rows in flights.plan(env_ids):
+            message = self._actions.for_some(SCRATCH, ids, columns, rows, timed)
+            kept = copied(take(columns, rows)) if self._journal.keeps_episodes else None
             requests.append((worker, (message, self._ledger.on_sent_step, (ids, kept))))
         self._turn = BROKEN
-        self._flights.env_ids.update(env_ids)
+        flights.env_ids.update(env_ids)
         for worker, request in requests:
             self._dispatcher.submit(worker, request)
         self.crew.push(together=False)
@@ -141,14 +138,19 @@ class Stepping(Core):
         self._seconds_in_calls += perf_counter() - began
 
     def recv(self, count: int | None, timeout: float | None) -> tuple[Steps, np.ndarray]:
-        """Like `step_wait`, with everything numbered by row, and each row's env."""
+        """Like `finish`, with everything numbered by row, and each row's env."""
         began = perf_counter()
-        self._check_can_step("recv", ())
+        if self._turn is not IDLE or self._unplayable:
+            self._check_can_step("recv", ())
         flights = self._flights
-        wanted = len(flights.env_ids) if count is None else whole_number("batch_size", count, 1)
-        turns.check_in_flight(wanted, len(flights.env_ids))
+        in_flight = len(flights.env_ids)
+        if type(count) is int and 0 < count <= in_flight:
+            wanted = count
+        else:
+            wanted = in_flight if count is None else whole_number("batch_size", count, 1)
+            turns.check_in_flight(wanted, in_flight)
         self._turn = BROKEN
-        until = None if wanted == len(flights.env_ids) else lambda: len(flights.landed) >= wanted
+        until = None if wanted == in_flight else lambda: len(flights.landed) >= wanted
         arrived = self._dispatcher.gather(timeout, until)
         self._seconds_waiting += perf_counter() - began
         if not arrived:
@@ -159,7 +161,7 @@ class Stepping(Core):
         env_ids = np.array(landed)
         observations = self._batches.copy_rows(SCRATCH, env_ids)
         packs: list[InfoPack] = [([], infos)] if infos else []
-        steps = observations, self._batches.rewards[env_ids], ends, packs
+        steps = observations, self._batches.rewards.take(env_ids, 0), ends, packs
         self._turn = IDLE
         self._seconds_in_calls += perf_counter() - began
         return steps, env_ids

@@ -23,37 +23,31 @@ _CHARACTERS = {kind: character for character, kind in _TYPES.items()}
 _AS_C_TYPES = str.maketrans("nx", "qd")
 
 
-class InfoPacker:
-    def __init__(self) -> None:
-        self._records: dict[Any, tuple[list[int], list[bytes]]] = {}
-        self._rows: list[Row] = []
-
-    def add(self, env_id: int, info: dict[Any, Any]) -> None:
-        if not isinstance(info, dict):
-            raise TypeError(f"An env's info must be a dict, but it is a {type(info).__name__}.")
+def pack_infos(infos: list[Row]) -> InfoPack:
+    tables: dict[Any, tuple[list[int], list[bytes]]] = {}
+    rows: list[Row] = []
+    signature = form = None
+    for env_id, info in infos:
         values = info.values()
-        form = _table_form((*info, *map(type, values)))
-        if form is not None:
+        own = (*info, *map(type, values))
+        if own != signature:
+            signature, form = own, _table_form(own)
+            if form:
+                env_ids, records = tables.setdefault(form, ([], []))
+        if form:
             try:
-                record = form[2](*values)
+                records.append(form[2](*values))
             except struct.error:  # An int beyond 64 bits.
                 pass
             else:
-                env_ids, records = self._records.setdefault(form, ([], []))
                 env_ids.append(env_id)
-                records.append(record)
-                return
-        self._rows.append((env_id, dict(info)))
-
-    def take(self) -> InfoPack | None:
-        if not (self._records or self._rows):
-            return None
-        tables = [
-            (keys, types, env_ids, b"".join(records))
-            for (keys, types, _), (env_ids, records) in self._records.items()
-        ]
-        rows, self._rows, self._records = self._rows, [], {}
-        return tables, rows
+                continue
+        rows.append((env_id, info))
+    return [
+        (keys, types, env_ids, b"".join(records))
+        for (keys, types, _), (env_ids, records) in tables.items()
+        if env_ids
+    ], rows
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,6 +89,8 @@ def info_rows(packs: Iterable[InfoPack]) -> Iterator[Row]:
 
 def batch_infos(packs: Sequence[InfoPack], extra: Sequence[Row], count: int) -> dict[str, Any]:
     """Gymnasium's batched infos for `count` envs, from workers' packs and `extra` rows."""
+    if not extra and (steady := _batch_steady(packs, count)):
+        return steady
     tables = [table for pack in packs for table in pack[0]]
     rows = [*extra, *(row for pack in packs for row in pack[1])]
     kinds: dict[str, str] = {}
@@ -105,6 +101,32 @@ def batch_infos(packs: Sequence[InfoPack], extra: Sequence[Row], count: int) -> 
     if any(key in kinds for _, info in rows for key in info):
         return _batch_rows([*extra, *info_rows(packs)], count)
     return _batch_tables(tables, count) | _batch_rows(rows, count)
+
+
+def _batch_steady(packs: Sequence[InfoPack], count: int) -> dict[str, Any] | None:
+    """The usual case, or else None: every env reported the same keys and types, in order."""
+    form, env_ids, data = None, [], b""
+    for tables, rows in packs:
+        if rows or len(tables) != 1 or (form and form != tables[0][:2]):
+            return None
+        form = tables[0][:2]
+        env_ids += tables[0][2]
+        data += tables[0][3]
+    if not form or env_ids != list(range(count)):
+        return None
+    dtype, fields, present = _steady_parts(*form, count)
+    records = np.frombuffer(data, dtype)
+    infos = {}
+    for key, mask_key, field in fields:
+        infos[key], infos[mask_key] = records[field].copy(), present.copy()
+    return infos
+
+
+@functools.lru_cache(maxsize=256)
+def _steady_parts(keys: tuple[str, ...], types: str, count: int) -> tuple[Any, Any, np.ndarray]:
+    dtype = _record_dtype(types)
+    fields = [(key, f"_{key}", name) for key, name in zip(keys, dtype.names or (), strict=True)]
+    return dtype, fields, np.ones(count, bool)
 
 
 def _batch_tables(tables: list[Table], count: int) -> dict[str, Any]:

@@ -36,9 +36,12 @@ class Layout:
     def rewards(self, memory: Any) -> np.ndarray:
         return np.ndarray((self.num_envs, *self.reward_shape), np.float64, memory)
 
+    def start_of(self, slot: int) -> int:
+        return self._first_slot + slot * self.batch_bytes
+
     def columns(self, memory: Any, slot: int) -> list[Any]:
         """New arrays over one slot, with None for each leaf that has no fixed shape."""
-        start = self._first_slot + slot * self.batch_bytes
+        start = self.start_of(slot)
         return [
             None if array is None else np.ndarray(array[0], array[1], memory, start + array[2])
             for array in self._arrays

@@ -18,7 +18,7 @@ class Command(enum.IntEnum):
     ATTACH = enum.auto()
     RESET = enum.auto()
     STEP = enum.auto()
-    STEP_SOME = enum.auto()
+    STEP_NESTED = enum.auto()
     RENDER = enum.auto()
     CALL = enum.auto()
     SET_ATTR = enum.auto()
@@ -34,11 +34,18 @@ FAILED = 0
 HEADER = struct.Struct("<IB")
 """Every message starts with the size of its body, and its code."""
 
-STEP_HEADER = struct.Struct("<IBBcx")
-"""STEP adds a slot and a dtype character. Raw actions follow, on an 8-byte boundary."""
+STEP_HEADER = struct.Struct("<IBBcB")
+"""STEP adds a slot, a dtype character and flags. Raw actions follow, on an 8-byte boundary."""
+LISTED = 1
+"""A flag: only some envs step, and their ids follow the actions as C ints."""
+WHOLE = 2
+"""A flag: the actions are those of all workers' envs."""
+TIMED = 4
+"""A flag: answer with a `Report` in any case."""
 
 PLAIN_STEP_REPLY = HEADER.pack(0, Command.STEP)
 CODE_AT = HEADER.size - 1
+_STEP = int(Command.STEP)
 
 
 def dumps(value: Any) -> bytes:
@@ -68,6 +75,11 @@ def take_message(inbox: bytearray) -> bytes | None:
     message = bytes(memoryview(inbox)[:end])
     del inbox[:end]
     return message
+
+
+def is_whole_step_reply(data: bytes) -> bool:
+    size = len(data) - HEADER.size
+    return size >= 0 and HEADER.unpack_from(data) == (size, _STEP)
 
 
 def result_of(reply: bytes) -> Any:
@@ -108,10 +120,9 @@ class Report(NamedTuple):
     mode the pair (final observation, final info)."""
     starts: list[tuple[Any, ...]]
     """Per new episode: env, episode number, seed, and the state of its generator."""
-    columns: dict[int, Any] | None
-    """The rows of each observation leaf that is not in shared memory, by the leaf's number."""
-    rewards: Any
-    """The rewards, if there is no shared memory."""
+    piped: tuple[list[int], dict[int, Any], Any] | None
+    """What is not in shared memory: the envs, their rows of such observation leaves by the leaf's
+    number, and their rewards or None."""
     seconds: float
     """How long the steps took."""
 

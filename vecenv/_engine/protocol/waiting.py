@@ -1,17 +1,21 @@
 """The hand-off: poll and yield the core for a moment, then block."""
 
+import io
+import os
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import TypeVar
 
 from vecenv._base.system import yield_core
+
+Found = TypeVar("Found")
 
 _SPIN_SECONDS = 0.001
 _LONGEST_REST = 256
 
 
 class Waiter:
-    """Waits on a `select.poll`, spinning for as long as that pays.
+    """Spins before a blocking wait, for as long as that pays.
 
     Waking a blocked process costs tens of microseconds, as much as a whole step of cheap envs.
     But spinning wastes CPU time when answers are slow, and yielding to a busy stranger gives away
@@ -23,17 +27,24 @@ class Waiter:
         self._rest = 0.0 if spin else float("inf")
         self._next_rest = 1.0
 
-    def wait(self, poll: Callable[[Any], list[Any]], milliseconds: float | None) -> list[Any]:
-        if self._rest >= 1:
-            self._rest -= 1
-            return poll(milliseconds)
+    def spin(self, attempt: Callable[[int], Found], argument: int) -> Found | None:
+        """Repeat a call that never blocks until it finds something. If it does not, block."""
+        if self._rest >= 1.0:
+            self._rest -= 1.0
+            return None
         give_up = perf_counter() + _SPIN_SECONDS
         while True:
             yield_core()
-            ready = poll(0)
+            found = attempt(argument)
             if perf_counter() > give_up:
                 self._rest = self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
-                return ready or poll(milliseconds)
-            if ready:
+                return found
+            if found:
                 self._next_rest = self._next_rest * 0.75 + 0.1
-                return ready
+                return found
+
+
+def reader_of(descriptor: int) -> Callable[[int], bytes | None]:
+    """Reads that give None instead of blocking, which saves a poll before each."""
+    os.set_blocking(descriptor, False)
+    return io.FileIO(descriptor, closefd=False).read

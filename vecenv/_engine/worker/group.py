@@ -1,14 +1,14 @@
 """The one loop that steps envs, skips frames and resets them automatically."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.protocol.infos import InfoPacker
+from vecenv._engine.protocol.infos import Row, pack_infos
 from vecenv._engine.protocol.messages import Rules
 from vecenv._engine.protocol.status import BEAT, NO_ENV, RUNNING
 from vecenv._engine.worker.member import Member
@@ -29,24 +29,23 @@ class EnvGroup:
         self.busy_seconds = self.reset_seconds = 0.0
         self._rules = rules
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
-        self._infos = InfoPacker()
+        self._infos: list[Row] = []
         self._ends: list[tuple[Any, ...]] = []
         self._starts: list[tuple[Any, ...]] = []
-        self._shape = self._dtype = None
-        if output.tree.is_array:
-            first = output.slots[0][0]
-            self._shape, self._dtype = first.shape[1:], first.dtype
+        if output.is_flat:
             for member in members:
-                member.targets = [columns[0][member.row, ...] for columns in output.slots]
+                member.targets = [columns[0][member.row].data for columns in output.slots]
 
     def step(
-        self, slot: int, members: Sequence[Member], actions: Iterable[Any], timed: bool = False
+        self, slot: int, members: Sequence[Member], actions: Any, timed: int = 0
     ) -> tuple[Any, ...] | None:
         """Step each member. The result is None if shared memory says it all."""
-        status, rewards, add_info = self.status, self.output.rewards, self._infos.add
-        shape, dtype, ndarray = self._shape, self._dtype, np.ndarray
+        status, rewards, infos = self.status, self.output.rewards, self._infos
+        is_flat = self.output.is_flat
         began = perf_counter()
-        for member, action in zip(members, actions):  # noqa: B905
+        position = -1  # Cheaper than `zip`, which counts with few envs.
+        for member in members:
+            position += 1
             status[RUNNING] = member.env_id
             row = member.row
             if member.finished:
@@ -54,28 +53,32 @@ class EnvGroup:
                 observation = member.observation
                 rewards[row] = 0.0
             else:
-                observation, rewards[row], terminated, truncated, info = member.step(action)
+                observation, reward, terminated, truncated, info = member.step(actions[position])
+                rewards[row] = reward
                 member.observation = observation
                 member.total += rewards[row]
                 member.length += 1
                 if terminated or truncated:
                     info = self._end_episode(member, bool(terminated), bool(truncated), info)
                     observation = member.observation
-            if (
-                type(observation) is ndarray
-                and observation.dtype == dtype
-                and observation.shape == shape
-            ):
-                member.targets[slot][...] = observation
-            else:
-                self.output.write(slot, row, observation)
             if info:
-                add_info(member.env_id, info)
+                infos.append((member.env_id, info.copy() if type(info) is dict else _as_dict(info)))
+            if is_flat:
+                try:
+                    # A memoryview compares shape and dtype itself, at half an array's cost.
+                    member.targets[slot][:] = observation
+                    continue
+                except (TypeError, ValueError, BufferError, NotImplementedError):
+                    pass
+            self.output.write(slot, row, observation)
         seconds = perf_counter() - began
         self.busy_seconds += seconds
-        return self._report(slot, members, seconds, always=timed)
+        status[RUNNING] = NO_ENV
+        if timed or infos or self._ends or self._starts or self.output.needs_pipe:
+            return self._report(slot, members, seconds)
+        return None
 
-    def reset(self, slot: int, chosen: dict[int, tuple[Any, Any]]) -> tuple[Any, ...] | None:
+    def reset(self, slot: int, chosen: dict[int, tuple[Any, Any]]) -> tuple[Any, ...]:
         """Reset the `chosen` envs with their (seed, options). The others repeat their row."""
         began = perf_counter()
         for member in self.members:
@@ -83,12 +86,13 @@ class EnvGroup:
             if member.env_id in chosen:
                 member.flag_restart = False
                 if info := self._begin_episode(member, *chosen[member.env_id]):
-                    self._infos.add(member.env_id, info)
+                    self._infos.append((member.env_id, dict(info)))
             elif member.observation is None:
                 continue
             self.output.write(slot, member.row, member.observation)
         self.busy_seconds += perf_counter() - began
-        return self._report(slot, self.members, 0.0, always=True)
+        self.status[RUNNING] = NO_ENV
+        return self._report(slot, self.members, 0.0)
 
     def prepare_one_reset(self) -> None:
         member = self.unprepared.pop(next(iter(self.unprepared)))
@@ -99,8 +103,7 @@ class EnvGroup:
 
     def discard_report(self) -> None:
         """Forget what a command gathered before it failed."""
-        self._infos.take()
-        self._ends, self._starts = [], []
+        self._infos, self._ends, self._starts = [], [], []
 
     def _end_episode(self, member: Member, terminated: bool, truncated: bool, info: Any) -> Any:
         extras = member.episode_extras() if member.episode_extras else None
@@ -126,8 +129,9 @@ class EnvGroup:
     def _begin_episode(self, member: Member, seed: int | None, options: Any) -> dict[str, Any]:
         began = perf_counter()
         self.status[BEAT] += 1
-        self.unprepared.pop(member.env_id, None)
-        if seed is None:
+        if self.unprepared:
+            self.unprepared.pop(member.env_id, None)
+        if seed is None and member.root_seed is not None:
             seed = member.next_seed()
         if self._rules.report_starts:
             generator = member.generator_state() if seed is None else None
@@ -137,18 +141,20 @@ class EnvGroup:
         self.reset_seconds += perf_counter() - began
         return info
 
-    def _report(
-        self, slot: int, members: Sequence[Member], seconds: float, always: bool
-    ) -> tuple[Any, ...] | None:
-        self.status[RUNNING] = NO_ENV
-        infos, ends, starts = self._infos.take(), self._ends, self._starts
-        columns = rewards = None
+    def _report(self, slot: int, members: Sequence[Member], seconds: float) -> tuple[Any, ...]:
+        infos, ends, starts = self._infos, self._ends, self._starts
+        self._infos, self._ends, self._starts = [], [], []
+        piped = None
         if self.output.needs_pipe:
-            columns, rewards = self.output.piped(slot, [member.row for member in members])
-        elif not (infos or ends or starts or always):
-            return None
-        self._ends, self._starts = [], []
-        return infos, ends, starts, columns, rewards, seconds
+            rows = [member.row for member in members]
+            piped = ([member.env_id for member in members], *self.output.piped(slot, rows))
+        return pack_infos(infos) if infos else None, ends, starts, piped, seconds
+
+
+def _as_dict(info: Any) -> dict[Any, Any]:
+    if not isinstance(info, dict):
+        raise TypeError(f"An env's info must be a dict, but it is a {type(info).__name__}.")
+    return dict(info)
 
 
 def _snapshot(value: Any) -> Any:

@@ -41,8 +41,8 @@ class Member:
         self.length = 0
         self.finished = False
         self.flag_restart = False
-        self.targets: list[Any] = []
-        """This env's row in each slot, if its observation is one array."""
+        self.targets: list[memoryview] = []
+        """This env's row in each slot, if its observation is one flat array."""
 
     def next_seed(self) -> int | None:
         if self.root_seed is None:

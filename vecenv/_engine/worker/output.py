@@ -15,6 +15,7 @@ class Output:
 
     def __init__(self, layout: Layout, memory: Any, rows: slice, shared: bool) -> None:
         self.tree: Tree = layout.tree
+        self.is_flat = self.tree.is_array and len(self.tree.leaves[0].shape) == 1
         self._shared = shared
         self._reward_array = layout.rewards(memory)[rows]
         # A memoryview stores one number several times as fast as an array does.
@@ -27,12 +28,13 @@ class Output:
             ]
             for slot in range(layout.slots)
         ]
+        self._pairs = [list(zip(self.tree.leaves, own, strict=True)) for own in self.slots]
         self._piped = [i for i, leaf in enumerate(self.tree.leaves) if not (shared and leaf.fixed)]
         self.needs_pipe = bool(self._piped) or not shared
 
     def write(self, slot: int, row: int, observation: Any) -> None:
-        for leaf, column in zip(self.tree.leaves, self.slots[slot], strict=True):
-            part = leaf.pick(observation, "observation")
+        for leaf, column in self._pairs[slot]:
+            part = leaf.pick(observation, "observation") if leaf.path else observation
             if not leaf.fixed:
                 part = copy.deepcopy(part)
             elif not (

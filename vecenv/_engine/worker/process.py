@@ -16,11 +16,13 @@ from vecenv._base import system
 from vecenv._engine.protocol.failures import pack_error
 from vecenv._engine.protocol.messages import FAILED, HEADER, dumps, frame, take_message
 from vecenv._engine.protocol.status import BEAT, PAGE_BYTES, STACK_AT, status_of
-from vecenv._engine.protocol.waiting import Waiter
+from vecenv._engine.protocol.waiting import Waiter, reader_of
 from vecenv._engine.worker.server import Server
 
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack to its status page, even while an env holds the GIL."""
+
+_READ_BYTES = 1 << 16
 
 
 class Descriptors(NamedTuple):
@@ -65,7 +67,7 @@ def run(descriptors: Descriptors, core: int | None, spin: bool, inherited: Any =
 def _serve(server: Server, commands: int, replies: int, waiter: Waiter) -> None:
     poller = select.poll()
     poller.register(commands, select.POLLIN)
-    poll, answer, wait = poller.poll, server.answer, waiter.wait
+    poll, read, answer, spin = poller.poll, reader_of(commands), server.answer, waiter.spin
     inbox = bytearray()
     while not server.closed:
         message = take_message(inbox) if inbox else None
@@ -74,10 +76,12 @@ def _serve(server: Server, commands: int, replies: int, waiter: Waiter) -> None:
                 while server.unprepared and not poll(0):
                     system.yield_core()  # The parent may share this core, and has a reply to read.
                     server.group.prepare_one_reset()
-                wait(poll, None)
-                message = os.read(commands, 1 << 16)
+                message = spin(read, _READ_BYTES)
                 if not message:
-                    system.kill_group(os.getpid())
+                    poll(None)
+                    message = os.read(commands, _READ_BYTES)
+                    if not message:
+                        system.kill_group(os.getpid())
                 size = len(message) - HEADER.size
                 if inbox or size < 0 or HEADER.unpack_from(message)[0] != size:
                     inbox += message

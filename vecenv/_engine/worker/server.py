@@ -1,6 +1,7 @@
 """A worker's answer to each command, whatever carries the messages."""
 
 import copy
+import math
 import mmap
 import pickle
 import random
@@ -17,8 +18,12 @@ from vecenv._engine.protocol.layout import Layout
 from vecenv._engine.protocol.leaves import Tree
 from vecenv._engine.protocol.messages import (
     CODE_AT,
+    HEADER,
+    LISTED,
     PLAIN_STEP_REPLY,
     STEP_HEADER,
+    TIMED,
+    WHOLE,
     Attribute,
     Command,
     Description,
@@ -37,6 +42,7 @@ from vecenv._engine.worker.output import Output
 from vecenv._engine.worker.registry import adopt_registry
 
 _STEP = int(Command.STEP)
+_STEP_HEADER_BYTES = STEP_HEADER.size
 _DTYPES = {ord(character): np.dtype(character) for character in "?bBhHiIlLqQefdg"}
 
 
@@ -53,12 +59,13 @@ class Server:
         self._inherited = inherited
         self._own_process = own_process
         self._members: dict[int, Member] = {}
+        self._steps: dict[bytes, tuple[Any, ...]] = {}
         self._serving_seconds = 0.0
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.GET_SPACES: self._get_spaces,
             Command.ATTACH: self._attach,
             Command.RESET: self._reset,
-            Command.STEP_SOME: self._step_some,
+            Command.STEP_NESTED: self._step_nested,
             Command.RENDER: self._render,
             Command.CALL: self._call,
             Command.SET_ATTR: self._set_attr,
@@ -75,17 +82,23 @@ class Server:
         self.status[BEAT] += 1
         code = message[CODE_AT]
         if code == _STEP:  # The hot path: its actions are raw bytes, so it bypasses the table.
-            dtype = _DTYPES[message[CODE_AT + 2]]
-            actions = np.ndarray(self._action_shape, dtype, bytearray(message), STEP_HEADER.size)
-            result = self.group.step(message[CODE_AT + 1], self.group.members, actions)
+            header = message[:_STEP_HEADER_BYTES]
+            slot, dtype, shape, offset, flags = self._steps.get(header) or self._learn(header)
+            members = self.group.members
+            if flags & LISTED:
+                env_ids = memoryview(message)[-4 * shape[0] :].cast("i")
+                members = list(map(self._members.__getitem__, env_ids))
+            # An env may keep or edit a row of actions, but a number is a copy anyway.
+            buffer = bytearray(message) if self._action_shape else message
+            actions = np.ndarray(shape, dtype, buffer, offset)
+            result = self.group.step(slot, members, actions, flags & TIMED)
             reply = PLAIN_STEP_REPLY if result is None else frame(code, _dumps_report(result))
         else:
             result = self._handlers[code](*result_of(message))
             self.status[RUNNING] = NO_ENV
-            is_report = code in (Command.STEP_SOME, Command.RESET) and result is not None
-            reply = frame(code, _dumps_report(result) if is_report else dumps(result))
-            if not is_report and code != Command.STEP_SOME:
-                return reply
+            if code not in (Command.STEP_NESTED, Command.RESET):
+                return frame(code, dumps(result))
+            reply = frame(code, dumps(None) if result is None else _dumps_report(result))
         self._serving_seconds += perf_counter() - began
         return reply
 
@@ -153,7 +166,7 @@ class Server:
             memory = mmap.mmap(self._memory_fd, layout.total_bytes)
             output = Output(layout, memory, slice(first, first + count), shared=True)
         self._actions = Tree(action_space)
-        self._action_shape = (count, *(action_space.shape or ()))
+        self._action_shape = action_space.shape or ()
         self.group = EnvGroup(members, self._rules, output, self.status)
         self.unprepared = self.group.unprepared
         self.attached = True
@@ -176,7 +189,20 @@ class Server:
             random.seed(python_seed)
         return self.group.reset(slot, chosen)
 
-    def _step_some(self, slot: int, env_ids: Any, packed: list[Any], timed: bool) -> Any:
+    def _learn(self, header: bytes) -> tuple[Any, ...]:
+        """The slot, dtype, shape, offset and flags of every STEP with this header."""
+        size, _, slot, character, flags = STEP_HEADER.unpack(header)
+        dtype, members = _DTYPES[ord(character)], self.group.members
+        row_bytes = dtype.itemsize * math.prod(self._action_shape)
+        count, offset = len(members), STEP_HEADER.size
+        if flags & LISTED:
+            count = (HEADER.size + size - offset) // (row_bytes + 4)
+        if flags & WHOLE:
+            offset += members[0].env_id * row_bytes
+        self._steps[header] = (slot, dtype, (count, *self._action_shape), offset, flags)
+        return self._steps[header]
+
+    def _step_nested(self, slot: int, env_ids: Any, packed: list[Any], timed: bool) -> Any:
         columns = [
             np.ndarray((len(env_ids), *leaf.shape), _DTYPES[part[0]], bytearray(part[1]))
             if leaf.fixed
