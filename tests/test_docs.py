@@ -35,7 +35,9 @@ def test_examples(name, tmp_path):
     run_script("\n".join(blocks), cwd=tmp_path)
 
 
-@pytest.mark.parametrize("module", ["_vector.vec_env", "_vector.make", "_media.tiling", "multiagent._vec_env"])
+@pytest.mark.parametrize(
+    "module", ["_vector.vec_env", "_vector.make", "_media.tiling", "multiagent._vec_env"]
+)
 def test_docstrings(module):
     result = doctest.testmod(importlib.import_module(f"vecenv.{module}"))
     assert result.attempted

@@ -11,7 +11,7 @@ import pytest
 import vecenv
 from tests.support import ROOT, run_script
 
-MODULES = ["", ".cluster", ".doom", ".multiagent", ".sampling", ".sb3", ".torch"]
+MODULES = ["", ".cluster", ".doom", ".multiagent", ".multiagent.sb3", ".sampling", ".sb3", ".torch"]
 PINNED = ROOT / "tests/public-api.txt"
 
 ENGINE = ["_engine.protocol", "_engine.worker", "_engine.crew", "_engine.pool"]

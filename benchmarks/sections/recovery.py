@@ -83,7 +83,11 @@ def _long_run(options: Options) -> Rows:
             # By then the episode log has filled its window.
             if steps > _LONG_RUN_STEPS / 4:
                 sizes.append(megabytes([os.getpid()], "Rss"))
+    # Medians, as the journal fills and empties a buffer.
+    tenth = len(sizes) // 10
+    early, late = median(sizes[:tenth]), median(sizes[-tenth:])
     return {
-        "Parent's memory (RSS) with `max_restarts`, at 2.5 million steps": figure(sizes[0], "MB"),
-        "Its growth up to 10 million steps": figure(max(sizes) - sizes[0], "MB", under=1),
+        "Parent's memory (RSS) with `max_restarts`, at 3 million steps": figure(early, "MB"),
+        "Its peak up to 10 million steps": figure(max(sizes), "MB"),
+        "Its growth up to 10 million steps": figure(late - early, "MB", under=1),
     }

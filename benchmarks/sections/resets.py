@@ -14,7 +14,7 @@ from vecenv.doom import DoomEnv
 from vecenv.sampling import Sampler
 
 _ATTACK, _RIGHT, _LEFT = 1, 2, 4
-_MONSTER_ROWS = slice(41, 45)
+_MONSTER_ROWS = slice(40, 46)
 _MONSTER_WIDTH = 5
 _AIM_TOLERANCE = 3
 
@@ -71,9 +71,9 @@ def _sharpshooter() -> Callable[[np.ndarray], Any]:
 
 
 def _aim(screens: np.ndarray) -> np.ndarray:
-    """The monster is where its rows of the screen differ most from the wall."""
-    band = screens[:, 0, _MONSTER_ROWS].mean(1)
-    contrast = np.abs(band - np.median(band, 1, keepdims=True)).cumsum(1)
+    """The monster is where its rows of the screen have the sharpest edges."""
+    band = screens[:, 0, _MONSTER_ROWS].astype(np.float32)
+    contrast = np.abs(np.diff(band, prepend=band[..., :1])).mean(1).cumsum(1)
     left_edge = (contrast[:, _MONSTER_WIDTH:] - contrast[:, :-_MONSTER_WIDTH]).argmax(1) + 1
-    offset = left_edge + (_MONSTER_WIDTH - band.shape[1]) / 2
+    offset = left_edge + (_MONSTER_WIDTH - band.shape[2]) / 2
     return np.where(abs(offset) <= _AIM_TOLERANCE, _ATTACK, np.where(offset < 0, _LEFT, _RIGHT))

@@ -5,7 +5,7 @@ from typing import Any
 
 from vecenv._engine.protocol.infos import InfoPack, info_rows
 
-_SECONDS_PER_REPLY = 0.0005
+_SECONDS_PER_REPLY = 0.0015
 _TIME_EVERY = 16
 
 
