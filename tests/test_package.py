@@ -50,7 +50,7 @@ def describe(name, value):
         members |= {field.name for field in dataclasses.fields(value)}
     for member in sorted(member for member in members if not member.startswith("_")):
         found = getattr(value, member, None)
-        yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
+        yield f"{name}.{member}" + (signature(found) if callable(found) else "")
 
 
 def public_api():
@@ -89,7 +89,7 @@ def test_importing_and_stepping_load_nothing_heavy():
         ("cluster", "ray", "ray"),
         ("sb3", "stable_baselines3", "sb3"),
         ("torch", "torch", "torch"),
-        ("multiagent", "pettingzoo", "pettingzoo"),
+        ("multiagent.sb3", "stable_baselines3", "sb3"),
     ],
 )
 def test_a_missing_extra_gives_its_install_command(module, package, extra):

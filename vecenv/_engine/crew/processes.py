@@ -113,7 +113,8 @@ class ProcessCrew(Crew):
     def wait_for_each(self, events: list[Event]) -> list[bytes] | None:
         if self._writable:
             return None
-        replies, number = [], len(self._children)
+        replies: list[Any] = []
+        number = len(self._children)
         # Waiting on the last to start takes one wake-up for the batch, not one for each worker.
         while number:
             number -= 1
