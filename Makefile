@@ -11,7 +11,7 @@ test: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
-	.venv-test/bin/pytest $(ARGS)
+	.venv-test/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 chaos: .venv-test/ready
 	.venv-test/bin/python -m tests.chaos $(ARGS)

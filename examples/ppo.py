@@ -39,7 +39,17 @@ class Settings:
 NUM_ENVS = 8
 TEST_SEED = 10_000
 TASKS = {
-    "cartpole": Settings(steps=61_440, gamma=0.98, epochs=4, entropy_weight=0, reward_scale=0.05),
+    # With a shorter horizon, some seeds never learn to keep the cart from drifting away.
+    "cartpole": Settings(
+        steps=61_440,
+        gamma=0.99,
+        gae_lambda=0.95,
+        rollout_steps=64,
+        minibatch_size=128,
+        epochs=6,
+        entropy_weight=0,
+        reward_scale=0.02,
+    ),
     "basic": Settings(steps=30_720, reward_scale=0.01),
     "defend_the_center": Settings(steps=61_440),
 }

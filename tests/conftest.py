@@ -19,6 +19,12 @@ def _children():
 
 
 @pytest.fixture(autouse=True)
+def outside_the_checkout(tmp_path_factory, monkeypatch):
+    """Some envs leave files in the working folder, as MuJoCo does its log."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
 def no_process_left():
     before = _children()
     yield
