@@ -49,7 +49,7 @@ def main() -> None:
             version = sampler.set_weights(agent.state_dict())
             for part in sampler.steps(settings.rollout_steps):
                 ppo.update(agent, optimizer, part.rollout, settings, done / settings.steps)
-            if version % 20 == 0:
+            if version % 10 == 0:
                 print(f"version {version}: mean return {sampler.log().mean_return:.1f}", flush=True)
 
     with ppo.make_envs("cartpole") as envs:

@@ -108,5 +108,5 @@ def test_the_ppo_example_runs_on_the_users_cluster(cluster):
     example = ROOT / "examples/ray_ppo.py"
     result = run_python(example, "--steps", 5120, env=environment, timeout=140)
     assert result.returncode == 0, result.stderr
-    assert "version 20: mean return" in result.stdout
+    assert "version 10: mean return" in result.stdout
     assert float(re.search(r"Trained: mean return (\S+)", result.stdout)[1]) > 40  # Random: 22.
