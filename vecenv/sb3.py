@@ -83,21 +83,7 @@ class SB3VecEnv(Face, VecEnv):
         self._pool.step_async(actions)
 
     def step_wait(self) -> Any:
-        observations, rewards, ends, packs = self._pool.finish()
-        infos = self._listed(packs)
-        dones = np.zeros(self.num_envs, bool)
-        timeouts = []
-        for env_id, terminated, truncated, _, _, _, (last_observation, last_info) in ends:
-            dones[env_id] = True
-            self.reset_infos[env_id], infos[env_id] = infos[env_id], last_info or {}
-            infos[env_id]["terminal_observation"] = last_observation
-            if truncated and not terminated:
-                timeouts.append(infos[env_id])
-        for info in infos:
-            info["TimeLimit.truncated"] = False
-        for info in timeouts:
-            info["TimeLimit.truncated"] = True
-        return observations, rewards.astype(np.float32), dones, infos
+        return self._pool.finish(self._step_result)
 
     def load_state(self, path: Any) -> Any:
         """Continue from a checkpoint, and return its observations, as `reset` does."""
@@ -153,6 +139,24 @@ class SB3VecEnv(Face, VecEnv):
 
     def _call(self, indices: EnvIds, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self._pool.call(self._ids(indices), functools.partial(function, *arguments))
+
+    def _step_result(
+        self, observations: Any, rewards: np.ndarray, ends: list[Any], packs: list[InfoPack]
+    ) -> Any:
+        infos = self._listed(packs)
+        dones = np.zeros(self.num_envs, bool)
+        timeouts = []
+        for env_id, terminated, truncated, _, _, _, (last_observation, last_info) in ends:
+            dones[env_id] = True
+            self.reset_infos[env_id], infos[env_id] = infos[env_id], last_info or {}
+            infos[env_id]["terminal_observation"] = last_observation
+            if truncated and not terminated:
+                timeouts.append(infos[env_id])
+        for info in infos:
+            info["TimeLimit.truncated"] = False
+        for info in timeouts:
+            info["TimeLimit.truncated"] = True
+        return observations, rewards.astype(np.float32), dones, infos
 
     def _listed(self, packs: list[InfoPack]) -> list[dict[str, Any]]:
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]

@@ -327,3 +327,54 @@ def test_profile_accounts_for_the_time():
     parts = fast.steps + fast.resets + fast.transport + fast.waiting + fast.caller
     assert parts == pytest.approx(profile.seconds)
     assert "worker 1 (envs 1-1)" in str(profile)
+
+
+@pytest.mark.parametrize("width", [1, 150, 400, 20_000])
+def test_each_env_gets_its_own_row_of_small_and_large_action_batches(width):
+    made = factories(Scripted, 5, action_space=spaces.Box(-np.inf, np.inf, (width,)))
+    batch = np.arange(5.0 * width).reshape(5, width)
+    with vecenv.VecEnv(made, num_workers=2) as envs:
+        envs.reset()
+        for actions in (batch, batch + 1, batch.astype(np.float32), batch.astype(">f8")):
+            envs.step(actions)
+        envs.send(batch[:3], [4, 0, 3])
+        envs.recv()
+        seen = envs.get_attr("actions")
+    for env_id, row in enumerate(batch):
+        assert_same(seen[env_id][:4], [row, row + 1, row.astype(np.float32), row])
+    assert_same([seen[env_id][4] for env_id in (4, 0, 3)], list(batch[:3]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "observation"),
+    [
+        (np.float32, np.arange(6, dtype=np.float32)[::2]),
+        (np.float32, np.array([0, 2, 4], ">f4")),
+        (np.float32, np.array([0, 2, 4], np.int32)),
+        (np.float32, [0, 2, 4]),
+        (np.float16, np.array([0, 2, 4], np.float16)),
+        (np.int64, np.array([0, 2, 4], np.longlong)),
+    ],
+)
+def test_flat_observations_arrive_by_value_whatever_their_layout(dtype, observation):
+    made = factories(
+        Scripted, 2, observation_space=spaces.Box(0, 9, (3,), dtype), observation=observation
+    )
+    with vecenv.VecEnv(made, num_workers=0) as envs:
+        envs.reset()
+        envs.set_attr("observation", [observation, observation[::-1]])
+        assert_same(envs.step([0, 0])[0], np.array([[0, 2, 4], [4, 2, 0]], dtype))
+
+
+def test_steady_infos_are_batched_into_arrays_that_share_nothing():
+    infos = [{"a": i, "b": np.float32(i / 2), "c": i == 1, "d": i / 3} for i in range(3)]
+    made = [functools.partial(Scripted, info=info) for info in infos]
+    plain = SyncVectorEnv(made)
+    plain.reset()
+    with vecenv.VecEnv(made, num_workers=2) as envs:
+        envs.reset()
+        for _ in range(2):
+            batched = envs.step([0, 0, 0])[4]
+            assert_same(batched, plain.step([0, 0, 0])[4])
+            batched["_a"][:] = batched["a"][:] = 0
+            assert batched["_b"].all()

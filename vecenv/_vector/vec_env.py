@@ -10,9 +10,9 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from vecenv._engine.pool.pool import Pool, Steps
+from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.settings import Settings
-from vecenv._engine.protocol.infos import batch_infos
+from vecenv._engine.protocol.infos import InfoPack, batch_infos
 from vecenv._engine.worker import calls
 from vecenv._vector.arguments import options_by_env
 from vecenv._vector.face import EnvIds, Face
@@ -125,14 +125,14 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
     def step(self, actions: Any) -> StepResult:
         """Step every env: observations, rewards, terminated, truncated, infos."""
         self._pool.step_async(actions)
-        return _step_result(self._pool.finish())
+        return self._pool.finish(_step_result)
 
     def step_async(self, actions: Any) -> None:
         self._pool.step_async(actions)
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Wait for the step. After a `multiprocessing.TimeoutError` it can be called again."""
-        return _step_result(self._pool.finish(timeout))
+        return self._pool.finish(_step_result, timeout)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step in these envs, with one action for each, and return at once."""
@@ -142,8 +142,8 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
         self, batch_size: int | None = None, timeout: float | None = None
     ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any], np.ndarray]:
         """The first `batch_size` steps to finish (default: all): `step`'s values and `env_ids`."""
-        steps, env_ids = self._pool.recv(batch_size, timeout)
-        return *_step_result(steps), env_ids
+        result, env_ids = self._pool.recv(_step_result, batch_size, timeout)
+        return *result, env_ids
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not callable."""
@@ -212,8 +212,9 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
         return self.reset_wait()
 
 
-def _step_result(steps: Steps) -> StepResult:
-    observations, rewards, ends, infos = steps
+def _step_result(
+    observations: Any, rewards: np.ndarray, ends: list[tuple[Any, ...]], infos: list[InfoPack]
+) -> StepResult:
     count = len(rewards)
     terminated = np.zeros(count, _BOOL)
     truncated = terminated.copy()

@@ -2,9 +2,7 @@
 
 from vecenv._engine.pool.calling import Calling
 from vecenv._engine.pool.saving import Saving
-from vecenv._engine.pool.stepping import Stepping, Steps
-
-__all__ = ["Pool", "Steps"]
+from vecenv._engine.pool.stepping import Stepping
 
 
 class Pool(Stepping, Calling, Saving):

@@ -2,8 +2,9 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,8 +19,10 @@ from vecenv._engine.pool.turns import BROKEN, CALL, IDLE, RESET, STEP
 from vecenv._engine.protocol.infos import InfoPack
 from vecenv._engine.protocol.messages import Command, command
 
-Steps = tuple[Any, np.ndarray, list[tuple[Any, ...]], list[InfoPack]]
-"""Observations, rewards, the `Report.ends` of finished episodes, and infos."""
+Result = TypeVar("Result")
+Assemble = Callable[[Any, np.ndarray, list[tuple[Any, ...]], list[InfoPack]], Result]
+"""Makes a face's result of observations, rewards, the `Report.ends` of episodes, and infos.
+The pool calls it, so that `profile` does not take its time for the caller's."""
 
 _DRAIN_SECONDS = 3.0
 
@@ -72,7 +75,7 @@ class Stepping(Core):
         self._seconds_in_calls += perf_counter() - began
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, list[InfoPack]]:
-        observations, _, _, infos = self.finish(timeout, RESET)
+        observations, _, _, infos = self.finish(lambda *parts: parts, timeout, RESET)
         self.recovery.note_reset()
         return observations, infos
 
@@ -88,7 +91,9 @@ class Stepping(Core):
                     self._discard_results()
                     self._turn = IDLE
 
-    def finish(self, timeout: float | None = None, awaited: str = STEP) -> Steps:
+    def finish(
+        self, assemble: Assemble[Result], timeout: float | None = None, awaited: str = STEP
+    ) -> Result:
         """Wait for the pending step, or reset."""
         if self._turn is not awaited:
             turns.refuse_wait(awaited, self._turn)
@@ -101,11 +106,12 @@ class Stepping(Core):
             self._seconds_in_calls += perf_counter() - began
             turns.timed_out(f"{awaited}_wait", timeout)
         ledger, batches = self._ledger, self._batches
-        steps = batches.hand_out(self._slot), batches.rewards.copy(), ledger.ends, ledger.infos
+        observations = batches.hand_out(self._slot)
+        result = assemble(observations, batches.rewards.copy(), ledger.ends, ledger.infos)
         ledger.ends, ledger.infos = [], []
         self._turn = IDLE
         self._seconds_in_calls += perf_counter() - began
-        return steps
+        return result
 
     def latest_observations(self) -> Any:
         """A copy of the batch that the last lock-step call filled."""
@@ -137,7 +143,9 @@ class Stepping(Core):
         self._turn = IDLE
         self._seconds_in_calls += perf_counter() - began
 
-    def recv(self, count: int | None, timeout: float | None) -> tuple[Steps, np.ndarray]:
+    def recv(
+        self, assemble: Assemble[Result], count: int | None, timeout: float | None
+    ) -> tuple[Result, np.ndarray]:
         """Like `finish`, with everything numbered by row, and each row's env."""
         began = perf_counter()
         if self._turn is not IDLE or self._unplayable:
@@ -161,7 +169,7 @@ class Stepping(Core):
         env_ids = np.array(landed)
         observations = self._batches.copy_rows(SCRATCH, env_ids)
         packs: list[InfoPack] = [([], infos)] if infos else []
-        steps = observations, self._batches.rewards.take(env_ids, 0), ends, packs
+        result = assemble(observations, self._batches.rewards.take(env_ids, 0), ends, packs)
         self._turn = IDLE
         self._seconds_in_calls += perf_counter() - began
-        return steps, env_ids
+        return result, env_ids
