@@ -10,6 +10,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.sections.throughput import COLUMNS
 from benchmarks.workloads import WORKLOADS
 
+_WIDEST = 1.3
 _OURS, _PYTHON_PEER, _NATIVE_PEER = "#1668c1", "#a9afb7", "#e0a24a"
 _COLORS = {"vecenv": _OURS, "first-ready": _OURS, "envpool": _NATIVE_PEER, "ale": _NATIVE_PEER}
 
@@ -34,25 +35,22 @@ def draw(throughput: dict[str, Any], path: Path) -> None:
 def _panel(axes: Any, title: str, row: dict[str, Any], slots: int) -> None:
     engines = sorted(row.keys() & set(COLUMNS), key=lambda engine: -row[engine]["share"])
     for place, engine in enumerate(engines):
-        share, rate = row[engine]["share"], row[engine]["steps_per_second"]
+        share = row[engine]["share"]
         axes.barh(place, share, 0.75, color=_COLORS.get(engine, _PYTHON_PEER))
-        inside = share > 0.6
+        cut_off = share > _WIDEST - 0.12
         axes.annotate(
-            f"{share:.2f}  ({rate:,.0f} steps/s)",
-            (0 if inside else share, place),
-            (4, -0.5),
+            f"{share:.2f}" + " \N{RIGHTWARDS ARROW}" * (share > _WIDEST),
+            (min(share, _WIDEST), place),
+            (-4 if cut_off else 4, -0.5),
             textcoords="offset points",
+            ha="right" if cut_off else "left",
             va="center",
-            fontsize=8,
-            color="white" if inside and _COLORS.get(engine) == _OURS else "black",
+            fontsize=9,
         )
     axes.axvline(1, color="#444444", linestyle="--", linewidth=0.8)
     axes.set_yticks(range(len(engines)), [ENGINES[engine].title for engine in engines], fontsize=9)
-    axes.set(
-        xlim=(0, max(1.2, *(row[engine]["share"] for engine in engines))),
-        ylim=(slots - 0.5, -0.6),
-        xticks=[],
-    )
+    axes.set(xlim=(0, _WIDEST), ylim=(slots - 0.5, -0.6), xticks=[])
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.set_title(f"limit: {row['limit']['steps_per_second']:,.0f} steps/s", loc="right", size=8)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
