@@ -1,6 +1,5 @@
 """Reading monitor files, as vecenv and SB3 write them and as spreadsheets save them again."""
 
-import codecs
 import csv
 import math
 import re
@@ -9,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
+from vecenv._base.text import decode
 
 _STANDARD_COLUMNS = ("r", "l", "t")
 # A spreadsheet cuts the JSON line into cells and doubles its quotes.
@@ -32,7 +33,7 @@ class MonitorLog:
 
 def read_monitor(path: Path, column: str = "r") -> MonitorLog:
     """Read `column` of each episode; it is NaN where the file has no value."""
-    text = _decode(path.read_bytes())
+    text = decode(path.read_bytes())
     # After a power cut, a file may end in zeros.
     lines = text.rstrip("\0").splitlines(keepends=True)
     header = _find_header(lines)
@@ -67,15 +68,6 @@ def read_monitor(path: Path, column: str = "r") -> MonitorLog:
         times[-1] = times[-2:].max()  # Its digits may be cut short.
     start = _START_TIME.search("".join(lines[:header_index]))
     return MonitorLog(float(start[1]) if start else None, values, lengths, times)
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,6 +1,5 @@
 """Finding a scenario's .cfg file, and loading it into a game."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import vizdoom
 
+from vecenv._base.text import decode
 from vecenv.doom._names import hint
 
 _MULTIPLAYER = ("cig", "multi", "multi_duel")
@@ -66,7 +66,7 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
     mark among them. Here each setting is applied alone, so that a bad one can be named.
     """
     game = vizdoom.DoomGame()
-    for line_number, setting in _settings(_read_text(path)):
+    for line_number, setting in _settings(decode(path.read_bytes())):
         key, _, value = setting.partition("=")
         setter = _PATH_SETTERS.get(key.strip().lower().replace("_", ""))
         value = value.strip().strip("\"'")
@@ -78,16 +78,6 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
                 f"{' '.join(setting.split())!r}. Correct or remove that setting."
             )
     return game
-
-
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _settings(text: str) -> Iterator[tuple[int, str]]:
