@@ -56,7 +56,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("sections", nargs="*", metavar="SECTION", help=f"default: {' '.join(SECTIONS)}")
     add("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("-e", "--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="in throughput")
-    add("-r", "--rounds", type=int, default=7, help="slices of 0.3 s per engine; default: 7")
+    add("-r", "--rounds", type=int, default=15, help="slices of 0.3 s per engine; default: 15")
     add("-o", "--out", type=Path, default=_HERE / "results.json", help="the JSON file")
     add("--saved", action="store_true", help="report from the JSON file, without measuring")
     add(

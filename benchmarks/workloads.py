@@ -84,6 +84,6 @@ WORKLOADS = {
     ),
     "frames": Workload("Frames x16", functools.partial(Free, (240, 320, 3)), 16, 0.18, 0.50),
     "uneven": Workload(
-        "Uneven x16", functools.partial(Computing, 0.0001, 0.002), 16, 0.65, 0.92, recv_size=4
+        "Uneven x16", functools.partial(Computing, 0.0001, 0.002), 16, 0.65, 0.92, recv_size=8
     ),
 }

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import subprocess
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -18,6 +20,7 @@ from vecenv._bench.race import Contender, Slice, race, repeating
 from vecenv._bench.stepper import random_batches
 
 _ROLLOUT_STEPS = 32
+_BUSY_LOOP = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(99999))"
 
 # What a process of `_two_runs` keeps between calls.
 _running = contextlib.ExitStack()
@@ -78,6 +81,15 @@ def _close_run() -> None:
 
 
 @contextlib.contextmanager
+def _with_strangers(workload: Workload) -> Iterator[dict[str, Contender]]:
+    with _both(workload) as contenders, contextlib.ExitStack() as stack:
+        for _ in range(usable_cores()):
+            stranger = stack.enter_context(subprocess.Popen([sys.executable, "-c", _BUSY_LOOP]))
+            stack.callback(stranger.kill)
+        yield contenders
+
+
+@contextlib.contextmanager
 def _with_learner(workload: Workload) -> Iterator[dict[str, Contender]]:
     theirs = AsyncVectorEnv(workload.factories(), context="fork")
     with contextlib.closing(theirs), workload.make() as ours:
@@ -108,4 +120,5 @@ _CASES: dict[str, Any] = {
     "One worker per env": lambda workload: _both(workload, num_workers=workload.num_envs),
     "Two runs at once": _two_runs,
     "A learner on every core between rollouts": _with_learner,
+    "A busy stranger on every core": _with_strangers,
 }

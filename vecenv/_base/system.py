@@ -66,17 +66,6 @@ def pin_to(core: int) -> None:
             os.sched_setaffinity(0, {core})
 
 
-def wake_politely() -> None:
-    """From now on, let whoever wakes this process keep its core.
-
-    Otherwise the first worker to get its command can stop the parent from sending the others'.
-    """
-    if hasattr(os, "SCHED_BATCH"):
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def descriptor_use() -> tuple[int, int]:
     """How many file descriptors are open, and how many are allowed."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -37,7 +37,6 @@ def run(descriptors: Descriptors, core: int | None, spin: bool, inherited: Any =
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
     system.die_with_parent(descriptors.lifeline)
-    system.wake_politely()
     if core is not None:
         system.pin_to(core)  # Before any env is built, so that their children inherit the core.
     for descriptor in descriptors:
