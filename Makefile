@@ -20,7 +20,7 @@ train: .venv-train/ready
 	.venv-train/bin/python examples/ppo.py basic --out out/train $(ARGS)
 
 bench: .venv-bench/ready
-	.venv-bench/bin/python -m benchmarks --chart $(ARGS)
+	.venv-bench/bin/python -m benchmarks $(ARGS) --chart
 
 clean:
 	rm -rf .venv-demo .venv-test .venv-train .venv-bench build dist out vecenv.egg-info
