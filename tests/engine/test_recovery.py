@@ -191,6 +191,13 @@ def test_an_episode_beyond_the_cap_is_truncated(monkeypatch, tmp_path):
         assert envs.step([0, 0])[3].tolist() == [False, True]
 
 
+def used_breakout():
+    # Left to chance, a rebuilt emulator's sticky actions sometimes end on the very same frame.
+    env = gymnasium.make("ale_py:ALE/Breakout-v5")
+    env.reset(seed=1234)
+    return env
+
+
 def normalised():
     return gymnasium.wrappers.NormalizeObservation(cartpole())
 
@@ -205,7 +212,7 @@ def normalised():
         ("BipedalWalker-v3", "gymnasium", False),  # Its physics world outlives the episode.
         ("Hopper-v5", "gymnasium", True),
         ("Ant-v5", "gymnasium", True),
-        ("ALE/Breakout-v5", "gymnasium", False),
+        (used_breakout, "gymnasium", False),
         ("ALE/Breakout-v5", "episode", True),
         (normalised, "episode", False),
     ],
