@@ -15,6 +15,7 @@ from vecenv._engine.protocol.messages import (
     CODE_AT,
     FAILED,
     PLAIN_STEP_REPLY,
+    READ_BYTES,
     Command,
     command,
     dumps,
@@ -27,7 +28,6 @@ from vecenv._engine.protocol.waiting import Waiter
 
 _CHECK_SECONDS = 0.02
 _FLUSH_SECONDS = 3.0
-_READ_BYTES = 1 << 16
 _ATOMIC_BYTES = select.PIPE_BUF
 
 
@@ -119,10 +119,10 @@ class ProcessCrew(Crew):
         while number:
             number -= 1
             child = self._children[number]
-            data = child.read(_READ_BYTES) if replies else None
-            data = data or self._waiter.spin(child.read, _READ_BYTES)
+            data = child.read(READ_BYTES) if replies else None
+            data = data or self._waiter.spin(child.read, READ_BYTES)
             if not data and self._single_polls[number](1000 * _CHECK_SECONDS):
-                data = child.read(_READ_BYTES)
+                data = child.read(READ_BYTES)
             if data != PLAIN_STEP_REPLY and not (data and is_whole_step_reply(data)):
                 events += zip(range(len(self._children) - 1, number, -1), replies, strict=True)
                 if data:
@@ -148,7 +148,7 @@ class ProcessCrew(Crew):
             if child is None:
                 self._write_more(descriptor)
                 continue
-            data = os.read(descriptor, _READ_BYTES)
+            data = os.read(descriptor, READ_BYTES)
             if data == PLAIN_STEP_REPLY and not child.inbox:
                 child.owed -= 1
                 events.append((child.number, data))
@@ -176,7 +176,7 @@ class ProcessCrew(Crew):
             if child.outbox:
                 child.write_some()
             if poller.poll(1):
-                tail = (tail + os.read(child.replies, _READ_BYTES))[-len(echo) :]
+                tail = (tail + os.read(child.replies, READ_BYTES))[-len(echo) :]
         child.inbox.clear()
         child.owed = 0
         self._listen(child)
@@ -284,7 +284,7 @@ def _exchange_blindly(child: Child) -> bool:
     """Send what is queued and discard what has arrived. Return whether anything had."""
     if child.outbox:
         child.write_some()
-    return bool(child.read(_READ_BYTES))
+    return bool(child.read(READ_BYTES))
 
 
 def _check_descriptors(workers: int) -> None:

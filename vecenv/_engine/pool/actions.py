@@ -12,20 +12,10 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from vecenv._engine.protocol.leaves import Leaf, Tree
-from vecenv._engine.protocol.messages import (
-    HEADER,
-    LISTED,
-    STEP_HEADER,
-    TIMED,
-    WHOLE,
-    Command,
-    frame,
-)
+from vecenv._engine.protocol.messages import LISTED, TIMED, WHOLE, Command, frame, step_header
 
 _INTEGERS = "bBhHiIlLqQ"
 _WORTH_CUTTING_BYTES = 4000
-_STEP = int(Command.STEP)
-_STEP_FIELDS = STEP_HEADER.size - HEADER.size
 
 
 class Actions:
@@ -78,8 +68,7 @@ class Actions:
             column = column.take(rows, 0)
         body = column.tobytes() + struct.pack(f"{len(env_ids)}i", *env_ids)
         flags = LISTED | TIMED if timed else LISTED
-        character = column.dtype.char.encode()
-        return STEP_HEADER.pack(_STEP_FIELDS + len(body), _STEP, slot, character, flags) + body
+        return step_header(len(body), slot, column.dtype.char, flags) + body
 
     def _nested(self, slot: int, env_ids: Any, columns: list[Any], timed: bool) -> bytes:
         packed = [
@@ -95,14 +84,14 @@ class Actions:
                 for share in self._shares
             ]
         column = columns[0]
-        data, character = column.tobytes(), column.dtype.char.encode()
+        data, character = column.tobytes(), column.dtype.char
         if len(data) <= _WORTH_CUTTING_BYTES:
-            header = STEP_HEADER.pack(_STEP_FIELDS + len(data), _STEP, slot, character, WHOLE)
+            header = step_header(len(data), slot, character, WHOLE)
             self._whole_headers[slot, column.dtype, column.shape] = header
             return [header + data] * len(self._shares)
         row = len(data) // len(column)
         return [
-            STEP_HEADER.pack(_STEP_FIELDS + len(share) * row, _STEP, slot, character, 0)
+            step_header(len(share) * row, slot, character, 0)
             + data[share.start * row : share.stop * row]
             for share in self._shares
         ]

@@ -103,8 +103,7 @@ class Ledger:
             journal.note_observations(slot, env_ids, rows)
         for env_id, _, _, total, length, extras, _ in new_ends:
             self.finished.add(env_id)
-            if actions is not None:
-                journal.note_end(env_id)
+            journal.note_end(env_id)
             self._log.add(env_id, total, length, extras)
         for env_id, episode, seed, generator in starts:
             journal.note_start(env_id, episode, seed, generator, journal.records[env_id].task)

@@ -45,7 +45,10 @@ TIMED = 4
 
 PLAIN_STEP_REPLY = HEADER.pack(0, Command.STEP)
 CODE_AT = HEADER.size - 1
-_STEP = int(Command.STEP)
+STEP_CODE = int(Command.STEP)
+"""For the hot path, where looking up an enum member is slow."""
+READ_BYTES = 1 << 16
+_STEP_FIELDS = STEP_HEADER.size - HEADER.size
 
 
 def dumps(value: Any) -> bytes:
@@ -77,9 +80,14 @@ def take_message(inbox: bytearray) -> bytes | None:
     return message
 
 
+def step_header(body_bytes: int, slot: int, character: str, flags: int) -> bytes:
+    size = _STEP_FIELDS + body_bytes
+    return STEP_HEADER.pack(size, STEP_CODE, slot, character.encode(), flags)
+
+
 def is_whole_step_reply(data: bytes) -> bool:
     size = len(data) - HEADER.size
-    return size >= 0 and HEADER.unpack_from(data) == (size, _STEP)
+    return size >= 0 and HEADER.unpack_from(data) == (size, STEP_CODE)
 
 
 def result_of(reply: bytes) -> Any:

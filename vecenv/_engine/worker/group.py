@@ -129,9 +129,8 @@ class EnvGroup:
     def _begin_episode(self, member: Member, seed: int | None, options: Any) -> dict[str, Any]:
         began = perf_counter()
         self.status[BEAT] += 1
-        if self.unprepared:
-            self.unprepared.pop(member.env_id, None)
-        if seed is None and member.root_seed is not None:
+        self.unprepared.pop(member.env_id, None)
+        if seed is None:
             seed = member.next_seed()
         if self._rules.report_starts:
             generator = member.generator_state() if seed is None else None

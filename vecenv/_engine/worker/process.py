@@ -14,15 +14,13 @@ import numpy as np
 
 from vecenv._base import system
 from vecenv._engine.protocol.failures import pack_error
-from vecenv._engine.protocol.messages import FAILED, HEADER, dumps, frame, take_message
+from vecenv._engine.protocol.messages import FAILED, HEADER, READ_BYTES, dumps, frame, take_message
 from vecenv._engine.protocol.status import BEAT, PAGE_BYTES, STACK_AT, status_of
 from vecenv._engine.protocol.waiting import Waiter, reader_of
 from vecenv._engine.worker.server import Server
 
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack to its status page, even while an env holds the GIL."""
-
-_READ_BYTES = 1 << 16
 
 
 class Descriptors(NamedTuple):
@@ -76,10 +74,10 @@ def _serve(server: Server, commands: int, replies: int, waiter: Waiter) -> None:
                 while server.unprepared and not poll(0):
                     system.yield_core()  # The parent may share this core, and has a reply to read.
                     server.group.prepare_one_reset()
-                message = spin(read, _READ_BYTES)
+                message = spin(read, READ_BYTES)
                 if not message:
                     poll(None)
-                    message = os.read(commands, _READ_BYTES)
+                    message = os.read(commands, READ_BYTES)
                     if not message:
                         system.kill_group(os.getpid())
                 size = len(message) - HEADER.size

@@ -21,6 +21,7 @@ from vecenv._engine.protocol.messages import (
     HEADER,
     LISTED,
     PLAIN_STEP_REPLY,
+    STEP_CODE,
     STEP_HEADER,
     TIMED,
     WHOLE,
@@ -41,7 +42,6 @@ from vecenv._engine.worker.member import Member
 from vecenv._engine.worker.output import Output
 from vecenv._engine.worker.registry import adopt_registry
 
-_STEP = int(Command.STEP)
 _STEP_HEADER_BYTES = STEP_HEADER.size
 _DTYPES = {ord(character): np.dtype(character) for character in "?bBhHiIlLqQefdg"}
 
@@ -81,7 +81,7 @@ class Server:
         began = perf_counter()
         self.status[BEAT] += 1
         code = message[CODE_AT]
-        if code == _STEP:  # The hot path: its actions are raw bytes, so it bypasses the table.
+        if code == STEP_CODE:  # The hot path: its actions are raw bytes, so it bypasses the table.
             header = message[:_STEP_HEADER_BYTES]
             slot, dtype, shape, offset, flags = self._steps.get(header) or self._learn(header)
             members = self.group.members
