@@ -24,15 +24,26 @@ def outside_the_checkout(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
+def _fail_if_any_besides(allowed):
+    if _children() - allowed:
+        gc.collect()
+    if not eventually(lambda: not _children() - allowed):
+        left = [psutil.Process(pid) for pid in _children() - allowed]
+        names = [process.cmdline() for process in left]
+        for process in left:
+            process.kill()
+        pytest.fail(f"Processes were left behind: {names}")
+
+
 @pytest.fixture(autouse=True)
 def no_process_left():
     before = _children()
     yield
-    if _children() - before:
-        gc.collect()
-    if not eventually(lambda: not _children() - before):
-        left = [psutil.Process(pid) for pid in _children() - before]
-        names = [process.cmdline() for process in left]
-        for process in left:
-            process.kill()
-        pytest.fail(f"The test left processes behind: {names}")
+    _fail_if_any_besides(before)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_process_outlives_its_file():
+    """A shared fixture's processes would slow down, and be counted by, the next file's tests."""
+    yield
+    _fail_if_any_besides(set())

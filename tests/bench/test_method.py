@@ -5,7 +5,6 @@ import sys
 import time
 
 import gymnasium
-import numpy as np
 import pytest
 from gymnasium import spaces
 
@@ -58,17 +57,20 @@ def test_only_real_transitions_count(recv_size):
 
 
 def test_the_limit_pins_one_process_per_core_and_sleeps_between_slices(tmp_path):
-    counting = counting_env_class()
+    counting, earlier = counting_env_class(), set(process_tree())
     with limit(lambda: counting(tmp_path), 5) as contender:
         turn = contender(0.2)
-        processes = process_tree()[1:]
+        processes = set(process_tree()) - earlier
+        assert len(processes) == min(usable_cores(), 5)
         before = cpu_seconds(processes)
         time.sleep(0.2)
         assert cpu_seconds(processes) - before < 0.02
     records = [path.read_text().split() for path in tmp_path.iterdir()]
     assert len(records) == 5
     assert {int(core) for core, _ in records} == set(allowed_cores()[: min(usable_cores(), 5)])
-    assert turn.steps == pytest.approx(sum(int(steps) for _, steps in records), rel=0.3)
+    # A process that stopped before the slowest one is credited with the rest of the slice.
+    made = sum(int(steps) for _, steps in records)
+    assert made <= round(turn.steps) <= round(made * turn.seconds / 0.2)
 
 
 @pytest.mark.parametrize(
@@ -94,9 +96,9 @@ def test_ratios_are_taken_round_by_round():
 def test_cpu_time_covers_grandchildren():
     burn = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ninput()"
     relay = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {burn!r}])"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    pipes, earlier = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, process_tree()
     with subprocess.Popen([sys.executable, "-c", relay], **pipes) as child:
         child.stdout.readline()
-        spent = cpu_seconds(np.setdiff1d(process_tree(), [os.getpid(), child.pid]).tolist())
+        spent = cpu_seconds(set(process_tree()) - {*earlier, child.pid})
         child.communicate(b"\n")
     assert spent >= 0.3

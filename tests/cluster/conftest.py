@@ -26,7 +26,7 @@ def add_node(cluster):
     return cluster.add_node(num_cpus=2, resources=NO_TPU, include_dashboard=False)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def running_cluster():
     before = descendants()
     with loopback_only():
