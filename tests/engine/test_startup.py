@@ -167,3 +167,18 @@ def test_a_fork_that_exits_leaves_the_workers_alone(context):
         print(envs.step([0, 0])[1])
     """)
     assert printed == "[1. 1.]\n"
+
+
+def test_a_fork_cannot_step_its_parents_envs(tmp_path):
+    with vecenv.VecEnv([Counter] * 2) as envs:
+        envs.reset()
+        if not (child := os.fork()):
+            try:
+                envs.step([0, 0])
+            except vecenv.VecEnvError as error:
+                (tmp_path / "error").write_text(str(error))
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        assert "forked from" in (tmp_path / "error").read_text()
+        assert envs.step([0, 0])[0].tolist() == [[1, 1], [1, 1]]

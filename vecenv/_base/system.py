@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import math
 import os
 import resource
@@ -14,6 +15,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+HAS_BELLS = hasattr(os, "eventfd")
+STORES_KEEP_ORDER = os.uname().machine == "x86_64"
+"""Whether other cores see writes in the order of the program. Python cannot ask for that."""
+_FENCE = threading.Lock()
 
 
 def allowed_cores() -> list[int]:
@@ -84,6 +90,39 @@ def nameless_file() -> int:
     descriptor, path = tempfile.mkstemp(prefix="vecenv-")
     os.unlink(path)
     return descriptor
+
+
+def fence() -> None:
+    """Keep later reads of shared memory behind earlier writes. On x86, any atomic will do."""
+    if _FENCE.acquire(False):
+        _FENCE.release()
+
+
+def new_bell() -> int:
+    """A descriptor that is readable from `ring` until `silence`, if this system `HAS_BELLS`."""
+    return os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+
+def ring(bell: int) -> None:
+    os.eventfd_write(bell, 1)
+
+
+def silence(bell: int) -> None:
+    with contextlib.suppress(BlockingIOError):
+        os.eventfd_read(bell)
+
+
+def sleeper(pipe: int, bell: int | None) -> Callable[[], object]:
+    """A call that blocks until `pipe` is readable, or `bell` has rung since the last call."""
+    if bell is None:
+        poller = select.poll()
+        poller.register(pipe, select.POLLIN)
+        return poller.poll
+    # Edge-triggered, so that one ring wakes every sleeper and none has to silence it.
+    watcher = select.epoll()
+    watcher.register(pipe, select.EPOLLIN)
+    watcher.register(bell, select.EPOLLIN | select.EPOLLET)
+    return functools.partial(watcher.poll, None, 2)
 
 
 def kill_group(leader: int) -> None:

@@ -58,18 +58,13 @@ class Crew(abc.ABC):
     def push(self, together: bool) -> None:  # noqa: B027
         """Get queued commands going, if `send` does not. `together`: replies may come as one."""
 
-    def send_each(self, messages: list[bytes]) -> None:
-        """Give every worker its command, and get them going."""
-        for worker, message in enumerate(messages):
-            self.send(worker, message)
-        self.push(together=True)
+    def post_round(self, messages: list[bytes]) -> bool:
+        """A shortcut for a STEP to every worker, while none owes a reply. A crew may decline."""
+        return False
 
-    def wait_for_each(self, events: list[Event]) -> list[bytes] | None:
-        """A shortcut for when every worker owes just a STEP's reply: those replies, in order.
-
-        A crew may decline at any point, and then adds whatever it has taken to `events`.
-        """
-        return None
+    def wait_for_round(self, seconds: float | None) -> list[bytes] | None:
+        """The replies to `post_round`, in order. Or None, and then they come through `wait`."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def wait(self, seconds: float | None, last: int | None = None) -> list[Event]:

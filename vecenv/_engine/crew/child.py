@@ -13,8 +13,7 @@ from vecenv._base.errors import WorkerCrash, WorkerTimeout
 from vecenv._engine.crew.base import Fault, name_envs
 from vecenv._engine.crew.launch import Launcher
 from vecenv._engine.protocol.status import BEAT, NO_ENV, PAGE_BYTES, RUNNING, STACK_AT, status_of
-from vecenv._engine.protocol.waiting import reader_of
-from vecenv._engine.worker.process import STACK_SIGNAL, Descriptors
+from vecenv._engine.worker.process import STACK_SIGNAL, Descriptors, Place
 
 DESCRIPTORS_EACH = 6
 """Three pipes and the status page, and two more that multiprocessing's contexts keep."""
@@ -32,19 +31,17 @@ class Child:
         """Whether an interrupt may have lost part of a command."""
         self.owed = 0
         self.built = False
+        self.inherited = False
+        """Whether this is a fork's copy of the handle."""
         self.launched_at = self.progress_at = time.monotonic()
         self.progress: tuple[int, int] | None = None
         self._process: Any = None
         self._exit_code: int | None = None
 
     def launch(
-        self,
-        launcher: Launcher,
-        memory_fd: int | None,
-        core: int | None,
-        spin: bool,
-        factories: Any,
+        self, launcher: Launcher, shared: tuple[int | None, ...], place: Place, factories: Any
     ) -> None:
+        """`shared` is the end of `Descriptors`, which all workers have in common."""
         _children.add(self)
         with contextlib.ExitStack() as theirs:
 
@@ -56,7 +53,6 @@ class Child:
             lend(commands)
             self.replies, replies = os.pipe()
             lend(replies)
-            self.read = reader_of(self.replies)
             lifeline, self._lifeline = os.pipe()
             lend(lifeline)
             page = lend(system.nameless_file())
@@ -65,8 +61,9 @@ class Child:
             with status_of(self._page) as status:
                 status[RUNNING] = NO_ENV
             os.set_blocking(self.commands, False)
-            descriptors = Descriptors(commands, replies, lifeline, page, memory_fd)
-            self._process = launcher.launch(descriptors, core, spin, factories)
+            os.set_blocking(self.replies, False)
+            descriptors = Descriptors(commands, replies, lifeline, page, *shared)
+            self._process = launcher.launch(descriptors, place, factories)
             self.pid: int = self._process.pid
 
     def doing(self) -> tuple[int, int]:
@@ -155,6 +152,7 @@ def _close_pipes_in_fork() -> None:
     # A fork that kept a lifeline open would keep the workers alive after the parent's death.
     for child in list(_children):
         child.close_pipes()
+        child.inherited = True
 
 
 _children: weakref.WeakSet[Child] = weakref.WeakSet()

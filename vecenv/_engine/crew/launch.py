@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from vecenv._engine.worker import process as worker_process
-from vecenv._engine.worker.process import Descriptors
+from vecenv._engine.worker.process import Descriptors, Place
 
 _THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 _BOOT = """\
 import sys
-sys.path[:], sys.argv[:], descriptors, core, spin = {arguments}
-from vecenv._engine.worker.process import Descriptors, run
-run(Descriptors(*descriptors), core, spin)
+sys.path[:], sys.argv[:], descriptors, place = {arguments}
+from vecenv._engine.worker.process import Descriptors, Place, run
+run(Descriptors(*descriptors), Place(*place))
 """
 
 
@@ -42,12 +42,10 @@ class Launcher:
         self._argv = list(map(str, sys.argv))
         self._environment = _worker_environment()
 
-    def launch(
-        self, descriptors: Descriptors, core: int | None, spin: bool, factories: Any
-    ) -> Process:
+    def launch(self, descriptors: Descriptors, place: Place, factories: Any) -> Process:
         if self._context:
-            return self._launch_in_context(descriptors, core, spin, factories)
-        arguments = (self._path, self._argv, tuple(descriptors), core, spin)
+            return self._launch_in_context(descriptors, place, factories)
+        arguments = (self._path, self._argv, tuple(descriptors), tuple(place))
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         return subprocess.Popen(
             [sys.executable, *flags, "-c", _BOOT.format(arguments=ascii(arguments))],
@@ -59,16 +57,14 @@ class Launcher:
             process_group=0,
         )
 
-    def _launch_in_context(
-        self, descriptors: Descriptors, core: int | None, spin: bool, factories: Any
-    ) -> Process:
+    def _launch_in_context(self, descriptors: Descriptors, place: Place, factories: Any) -> Process:
         carried: list[Any] = list(descriptors)
         if self._context.get_start_method() != "fork":
             carried = [None if fd is None else _Duplicate(fd) for fd in descriptors]
             factories = None
         process = self._context.Process(
             target=_run_in_context,
-            args=(self._environment, carried, core, spin, factories),
+            args=(self._environment, carried, place, factories),
             name="vecenv worker",
             daemon=False,  # Envs may start processes of their own.
         )

@@ -1,5 +1,7 @@
 """Workers in subprocesses: moving their messages, and watching for deaths and hangs."""
 
+import contextlib
+import functools
 import os
 import secrets
 import select
@@ -8,9 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from vecenv._base import system
+from vecenv._base.errors import VecEnvError
 from vecenv._engine.crew.base import Crew, Event, Fault, raised
 from vecenv._engine.crew.child import DESCRIPTORS_EACH, Child
 from vecenv._engine.crew.launch import Launcher
+from vecenv._engine.protocol.board import BY_PIPE, Board
 from vecenv._engine.protocol.messages import (
     CODE_AT,
     FAILED,
@@ -20,11 +24,11 @@ from vecenv._engine.protocol.messages import (
     command,
     dumps,
     frame,
-    is_whole_step_reply,
     result_of,
     take_message,
 )
 from vecenv._engine.protocol.waiting import Waiter
+from vecenv._engine.worker.process import Place
 
 _CHECK_SECONDS = 0.02
 _FLUSH_SECONDS = 3.0
@@ -61,6 +65,9 @@ class ProcessCrew(Crew):
         self._writable: dict[int, Child] = {}
         self._next_check = 0.0
         self.memory_fd = system.nameless_file() if shared_memory else None
+        self._board = Board(len(shares)) if system.HAS_BELLS and system.STORES_KEEP_ORDER else None
+        self._on_board: set[Child] = set()
+        """Those whose part in a round is left to `wait`."""
 
     def start(self, worker: int, factories: Sequence[Any]) -> None:
         old = self._children[worker]
@@ -70,8 +77,9 @@ class ProcessCrew(Crew):
         old.end()
         child = Child(worker, self.shares[worker])
         core = self._cores[worker % len(self._cores)] if self._pin else None
+        shared = (self.memory_fd, *(self._board.files if self._board else ()))
         try:
-            child.launch(self._launcher, self.memory_fd, core, self._spin, factories)
+            child.launch(self._launcher, shared, Place(worker, core, self._spin), factories)
         except BaseException:
             child.end()
             raise
@@ -80,6 +88,11 @@ class ProcessCrew(Crew):
 
     def send(self, worker: int, message: bytes) -> None:
         child = self._children[worker]
+        if child.inherited:
+            raise VecEnvError(
+                "These envs belong to the process that this one was forked from. "
+                "Make new envs here, or use them only there."
+            )
         child.owed += 1
         child.progress = None
         if not child.outbox and len(message) <= _ATOMIC_BYTES:
@@ -96,53 +109,38 @@ class ProcessCrew(Crew):
             self._writable[child.commands] = child
             self._poller.register(child.commands, select.POLLOUT)
 
-    def send_each(self, messages: list[bytes]) -> None:
-        for child in self._children:
-            message = messages[child.number]
-            if len(message) <= _ATOMIC_BYTES and not child.outbox:
-                try:
-                    os.write(child.commands, message)
-                except OSError:
-                    pass
-                else:
-                    child.owed += 1
-                    child.progress = None
-                    continue
-            self.send(child.number, message)
+    def post_round(self, messages: list[bytes]) -> bool:
+        if self._board is None or self._children[0].inherited:
+            return False
+        return self._board.post(messages)
 
-    def wait_for_each(self, events: list[Event]) -> list[bytes] | None:
-        if self._writable:
-            return None
-        replies: list[Any] = []
-        number = len(self._children)
-        # Waiting on the last to start takes one wake-up for the batch, not one for each worker.
-        while number:
-            number -= 1
-            child = self._children[number]
-            data = child.read(READ_BYTES) if replies else None
-            data = data or self._waiter.spin(child.read, READ_BYTES)
-            if not data and self._single_polls[number](1000 * _CHECK_SECONDS):
-                data = child.read(READ_BYTES)
-            if data != PLAIN_STEP_REPLY and not (data and is_whole_step_reply(data)):
-                events += zip(range(len(self._children) - 1, number, -1), replies, strict=True)
-                if data:
-                    self._receive(child, data, events)
-                return None
-            child.owed = 0
-            replies.append(data)
-        replies.reverse()
-        return replies
+    def wait_for_round(self, seconds: float | None) -> list[bytes] | None:
+        board = self._board
+        assert board is not None
+        replies = self._waiter.spin(board.replies)
+        if not replies:
+            board.sleep(_milliseconds(seconds))
+            replies = board.replies()
+        if replies and BY_PIPE not in replies:
+            return replies
+        for child in self._children:
+            child.owed += 1
+            child.progress = None
+        self._on_board = set(self._children)
+        return None
 
     def wait(self, seconds: float | None, last: int | None = None) -> list[Event]:
-        milliseconds = 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
-        poll = self._poller.poll
-        if last is None or self._writable:
-            ready = poll(0) or self._waiter.spin(poll, 0) or poll(milliseconds)
+        milliseconds, poll, spin = _milliseconds(seconds), self._poller.poll, self._waiter.spin
+        if self._on_board and self._board and not self._writable:
+            self._board.sleep(milliseconds, self._readable)
+            ready = poll(0)
+        elif last is None or self._writable:
+            ready = poll(0) or spin(functools.partial(poll, 0)) or poll(milliseconds)
         else:
-            if not self._waiter.spin(self._single_polls[last], 0):
+            if not spin(functools.partial(self._single_polls[last], 0)):
                 self._single_polls[last](milliseconds)
             ready = poll(0)
-        events: list[Event] = []
+        events = self._take_from_board() if self._on_board else []
         for descriptor, _ in ready:
             child = self._readable.get(descriptor)
             if child is None:
@@ -199,9 +197,23 @@ class ProcessCrew(Crew):
             if self.memory_fd is not None:
                 os.close(self.memory_fd)
                 self.memory_fd = None
+            if self._board:
+                self._board.close()
+                self._board = None
 
     def pids(self) -> tuple[int, ...]:
         return tuple(child.pid for child in self._children)
+
+    def _take_from_board(self) -> list[Event]:
+        assert self._board is not None
+        events: list[Event] = []
+        for child in list(self._on_board):
+            if reply := self._board.reply_of(child.number):
+                self._on_board.remove(child)
+                if reply != BY_PIPE:
+                    child.owed -= 1
+                    events.append((child.number, reply))
+        return events
 
     def _receive(self, child: Child, data: bytes, events: list[Event]) -> None:
         if not data:
@@ -272,6 +284,7 @@ class ProcessCrew(Crew):
         self._single_polls[child.number] = single.poll
 
     def _ignore(self, child: Child) -> None:
+        self._on_board.discard(child)
         for table, descriptor in (
             (self._readable, child.replies),
             (self._writable, child.commands),
@@ -284,12 +297,19 @@ def _exchange_blindly(child: Child) -> bool:
     """Send what is queued and discard what has arrived. Return whether anything had."""
     if child.outbox:
         child.write_some()
-    return bool(child.read(READ_BYTES))
+    with contextlib.suppress(BlockingIOError):
+        return bool(os.read(child.replies, READ_BYTES))
+    return False
+
+
+def _milliseconds(seconds: float | None) -> float:
+    """How long to block before the workers' health is due for a check."""
+    return 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
 
 
 def _check_descriptors(workers: int) -> None:
     used, allowed = system.descriptor_use()
-    needed = DESCRIPTORS_EACH * workers + 12
+    needed = DESCRIPTORS_EACH * workers + 16
     if used + needed > allowed:
         raise ValueError(
             f"{workers} workers need up to {needed} file descriptors, but {used} of the {allowed} "

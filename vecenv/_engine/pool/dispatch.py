@@ -44,11 +44,13 @@ class Dispatcher:
 
     def submit_round(self, steps: Round) -> None:
         """Like a `submit` to each worker, but with none of its bookkeeping if all goes well."""
-        if self._owed:
-            self._itemise(steps)
-        else:
+        if not self._owed and self.crew.post_round(steps[0]):
             self._round = steps
-        self.crew.send_each(steps[0])
+            return
+        self._itemise(steps)
+        for worker, message in enumerate(steps[0]):
+            self.crew.send(worker, message)
+        self.crew.push(together=True)
 
     def withdraw(self, worker: int) -> list[Request]:
         """Stop expecting anything from a worker, and return what it still owed."""
@@ -60,15 +62,13 @@ class Dispatcher:
 
     def gather(self, timeout: float | None = None, until: Callable[[], bool] | None = None) -> bool:
         """Handle replies until none is owed, or `until()` holds. False if time runs out first."""
+        deadline = None if timeout is None else time.monotonic() + timeout
         if steps := self._round:
             self._round = None
-            events: list[Event] = []
-            if timeout is None and (replies := self.crew.wait_for_each(events)):
+            if replies := self.crew.wait_for_round(timeout):
                 steps[1](replies, steps[3])
                 return True
             self._itemise(steps)
-            self._handle(events)
-        deadline = None if timeout is None else time.monotonic() + timeout
         seconds = None
         while self._owed and not (until and until()):
             if deadline is not None:

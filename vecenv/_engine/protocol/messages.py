@@ -85,11 +85,6 @@ def step_header(body_bytes: int, slot: int, character: str, flags: int) -> bytes
     return STEP_HEADER.pack(size, STEP_CODE, slot, character.encode(), flags)
 
 
-def is_whole_step_reply(data: bytes) -> bool:
-    size = len(data) - HEADER.size
-    return size >= 0 and HEADER.unpack_from(data) == (size, STEP_CODE)
-
-
 def result_of(reply: bytes) -> Any:
     return pickle.loads(memoryview(reply)[HEADER.size :])
 

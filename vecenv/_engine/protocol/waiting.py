@@ -1,7 +1,5 @@
 """The hand-off: poll and yield the core for a moment, then block."""
 
-import io
-import os
 from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
@@ -27,7 +25,7 @@ class Waiter:
         self._rest = 0.0 if spin else float("inf")
         self._next_rest = 1.0
 
-    def spin(self, attempt: Callable[[int], Found], argument: int) -> Found | None:
+    def spin(self, attempt: Callable[[], Found]) -> Found | None:
         """Repeat a call that never blocks until it finds something. If it does not, block."""
         if self._rest >= 1.0:
             self._rest -= 1.0
@@ -35,16 +33,10 @@ class Waiter:
         give_up = perf_counter() + _SPIN_SECONDS
         while True:
             yield_core()
-            found = attempt(argument)
+            found = attempt()
             if perf_counter() > give_up:
                 self._rest = self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
                 return found
             if found:
                 self._next_rest = self._next_rest * 0.75 + 0.1
                 return found
-
-
-def reader_of(descriptor: int) -> Callable[[int], bytes | None]:
-    """Reads that give None instead of blocking, which saves a poll before each."""
-    os.set_blocking(descriptor, False)
-    return io.FileIO(descriptor, closefd=False).read

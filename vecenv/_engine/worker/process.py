@@ -4,7 +4,6 @@ import faulthandler
 import mmap
 import os
 import random
-import select
 import signal
 import sys
 import traceback
@@ -13,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._base import system
+from vecenv._engine.protocol.board import BoardFiles
 from vecenv._engine.protocol.failures import pack_error
-from vecenv._engine.protocol.messages import FAILED, HEADER, READ_BYTES, dumps, frame, take_message
+from vecenv._engine.protocol.messages import FAILED, dumps, frame
 from vecenv._engine.protocol.status import BEAT, PAGE_BYTES, STACK_AT, status_of
-from vecenv._engine.protocol.waiting import Waiter, reader_of
+from vecenv._engine.worker.link import Link
 from vecenv._engine.worker.server import Server
 
 STACK_SIGNAL = signal.SIGUSR2
@@ -29,14 +29,23 @@ class Descriptors(NamedTuple):
     lifeline: int
     status: int
     memory: int | None
+    board: int | None = None
+    workers_bell: int | None = None
+    parents_bell: int | None = None
 
 
-def run(descriptors: Descriptors, core: int | None, spin: bool, inherited: Any = None) -> None:
+class Place(NamedTuple):
+    worker: int
+    core: int | None
+    spin: bool
+
+
+def run(descriptors: Descriptors, place: Place, inherited: Any = None) -> None:
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
     system.die_with_parent(descriptors.lifeline)
-    if core is not None:
-        system.pin_to(core)  # Before any env is built, so that their children inherit the core.
+    if place.core is not None:
+        system.pin_to(place.core)  # Before any env is built, so that their children inherit it.
     for descriptor in descriptors:
         if descriptor is not None:
             os.set_inheritable(descriptor, False)
@@ -51,8 +60,10 @@ def run(descriptors: Descriptors, core: int | None, spin: bool, inherited: Any =
 
     status = status_of(mmap.mmap(descriptors.status, PAGE_BYTES))
     server = Server(status, descriptors.memory, inherited, own_process=True)
+    board = None if descriptors.board is None else BoardFiles._make(descriptors[-3:])
+    link = Link(descriptors.commands, descriptors.replies, board, place.worker, place.spin)
     try:
-        _serve(server, descriptors.commands, descriptors.replies, Waiter(spin))
+        _serve(server, link)
     except SystemExit as request:
         # Leave as a crash would, with a stack, and without waiting for the envs' threads.
         os.write(descriptors.status, traceback.format_exc().encode())
@@ -62,39 +73,20 @@ def run(descriptors: Descriptors, core: int | None, spin: bool, inherited: Any =
         os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
 
 
-def _serve(server: Server, commands: int, replies: int, waiter: Waiter) -> None:
-    poller = select.poll()
-    poller.register(commands, select.POLLIN)
-    poll, read, answer, spin = poller.poll, reader_of(commands), server.answer, waiter.spin
-    inbox = bytearray()
+def _serve(server: Server, link: Link) -> None:
     while not server.closed:
-        message = take_message(inbox) if inbox else None
         try:
-            if message is None:
-                while server.unprepared and not poll(0):
-                    system.yield_core()  # The parent may share this core, and has a reply to read.
-                    server.group.prepare_one_reset()
-                message = spin(read, READ_BYTES)
-                if not message:
-                    poll(None)
-                    message = os.read(commands, READ_BYTES)
-                    if not message:
-                        system.kill_group(os.getpid())
-                size = len(message) - HEADER.size
-                if inbox or size < 0 or HEADER.unpack_from(message)[0] != size:
-                    inbox += message
-                    continue
-            reply = answer(message)
+            message = None
+            while server.unprepared and not (message := link.take()):
+                system.yield_core()  # The parent may share this core, and has a reply to read.
+                server.group.prepare_one_reset()
+            reply = server.answer(message or link.receive())
         except SystemExit:
             raise
         except BaseException as error:
             position = server.status[BEAT]
             env_id = server.explain(error)
             server.recover()
-            reply = frame(FAILED, dumps((env_id, position, pack_error(error))))
-        try:
-            sent = os.write(replies, reply)
-            while sent < len(reply):
-                sent += os.write(replies, memoryview(reply)[sent:])
-        except BrokenPipeError:
-            system.kill_group(os.getpid())
+            link.send_failure(frame(FAILED, dumps((env_id, position, pack_error(error)))))
+        else:
+            link.send(reply)
