@@ -2,6 +2,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
+# Many containers set this, and then every worker compiles vecenv anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test chaos train bench clean
 
 demo: .venv-demo/ready

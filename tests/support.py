@@ -28,7 +28,7 @@ def eventually(condition, seconds=5):
     return True
 
 
-def run_python(*arguments, timeout=50, **options):
+def run_python(*arguments, timeout=140, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 

@@ -1,6 +1,7 @@
 """The life of a worker process."""
 
 import faulthandler
+import gc
 import mmap
 import os
 import random
@@ -57,6 +58,9 @@ def run(descriptors: Descriptors, place: Place, inherited: Any = None) -> None:
     # A fork would otherwise repeat its parent's draws.
     np.random.seed()
     random.seed()
+    # Imports live for ever. Unless they are set aside, every full collection walks them, the
+    # last one most of all. In a fork this also leaves the parent's garbage to the parent.
+    gc.freeze()
 
     status = status_of(mmap.mmap(descriptors.status, PAGE_BYTES))
     server = Server(status, descriptors.memory, inherited, own_process=True)
