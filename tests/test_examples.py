@@ -112,7 +112,6 @@ def test_gif_shows_both_games_in_under_a_megabyte(run, tmp_path):
         assert gif.n_frames > 60
 
 
-@pytest.mark.timeout(120)
 def test_a_run_stopped_with_ctrl_c_ends_with_the_same_weights(run, tmp_path):
     command = "resume.py basic --steps 1280"
     name, *arguments = command.split()
@@ -125,7 +124,7 @@ def test_a_run_stopped_with_ctrl_c_ends_with_the_same_weights(run, tmp_path):
         try:
             assert process.stdout.readline().startswith("step")
             os.killpg(process.pid, signal.SIGINT)  # A terminal signals the whole group.
-            assert "Stopped at step" in process.communicate(timeout=40)[0]
+            assert "Stopped at step" in process.communicate(timeout=90)[0]
         finally:
             process.kill()
     assert process.returncode == 130

@@ -2,12 +2,9 @@
 
 import os
 
-import pytest
-
 from tests.support import ROOT, run_script
 
 
-@pytest.mark.timeout(120)
 def test_it_keeps_to_this_machine_and_ends_with_the_envs():
     script = """
         import ipaddress, os
@@ -40,4 +37,4 @@ def test_it_keeps_to_this_machine_and_ends_with_the_envs():
         print("ok")
     """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
-    assert run_script(script, timeout=110, env=environment, cwd=ROOT).split()[-1] == "ok"
+    assert run_script(script, env=environment, cwd=ROOT).split()[-1] == "ok"

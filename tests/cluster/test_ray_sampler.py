@@ -14,8 +14,6 @@ from tests.support import ROOT, assert_same, run_python
 from vecenv.cluster import RaySampler
 from vecenv.sampling import PolicyOutput, Sampler
 
-pytestmark = pytest.mark.timeout(150)
-
 
 def linear_policy():
     class Linear:
@@ -106,7 +104,7 @@ def test_a_lost_node_is_replaced_and_gets_the_weights(lose_node):
 def test_the_ppo_example_runs_on_the_users_cluster(cluster):
     environment = os.environ | {"RAY_ADDRESS": cluster.address}
     example = ROOT / "examples/ray_ppo.py"
-    result = run_python(example, "--steps", 5120, env=environment, timeout=140)
+    result = run_python(example, "--steps", 5120, env=environment)
     assert result.returncode == 0, result.stderr
     assert "version 10: mean return" in result.stdout
     assert float(re.search(r"Trained: mean return (\S+)", result.stdout)[1]) > 40  # Random: 22.

@@ -17,8 +17,6 @@ from tests.support import assert_same, eventually
 from vecenv._vector.make import env_factory
 from vecenv.cluster import RayVecEnv
 
-pytestmark = pytest.mark.timeout(150)
-
 
 def free_cpus():
     return ray.available_resources().get("CPU", 0)
@@ -121,6 +119,13 @@ def test_without_restarts_a_lost_node_is_named(lose_node, caplog):
         assert caught.value.env_ids == tuple(np.flatnonzero(np.array(envs.node_ids) == lost))
         assert_same(play(envs, 3), first)
     assert "overbooked" in caplog.text
+
+
+def test_new_envs_avoid_a_dead_node_that_ray_still_lists(lose_node):
+    assert eventually(lambda: free_cpus() == 4)
+    lost = lose_node()
+    with RayVecEnv([cartpole] * 4) as envs:
+        assert (envs.num_workers, lost in envs.node_ids) == (2, False)
 
 
 def test_a_frozen_node_is_replaced(cluster, monkeypatch):

@@ -120,18 +120,17 @@ def relocated(post: Post, taken: Collection[str]) -> Post:
 
     def with_room() -> Node | None:
         nodes[:] = sorted(_living_nodes(), key=lambda node: node.id in taken)
-        return next((n for n in nodes if n.free_cpus >= post.cpus and n.answers()), None)
+        return next((n for n in nodes if n.free_cpus >= post.cpus), None)
 
     if node := _patiently(with_room):
         return Post(node, post.shares, post.cpus)
+    if not nodes:
+        raise VecEnvError("No node of the Ray cluster answers.", post.env_ids)
     # A head node that was given no CPUs is the last resort.
     working = {node["NodeID"] for node in ray.nodes() if node["Resources"].get("CPU")}
-    for node in sorted(nodes, key=lambda node: node.id not in working):
-        if node.answers():
-            shared = Post(node, post.shares, 0)
-            logger.warning("No node has %g free CPUs, so node %s is overbooked.", post.cpus, shared)
-            return shared
-    raise VecEnvError("No node of the Ray cluster answers.", post.env_ids)
+    shared = Post(min(nodes, key=lambda node: node.id not in working), post.shares, 0)
+    logger.warning("No node has %g free CPUs, so node %s is overbooked.", post.cpus, shared)
+    return shared
 
 
 class Resident:
@@ -200,7 +199,7 @@ def _living_nodes() -> list[Node]:
         for node in ray.nodes()
         if node["Alive"]
     ]
-    return sorted(nodes, key=lambda node: (-node.free_cpus, node.id))
+    return sorted(filter(Node.answers, nodes), key=lambda node: (-node.free_cpus, node.id))
 
 
 def _patiently(attempt: Callable[[], Any]) -> Any:
