@@ -9,7 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 import vecenv
-from tests.envs import Counter, Random, Sleeper, factories, with_fault
+from tests.envs import Counter, Random, Scripted, Sleeper, factories, with_fault
 from tests.support import assert_same
 
 SPACE = spaces.Dict(text=spaces.Text(4), box=spaces.Box(0, 1, (2,)))
@@ -57,6 +57,20 @@ def test_each_env_keeps_its_own_trajectory(mode, options):
         results = [envs.step([step % 3] * 7) for step in range(max(map(len, seen)))]
     for env_id, rows in enumerate(seen):
         assert_same(rows, [row_of(result, env_id) for result in results[: len(rows)]])
+
+
+def test_steady_infos_follow_their_rows():
+    made = [lambda i=i: Scripted(info={"id": i, "half": np.float32(i / 2)}) for i in range(5)]
+    with vecenv.VecEnv(made, num_workers=2) as envs:
+        envs.reset()
+        for _ in range(3):  # From the second time on, envs share a reply.
+            envs.send([0] * 5, [4, 1, 3, 0, 2])
+            for count in (2, 3):
+                *_, infos, env_ids = envs.recv(count)
+                present, halves = np.ones(count, bool), (env_ids / 2).astype(np.float32)
+                assert_same(
+                    infos, {"id": env_ids, "half": halves, "_id": present, "_half": present}
+                )
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vecenv._engine.protocol.infos import InfoPack, info_rows
+from vecenv._engine.protocol.infos import InfoPack, Piece, join_pieces, split_packs
 
-_SECONDS_PER_REPLY = 0.0015
+_SECONDS_PER_REPLY = 0.003
 _TIME_EVERY = 16
 
 
@@ -14,7 +14,7 @@ class Flights:
         self.env_ids: set[int] = set()
         self.landed: list[int] = []
         """Envs whose results wait for `recv`, in order of arrival."""
-        self.infos: dict[int, dict[Any, Any]] = {}
+        self.infos: dict[int, Piece] = {}
         self.ends: dict[int, tuple[Any, ...]] = {}
         self.worker_of = [worker for worker, share in enumerate(shares) for _ in share]
         self._step_seconds = [0.0] * len(shares)
@@ -55,11 +55,11 @@ class Flights:
             self._step_seconds[worker] = mean
             self._sizes[worker] = max(int(_SECONDS_PER_REPLY / mean), 1)
         if infos:
-            self.infos.update(info_rows(infos))
+            split_packs(infos, self.infos)
         for end in ends:
             self.ends[end[0]] = end
 
-    def take(self, count: int) -> tuple[list[int], list[tuple[int, Any]], list[tuple[Any, ...]]]:
+    def take(self, count: int) -> tuple[list[int], list[InfoPack], list[tuple[Any, ...]]]:
         """The first `count` envs to land, with their infos and ends numbered by row."""
         env_ids = self.landed[:count]
         del self.landed[:count]
@@ -71,7 +71,7 @@ class Flights:
                     infos.append((row, self.infos.pop(env_id)))
                 if env_id in self.ends:
                     ends.append((row, *self.ends.pop(env_id)[1:]))
-        return env_ids, infos, ends
+        return env_ids, [join_pieces(infos)] if infos else [], ends
 
     def clear(self) -> None:
         for collection in (self.env_ids, self.landed, self.infos, self.ends):

@@ -168,8 +168,7 @@ class Stepping(Core):
         landed, infos, ends = flights.take(wanted)
         env_ids = np.array(landed)
         observations = self._batches.copy_rows(SCRATCH, env_ids)
-        packs: list[InfoPack] = [([], infos)] if infos else []
-        result = assemble(observations, self._batches.rewards.take(env_ids, 0), ends, packs)
+        result = assemble(observations, self._batches.rewards.take(env_ids, 0), ends, infos)
         self._turn = IDLE
         self._seconds_in_calls += perf_counter() - began
         return result, env_ids

@@ -15,6 +15,8 @@ Row = tuple[int, dict[Any, Any]]
 Table = tuple[tuple[str, ...], str, list[int], bytes]
 """Keys, a character for the type of each, the envs, and one record for each env."""
 InfoPack = tuple[list[Table], list[Row]]
+Piece = dict[Any, Any] | tuple[tuple[tuple[str, ...], str], bytes]
+"""One env's part of a pack: its info, or the keys and types of its table and its record."""
 
 _TYPES: dict[str, type] = {"?": bool, "n": int, "x": float} | {
     character: np.dtype(character).type for character in "bBhHiIlLfd"
@@ -85,6 +87,29 @@ def info_rows(packs: Iterable[InfoPack]) -> Iterator[Row]:
             for env_id, record in zip(env_ids, records, strict=True):
                 fields = zip(keys, kinds, record, strict=True)
                 yield env_id, {key: kind(value) for key, kind, value in fields}
+
+
+def split_packs(packs: Iterable[InfoPack], pieces: dict[int, Piece]) -> None:
+    """Put each env's part into `pieces`, without decoding it."""
+    for tables, rows in packs:
+        pieces.update(rows)
+        for keys, types, env_ids, data in tables:
+            form, size = (keys, types), len(data) // len(env_ids)
+            for env_id, start in zip(env_ids, range(0, len(data), size), strict=True):
+                pieces[env_id] = form, data[start : start + size]
+
+
+def join_pieces(pieces: Iterable[tuple[int, Piece]]) -> InfoPack:
+    tables: dict[tuple[tuple[str, ...], str], tuple[list[int], list[bytes]]] = {}
+    rows: list[Row] = []
+    for row, piece in pieces:
+        if isinstance(piece, dict):
+            rows.append((row, piece))
+        else:
+            numbers, records = tables.setdefault(piece[0], ([], []))
+            numbers.append(row)
+            records.append(piece[1])
+    return [(*form, ids, b"".join(records)) for form, (ids, records) in tables.items()], rows
 
 
 def batch_infos(packs: Sequence[InfoPack], extra: Sequence[Row], count: int) -> dict[str, Any]:
