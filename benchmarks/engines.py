@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
@@ -64,6 +65,7 @@ def _first_ready(workload: Workload) -> Iterator[Contender]:
 def _envpool(workload: Workload) -> Iterator[Contender]:
     import envpool
 
+    os.makedirs("_vizdoom", exist_ok=True)  # Its Doom games race to make this, and a loser crashes.
     settings: dict[str, Any] = {"num_envs": workload.num_envs, "num_threads": usable_cores()}
     with closing(envpool.make_gymnasium(**settings, **workload.envpool or {})) as envs:
         envs.reset()

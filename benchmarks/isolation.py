@@ -1,25 +1,39 @@
 """Each job gets a new process, so that none inherits another's imports, threads or crash."""
 
-import contextlib
 import gc
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from benchmarks.section import Job, Options, Rows
+from vecenv._base.system import kill_group
 
 
 def run_isolated(job: Job, options: Options) -> Rows:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_run, job, options).result()
+    # The rows come back in a file. A pipe would never close while a crashed job's forks hold it.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        rows = Path(folder, "rows.pickle")
+        context = multiprocessing.get_context("spawn")
+        process = context.Process(target=_run, args=(job, options, rows))
+        process.start()
+        try:
+            process.join()
+        finally:
+            kill_group(process.pid)
+            process.kill()
+            process.join()
+        if not rows.exists():
+            raise RuntimeError(f"{job} ended with exit code {process.exitcode}, and no result.")
+        return pickle.loads(rows.read_bytes())
 
 
-def _run(job: Job, options: Options) -> Rows:
+def _run(job: Job, options: Options, rows: Path) -> None:
+    os.setpgid(0, 0)
     # Envs and peers print banners, and some leave files in the working folder.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        rows = job(options)
-        gc.collect()  # EnvPool ends its Doom games only now, and they write as they go.
-        return rows
+    os.chdir(rows.parent)
+    rows.write_bytes(pickle.dumps(job(options)))
+    gc.collect()  # EnvPool ends its Doom games only now.

@@ -1,8 +1,13 @@
 import json
+import os
+import time
+
+import pytest
 
 from benchmarks import results
+from benchmarks.isolation import run_isolated
 from benchmarks.section import figure, report_figures
-from tests.support import ROOT, run_python
+from tests.support import ROOT, alive, eventually, run_python
 
 
 def run_suite(*arguments):
@@ -20,6 +25,19 @@ def test_measures_saves_and_reports_the_same_from_the_file(tmp_path):
     assert f" {row['first-ready']['share']:.2f} |" in printed
     assert run_suite("--saved", "-o", out, "--chart", chart) == printed
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def crash_and_leave_a_fork(note):
+    if not (child := os.fork()):
+        time.sleep(1000)
+    note.write_text(str(child))
+    os._exit(3)
+
+
+def test_a_job_that_crashes_is_reported_and_leaves_nothing(tmp_path):
+    with pytest.raises(RuntimeError, match="exit code 3"):
+        run_isolated(crash_and_leave_a_fork, tmp_path / "pid")
+    assert eventually(lambda: not alive(int((tmp_path / "pid").read_text())))
 
 
 def test_merging_keeps_other_rows_only_from_the_same_machine(tmp_path):
