@@ -27,11 +27,13 @@ def jobs(options: Options) -> list[Job]:
 
 
 def _death_reported(options: Options) -> Rows:
-    delays = [_seconds_to_report_a_kill() for _ in range(min(options.rounds, 5))]
+    # Early in a step the parent watches only the board, and later the pipes too.
+    moments = [0.002, 0.1] * min(options.rounds, 5)
+    delays = [_seconds_to_report_a_kill(after) for after in moments]
     return {"From a worker's death to `WorkerCrash`, worst": figure(max(delays), "s", under=0.1)}
 
 
-def _seconds_to_report_a_kill() -> float:
+def _seconds_to_report_a_kill(after: float) -> float:
     killed_at = []
 
     def kill(pid: int) -> None:
@@ -40,7 +42,7 @@ def _seconds_to_report_a_kill() -> float:
 
     with vecenv.make(functools.partial(Sleeping, 0.5), 2, num_workers=2) as envs:
         envs.reset(seed=0)
-        threading.Timer(0.1, kill, [envs.worker_pids[-1]]).start()
+        threading.Timer(after, kill, [envs.worker_pids[-1]]).start()
         try:
             envs.step([0, 0])
         except vecenv.WorkerCrash:
