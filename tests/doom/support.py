@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -43,8 +44,13 @@ def episode(env, seed, steps=1000, action=None):
 
 
 def engines(owner_pid=None):
-    family = psutil.Process(owner_pid).children(recursive=True)
-    return [child for child in family if alive(child.pid) and child.name() == "vizdoom"]
+    """By command line, as the script that launches an engine has the same process name."""
+    found = []
+    for child in psutil.Process(owner_pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # One of the launcher's brief helpers.
+            if "".join(child.cmdline()[:1]).endswith("/vizdoom") and alive(child.pid):
+                found.append(child)
+    return found
 
 
 def kill_engine(owner_pid=None):

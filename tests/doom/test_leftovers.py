@@ -27,13 +27,6 @@ def shared_files(engine):
     return [Path(f"/dev/shm/ViZDoom{kind}{instance}") for kind in ("SM", "MQCtr", "MQDoom")]
 
 
-def running_engines(owner):
-    try:
-        return engines(owner.pid)
-    except psutil.NoSuchProcess:  # One of the launcher's brief helpers.
-        return []
-
-
 @pytest.mark.parametrize(
     ("env", "workers", "ending"),
     [
@@ -53,11 +46,11 @@ def test_nothing_outlives_a_script_that_never_closes(tmp_path, env, workers, end
         text=True,
     ) as owner:
         if ending == "start-up":
-            assert eventually(lambda: running_engines(owner), 30)
+            assert eventually(lambda: engines(owner.pid), 30)
         else:
             assert owner.stdout.readline() == "ready\n"
         family = psutil.Process(owner.pid).children(recursive=True)
-        files = shared_files(running_engines(owner)[0])
+        files = shared_files(engines(owner.pid)[0])
         if ending in ("end", "raise"):
             owner.communicate(ending)
         else:
