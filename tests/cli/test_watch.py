@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.media.support import (
-    area_of,
+    counter_plays,
     environment,
     levels,
     press_q,
@@ -11,7 +11,7 @@ from tests.media.support import (
     running_on,
     x_server,
 )
-from tests.support import eventually, run_python
+from tests.support import run_python
 from vecenv._cli import main
 
 FACTORIES = """
@@ -57,7 +57,7 @@ def test_records_real_games(folder, env, package):
 def test_shows_the_grid_in_a_window_until_q():
     command = "-m vecenv watch tests.media.support:Counter --speedup 0.2"
     with x_server() as server, running_on(server, *command.split()) as child:
-        assert eventually(lambda: area_of((140, 140, 140), server), 20)
+        assert counter_plays(server)
         press_q(server)
         assert child.wait(10) == 0
 

@@ -14,7 +14,10 @@ import gymnasium
 import numpy as np
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, eventually
+
+# With no window manager, windows open at the top left. A small picture is scaled up to here.
+IN_THE_PICTURE = (34, 34)
 
 
 class Counter(gymnasium.Env):
@@ -117,17 +120,27 @@ def area_of(color, server):
     return rows.min(), columns.min(), np.ptp(rows) + 1, np.ptp(columns) + 1
 
 
+def counter_plays(server):
+    """Whether a `Counter` comes to the screen, and goes through three levels."""
+    seen = set()
+
+    def look():
+        seen.add(int(screenshot(server)[IN_THE_PICTURE][0]))
+        # Black is also the empty screen, and every level is a multiple of 4.
+        return len({level for level in seen if level and level % 4 == 0}) >= 3
+
+    return eventually(look, 30)
+
+
 def press_q(server):
     """With no window manager, keys go to the window under the pointer."""
     if not ctypes.util.find_library("Xtst"):
         pytest.skip("libXtst is not installed")
-    while not (lit := np.argwhere(screenshot(server).any(axis=-1))).size:
-        pass
-    top, left = lit.mean(axis=0)
+    top, left = IN_THE_PICTURE
     xlib, xtest = (ctypes.CDLL(ctypes.util.find_library(name)) for name in ("X11", "Xtst"))
     xlib.XOpenDisplay.restype = ctypes.c_void_p
     display = ctypes.c_void_p(xlib.XOpenDisplay(server.display.encode()))
-    xtest.XTestFakeMotionEvent(display, 0, int(left), int(top), 0)
+    xtest.XTestFakeMotionEvent(display, 0, left, top, 0)
     for down in (True, False):
         xtest.XTestFakeKeyEvent(display, xlib.XKeysymToKeycode(display, ord("q")), down, 0)
     xlib.XCloseDisplay(display)

@@ -1,3 +1,4 @@
+import re
 import signal
 import struct
 import sys
@@ -36,6 +37,21 @@ def test_window_shows_the_pixels_until_closed():
         assert eventually(lambda: area_of(BLUE, server) is None)
         child.stdin.close()
         assert child.wait() == 0
+
+
+def test_qt_claims_events_through_the_systems_library(tmp_path):
+    """The wheel's own copy leaves them to Xlib, which drops some, but only by a race."""
+    script = """
+        import os, numpy as np
+        from vecenv._media.window import Window
+        Window().show(np.zeros((8, 8, 3), np.uint8))
+        print(os.getpid())
+    """
+    with x_server() as server:
+        tracing = {"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": str(tmp_path / "linked")}
+        pid = int(run_script(script, env=environment(DISPLAY=server.display, **tracing)))
+    linked = (tmp_path / f"linked.{pid}").read_text()
+    assert re.findall(r"to \S*/(\S+) .*`XSetEventQueueOwner'", linked) == ["libX11-xcb.so.1"]
 
 
 def test_no_display(monkeypatch):

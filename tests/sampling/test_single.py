@@ -5,8 +5,16 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
-from tests.media.support import Counter, area_of, levels, press_q, read_video, running_on, x_server
-from tests.support import assert_same, eventually
+from tests.media.support import (
+    Counter,
+    counter_plays,
+    levels,
+    press_q,
+    read_video,
+    running_on,
+    x_server,
+)
+from tests.support import assert_same
 from vecenv.doom import DoomEnv
 from vecenv.sampling import EnvLoop, PolicyOutput, evaluate, rollout
 
@@ -98,7 +106,7 @@ def test_animation_reaches_the_screen_and_q_stops_it():
         assert episode.truncated[-1]
     """
     with x_server() as server, running_on(server, "-c", script) as child:
-        assert eventually(lambda: area_of((140, 140, 140), server), 20)
+        assert counter_plays(server)
         press_q(server)
         assert child.wait(10) == 0
 

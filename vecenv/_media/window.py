@@ -1,5 +1,7 @@
 """Showing pictures in an OpenCV window."""
 
+import contextlib
+import ctypes
 import itertools
 import os
 import subprocess
@@ -57,6 +59,7 @@ class Window:
             )
         if sys.platform not in ("darwin", "win32"):
             _check_display()
+            _leave_x_events_to_qt()
         cv2.namedWindow(self._name, cv2.WINDOW_AUTOSIZE | cv2.WINDOW_GUI_NORMAL)
         cv2.setWindowTitle(self._name, self._title)
         self._cv2 = cv2
@@ -67,6 +70,16 @@ class Window:
             return bool(cv2.getWindowProperty(self._name, cv2.WND_PROP_AUTOSIZE) >= 0)
         except cv2.error:
             return False
+
+
+def _leave_x_events_to_qt() -> None:
+    """Put the system's libX11-xcb ahead of the copy in OpenCV's wheel.
+
+    Qt claims the window's events through that library, and the copy is too old to tell the
+    system's libX11. Xlib then takes some of them: keys get lost, or the window stays blank.
+    """
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libX11-xcb.so.1", mode=ctypes.RTLD_GLOBAL)
 
 
 def _check_display() -> None:
