@@ -55,7 +55,7 @@ class Flights:
             self._step_seconds[worker] = mean
             self._sizes[worker] = max(int(_SECONDS_PER_REPLY / mean), 1)
         if infos:
-            split_packs(infos, self.infos)
+            self.infos.update(split_packs(infos))
         for end in ends:
             self.ends[end[0]] = end
 

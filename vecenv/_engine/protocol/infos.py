@@ -89,14 +89,14 @@ def info_rows(packs: Iterable[InfoPack]) -> Iterator[Row]:
                 yield env_id, {key: kind(value) for key, kind, value in fields}
 
 
-def split_packs(packs: Iterable[InfoPack], pieces: dict[int, Piece]) -> None:
-    """Put each env's part into `pieces`, without decoding it."""
+def split_packs(packs: Iterable[InfoPack]) -> Iterator[tuple[int, Piece]]:
+    """Each env's part, without decoding it."""
     for tables, rows in packs:
-        pieces.update(rows)
+        yield from rows
         for keys, types, env_ids, data in tables:
             form, size = (keys, types), len(data) // len(env_ids)
             for env_id, start in zip(env_ids, range(0, len(data), size), strict=True):
-                pieces[env_id] = form, data[start : start + size]
+                yield env_id, (form, data[start : start + size])
 
 
 def join_pieces(pieces: Iterable[tuple[int, Piece]]) -> InfoPack:
