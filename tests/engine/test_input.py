@@ -7,7 +7,6 @@ import threading
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium import error, spaces
 
 import vecenv
@@ -76,6 +75,8 @@ def test_stepping_goes_on_after_a_refused_call(counters, call, kind, message):
 
 
 def test_actions_in_any_form():
+    import torch  # Not at the top, where workers that import this file would load it too.
+
     forms = [
         [1, 0],
         (1, 0),

@@ -1,6 +1,7 @@
 """What calls return, where a plain loop is no guide or is wrong."""
 
 import functools
+import importlib
 import itertools
 import os
 import random
@@ -9,13 +10,17 @@ import threading
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, Frames, Scripted, Sleeper, cartpole, factories, play
 from tests.support import assert_same
+
+
+def tensor(maker):
+    """Imports torch late, as workers that import this file would load it too."""
+    return lambda array: getattr(importlib.import_module("torch"), maker)(array)
 
 
 def test_final_observation_and_info_are_from_before_the_reset():
@@ -229,7 +234,7 @@ class TestLargeObservations:
             assert batch["clock"].tolist() == [clock] * 3
 
     @pytest.mark.parametrize(
-        "hold", [lambda a: a[1:, ::2].T, memoryview, torch.from_numpy, torch.from_dlpack]
+        "hold", [lambda a: a[1:, ::2].T, memoryview, tensor("from_numpy"), tensor("from_dlpack")]
     )
     def test_a_view_or_tensor_is_enough_to_keep_one(self, hold):
         with vecenv.VecEnv([Frames] * 3) as envs:
