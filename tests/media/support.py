@@ -125,9 +125,11 @@ def counter_plays(server):
     seen = set()
 
     def look():
-        seen.add(int(screenshot(server)[IN_THE_PICTURE][0]))
+        red, green, blue = screenshot(server)[IN_THE_PICTURE]
         # Black is also the empty screen, and every level is a multiple of 4.
-        return len({level for level in seen if level and level % 4 == 0}) >= 3
+        if red == green == blue != 0 and red % 4 == 0:
+            seen.add(red)
+        return len(seen) >= 3
 
     return eventually(look, 30)
 
