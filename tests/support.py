@@ -1,5 +1,6 @@
 """Helpers that tests of every part share."""
 
+import importlib.util
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,13 @@ def run_script(source, **options):
     result = run_python("-c", textwrap.dedent(source), **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def assert_not_loaded(loaded, *modules):
+    """A module that has been renamed fails this too, or it would pass for ever."""
+    for module in modules:
+        assert importlib.util.find_spec(module), f"There is no module {module}."
+        assert module not in loaded
 
 
 def assert_same(actual, expected, where="result"):

@@ -10,12 +10,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base.extras import require
+from vecenv._data.infos import unpack_infos
+from vecenv._data.records import Attribute
+from vecenv._data.trees import Tree
 from vecenv._engine.pool.pool import Pool
+from vecenv._engine.pool.results import Batch
 from vecenv._engine.pool.settings import Settings
-from vecenv._engine.protocol.infos import InfoPack, info_rows
-from vecenv._engine.protocol.leaves import Tree
 from vecenv._engine.worker import calls
-from vecenv._vector.face import EnvIds, Face
+from vecenv._vector.adapter import EnvIds, PoolAdapter
 from vecenv._vector.factories import adapt
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ _KEYWORDS = {field.name for field in dataclasses.fields(Settings)} - {
 }
 
 
-class SB3VecEnv(Face, VecEnv):
+class SB3VecEnv(PoolAdapter, VecEnv):
     """A drop-in for `SubprocVecEnv`, with `DummyVecEnv`'s results.
 
     `keywords` are those of `vecenv.VecEnv`, except for `autoreset_mode`, `context` and `copy`.
@@ -47,7 +49,7 @@ class SB3VecEnv(Face, VecEnv):
             context=start_method, autoreset_mode=AutoresetMode.SAME_STEP, **keywords
         )
         pool = Pool(env_fns, settings, adapt)
-        self._hold(pool)
+        self._own(pool)
         self.closed = False
         self._action_tree = Tree(pool.action_space)
         self._base_seed: int | None = None
@@ -56,7 +58,7 @@ class SB3VecEnv(Face, VecEnv):
 
     @property
     def waiting(self) -> bool:
-        return self._pool.pending == "step"
+        return self._pool.state.pending() == "step"
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         seeds = super().seed(seed)
@@ -68,9 +70,7 @@ class SB3VecEnv(Face, VecEnv):
         if self._base_seed is not None and seed == [self._base_seed + i for i in self._ids(None)]:
             seed = self._base_seed  # As one number, `seeding` and `env_index_offset` apply to it.
         options = {env_id: own or None for env_id, own in enumerate(self._options)}
-        self._pool.reset_async(seed, options, drain=True)
-        observations, infos = self._pool.reset_wait()
-        self.reset_infos = self._listed(infos)
+        observations = self._pool.reset(seed, options, self._reset_result)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -83,11 +83,11 @@ class SB3VecEnv(Face, VecEnv):
         self._pool.step_async(actions)
 
     def step_wait(self) -> Any:
-        return self._pool.finish(self._step_result)
+        return self._pool.step_wait(self._step_result)
 
     def load_state(self, path: Any) -> Any:
         """Continue from a checkpoint, and return its observations, as `reset` does."""
-        observations, _ = self._pool.load_state(path)
+        observations = self._pool.load_state(path, lambda batch: batch.observations)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -103,7 +103,7 @@ class SB3VecEnv(Face, VecEnv):
                 stacklevel=2,
             )
             return [None] * self.num_envs
-        return self._pool.call(self._ids(None), None)
+        return self._pool.call(self._ids(None), calls.render)
 
     def render(self, mode: str | None = None) -> np.ndarray | None:
         if self.render_mode != "rgb_array" or mode not in (None, "rgb_array", "human"):
@@ -121,7 +121,7 @@ class SB3VecEnv(Face, VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: EnvIds = None) -> None:
         env_ids = self._ids(indices)
-        self._pool.set_attr(env_ids, attr_name, [value] * len(env_ids), outermost=True)
+        self._pool.set_attr(env_ids, [Attribute(attr_name, value, outermost=True)] * len(env_ids))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: EnvIds = None, **method_kwargs: Any
@@ -140,26 +140,26 @@ class SB3VecEnv(Face, VecEnv):
     def _call(self, indices: EnvIds, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self._pool.call(self._ids(indices), functools.partial(function, *arguments))
 
-    def _step_result(
-        self, observations: Any, rewards: np.ndarray, ends: list[Any], packs: list[InfoPack]
-    ) -> Any:
-        infos = self._listed(packs)
+    def _reset_result(self, batch: Batch) -> Any:
+        self.reset_infos = self._listed(batch)
+        return batch.observations
+
+    def _step_result(self, batch: Batch) -> Any:
+        infos = self._listed(batch)
         dones = np.zeros(self.num_envs, bool)
-        timeouts = []
-        for env_id, terminated, truncated, _, _, _, (last_observation, last_info) in ends:
+        for end in batch.ends:
+            env_id = end.env_id
             dones[env_id] = True
-            self.reset_infos[env_id], infos[env_id] = infos[env_id], last_info or {}
-            infos[env_id]["terminal_observation"] = last_observation
-            if truncated and not terminated:
-                timeouts.append(infos[env_id])
+            self.reset_infos[env_id], infos[env_id] = infos[env_id], end.final_info or {}
+            infos[env_id]["terminal_observation"] = end.final_observation
         for info in infos:
             info["TimeLimit.truncated"] = False
-        for info in timeouts:
-            info["TimeLimit.truncated"] = True
-        return observations, rewards.astype(np.float32), dones, infos
+        for end in batch.ends:
+            infos[end.env_id]["TimeLimit.truncated"] = end.truncated and not end.terminated
+        return batch.observations, batch.rewards.astype(np.float32), dones, infos
 
-    def _listed(self, packs: list[InfoPack]) -> list[dict[str, Any]]:
+    def _listed(self, batch: Batch) -> list[dict[str, Any]]:
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
-        for env_id, info in info_rows(packs):
+        for env_id, info in unpack_infos(batch.infos).items():
             infos[env_id] = info
         return infos

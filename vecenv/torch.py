@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from vecenv._base.extras import require
-from vecenv.sampling._policy import has_memory
+from vecenv._data.trees import map_leaves, object_column
+from vecenv._rollouts.policy import has_memory
 
 if TYPE_CHECKING:
     import torch
@@ -32,8 +33,6 @@ def to_torch(value: Any, device: Device = "cpu") -> Any:
         if not isinstance(leaf, np.ndarray | np.generic):
             return leaf
         array = np.asarray(leaf)
-        if array.dtype == object:
-            return _map_objects(convert, array)
         if array.dtype.kind not in "biufc":
             return leaf
         if not array.flags.writeable or min(array.strides, default=0) < 0:
@@ -50,25 +49,22 @@ def to_numpy(value: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             # NumPy has no bfloat16, which autocast hands out.
             return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
-        if isinstance(leaf, np.ndarray) and leaf.dtype == object:
-            return _map_objects(convert, leaf)
         return leaf
 
     return _map(convert, value)
 
 
 def _map(convert: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map(convert, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [_map(convert, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return convert(value)
+    """`map_leaves`, which here reaches into lists and object arrays too."""
 
+    def inside(leaf: Any) -> Any:
+        if isinstance(leaf, list):
+            return type(leaf)(_map(convert, item) for item in leaf)
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+            return object_column(inside([*leaf.flat])).reshape(leaf.shape)
+        return convert(leaf)
 
-def _map_objects(convert: Callable[[Any], Any], array: np.ndarray) -> np.ndarray:
-    items = (_map(convert, item) for item in array.flat)
-    return np.fromiter(items, object, array.size).reshape(array.shape)
+    return map_leaves(inside, value)
 
 
 class TorchVecEnv(VectorWrapper):

@@ -6,6 +6,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from tests.support import alive, eventually
+from vecenv._engine.transport.subprocess import main as worker_main
 from vecenv.cluster._runtime import NO_TPU, loopback_only
 
 
@@ -17,7 +18,7 @@ def env_workers():
     found = set()
     for process in descendants():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "vecenv._engine.worker" in " ".join(process.cmdline()):
+            if worker_main.__name__ in " ".join(process.cmdline()):
                 found.add(process)
     return found
 

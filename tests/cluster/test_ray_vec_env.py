@@ -12,6 +12,7 @@ import ray
 from gymnasium import spaces
 
 import vecenv
+from tests.cluster.conftest import env_workers
 from tests.envs import Counter, Random, Sleeper, cartpole, factories, play, with_fault
 from tests.support import assert_same, eventually
 from vecenv._vector.make import env_factory
@@ -32,6 +33,7 @@ def test_results_calls_and_cpus(cluster):
     ):
         assert len(set(remote.node_ids)) == 2
         assert remote.num_workers == 3
+        assert {process.pid for process in env_workers()} == set(remote.worker_pids)
         assert eventually(lambda: free_cpus() == 1)
         for pid in remote.worker_pids:
             assert psutil.Process(pid).environ()["OMP_NUM_THREADS"] == "1"
@@ -52,9 +54,10 @@ def test_results_calls_and_cpus(cluster):
 def test_a_step_is_one_message_per_node_and_recv_is_first_ready(cluster, monkeypatch):
     with RayVecEnv(factories(Sleeper, 4, length=100)) as envs:
         envs.reset(seed=0)
-        messages, exchange = [], envs._crew._exchange
+        transport = envs._pool.transport
+        messages, exchange = [], transport._exchange
         monkeypatch.setattr(
-            envs._crew, "_exchange", lambda *a, **k: (messages.append(a[0]), exchange(*a, **k))
+            transport, "_exchange", lambda *a, **k: (messages.append(a[0]), exchange(*a, **k))
         )
         envs.step([0, 20, 0, 0])
         assert len(messages) == len(set(messages)) == 2
@@ -129,7 +132,7 @@ def test_new_envs_avoid_a_dead_node_that_ray_still_lists(lose_node):
 
 
 def test_a_frozen_node_is_replaced(cluster, monkeypatch):
-    monkeypatch.setattr(vecenv.cluster._crew, "_SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(vecenv.cluster._transport, "_SILENCE_SECONDS", 1.0)
     with RayVecEnv([Counter], worker_timeout=1, max_restarts=1) as envs:
         play(envs, 1)
         relay = psutil.Process(envs.worker_pids[0]).parent()

@@ -1,4 +1,4 @@
-"""Lock-step rounds through shared memory, and each way in which they fall back on the pipes."""
+"""Steps through shared memory, and each way in which they fall back on the pipes."""
 
 import contextlib
 import os
@@ -14,10 +14,10 @@ import vecenv
 from tests.envs import Counter, Scripted, Sleeper, cartpole, factories, play
 from tests.support import assert_same, eventually
 from vecenv._base import system
-from vecenv._engine.crew import processes
-from vecenv._engine.protocol.board import BOX_BYTES, Board
-from vecenv._engine.protocol.messages import PLAIN_STEP_REPLY, Command, frame
-from vecenv._engine.worker.link import Link
+from vecenv._data.messages import PLAIN_STEP_REPLY, Command, frame
+from vecenv._engine.transport.subprocess import transport
+from vecenv._engine.transport.subprocess.board import BOX_BYTES, ParentBoard
+from vecenv._engine.transport.subprocess.connection import Connection
 
 pytestmark = pytest.mark.skipif(
     not (system.HAS_BELLS and system.STORES_KEEP_ORDER), reason="Only pipes are used here."
@@ -27,15 +27,16 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture
 def no_periodic_checks(monkeypatch):
     """A wake-up that gets lost then hangs the test, where it would only have slowed it."""
-    monkeypatch.setattr(processes, "_CHECK_SECONDS", 1000)
+    monkeypatch.setattr(transport, "_CHECK_SECONDS", 1000)
 
 
 @pytest.fixture
 def line():
-    """A board, the parent's ends of the pipes, and the worker's link."""
+    """A board, the parent's ends of the pipes, and the worker's connection."""
     commands, replies = os.pipe(), os.pipe()
-    with contextlib.closing(Board(1)) as board:
-        yield board, commands[1], replies[0], Link(commands[0], replies[1], board.files, 0, False)
+    with contextlib.closing(ParentBoard(1)) as board:
+        connection = Connection(commands[0], replies[1], board.files, 0, False)
+        yield board, commands[1], replies[0], connection
     for descriptor in (*commands, *replies):
         os.close(descriptor)
 
@@ -71,26 +72,26 @@ def test_commands_of_any_size(size, same_for_all, no_periodic_checks):
         assert_same(np.array(envs.get_attr("actions")), actions.swapaxes(0, 1))
 
 
-def test_a_round_keeps_its_place_before_later_commands(line):
-    board, commands, replies, link = line
+def test_a_step_keeps_its_place_before_later_commands(line):
+    board, commands, replies, connection = line
     step, echo = frame(Command.STEP, b"actions"), frame(Command.ECHO, b"token")
-    read = link._read
+    read = connection._read
 
     def both_arrive_after_a_look_at_the_board(size):
-        link._read = read
+        connection._read = read
         board.post([step])
         os.write(commands, echo)
         return read(size)
 
-    link._read = both_arrive_after_a_look_at_the_board
-    assert link.take() == step
-    assert board.replies() is None
-    link.send(PLAIN_STEP_REPLY)
-    assert board.replies() == [PLAIN_STEP_REPLY]
-    assert link.receive() == echo
-    link.send(echo)
+    connection._read = both_arrive_after_a_look_at_the_board
+    assert connection.take() == step
+    assert not board.all_answered()
+    connection.send(PLAIN_STEP_REPLY)
+    assert board.all_answered() and board.replies() == {0: (PLAIN_STEP_REPLY,)}
+    assert connection.receive() == echo
+    connection.send(echo)
     assert os.read(replies, 100) == echo
-    assert link.take() is None
+    assert connection.take() is None
 
 
 def test_an_env_that_fails_between_steps_is_reported_by_the_next(tmp_path):
@@ -124,7 +125,7 @@ def test_other_systems_get_the_same_results_by_pipe(missing, monkeypatch):
     monkeypatch.setattr(system, missing, False)
     plain = SyncVectorEnv([cartpole] * 3)
     with vecenv.VecEnv([cartpole] * 3, num_workers=2, max_restarts=1) as envs:
-        assert envs._pool.crew._board is None
+        assert envs._pool.transport._board is None
         assert_same(play(envs, 40), play(plain, 40))
         os.kill(envs.worker_pids[1], signal.SIGKILL)
         assert_same(play(envs, 40, reset=False), play(plain, 40, reset=False))

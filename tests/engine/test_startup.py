@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, cartpole, play
-from tests.support import assert_same, run_python, run_script
+from tests.support import assert_not_loaded, assert_same, run_python, run_script
 from vecenv._base import system
 
 UNGUARDED = """
@@ -61,7 +61,9 @@ def test_workers_import_only_what_the_factory_needs():
             (loaded,) = envs.call("run", lambda env: set(sys.modules))
     finally:
         del gymnasium.registry["Heavy-v0"]
-    assert not loaded & {"torch", "cv2", "vizdoom", "vecenv._engine.pool", "vecenv._engine.crew"}
+    assert "vecenv._engine.worker.server" in loaded
+    parents_side = "vecenv._engine.pool", "vecenv._engine.transport.subprocess.transport"
+    assert_not_loaded(loaded, "torch", "cv2", "vizdoom", *parents_side)
 
 
 def test_another_thread_holds_a_lock_that_the_factory_takes():

@@ -11,10 +11,10 @@ from mpe2 import simple_speaker_listener_v4, simple_spread_v4, simple_tag_v4
 from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 
 from tests.multiagent.envs import Arena, Mixed, PlainLoop
-from tests.support import assert_same, run_script
+from tests.support import assert_not_loaded, assert_same, run_script
 from vecenv import VideoRecorder
+from vecenv._data.infos import info_of_row
 from vecenv.multiagent import MultiAgentVecEnv, _vec_env
-from vecenv.sampling._vector_envs import info_of_row
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 
@@ -238,7 +238,8 @@ def test_the_joint_envs_outlive_their_owner_and_can_be_recorded(tmp_path):
 
 def test_workers_import_nothing_of_the_parents_side():
     loaded = run_script("import sys, vecenv.multiagent._joint; print(*sys.modules)").split()
-    assert not {"vecenv._vector", "vecenv._engine.pool", "vecenv.sampling", "torch"} & set(loaded)
+    assert "vecenv.multiagent._joint" in loaded
+    assert_not_loaded(loaded, "vecenv._vector", "vecenv._engine.pool", "vecenv.sampling", "torch")
 
 
 def test_the_docstring_runs():

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
+from vecenv._base.errors import reraise_interrupt
+
 _DOCUMENT = "content.json"
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -54,6 +56,7 @@ def write_archive(
             os.fsync(file.fileno())
         os.replace(draft, path)
     except OSError as error:
+        reraise_interrupt(error)
         raise OSError(
             error.errno, f"Cannot save the {kind} {path}: {error.strerror}. No file was changed"
         ) from error
@@ -73,6 +76,8 @@ def read_archive(path: str | os.PathLike[str], kind: str, version: int) -> dict[
                     content = document["content"]
                     return {key: _decode(value, archive) for key, value in dict(content).items()}
         except _DAMAGE as error:
+            reraise_interrupt(error.__context__ or error)  # zipfile replaces an OSError.
+            reraise_interrupt(error)
             raise ValueError(
                 f"{path} is cut short, damaged or not a vecenv {kind} file ({error}). "
                 "Use an earlier copy, or save it again."

@@ -1,7 +1,10 @@
 """The errors of the engine itself. An env's own exceptions keep their type."""
 
+import contextlib
+import itertools
 import multiprocessing
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class VecEnvError(RuntimeError):
@@ -18,3 +21,37 @@ class WorkerCrash(VecEnvError):
 
 class WorkerTimeout(VecEnvError, multiprocessing.TimeoutError):
     """A worker overran `worker_timeout` and was ended. `env_ids` holds all of its envs."""
+
+
+class LogWriteError(OSError):
+    """Episodes cannot be written to `log_dir`. The call that raises this has changed nothing."""
+
+
+def name_envs(env_ids: Sequence[int]) -> str:
+    if len(env_ids) == 1:
+        return f"env {env_ids[0]}"
+    if isinstance(env_ids, range):
+        return f"envs {env_ids[0]} to {env_ids[-1]}"
+    return "envs " + ", ".join(map(str, env_ids))
+
+
+def reraise_interrupt(error: BaseException) -> None:
+    """Raise `error` if a signal handler did, before anything takes it for a fault of its own.
+
+    A handler can raise anything at any point: an alarm's TimeoutError is an OSError, as a full
+    disk's is. What gives it away is that it is handed its caller's frame.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in itertools.pairwise(frames):
+        for value in frame.f_locals.values():
+            if value is caller or (type(value) is tuple and value and value[-1] is caller):
+                raise error
+
+
+@contextlib.contextmanager
+def ignoring(kind: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, except for what a signal handler raises."""
+    try:
+        yield
+    except kind as error:
+        reraise_interrupt(error)

@@ -1,4 +1,4 @@
-"""Calls that depend on the operating system, each with a fallback for other POSIX systems."""
+"""Calls that only Linux has, each with a fallback for other POSIX systems."""
 
 import contextlib
 import fcntl
@@ -13,6 +13,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from vecenv._base.errors import ignoring
 
 yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -49,10 +51,9 @@ def _cgroup_values(
     controller: str, v2_files: list[str], v1_files: list[str], root: Path = Path("/")
 ) -> Iterator[list[str]]:
     """The words in these files, for this process's cgroup and for each one above it."""
-    try:
+    lines = []
+    with ignoring(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
     for line in lines:
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
@@ -60,7 +61,7 @@ def _cgroup_values(
         mount = root / "sys/fs/cgroup" / (controller if controllers else "")
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 files = v1_files if controllers else v2_files
                 yield " ".join((mount / folder / name).read_text() for name in files).split()
 
@@ -68,24 +69,22 @@ def _cgroup_values(
 def pin_to(core: int) -> None:
     """Keep this process, and those that it starts from now on, on one core."""
     if hasattr(os, "sched_setaffinity"):
-        with contextlib.suppress(OSError):  # A cpuset can shrink at any time.
+        with ignoring(OSError):  # A cpuset can shrink at any time.
             os.sched_setaffinity(0, {core})
 
 
 def descriptor_use() -> tuple[int, int]:
     """How many file descriptors are open, and how many are allowed."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    try:
+    used, limit = 0, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    with ignoring(OSError):
         used = len(os.listdir("/dev/fd"))
-    except OSError:
-        used = 0
     return used, (1 << 30 if limit == resource.RLIM_INFINITY else limit)
 
 
 def nameless_file() -> int:
     """A descriptor for shared memory. It has no name, so it cannot outlive its users."""
     if hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             return os.memfd_create("vecenv")
     descriptor, path = tempfile.mkstemp(prefix="vecenv-")
     os.unlink(path)

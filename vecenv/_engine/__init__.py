@@ -1,1 +1,1 @@
-"""The engine behind every face. Imports point down: pool, crew, worker, protocol."""
+"""The engine behind every adapter. Imports point down: pool, transport, worker."""

@@ -1,6 +1,5 @@
 """Streaming frames to a video file through ffmpeg."""
 
-import contextlib
 import math
 import os
 import socket
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vecenv._base.errors import ignoring, reraise_interrupt
 from vecenv._media.tiling import as_rgb
 
 _DEFAULT_FPS = 30
@@ -110,13 +110,14 @@ class _Ffmpeg:
         try:
             self._input.sendall(pixels)
         except OSError as error:
+            reraise_interrupt(error)
             self.finish()
             raise RuntimeError(f"The encoder of {self._path} takes no more frames.") from error
 
     def finish(self) -> None:
         if self._messages.closed or os.getpid() != self._owner_pid:
             return
-        with self._input, contextlib.suppress(OSError):
+        with self._input, ignoring(OSError):
             self._input.shutdown(socket.SHUT_WR)
         with self._messages:
             try:

@@ -1,1 +1,1 @@
-"""The Gymnasium face of the engine."""
+"""`VecEnv` and `make`, and what every adapter of the pool shares."""

@@ -12,9 +12,9 @@ def adapt(env: Any) -> Any:
     inner = getattr(env, "unwrapped", env)
     if not any(base.__module__.startswith("vizdoom") for base in type(inner).__mro__):
         return env
-    from vecenv.doom import _adopt
+    from vecenv.doom import adopt
 
-    return _adopt.confine(env) if hasattr(env, "unwrapped") else _adopt.adopt_game(env)
+    return adopt(env)
 
 
 def doom_env(scenario: Any, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._engine.pool.settings import whole_number
+from vecenv._base.checks import whole_number
 from vecenv._vector.factories import Recipe, doom_env
 from vecenv._vector.vec_env import VecEnv
 
@@ -84,7 +84,7 @@ def _constructor(env: Any) -> Callable[..., Any]:
     name = os.fspath(env)
     is_file = isinstance(env, os.PathLike) or name.lower().endswith(".cfg")
     if is_file or name.startswith("doom/"):
-        from vecenv.doom._scenarios import find_scenario
+        from vecenv.doom import find_scenario
 
         bundled = not is_file or (name.startswith("doom/") and not os.path.exists(name))
         return functools.partial(

@@ -10,12 +10,14 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
+from vecenv._data.infos import batch_infos
+from vecenv._data.records import Attribute
 from vecenv._engine.pool.pool import Pool
+from vecenv._engine.pool.results import Batch
 from vecenv._engine.pool.settings import Settings
-from vecenv._engine.protocol.infos import InfoPack, batch_infos
 from vecenv._engine.worker import calls
+from vecenv._vector.adapter import EnvIds, PoolAdapter
 from vecenv._vector.arguments import options_by_env
-from vecenv._vector.face import EnvIds, Face
 from vecenv._vector.factories import adapt
 
 Seed = int | Sequence[int | None] | None
@@ -26,7 +28,7 @@ StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 _BOOL = np.dtype(bool)
 
 
-class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
+class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
     """Envs in worker processes, with the interface of Gymnasium's `AsyncVectorEnv`.
 
     docs/api.md explains the keywords.
@@ -86,11 +88,13 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
             journal=journal,
         )
         pool = self._make_pool(env_fns, settings)
-        self._hold(pool)
+        self._own(pool)
         self.env_fns, self.shared_memory, self.copy = pool.factories, shared_memory, copy
         self.context, self.daemon, self.worker = context, daemon, worker
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
         self.autoreset_mode = settings.autoreset_mode
+        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._step_result = _same_step_result if same_step else _step_result
         self.num_envs = pool.num_envs
         self.metadata = {**pool.description.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = pool.description.render_mode
@@ -109,30 +113,29 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> ResetResult:
         """Reset all envs, or those in `options["reset_mask"]`. A list has options for each."""
-        return self._reset(seed, options, as_task=False)
+        return self._pool.reset(seed, options_by_env(options, self.num_envs), _reset_result)
 
     def reset_task(self, tasks: Options, *, seed: Seed = None) -> ResetResult:
         """Like `reset(options=tasks)`, but every later reset gets these options too."""
-        return self._reset(seed, tasks, as_task=True)
+        options = options_by_env(tasks, self.num_envs)
+        return self._pool.reset(seed, options, _reset_result, as_task=True)
 
     def reset_async(self, seed: Seed = None, options: Options = None) -> None:
         self._pool.reset_async(seed, options_by_env(options, self.num_envs))
 
     def reset_wait(self, timeout: float | None = None) -> ResetResult:
-        observations, infos = self._pool.reset_wait(timeout)
-        return observations, batch_infos(infos, (), self.num_envs)
+        return self._pool.reset_wait(_reset_result, timeout)
 
     def step(self, actions: Any) -> StepResult:
         """Step every env: observations, rewards, terminated, truncated, infos."""
-        self._pool.step_async(actions)
-        return self._pool.finish(_step_result)
+        return self._pool.step(actions, self._step_result)
 
     def step_async(self, actions: Any) -> None:
         self._pool.step_async(actions)
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Wait for the step. After a `multiprocessing.TimeoutError` it can be called again."""
-        return self._pool.finish(_step_result, timeout)
+        return self._pool.step_wait(self._step_result, timeout)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step in these envs, with one action for each, and return at once."""
@@ -142,8 +145,7 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
         self, batch_size: int | None = None, timeout: float | None = None
     ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any], np.ndarray]:
         """The first `batch_size` steps to finish (default: all): `step`'s values and `env_ids`."""
-        result, env_ids = self._pool.recv(_step_result, batch_size, timeout)
-        return *result, env_ids
+        return self._pool.recv(lambda b: (*self._step_result(b), b.env_ids), batch_size, timeout)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not callable."""
@@ -175,7 +177,7 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
                 f"A list or tuple needs one value for each of {len(ids)} envs, not {len(values)}. "
                 f"To give them all the same list, pass [values] * {len(ids)}."
             )
-        self._pool.set_attr(ids, name, values, outermost=False)
+        self._pool.set_attr(ids, [Attribute(name, value, outermost=False) for value in values])
 
     def get_game_variables(self, env_id: int) -> dict[str, float]:
         """One Doom env's game variables, by name."""
@@ -183,12 +185,11 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
-        return tuple(self._pool.call(self._ids(None), None))
+        return tuple(self._pool.call(self._ids(None), calls.render))
 
     def load_state(self, path: Any) -> ResetResult:
         """Continue from a checkpoint, and return its observations and infos."""
-        observations, infos = self._pool.load_state(path)
-        return observations, batch_infos(infos, (), self.num_envs)
+        return self._pool.load_state(path, _reset_result)
 
     def close_extras(self, timeout: float | None = 10, terminate: bool = False) -> None:
         """What `close` does: give the envs `timeout` seconds to close, then kill the workers."""
@@ -197,7 +198,7 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
     @property
     def observations(self) -> Any:
         """The observations of the last `step` or `reset`."""
-        return self._pool.latest_observations()
+        return self._pool.read_observations()
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -207,23 +208,27 @@ class VecEnv(Face, VectorEnv[Any, Any, np.ndarray]):
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.get_attr("np_random_seed")
 
-    def _reset(self, seed: Seed, options: Options, as_task: bool) -> ResetResult:
-        self._pool.reset_async(seed, options_by_env(options, self.num_envs), as_task, drain=True)
-        return self.reset_wait()
+
+def _reset_result(batch: Batch) -> ResetResult:
+    return batch.observations, batch_infos(batch.infos, {}, len(batch.env_ids))
 
 
-def _step_result(
-    observations: Any, rewards: np.ndarray, ends: list[tuple[Any, ...]], infos: list[InfoPack]
-) -> StepResult:
-    count = len(rewards)
+def _step_result(batch: Batch, finals: Any = None) -> StepResult:
+    count = len(batch.env_ids)
     terminated = np.zeros(count, _BOOL)
     truncated = terminated.copy()
-    finals = []
-    for row, terminated[row], truncated[row], _, _, _, final in ends:
-        if final:
-            finals.append((row, {"final_obs": final[0], "final_info": final[1]}))
-    batched = batch_infos(infos, finals, count) if infos or finals else {}
-    return observations, rewards, terminated, truncated, batched
+    for end in batch.ends:
+        terminated[end.env_id], truncated[end.env_id] = end.terminated, end.truncated
+    infos = batch_infos(batch.infos, finals or {}, count) if batch.infos or finals else {}
+    return batch.observations, batch.rewards, terminated, truncated, infos
+
+
+def _same_step_result(batch: Batch) -> StepResult:
+    finals = {
+        end.env_id: {"final_obs": end.final_observation, "final_info": end.final_info}
+        for end in batch.ends
+    }
+    return _step_result(batch, finals)
 
 
 def _caller(name: str, args: Any, kwargs: Any) -> Callable[[Any], Any]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.protocol.failures import pack_error
+from vecenv._data.failures import pack_error
 from vecenv._vector.vec_env import VecEnv
-from vecenv.cluster._nodes import Resident
+from vecenv.cluster._nodes import NodeActor
 from vecenv.sampling import Sampler
 
 
-class Collector(Resident):
+class Collector(NodeActor):
     _envs: VecEnv | None = None
 
     def attempt(self, name: str, *arguments: Any) -> tuple[bool, Any]:

@@ -14,8 +14,9 @@ import ray
 import ray._private.state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vecenv._base.errors import VecEnvError
-from vecenv._engine.pool.settings import Settings, split_evenly, whole_number
+from vecenv._base.checks import whole_number
+from vecenv._base.errors import VecEnvError, ignoring
+from vecenv._engine.pool.settings import Settings, split_evenly
 
 logger = logging.getLogger("vecenv")
 
@@ -33,15 +34,13 @@ class Node:
 
     def answers(self) -> bool:
         """Ray goes on listing a dead node for up to a minute."""
-        try:
-            socket.create_connection((self.address, self.port), timeout=2).close()
-        except OSError:
-            return False
-        return True
+        with ignoring(OSError), socket.create_connection((self.address, self.port), timeout=2):
+            return True
+        return False
 
 
 @dataclass
-class Post:
+class Placement:
     """One actor's place in the cluster, and its workers' envs."""
 
     node: Node
@@ -57,7 +56,7 @@ class Post:
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     """What the caller asks of the cluster. Making one checks it, before any Ray starts."""
 
     num_envs: int
@@ -84,9 +83,9 @@ class Demand:
         """The most workers that are of use."""
         return min(self.settings.num_workers or self.num_envs, self.num_envs)
 
-    def place(self) -> list[Post]:
-        if posts := _patiently(self._try_to_place):
-            return posts
+    def place(self) -> list[Placement]:
+        if placements := _patiently(self._try_to_place):
+            return placements
         nodes = _living_nodes()
         free = ", ".join(f"{node.free_cpus:g}" for node in nodes)
         workers = self.most if self.settings.num_workers else self.num_nodes or 1
@@ -97,7 +96,7 @@ class Demand:
             "cpus_per_worker."
         )
 
-    def _try_to_place(self) -> list[Post] | None:
+    def _try_to_place(self) -> list[Placement] | None:
         room = {node: int(node.free_cpus / self.cpus_per_worker + 1e-6) for node in _living_nodes()}
         nodes = [node for node in room if room[node]][: self.num_nodes or self.most]
         workers = min(sum(room[node] for node in nodes), self.most)
@@ -109,31 +108,31 @@ class Demand:
             counts[min(nodes, key=lambda node: counts[node] / room[node])] += 1
         shares = iter(split_evenly(range(self.num_envs), workers))
         return [
-            Post(node, [next(shares) for _ in range(count)], count * self.cpus_per_worker)
+            Placement(node, [next(shares) for _ in range(count)], count * self.cpus_per_worker)
             for node, count in counts.items()
         ]
 
 
-def relocated(post: Post, taken: Collection[str]) -> Post:
+def relocated(placement: Placement, taken: Collection[str]) -> Placement:
     """A new place for a lost actor: on free CPUs if there are any, else beside other work."""
     nodes: list[Node] = []
 
     def with_room() -> Node | None:
         nodes[:] = sorted(_living_nodes(), key=lambda node: node.id in taken)
-        return next((n for n in nodes if n.free_cpus >= post.cpus), None)
+        return next((n for n in nodes if n.free_cpus >= placement.cpus), None)
 
     if node := _patiently(with_room):
-        return Post(node, post.shares, post.cpus)
+        return Placement(node, placement.shares, placement.cpus)
     if not nodes:
-        raise VecEnvError("No node of the Ray cluster answers.", post.env_ids)
+        raise VecEnvError("No node of the Ray cluster answers.", placement.env_ids)
     # A head node that was given no CPUs is the last resort.
     working = {node["NodeID"] for node in ray.nodes() if node["Resources"].get("CPU")}
-    shared = Post(min(nodes, key=lambda node: node.id not in working), post.shares, 0)
-    logger.warning("No node has %g free CPUs, so node %s is overbooked.", post.cpus, shared)
+    shared = Placement(min(nodes, key=lambda node: node.id not in working), placement.shares, 0)
+    logger.warning("No node has %g free CPUs, so node %s is overbooked.", placement.cpus, shared)
     return shared
 
 
-class Resident:
+class NodeActor:
     """The base of vecenv's actors. It gives workers the driver's modules and folder."""
 
     def __init__(self, path: list[str], folder: str) -> None:
@@ -151,15 +150,15 @@ class Resident:
             del os.environ["OMP_NUM_THREADS"]
 
 
-def start_actors(kind: type[Resident], posts: list[Post]) -> list[Any]:
+def start_actors(kind: type[NodeActor], placements: list[Placement]) -> list[Any]:
     actors: list[Any] = [
         ray.remote(kind)
         .options(
-            num_cpus=post.cpus,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(post.node.id, soft=False),
+            num_cpus=placement.cpus,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(placement.node.id, soft=False),
         )
         .remote([os.path.abspath(entry) for entry in sys.path], os.getcwd())
-        for post in posts
+        for placement in placements
     ]
     try:
         ray.get([actor.ready.remote() for actor in actors], timeout=_START_SECONDS)
@@ -169,7 +168,7 @@ def start_actors(kind: type[Resident], posts: list[Post]) -> list[Any]:
         if not isinstance(error, ray.exceptions.RayError):
             raise
         raise VecEnvError(
-            f"Ray could not start an actor on each of the nodes {', '.join(map(str, posts))}. "
+            f"Ray could not start an actor on each of the nodes {', '.join(map(str, placements))}. "
             "Check that vecenv is installed there, and that no other job took their CPUs."
         ) from error
     return actors

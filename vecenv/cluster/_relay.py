@@ -1,74 +1,79 @@
 """The actor behind RayVecEnv: it passes messages to and from one node's workers."""
 
 import dataclasses
-import time
-from typing import Any
+from typing import NamedTuple
 
-from vecenv._engine.crew.base import Fault
-from vecenv._engine.crew.processes import ProcessCrew
-from vecenv._engine.protocol.failures import pack_error
-from vecenv.cluster._nodes import Resident
-
-Order = tuple[int, int, bytes | None]
-"""A worker of this node, its generation, and a command, or None to start the worker."""
-Answer = tuple[int, int, Any]
-"""A worker, its generation, and a reply, or the pair of a `Fault` and its packed error."""
+from vecenv._data.failures import PackedError, pack_error
+from vecenv._engine.pool.requests import Request, Requests
+from vecenv._engine.transport.base import Fault
+from vecenv._engine.transport.subprocess.launch import Launcher
+from vecenv._engine.transport.subprocess.transport import SubprocessTransport
+from vecenv.cluster._nodes import NodeActor
 
 LONGEST_HOLD_SECONDS = 0.5
 _EAGER_HOLD_SECONDS = 0.002
 
 
-class Relay(Resident):
-    """Ray runs an actor's calls one by one, so a call that waits holds up the next one's orders."""
+class Relayed(NamedTuple):
+    """A command or a reply between the driver and a worker, which is numbered within its node."""
+
+    worker: int
+    generation: int
+    message: bytes | Fault | None
+    """In place of a command, None starts the worker."""
+    error: PackedError | None = None
+    """A fault's, since Ray would not keep it whole."""
+
+
+class Relay(NodeActor):
+    """Ray runs an actor's calls one by one, so a call that waits holds up the next one."""
 
     def prepare(self, shares: list[range], pin: bool | None, worker_timeout: float | None) -> None:
         self.forget_thread_count()
-        self._crew = ProcessCrew(
-            shares, shared_memory=False, context=None, pin=pin, worker_timeout=worker_timeout
+        self._transport = SubprocessTransport(
+            shares, Launcher(None), shared_memory=False, pin=pin, worker_timeout=worker_timeout
         )
-        self._generations = [0] * len(shares)
-        self._owed = [0] * len(shares)
-        self._faulted: set[int] = set()
+        self._requests = Requests(self._transport)
+        self._requests.on_fault = self._on_fault
+        self._generations: dict[int, int] = {}
+        """Of the workers that take commands."""
 
-    def exchange(self, orders: list[Order], together: bool) -> list[Answer]:
-        """Carry out `orders`. Return the first replies, or if `together` all that are owed."""
-        for worker, generation, message in orders:
-            if message is None:
+    def exchange(self, commands: list[Relayed], together: bool) -> list[Relayed]:
+        """Pass `commands` on. Return the first replies, or if `together` all that are owed."""
+        self._replies: list[Relayed] = []
+        self._together = together
+        for worker, generation, message, _ in commands:
+            if not isinstance(message, bytes):
                 self._begin(worker, generation)
-                self._crew.start(worker, ())
-            elif worker not in self._faulted:
-                self._owed[worker] += 1
-                self._crew.send(worker, message)
-        deadline = time.monotonic() + (LONGEST_HOLD_SECONDS if together else _EAGER_HOLD_SECONDS)
-        answers: list[Answer] = []
-        while any(self._owed) and (seconds := deadline - time.monotonic()) > 0:
-            for worker, reply in self._crew.wait(seconds):
-                payload: Any = reply
-                self._owed[worker] -= 1
-                if isinstance(reply, Fault):
-                    self._faulted.add(worker)
-                    self._owed[worker], together = 0, False
-                    payload = dataclasses.replace(reply, error=Exception()), _repacked(reply.error)
-                answers.append((worker, self._generations[worker], payload))
-            if answers and not together:
-                break
-        return answers
+                self._transport.start(worker, ())
+            elif worker in self._generations:
+                self._requests.submit([Request.to(worker, message, self._on_answered)])
+        seconds = LONGEST_HOLD_SECONDS if together else _EAGER_HOLD_SECONDS
+        self._requests.wait(seconds, until=lambda: self._replies and not self._together)
+        return self._replies
 
-    def flush(self, worker: int, generation: int) -> bool:
+    def flush(self, worker: int, generation: int, patient: bool) -> bool:
         self._begin(worker, generation)
-        return self._crew.flush(worker)
+        return self._transport.flush(worker, patient)
 
     def pids(self) -> tuple[int, ...]:
-        return self._crew.pids()
+        return self._transport.pids()
 
     def close(self, timeout: float) -> None:
-        self._crew.close(timeout)
+        self._transport.close(timeout)
 
     def _begin(self, worker: int, generation: int) -> None:
-        self._generations[worker], self._owed[worker] = generation, 0
-        self._faulted.discard(worker)
+        self._generations[worker] = generation
+        self._requests.withdraw(worker)
 
+    def _on_answered(self, request: Request) -> None:
+        ((worker, reply),) = request.replies.items()
+        self._replies.append(Relayed(worker, self._generations[worker], reply))
 
-def _repacked(error: BaseException) -> Any:
-    trace = str(error.__cause__).strip() if error.__cause__ else ""
-    return pack_error(error)._replace(trace=trace)
+    def _on_fault(self, worker: int, fault: Fault) -> None:
+        self._requests.withdraw(worker)
+        self._together = False
+        trace = str(fault.error.__cause__ or "").strip()
+        error = pack_error(fault.error)._replace(trace=trace)
+        bare = dataclasses.replace(fault, error=Exception())
+        self._replies.append(Relayed(worker, self._generations.pop(worker), bare, error))

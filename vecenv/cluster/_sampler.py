@@ -16,13 +16,13 @@ import ray
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from ray.exceptions import RayError
 
-from vecenv._base.errors import WorkerCrash
-from vecenv._engine.crew.base import name_envs
+from vecenv._base.checks import whole_number
+from vecenv._base.errors import WorkerCrash, name_envs
+from vecenv._engine.pool.builder import checked_factories
 from vecenv._engine.pool.episodes import EpisodeStats, joined_stats
-from vecenv._engine.pool.settings import Settings, whole_number
-from vecenv._engine.pool.startup import checked_factories
+from vecenv._engine.pool.settings import Settings
 from vecenv.cluster._collector import Collector, weight_setter
-from vecenv.cluster._nodes import Demand, relocated, start_actors, stop_actors
+from vecenv.cluster._nodes import ResourceRequest, relocated, start_actors, stop_actors
 from vecenv.cluster._runtime import Lease
 from vecenv.sampling import Rollout
 
@@ -70,7 +70,7 @@ class RaySampler:
         self.num_envs = len(self._factories)
         self.version = self.restart_count = 0
         self._settings = Settings(**keywords)
-        demand = Demand(self.num_envs, num_nodes, cpus_per_worker, self._settings)
+        resources = ResourceRequest(self.num_envs, num_nodes, cpus_per_worker, self._settings)
         self._policy, self._pickled_policy = policy, cloudpickle.dumps(policy)
         self._seed = None if seed is None else whole_number("seed", seed, 0)
         self._overlap, self._keywords = overlap, keywords
@@ -82,9 +82,9 @@ class RaySampler:
         self._lease = Lease()
         self._finalizer = weakref.finalize(self, _stop, os.getpid(), self._actors, self._lease, 10)
         try:
-            self._posts = demand.place()
-            self._actors += start_actors(Collector, self._posts)
-            builds = [self._build(node) for node in range(len(self._posts))]
+            self._placements = resources.place()
+            self._actors += start_actors(Collector, self._placements)
+            builds = [self._build(node) for node in range(len(self._placements))]
             spaces = [self._result(node, call) for node, call in enumerate(builds)]
             if any(pair != spaces[0] for pair in spaces):
                 raise RuntimeError(f"All envs need the same spaces, but the nodes have {spaces}.")
@@ -96,7 +96,7 @@ class RaySampler:
     @property
     def node_ids(self) -> tuple[str, ...]:
         """Ray's id of the node behind each rollout."""
-        return tuple(post.node.id for post in self._posts)
+        return tuple(placement.node.id for placement in self._placements)
 
     def set_weights(self, weights: Any) -> int:
         """Use these weights from the next `steps` or `steps_async` on. Return their version."""
@@ -134,8 +134,8 @@ class RaySampler:
         version, restarted = self._request[1], self._restarted
         self._request, self._calls, self._restarted = None, [], set()
         return [
-            NodeRollout(rollouts[node], version, post.env_ids, node in restarted)
-            for node, post in enumerate(self._posts)
+            NodeRollout(rollouts[node], version, placement.env_ids, node in restarted)
+            for node, placement in enumerate(self._placements)
         ]
 
     def log(self) -> EpisodeStats:
@@ -145,7 +145,7 @@ class RaySampler:
         for node, call in enumerate([actor.attempt.remote("log") for actor in self._actors]):
             try:
                 parts.append(self._result(node, call))
-                firsts.append(self._posts[node].env_ids.start)
+                firsts.append(self._placements[node].env_ids.start)
             except RayError as error:
                 self._replace(node, error)
         return joined_stats(parts, firsts) if parts else self.log()
@@ -162,14 +162,14 @@ class RaySampler:
         self.close()
 
     def _build(self, node: int) -> Any:
-        post, seed = self._posts[node], self._seed
+        placement, seed = self._placements[node], self._seed
         if seed is not None and self.restart_count:  # Not the run's first episodes over again.
             seed = int(np.random.SeedSequence([seed, self.restart_count]).generate_state(1)[0])
         keywords = self._keywords | {
-            "num_workers": len(post.shares),
-            "env_index_offset": self._settings.env_index_offset + post.env_ids.start,
+            "num_workers": len(placement.shares),
+            "env_index_offset": self._settings.env_index_offset + placement.env_ids.start,
         }
-        factories = cloudpickle.dumps([self._factories[env_id] for env_id in post.env_ids])
+        factories = cloudpickle.dumps([self._factories[env_id] for env_id in placement.env_ids])
         arguments = (factories, self._pickled_policy, seed, self._overlap, keywords)
         return self._actors[node].attempt.remote("build", *arguments)
 
@@ -188,21 +188,23 @@ class RaySampler:
         worked, value = ray.get(call)
         if worked:
             return value
-        error, post = value.unpack(), self._posts[node]
-        error.add_note(f"On Ray node {post}, whose env 0 is env {post.env_ids.start}.")
+        error, placement = value.unpack(), self._placements[node]
+        error.add_note(f"On Ray node {placement}, whose env 0 is env {placement.env_ids.start}.")
         raise error
 
     def _replace(self, node: int, cause: Exception) -> None:
-        post = self._posts[node]
-        message = f"Ray node {post}, which ran {name_envs(post.env_ids)}, was lost."
+        placement = self._placements[node]
+        message = f"Ray node {placement}, which ran {name_envs(placement.env_ids)}, was lost."
         if self.restart_count >= self._settings.max_restarts:
             hint = f" max_restarts={self._settings.max_restarts} allows no further replacement."
-            raise WorkerCrash(message + hint, post.env_ids) from cause
+            raise WorkerCrash(message + hint, placement.env_ids) from cause
         self.restart_count += 1
         logger.warning("%s They begin new episodes on another node.", message)
         ray.kill(self._actors[node])
-        self._posts[node] = relocated(post, {p.node.id for p in self._posts if p is not post})
-        (self._actors[node],) = start_actors(Collector, [self._posts[node]])
+        self._placements[node] = relocated(
+            placement, {p.node.id for p in self._placements if p is not placement}
+        )
+        (self._actors[node],) = start_actors(Collector, [self._placements[node]])
         self._restarted.add(node)
         self._result(node, self._build(node))
 

@@ -1,15 +1,14 @@
 """`RayVecEnv`: a VecEnv whose workers are on the nodes of a Ray cluster."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from vecenv._engine.crew.base import Crew
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.settings import Settings
 from vecenv._vector.factories import adapt
 from vecenv._vector.vec_env import VecEnv
-from vecenv.cluster._crew import RayCrew
-from vecenv.cluster._nodes import Demand
+from vecenv.cluster._nodes import ResourceRequest
+from vecenv.cluster._transport import RayTransport
 
 
 class RayVecEnv(VecEnv):
@@ -37,15 +36,10 @@ class RayVecEnv(VecEnv):
     @property
     def node_ids(self) -> tuple[str, ...]:
         """Ray's id of each worker's node, in the order of `worker_pids`."""
-        return self._crew.node_ids()
+        return cast(RayTransport, self._pool.transport).node_ids()
 
     def _make_pool(self, env_fns: Any, settings: Settings) -> Pool:
-        crews = []
+        def make_transport(num_envs: int, settings: Settings) -> RayTransport:
+            return RayTransport(ResourceRequest(num_envs, *self._asked, settings).place, settings)
 
-        def make_crew(num_envs: int, settings: Settings) -> Crew:
-            crews.append(RayCrew(Demand(num_envs, *self._asked, settings)))
-            return crews[0]
-
-        pool = Pool(env_fns, settings, adapt, make_crew)
-        self._crew = crews[0]
-        return pool
+        return Pool(env_fns, settings, adapt, make_transport)

@@ -3,23 +3,22 @@
 from typing import Any
 
 import gymnasium
-import vizdoom
 
 from vecenv.doom._actions import can_combine
 from vecenv.doom._env import DoomEnv
 from vecenv.doom._launch import Launcher
 
 
-def adopt_game(game: vizdoom.DoomGame) -> DoomEnv:
-    """Wrap a raw game, started or not, with an action space that reaches all of its buttons."""
-    combinable = can_combine(game.get_available_buttons())
-    return DoomEnv(game, actions="combinations" if combinable else "multibinary")
+def adopt(made: Any) -> gymnasium.Env[Any, Any]:
+    """Make one of ViZDoom's own Gymnasium envs leave no files behind, or wrap a raw game.
 
-
-def confine(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
-    """Make one of ViZDoom's own Gymnasium envs leave no files behind."""
-    is_loose = hasattr(env.unwrapped, "game") and not env.has_wrapper_attr("_launcher")
-    return _Confined(env) if is_loose else env
+    The game may have been started, and gets an action space that reaches all of its buttons.
+    """
+    if not hasattr(made, "unwrapped"):
+        combinable = can_combine(made.get_available_buttons())
+        return DoomEnv(made, actions="combinations" if combinable else "multibinary")
+    is_loose = hasattr(made.unwrapped, "game") and not made.has_wrapper_attr("_launcher")
+    return _Confined(made) if is_loose else made
 
 
 class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -105,7 +105,7 @@ class Launcher:
         try:
             if self._pid is not None:
                 os.kill(self._pid, 0)
-        except OSError:
+        except (ProcessLookupError, PermissionError):
             return True
         return self._spoilt or not self._game.is_running()
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._engine.protocol.leaves import Tree
+from vecenv._data.trees import Tree
 from vecenv._engine.worker.skipping import max_pooled
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._engine.protocol.leaves import Leaf, Tree
+from vecenv._data.trees import Leaf, Tree
 from vecenv.multiagent._frames import Frame, as_number, play, play_repeated
 from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, owner_of
 
 MASKS = ("alive", "joined", "terminated", "truncated")
-_OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space")
+_OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space", "get_wrapper_attr", "has_wrapper_attr")
 _UNTOUCHED = np.random.PCG64(0).state
 
 _in_use: weakref.WeakValueDictionary[int, "JointEnv"] = weakref.WeakValueDictionary()

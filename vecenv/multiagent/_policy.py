@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.multiagent._stacking import agents_of, common_spaces, deal, interleave
+from vecenv._data.trees import Tree, interleave, to_batch
+from vecenv._rollouts.policy import Actor, Policy, PolicyOutput
+from vecenv.multiagent._stacking import agents_of, common_spaces, deal
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
-from vecenv.sampling._columns import to_batch, to_columns
-from vecenv.sampling._policy import Actor, Policy, PolicyOutput
 
 
 def extras_suffix(agent: Any) -> str:
@@ -36,7 +36,7 @@ class TeamPolicy:
         sharing: dict[Any, list[Any]] = {}
         for agent in agents:
             sharing.setdefault(_identity(policies[agent]), []).append(agent)
-        self._squads = [_Squad(envs, own, policies[own[0]]) for own in sharing.values()]
+        self._shared = [_SharedPolicy(envs, own, policies[own[0]]) for own in sharing.values()]
 
     def act(
         self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray
@@ -45,31 +45,30 @@ class TeamPolicy:
             raise TypeError("A TeamPolicy acts on the joint envs. Use Sampler(envs.joint, policy).")
         actions: dict[Any, Any] = {}
         extras: dict[str, np.ndarray] = {}
-        for squad in self._squads:
-            own_actions, own_extras = squad.act(observations, env_ids, episode_starts)
+        for shared in self._shared:
+            own_actions, own_extras = shared.act(observations, env_ids, episode_starts)
             actions |= own_actions
             extras |= own_extras
         return PolicyOutput(actions, extras)
 
 
-class _Squad:
+class _SharedPolicy:
     """The agents that share one policy."""
 
     def __init__(self, envs: MultiAgentVecEnv, agents: list[Any], policy: Policy) -> None:
         self._agents = agents
         self._positions = [envs.possible_agents.index(agent) for agent in agents]
-        self._space, action_space = common_spaces(envs, agents)
+        observation_space, action_space = common_spaces(envs, agents)
+        self._tree = Tree(observation_space)
         self._actor = Actor(policy, action_space)
 
-    def act(
-        self, joint: Any, env_ids: np.ndarray, episode_starts: np.ndarray
-    ) -> tuple[dict[Any, Any], dict[str, np.ndarray]]:
+    def act(self, joint: Any, env_ids: np.ndarray, episode_starts: np.ndarray) -> PolicyOutput:
         agents = self._agents
-        observations = interleave([to_columns(self._space, joint["agents"][a]) for a in agents])
+        observations = interleave([self._tree.columns(joint["agents"][a]) for a in agents])
         rows = env_ids[:, None] * len(agents) + np.arange(len(agents))
         starts = joint["joined"][:, self._positions] | episode_starts[:, None]
         actions, extras = self._actor(to_batch(observations), rows.ravel(), starts.ravel())
-        return (
+        return PolicyOutput(
             {agent: to_batch(own) for agent, own in deal(actions, agents).items()},
             {
                 name + extras_suffix(agent): values

@@ -7,11 +7,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vecenv._engine.protocol.infos import batch_infos
-from vecenv.multiagent._stacking import agents_of, common_spaces, deal, interleave
+from vecenv._data.infos import batch_infos, info_of_row
+from vecenv._data.trees import Tree, interleave, map_leaves, to_batch
+from vecenv.multiagent._stacking import agents_of, common_spaces, deal
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
-from vecenv.sampling._columns import map_columns, to_batch, to_columns
-from vecenv.sampling._vector_envs import info_of_row
 
 
 class RowLayout:
@@ -25,18 +24,22 @@ class RowLayout:
                 f'{envs.autoreset_mode.value}. Make them with autoreset_mode="{mode.value}".'
             )
         self.observation_space, self.action_space = common_spaces(envs, self.agents)
+        self.observation_tree, self.action_tree = (
+            Tree(self.observation_space),
+            Tree(self.action_space),
+        )
         self.count = envs.num_envs * len(self.agents)
 
     def rows(self, by_agent: dict[Any, Any]) -> np.ndarray:
         return interleave([by_agent[agent] for agent in self.agents])
 
     def observations(self, by_agent: dict[Any, Any]) -> Any:
-        parts = [to_columns(self.observation_space, by_agent[agent]) for agent in self.agents]
+        parts = [self.observation_tree.columns(by_agent[agent]) for agent in self.agents]
         return to_batch(interleave(parts))
 
     def actions(self, batch: Any) -> dict[Any, Any]:
-        columns = to_columns(self.action_space, batch)
-        map_columns(self._check_rows, columns)
+        columns = self.action_tree.columns(batch)
+        map_leaves(self._check_rows, columns)
         return {agent: to_batch(own) for agent, own in deal(columns, self.agents).items()}
 
     def infos(self, infos: dict[Any, Any]) -> dict[int, dict[Any, Any]]:
@@ -122,5 +125,5 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
 
     def _infos(self, infos: dict[Any, Any]) -> dict[str, Any]:
         self._alive = self._layout.rows(infos["alive"])
-        batched = batch_infos((), list(self._layout.infos(infos).items()), self.num_envs)
+        batched = batch_infos((), self._layout.infos(infos), self.num_envs)
         return batched | {"alive": self._alive.copy(), "_alive": np.ones(self.num_envs, bool)}

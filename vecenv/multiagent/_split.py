@@ -1,17 +1,17 @@
 """What was sampled from the joint envs, as the agents' own rollouts and episodes."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 from typing import Any, overload
 
 import numpy as np
 
+from vecenv._data.trees import map_leaves, take
+from vecenv._rollouts.rollout import Rollout, interleave_rollouts, with_observations
 from vecenv.multiagent._joint import MASKS
 from vecenv.multiagent._policy import extras_suffix
-from vecenv.multiagent._stacking import interleave
-from vecenv.sampling._columns import map_columns, take
-from vecenv.sampling._episode import Episode
-from vecenv.sampling._rollout import Rollout
+from vecenv.sampling import Episode
 
 
 @overload
@@ -55,35 +55,23 @@ def merge_agents(joint: Rollout, agents: Iterable[Any] | None = None) -> Rollout
                 f"observations, actions and extras have the shapes {_form(parts[0])} and "
                 f"{_form(part)}. List only agents that share a policy."
             )
-    merged = {
-        field.name: interleave(
-            [getattr(part, field.name) for part in parts], axis=int(field.name != "_finals")
-        )
-        for field in dataclasses.fields(Rollout)
-    }
-    rows = merged["_final_rows"]
-    within = np.arange(rows.shape[1]) % len(parts)
-    merged["_final_rows"] = np.where(rows >= 0, rows * len(parts) + within, -1)
-    return Rollout(**merged)
+    return interleave_rollouts(parts)
 
 
 def _form(rollout: Rollout) -> Any:
     columns = rollout.observations, rollout.actions, rollout.extras
-    return map_columns(lambda leaf: leaf.shape[2:], columns)
+    return map_leaves(lambda leaf: leaf.shape[2:], columns)
 
 
 def _split_rollout(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
-    masks = dataclasses.replace(
-        joint,
-        _timeline={name: joint._timeline[name] for name in MASKS},
-        _finals={name: joint._finals[name] for name in MASKS},
-    )
+    masks = with_observations(joint, lambda seen: {name: seen[name] for name in MASKS})
     acted = masks.observations["alive"] & joint.valid[..., None]
     terminated, truncated = _endings(joint, acted, masks.next_observations)
     starts = masks.observations["joined"] & acted
     return {
-        agent: dataclasses.replace(
-            joint,
+        agent: with_observations(
+            with_observations(joint, operator.itemgetter("agents")),
+            operator.itemgetter(agent),
             actions=joint.actions[agent],
             rewards=np.where(acted[..., i], joint.rewards[..., i], 0.0),
             terminated=terminated[..., i],
@@ -91,8 +79,6 @@ def _split_rollout(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
             valid=acted[..., i],
             episode_starts=starts[..., i],
             extras=_own_extras(joint.extras, agent, agents),
-            _timeline=joint._timeline["agents"][agent],
-            _finals=joint._finals["agents"][agent],
         )
         for i, agent in enumerate(agents)
     }

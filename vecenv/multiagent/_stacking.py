@@ -1,6 +1,6 @@
 """Between a batch for each agent, and one batch with a row for each agent of each env.
 
-With k agents, row `env * k + i` belongs to agent i. Everything here is columns, as in `sampling`.
+With k agents, row `env * k + i` belongs to agent i.
 """
 
 from collections.abc import Sequence
@@ -9,19 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from vecenv._data.trees import take
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
-from vecenv.sampling._columns import map_columns, take
-
-
-def interleave(parts: Sequence[Any], axis: int = 0) -> Any:
-    """Merge agents' columns along the `axis` that counts envs."""
-
-    def merge(*leaves: np.ndarray) -> np.ndarray:
-        shape = list(leaves[0].shape)
-        shape[axis] *= len(leaves)
-        return np.stack(leaves, axis + 1).reshape(shape)
-
-    return map_columns(merge, *parts)
 
 
 def deal(rows: Any, agents: Sequence[Any]) -> dict[Any, Any]:

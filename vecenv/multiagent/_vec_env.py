@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.settings import Settings
-from vecenv._vector.face import EnvIds, Face
+from vecenv._vector.adapter import EnvIds, PoolAdapter
 from vecenv._vector.vec_env import Options, Seed, VecEnv
 from vecenv.multiagent._joint import JointEnv
 
@@ -37,7 +37,7 @@ class JointVecEnv(VecEnv):
         return Pool(env_fns, settings, adapt)
 
 
-class MultiAgentVecEnv(Face):
+class MultiAgentVecEnv(PoolAdapter):
     """PettingZoo `ParallelEnv`s in worker processes. Every result is a dict of batches by agent.
 
     `keywords` are those of `vecenv.VecEnv`. `with_state` adds `infos["state"]` to every result.
@@ -56,8 +56,7 @@ class MultiAgentVecEnv(Face):
     ) -> None:
         self.joint: VecEnv = JointVecEnv(env_fns, bool(with_state), **keywords)
         """The same envs as a Gymnasium vector env in which one row holds all agents."""
-        self._hold(self.joint._pool)
-        self._finalizer.detach()  # `joint` has its own, and may be all that the caller keeps.
+        self._share_pool_of(self.joint)
         try:
             self.possible_agents = self._agreed_agents()
         except BaseException:

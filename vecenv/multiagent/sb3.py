@@ -1,7 +1,6 @@
 """Training agents with shared parameters in Stable-Baselines3."""
 
 import copy
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +8,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base.extras import require
-from vecenv._engine.worker import calls
+from vecenv._data.trees import put, take, to_batch
 from vecenv._vector.arguments import checked_env_ids
 from vecenv.multiagent._rows import RowLayout
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
-from vecenv.sampling._columns import put, stack, take, to_batch, to_columns
 
 if TYPE_CHECKING:
     from stable_baselines3.common.callbacks import BaseCallback
@@ -60,7 +58,7 @@ class SB3AgentRows(VecEnv):
 
     def step_async(self, actions: Any) -> None:
         if self.action_space.shape is None:  # SB3 indexes nested actions by row first.
-            actions = to_batch(stack(self.action_space, actions))
+            actions = to_batch(self._layout.action_tree.stack(actions))
         self.envs.step_async(self._layout.actions(actions))
 
     def step_wait(self) -> Any:
@@ -89,12 +87,12 @@ class SB3AgentRows(VecEnv):
         return self.envs.render()
 
     def has_attr(self, attr_name: str) -> bool:
-        return attr_name == "action_masks" or all(self._ask(None, calls.has_attribute, attr_name))
+        return attr_name == "action_masks" or all(self._ask(None, "has_wrapper_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         if attr_name == "render_mode":  # A ParallelEnv need not have one.
             return [self.envs.render_mode] * len(self._env_ids(indices))
-        return self._ask(indices, calls.get_attribute, attr_name)
+        return self._ask(indices, "get_wrapper_attr", attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         env_ids = sorted(set(self._env_ids(indices)))
@@ -116,8 +114,8 @@ class SB3AgentRows(VecEnv):
         """Gymnasium's wrappers cannot be around a ParallelEnv."""
         return [False] * len(self._env_ids(indices))
 
-    def _ask(self, indices: Any, function: Any, name: str) -> list[Any]:
-        return self.envs._pool.call(self._env_ids(indices), functools.partial(function, name))
+    def _ask(self, indices: Any, method: str, name: str) -> list[Any]:
+        return list(self.envs.call_envs(self._env_ids(indices), method, name))
 
     def _env_ids(self, indices: Any) -> list[int]:
         return [row // len(self._layout.agents) for row in checked_env_ids(indices, self.num_envs)]
@@ -130,7 +128,7 @@ class SB3AgentRows(VecEnv):
         env_id, position = divmod(row, len(self._layout.agents))
         if infos["episode_over"][env_id]:
             return infos["final_obs"][env_id][self._layout.agents[position]]
-        return copy.deepcopy(take(to_columns(self.observation_space, observations), row))
+        return copy.deepcopy(take(self._layout.observation_tree.columns(observations), row))
 
 
 class SkipAbsentAgents(BaseCallback):

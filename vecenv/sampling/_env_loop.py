@@ -11,24 +11,12 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from vecenv._base.checks import check_count, check_seed
 from vecenv._media.encoder import VideoEncoder, check_video_path, playback_fps
-from vecenv.sampling._checks import check_count, check_seed
+from vecenv._rollouts.policy import Policy
 from vecenv.sampling._episode import Episode, EpisodeBuilder
-from vecenv.sampling._one_env import act_once, check_renders, check_single
+from vecenv.sampling._one_env import OneEnvActor, State, check_renders, check_single
 from vecenv.sampling._player import episode_seed
-from vecenv.sampling._policy import Actor, Policy
-
-
-class State(NamedTuple):
-    """An observation and the step that led to it. After a reset, `action` is None."""
-
-    action: Any
-    observation: Any
-    reward: Any
-    terminated: bool
-    truncated: bool
-    info: dict[str, Any]
-    extras: Mapping[str, Any]
 
 
 class Transition(NamedTuple):
@@ -117,11 +105,12 @@ class EnvLoop:
             None if self._mid_episode else first.info,
             seed=None if self._mid_episode else episode_seed(self._seed, self.episode_count),
         )
-        done = False
-        while not done:
-            _, state, done = self._act(actor)
-            builder.add_step(*state)
-        return builder.finish()
+        return actor.finish_episode(
+            builder,
+            first.observation,
+            not self._mid_episode,
+            lambda *a: self._advance(*a).next_state,
+        )
 
     def record_next_episode(self, path: str | os.PathLike[str]) -> None:
         """Write the next whole episode to `path`. Several requests take one episode each."""
@@ -159,14 +148,14 @@ class EnvLoop:
             self._state = deepcopy(State(None, observation, 0.0, False, False, info, {}))
         return self._state
 
-    def _actor(self, policy: Policy) -> Actor:
+    def _actor(self, policy: Policy) -> OneEnvActor:
         if self._device is not None:
             policy = _torch().TorchPolicy(policy, self._device)
-        return Actor(policy, self.env.action_space)
+        return OneEnvActor(policy, self.env)
 
-    def _act(self, actor: Actor) -> Transition:
+    def _act(self, actor: OneEnvActor) -> Transition:
         observation = self._current_state().observation
-        return self._advance(*act_once(actor, self.env, observation, not self._mid_episode))
+        return self._advance(*actor.act(observation, not self._mid_episode))
 
     def _advance(self, action: Any, extras: Mapping[str, Any]) -> Transition:
         state = self._current_state()

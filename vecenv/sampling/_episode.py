@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv._base.archive import read_archive, write_archive
-from vecenv.sampling._checks import check_fraction
-from vecenv.sampling._columns import object_column, stack
+from vecenv._base.checks import check_fraction
+from vecenv._data.trees import Tree, object_column, snapshot
 
 _FORMAT_VERSION = 1
 
@@ -98,10 +97,10 @@ class EpisodeBuilder:
     ) -> None:
         self._observation_space = observation_space
         self._action_space = action_space
-        self._reset_info = deepcopy(dict(reset_info or {}))
+        self._reset_info = snapshot(dict(reset_info or {}))
         self._env_id = int(env_id)
         self._seed = seed
-        self._observations = [_snapshot(observation)]
+        self._observations = [snapshot(observation)]
         self._actions: list[Any] = []
         self._rewards: list[Any] = []
         self._terminated: list[bool] = []
@@ -125,25 +124,24 @@ class EpisodeBuilder:
         extras: Mapping[str, Any],
     ) -> None:
         """Record an action, followed by the five values that the env answered with."""
-        self._actions.append(_snapshot(action))
-        self._observations.append(_snapshot(observation))
-        self._rewards.append(_snapshot(reward))
+        self._actions.append(snapshot(action))
+        self._observations.append(snapshot(observation))
+        self._rewards.append(snapshot(reward))
         self._terminated.append(terminated)
         self._truncated.append(truncated)
-        self._infos.append(_snapshot(info))
-        self._extras.append(_snapshot(extras))
+        self._infos.append(snapshot(info))
+        self._extras.append(snapshot(extras))
 
     def add_frame(self, frame: Any) -> None:
-        self._frames.append(_snapshot(frame))
+        self._frames.append(snapshot(frame))
 
     def add_attributes(self, values: Mapping[str, Any]) -> None:
-        self._attributes.append(_snapshot(values))
+        self._attributes.append(snapshot(values))
 
     def finish(self, flatten: bool = False) -> Episode:
-        gather = _stack_flat if flatten else stack
         return Episode(
-            observations=gather(self._observation_space, self._observations),
-            actions=gather(self._action_space, self._actions),
+            observations=_stack(self._observation_space, self._observations, flatten),
+            actions=_stack(self._action_space, self._actions, flatten),
             rewards=np.array(self._rewards, np.float64),
             terminated=np.array(self._terminated, bool),
             truncated=np.array(self._truncated, bool),
@@ -157,18 +155,10 @@ class EpisodeBuilder:
         )
 
 
-def _snapshot(value: Any) -> Any:
-    if isinstance(value, np.generic | int | float):
-        return value
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
-    if isinstance(value, dict):
-        return {key: _snapshot(item) for key, item in value.items()}
-    return deepcopy(value)
-
-
-def _stack_flat(space: spaces.Space, items: Sequence[Any]) -> np.ndarray:
-    return stack(spaces.flatten_space(space), [spaces.flatten(space, item) for item in items])
+def _stack(space: spaces.Space, items: Sequence[Any], flatten: bool) -> Any:
+    if flatten:
+        space, items = spaces.flatten_space(space), [spaces.flatten(space, item) for item in items]
+    return Tree(space).stack(items)
 
 
 def _stack_dicts(steps: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

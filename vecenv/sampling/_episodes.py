@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.sampling._columns import take
+from vecenv._data.infos import info_of_row
+from vecenv._data.trees import take
 from vecenv.sampling._episode import Episode, EpisodeBuilder
 from vecenv.sampling._player import Player, Step
-from vecenv.sampling._vector_envs import info_of_row
 
 
 class EpisodeCollector:
@@ -36,22 +36,23 @@ class EpisodeCollector:
         self, n: int | None, min_steps: int | None, next_seed: Callable[[], int | None], bar: Any
     ) -> list[Episode]:
         steps = 0
-        while True:
+
+        def offer(free: np.ndarray) -> None:
             if min_steps is None:
                 wanted = (n or 0) - self._begun
             else:
                 # Each open episode has at least one more step to give.
                 wanted = max(0, min_steps - steps - len(self._open))
-            if len(env_ids := self._player.free_envs()[:wanted]):
+            if len(env_ids := free[:wanted]):
                 self._begin(env_ids, [next_seed() for _ in env_ids])
-            if not self._open:
-                return [self._finished[number] for number in range(self._begun)]
             self._record_attributes()
-            step = self._player.step()
+
+        for step in self._player.play(offer):
             self._record(step)
             steps += len(step.env_ids)
             if bar is not None:
                 bar.update((len(self._finished) if n else min(steps, bar.total)) - bar.n)
+        return [self._finished[number] for number in range(self._begun)]
 
     def _begin(self, env_ids: np.ndarray, seeds: list[int | None]) -> None:
         infos = self._player.start(env_ids, seeds)
@@ -89,7 +90,7 @@ class EpisodeCollector:
                 self._open[env_id][1].add_frame(frame)
 
     def _record_attributes(self) -> None:
-        if not self._attributes:
+        if not (self._attributes and self._open):
             return
         env_ids = np.array(sorted(self._open))
         answers = {name: self._player.ask(env_ids, name) for name in self._attributes}

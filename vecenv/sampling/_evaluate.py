@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from vecenv.sampling._checks import check_count, check_seed
+from vecenv._base.checks import check_count, check_seed
+from vecenv._rollouts.policy import Actor, Policy
 from vecenv.sampling._options import ResetOptions
 from vecenv.sampling._player import Player, episode_seed
-from vecenv.sampling._policy import Actor, Policy
 from vecenv.sampling._progress import progress_bar
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import autoreset_mode_of
@@ -73,13 +73,14 @@ def evaluate(
     episode_of_env = np.zeros(envs.num_envs, int)
     returns, lengths = np.empty(0), np.zeros(episodes, int)
     waiting, replayed = deque(range(episodes)), set()
+
+    def offer(free: np.ndarray) -> None:
+        if len(env_ids := free[: len(waiting)]):
+            episode_of_env[env_ids] = numbers = [waiting.popleft() for _ in env_ids]
+            player.start(env_ids, [episode_seed(seed, number) for number in numbers])
+
     with progress_bar(progress, episodes, "episode") as bar:
-        while waiting or player.running.any():
-            if len(env_ids := player.free_envs()[: len(waiting)]):
-                numbers = [waiting.popleft() for _ in env_ids]
-                player.start(env_ids, [episode_seed(seed, number) for number in numbers])
-                episode_of_env[env_ids] = numbers
-            step = player.step()
+        for step in player.play(offer):
             if not len(returns):
                 # Only now is it known whether rewards are vectors.
                 returns = np.zeros((episodes, *step.rewards.shape[1:]))

@@ -1,12 +1,49 @@
-"""What `rollout` and `EnvLoop` both ask of a single env and its policy."""
+"""Playing a policy on a single env, for `rollout` and `EnvLoop` alike."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from vecenv.sampling._columns import stack, take, to_batch
-from vecenv.sampling._policy import Actor
+from vecenv._data.trees import Tree, take, to_batch
+from vecenv._rollouts.policy import Actor, Policy, PolicyOutput
+from vecenv.sampling._episode import Episode, EpisodeBuilder
+
+
+class State(NamedTuple):
+    """An observation and the step that led to it. After a reset, `action` is None."""
+
+    action: Any
+    observation: Any
+    reward: Any
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+    extras: Mapping[str, Any]
+
+
+class OneEnvActor:
+    """Shows a policy each observation as a batch of one."""
+
+    def __init__(self, policy: Policy, env: gymnasium.Env) -> None:
+        self._actor = Actor(policy, env.action_space)
+        self._tree = Tree(env.observation_space)
+
+    def act(self, observation: Any, episode_start: bool) -> PolicyOutput:
+        batch = to_batch(self._tree.stack([observation]))
+        return take(self._actor(batch, np.zeros(1, int), np.array([episode_start])), 0)
+
+    def finish_episode(
+        self, builder: EpisodeBuilder, observation: Any, start: bool, step: Callable[..., State]
+    ) -> Episode:
+        """Play on from `observation`. `step` takes an action and its extras."""
+        while True:
+            state = step(*self.act(observation, start))
+            builder.add_step(*state)
+            if state.terminated or state.truncated:
+                return builder.finish()
+            observation, start = state.observation, False
 
 
 def check_single(env: Any) -> None:
@@ -23,12 +60,3 @@ def check_renders(env: gymnasium.Env) -> None:
             f"Pictures are needed, but the env's render_mode is {env.render_mode!r}. "
             "Make it with render_mode='rgb_array'."
         )
-
-
-def act_once(
-    actor: Actor, env: gymnasium.Env, observation: Any, episode_start: bool
-) -> tuple[Any, dict[str, Any]]:
-    """The action and extras for one observation, which the policy sees as a batch of one."""
-    batch = to_batch(stack(env.observation_space, [observation]))
-    actions, extras = actor(batch, np.zeros(1, int), np.array([episode_start]))
-    return take(actions, 0), take(extras, 0)

@@ -1,17 +1,18 @@
 """Playing whole episodes, each from a reset of its own, on however many envs there are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv.sampling import _columns as columns
-from vecenv.sampling._checks import check_count
+from vecenv._base.checks import check_count
+from vecenv._data.infos import info_of_row
+from vecenv._data.trees import Tree, copy_columns, put, take, to_batch
+from vecenv._rollouts.policy import Actor
 from vecenv.sampling._options import ResetOptions, check_options, with_mask
-from vecenv.sampling._policy import Actor
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import (
     autoreset_mode_of,
@@ -19,7 +20,6 @@ from vecenv.sampling._vector_envs import (
     check_resets_cleanly,
     claim,
     has_separate_envs,
-    info_of_row,
     steps_subsets,
 )
 
@@ -44,6 +44,13 @@ class Step:
     info_rows: np.ndarray
 
 
+class Outcome(NamedTuple):
+    observation: Any
+    info: dict[str, Any]
+    was_reset: bool
+    """Whether an autoreset has already followed them."""
+
+
 class Player:
     """Steps the envs that `start` set going until their episodes end, and ignores the rest."""
 
@@ -61,6 +68,7 @@ class Player:
         check_options(envs, options)
         check_resets_cleanly(envs)
         self._envs = envs
+        self._tree = Tree(envs.single_observation_space)
         self._actor = actor
         self._times = times
         self._max_steps = max_steps or np.inf
@@ -74,11 +82,14 @@ class Player:
         self.running = np.zeros(envs.num_envs, bool)
         self.observations: Any = None
 
-    def free_envs(self) -> np.ndarray:
-        """The envs on which an episode can start now."""
-        if self._in_waves and self.running.any():
-            return self._env_ids[:0]
-        return np.flatnonzero(~self.running)
+    def play(self, offer: Callable[[np.ndarray], None]) -> Iterator[Step]:
+        """Step until no episode runs. Before each step, `offer` gets the envs it may `start`."""
+        while True:
+            busy = self._in_waves and self.running.any()
+            offer(self._env_ids[:0] if busy else np.flatnonzero(~self.running))
+            if not self.running.any():
+                return
+            yield self._step()
 
     def start(self, env_ids: np.ndarray, seeds: Sequence[int | None]) -> dict[str, Any]:
         """Begin an episode on each of `env_ids`, and return the reset's infos."""
@@ -93,15 +104,15 @@ class Player:
         self._lengths[env_ids] = 0
         return infos
 
-    def step(self) -> Step:
+    def _step(self) -> Step:
         # The policy sees idle envs too, so that its batches keep one size.
-        observations = columns.to_batch(columns.copy(self.observations))
+        observations = to_batch(copy_columns(self.observations))
         began = perf_counter()
         actions, extras = self._actor(observations, self._env_ids, self._lengths == 0)
         self._times.policy += perf_counter() - began
 
         # An env may edit its action.
-        kept_actions = columns.copy(actions)
+        kept_actions = copy_columns(actions)
         observations, rewards, terminated, truncated, infos, stepped = self._step_envs(actions)
         self._store(stepped, observations, np.s_[:])
         self._lengths[stepped] += 1
@@ -111,8 +122,8 @@ class Player:
         out_of_steps = (self._lengths[env_ids] >= self._max_steps) & ~terminated[rows]
         step = Step(
             env_ids=env_ids,
-            actions=columns.take(kept_actions, env_ids),
-            extras=columns.take(extras, env_ids),
+            actions=take(kept_actions, env_ids),
+            extras=take(extras, env_ids),
             rewards=rewards[rows],
             terminated=terminated[rows],
             truncated=truncated[rows] | out_of_steps,
@@ -122,17 +133,16 @@ class Player:
         self.running[env_ids[step.terminated | step.truncated]] = False
         return step
 
-    def outcome(self, step: Step, row: int) -> tuple[Any, dict[str, Any], bool]:
-        """A row's observation and info, and whether an autoreset has already followed them."""
+    def outcome(self, step: Step, row: int) -> Outcome:
         info = info_of_row(step.infos, step.info_rows[row])
         if self._mode is AutoresetMode.SAME_STEP and "final_obs" in info:
-            return info["final_obs"], info.get("final_info", {}), True
-        return columns.take(self.observations, step.env_ids[row]), info, False
+            return Outcome(info["final_obs"], info.get("final_info", {}), True)
+        return Outcome(take(self.observations, step.env_ids[row]), info, False)
 
     def cut_by_restart(self, step: Step) -> list[int]:
         """The envs whose episode ended only because a crashed worker could not replay it."""
         rows = np.flatnonzero(step.truncated).tolist()
-        return [step.env_ids[row] for row in rows if self.outcome(step, row)[1].get("restarted")]
+        return [step.env_ids[row] for row in rows if self.outcome(step, row).info.get("restarted")]
 
     def ask(self, env_ids: np.ndarray, name: str) -> Sequence[Any]:
         """The named attribute of each env, or the result of calling it."""
@@ -152,14 +162,14 @@ class Player:
         if steps_subsets(envs) and not self.running.all():
             env_ids = np.flatnonzero(self.running)
             began = perf_counter()
-            envs.send(columns.to_batch(columns.take(actions, env_ids)), env_ids)
+            envs.send(to_batch(take(actions, env_ids)), env_ids)
             results = envs.recv()
         else:
             if self._mode is AutoresetMode.DISABLED and not self.running.all():
                 # Idle envs must be stepped with the rest, which a finished one would refuse.
                 self._reset(np.flatnonzero(~self.running), None)
             began = perf_counter()
-            results = (*envs.step(columns.to_batch(actions)), self._env_ids)
+            results = (*envs.step(to_batch(actions)), self._env_ids)
         self._times.env += perf_counter() - began
         return results
 
@@ -173,8 +183,8 @@ class Player:
         return infos
 
     def _store(self, env_ids: np.ndarray, observations: Any, rows: Any) -> None:
-        batch = columns.to_columns(self._envs.single_observation_space, observations)
+        batch = self._tree.columns(observations)
         if self.observations is None:
-            self.observations = columns.copy(batch)
+            self.observations = copy_columns(batch)
         else:
-            columns.put(self.observations, env_ids, columns.take(batch, rows))
+            put(self.observations, env_ids, take(batch, rows))

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from vecenv.sampling import _columns as columns
-from vecenv.sampling._checks import check_count, check_seed
+from vecenv._base.checks import check_count, check_seed
+from vecenv._base.errors import LogWriteError
+from vecenv._data.trees import Tree, copy_columns, take
+from vecenv._rollouts.buffer import Position
+from vecenv._rollouts.policy import ActionNoise, Actor, Policy
+from vecenv._rollouts.rollout import Rollout
 from vecenv.sampling._episode import Episode
 from vecenv.sampling._episodes import EpisodeCollector
 from vecenv.sampling._options import ResetOptions
 from vecenv.sampling._player import Player, episode_seed
-from vecenv.sampling._policy import ActionNoise, Actor, Policy
 from vecenv.sampling._progress import progress_bar
-from vecenv.sampling._rollout import Rollout
-from vecenv.sampling._steps import Position, RolloutCollector
+from vecenv.sampling._steps import RolloutCollector
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import (
     autoreset_mode_of,
@@ -77,18 +79,19 @@ class Sampler:
         """Step every env `steps` times, going on from where the last call stopped.
 
         The envs are reset on the first call, after an error, and after `episodes`, `evaluate` or
-        another sampler has used them.
+        another sampler has used them. A failed write to `log_dir` costs only this call's steps.
         """
         check_count("steps", steps)
         with self._working(steps * self.envs.num_envs, "step") as bar:
             position, self._position = self._current_position() or self._reset(), None
             collector = RolloutCollector(self.envs, self._actor, self.times, position, steps)
-            if self._overlap:
-                collector.run_overlapped(bar)
-            else:
-                collector.run_in_lock_step(bar)
-            rollout, self._position = collector.finish()
-        return rollout
+            try:
+                (collector.run_overlapped if self._overlap else collector.run_in_lock_step)(bar)
+            except LogWriteError:
+                self._position = collector.position()
+                raise
+            self._position = collector.position()
+            return collector.buffer.rollout()
 
     def episodes(
         self,
@@ -148,7 +151,7 @@ class Sampler:
                 f"This state was saved with {len(starts)} envs, and there are {count}. "
                 "Resume with as many envs as were saved."
             )
-        kept = columns.copy(self._checked_batch(observations))
+        kept = copy_columns(self._checked_batch(observations))
         if state:
             self._rng.bit_generator.state = state["rng"]
             self._episodes_begun = state["episodes_begun"]
@@ -159,8 +162,8 @@ class Sampler:
     def _checked_batch(self, observations: Any) -> Any:
         check_gives_arrays(observations)
         try:
-            batch = columns.to_columns(self.envs.single_observation_space, observations)
-            columns.take(batch, np.ones(self.envs.num_envs, bool))  # Needs that many rows.
+            batch = Tree(self.envs.single_observation_space).columns(observations)
+            take(batch, np.ones(self.envs.num_envs, bool))  # Needs that many rows.
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"Got a {type(observations).__name__} that is no batch of {self.envs.num_envs} "

@@ -9,13 +9,13 @@ from typing import Any
 
 import gymnasium
 
+from vecenv._base.checks import check_count, check_seed
+from vecenv._data.trees import take
 from vecenv._media.animation import Animation
 from vecenv._media.encoder import VideoEncoder, playback_fps
-from vecenv.sampling._checks import check_count, check_seed
-from vecenv.sampling._columns import take
+from vecenv._rollouts.policy import Policy
 from vecenv.sampling._episode import Episode, EpisodeBuilder
-from vecenv.sampling._one_env import act_once, check_renders, check_single
-from vecenv.sampling._policy import Actor, Policy
+from vecenv.sampling._one_env import OneEnvActor, State, check_renders, check_single
 
 
 def rollout(
@@ -47,7 +47,7 @@ def rollout(
         speedup: How many times faster than real time the window and the video play.
     """
     check_single(env)
-    actor = Actor(policy, env.action_space)
+    actor = OneEnvActor(policy, env)
     seed = check_seed(seed)
     if max_steps is not None:
         check_count("max_steps", max_steps)
@@ -80,17 +80,14 @@ def rollout(
             viewers.append(builder.add_frame)
         _render(env, viewers)
 
-        done = False
-        while not done:
-            episode_start = continue_from is None and len(builder) == 0
-            action, extras = act_once(actor, env, observation, episode_start)
+        def step(action: Any, extras: Mapping[str, Any]) -> State:
             observation, reward, terminated, truncated, info = env.step(deepcopy(action))
             _render(env, viewers)
             stopped = len(builder) + 1 == max_steps or (window is not None and window.dismissed)
             truncated = truncated or (stopped and not terminated)
-            builder.add_step(action, observation, reward, terminated, truncated, info, extras)
-            done = terminated or truncated
-    return builder.finish()
+            return State(action, observation, reward, terminated, truncated, info, extras)
+
+        return actor.finish_episode(builder, observation, continue_from is None, step)
 
 
 def _current_observation(source: Any) -> Any:

@@ -1,12 +1,11 @@
 """What the samplers need to know about a vector env, whoever made it."""
 
-from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from vecenv.sampling._columns import map_columns
+from vecenv._data.trees import map_leaves
 
 _drivers: WeakKeyDictionary[VectorEnv, object] = WeakKeyDictionary()
 
@@ -49,7 +48,7 @@ def check_gives_arrays(observations: Any) -> None:
                 "their torch wrapper, and the policy as vecenv.torch.TorchPolicy(policy)."
             )
 
-    map_columns(check, observations)
+    map_leaves(check, observations)
 
 
 def claim(envs: VectorEnv) -> object:
@@ -60,17 +59,3 @@ def claim(envs: VectorEnv) -> object:
 
 def holds(envs: VectorEnv, token: object) -> bool:
     return _drivers.get(envs.unwrapped) is token
-
-
-def info_of_row(infos: Any, row: int) -> dict[str, Any]:
-    """One env's info, out of Gymnasium's batched ones or `DictInfoToList`'s list."""
-    if not isinstance(infos, Mapping):
-        return dict(infos[row])
-    info = {}
-    for key, column in infos.items():
-        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-        if is_mask and f"_{key}" not in infos:
-            continue
-        if f"_{key}" not in infos or infos[f"_{key}"][row]:
-            info[key] = info_of_row(column, row) if isinstance(column, dict) else column[row]
-    return info

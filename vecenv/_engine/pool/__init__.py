@@ -1,1 +1,1 @@
-"""The parent side: dispatch, gather, logs, the journal and recovery."""
+"""The parent side: `Pool`, and the parts that it is made of."""

@@ -1,6 +1,5 @@
 """Checking a batch of actions, and turning it into step commands."""
 
-import copy
 import math
 import pickle
 import struct
@@ -11,8 +10,8 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space, spaces
 
-from vecenv._engine.protocol.leaves import Leaf, Tree
-from vecenv._engine.protocol.messages import LISTED, TIMED, WHOLE, Command, frame, step_header
+from vecenv._data.messages import LISTED, TIMED, WHOLE, Command, frame, step_header
+from vecenv._data.trees import Leaf, Tree, as_array, object_column
 
 _INTEGERS = "bBhHiIlLqQ"
 _WORTH_CUTTING_BYTES = 4000
@@ -23,21 +22,20 @@ class Actions:
 
     def __init__(self, space: Space[Any], shares: list[range]) -> None:
         self.tree = Tree(space)
+        sizes = [math.prod(leaf.shape) for leaf in self.tree.leaves]
+        self.bytes_per_worker = 8 * len(shares[0]) * sum(sizes)
+        """Roughly the most that one worker's actions take."""
         self._shares = shares
         self._shape = space.shape or ()
-        self._ready_types = _kept_types(space) if self.tree.is_array else ""
-        self._whole_headers: dict[Any, bytes] = {}
+        ready_types = _kept_types(space) if self.tree.is_array else ""
+        self._ready_dtypes = {np.dtype(character) for character in ready_types}
+        self._headers: dict[Any, bytes] = {}
 
-    def bytes_per_worker(self) -> int:
-        """Roughly the most that one worker's actions take."""
-        return 8 * len(self._shares[0]) * sum(math.prod(leaf.shape) for leaf in self.tree.leaves)
-
-    def check(self, actions: Any, count: int) -> list[Any]:
+    def check(self, actions: Any, count: int) -> list[np.ndarray]:
         if (
             type(actions) is np.ndarray
+            and actions.dtype in self._ready_dtypes
             and actions.shape == (count, *self._shape)
-            and actions.dtype.char in self._ready_types
-            and actions.dtype.isnative
         ):
             return [actions]
         space = self.tree.space
@@ -48,46 +46,20 @@ class Actions:
             )
         return [_column(leaf, leaf.pick(actions, "actions"), count) for leaf in self.tree.leaves]
 
-    def for_all(self, slot: int, actions: Any) -> tuple[list[bytes], list[Any]]:
-        """The command for each worker that steps all of its envs, and the checked batch."""
-        # A batch of a kind that has passed the check before needs none.
-        key = (slot, actions.dtype, actions.shape) if type(actions) is np.ndarray else None
-        if header := self._whole_headers.get(key):
-            return [header + actions.tobytes()] * len(self._shares), [actions]
-        columns = self.check(actions, self._shares[-1].stop)
-        return self._commands(slot, columns), columns
-
-    def for_some(
-        self, slot: int, env_ids: list[int], columns: list[Any], rows: list[int], timed: bool
-    ) -> bytes:
-        """The command that steps these envs of one worker, with these `rows` of a batch."""
-        if not self.tree.is_array:
-            return self._nested(slot, env_ids, take(columns, rows), timed)
-        column = columns[0]
-        if len(rows) < len(column):
-            column = column.take(rows, 0)
-        body = column.tobytes() + struct.pack(f"{len(env_ids)}i", *env_ids)
-        flags = LISTED | TIMED if timed else LISTED
-        return step_header(len(body), slot, column.dtype.char, flags) + body
-
-    def _nested(self, slot: int, env_ids: Any, columns: list[Any], timed: bool) -> bytes:
-        packed = [
-            (ord(column.dtype.char), column.tobytes()) if leaf.fixed else cloudpickle.dumps(column)
-            for leaf, column in zip(self.tree.leaves, columns, strict=True)
-        ]
-        return frame(Command.STEP_NESTED, pickle.dumps((slot, list(env_ids), packed, timed)))
-
-    def _commands(self, slot: int, columns: list[Any]) -> list[bytes]:
+    def for_all(self, slot: int, columns: list[np.ndarray]) -> list[bytes]:
+        """The command for each worker that steps all of its envs."""
         if not self.tree.is_array:
             return [
-                self._nested(slot, share, take(columns, slice(share.start, share.stop)), False)
+                self.for_some(slot, share, [c[share.start : share.stop] for c in columns], False)
                 for share in self._shares
             ]
-        column = columns[0]
+        (column,) = columns
         data, character = column.tobytes(), column.dtype.char
         if len(data) <= _WORTH_CUTTING_BYTES:
-            header = step_header(len(data), slot, character, WHOLE)
-            self._whole_headers[slot, column.dtype, column.shape] = header
+            if not (header := self._headers.get((slot, character))):
+                header = self._headers[slot, character] = step_header(
+                    len(data), slot, character, WHOLE
+                )
             return [header + data] * len(self._shares)
         row = len(data) // len(column)
         return [
@@ -96,19 +68,19 @@ class Actions:
             for share in self._shares
         ]
 
-
-def copied(columns: Sequence[Any]) -> list[Any]:
-    return [c.copy() if isinstance(c, np.ndarray) else copy.deepcopy(c) for c in columns]
-
-
-def take(columns: Sequence[Any], rows: Any) -> list[Any]:
-    """Some rows of each column. `rows` is a slice or a sequence of numbers."""
-    if isinstance(rows, slice):
-        return [column[rows] for column in columns]
-    return [
-        column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
-        for column in columns
-    ]
+    def for_some(
+        self, slot: int, env_ids: Sequence[int], columns: list[np.ndarray], timed: bool
+    ) -> bytes:
+        """The command that steps these envs of one worker."""
+        if self.tree.is_array:
+            body = columns[0].tobytes() + struct.pack(f"{len(env_ids)}i", *env_ids)
+            flags = LISTED | TIMED if timed else LISTED
+            return step_header(len(body), slot, columns[0].dtype.char, flags) + body
+        characters = "".join([column.dtype.char for column in columns])
+        buffers = [cloudpickle.dumps(c) if c.dtype.hasobject else c.tobytes() for c in columns]
+        return frame(
+            Command.STEP_NESTED, pickle.dumps((slot, [*env_ids], characters, buffers, timed))
+        )
 
 
 def _kept_types(space: Space[Any]) -> str:
@@ -126,17 +98,15 @@ def _length(batch: Any, label: str) -> int:
         ) from None
 
 
-def _column(leaf: Leaf, batch: Any, count: int) -> Any:
+def _column(leaf: Leaf, batch: Any, count: int) -> np.ndarray:
     label = leaf.label("actions")
     if _length(batch, label) != count:
         raise ValueError(f"{label} must hold {count} actions, one for each env, not {len(batch)}.")
     if not leaf.fixed:
-        return list(batch)
-    if hasattr(batch, "detach"):  # A torch tensor.
-        batch = batch.detach().cpu().numpy()
+        return object_column(batch)
     expected = f"{label} must be numbers of shape {(count, *leaf.shape)} for {leaf.space}"
     try:
-        array = np.asarray(batch)
+        array = as_array(batch)
         if array.dtype.hasobject:
             array = np.array(array.tolist())
     except ValueError:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.pool.actions import take
-from vecenv._engine.pool.batches import Batches
-from vecenv._engine.protocol.messages import Attribute, EnvRecord, History, dumps
+from vecenv._data.messages import dumps
+from vecenv._data.records import Attribute, EnvRecord, EnvReset, EpisodeStart, History
+from vecenv._engine.pool.buffers import Buffers
 
 MAX_EPISODE_STEPS = 200_000
 MAX_EPISODE_BYTES = 32 << 20
@@ -26,40 +26,52 @@ class Journal:
     that a step costs a few array operations however many envs there are.
     """
 
-    def __init__(self, batches: Batches, keeps_episodes: bool, entry_bytes: int) -> None:
-        count = batches.layout.num_envs
+    def __init__(self, buffers: Buffers, keeps_episodes: bool, entry_bytes: int) -> None:
+        count = buffers.layout.num_envs
         self.keeps_episodes = keeps_episodes
         self.records = [EnvRecord(env_id) for env_id in range(count)]
         self._latest_attributes: dict[int, dict[Any, Attribute]] = {}
-        self._batches = batches
+        self._buffers = buffers
         self._unsorted: list[tuple[Sequence[int], list[Any]]] = []
         self._sort_after = max(min(_SORT_AFTER_BYTES // (entry_bytes + 1), _SORT_AFTER_ENTRIES), 1)
         self._episode_from = np.zeros(count, np.int64)
         """For each env, the first entry of `_unsorted` that belongs to its current episode."""
         self._bytes = [0] * count
-        self._totals = np.zeros_like(batches.rewards)
-        self._observations = copy.deepcopy(batches.slots[0]) if keeps_episodes else []
+        self._totals = np.zeros_like(buffers.rewards)
+        self._observations = copy.deepcopy(buffers.slots[0]) if keeps_episodes else []
 
     def note_steps(self, env_ids: Sequence[int], rows: Any, actions: list[Any]) -> None:
-        self._totals[rows] += self._batches.rewards[rows]
+        self._totals[rows] += self._buffers.rewards[rows]
         if len(self._unsorted) >= self._sort_after:
             self._sort()
         self._unsorted.append((env_ids, actions))
 
-    def note_observations(self, slot: int, env_ids: Any, rows: Any) -> None:
+    def note_observations(self, slot: int, rows: Any) -> None:
         # A copy, because the caller may edit its batch, and a dying worker may half write one.
-        for kept, column in zip(self._observations, self._batches.slots[slot]):  # noqa: B905
-            if isinstance(kept, list):
-                for env_id in env_ids:
-                    kept[env_id] = copy.deepcopy(column[env_id])
-            else:
-                kept[rows] = column[rows]
+        for kept, column in zip(self._observations, self._buffers.slots[slot]):  # noqa: B905
+            kept[rows] = copy.deepcopy(column[rows]) if kept.dtype.hasobject else column[rows]
 
-    def note_start(
-        self, env_id: int, episode: int, seed: Any, generator: Any, options: Any
+    def copy_observations_to(self, columns: list[np.ndarray]) -> None:
+        for kept, column in zip(self._observations, columns, strict=True):
+            column[:] = copy.deepcopy(kept)
+
+    def note_resets(
+        self, resets: list[EnvReset], starts: list[EpisodeStart], as_task: bool
     ) -> None:
+        for reset in resets:
+            record = self.records[reset.env_id]
+            if reset.root_seed is not None:
+                record.root_seed = reset.root_seed
+            if as_task:
+                record.task = reset.options
+        options = {reset.env_id: reset.options for reset in resets}
+        for start in starts:
+            self.note_start(start, options[start.env_id])
+
+    def note_start(self, start: EpisodeStart, options: Any) -> None:
+        env_id, number, seed, generator = start
         record = self.records[env_id]
-        record.next_episode = episode + 1
+        record.next_episode = number + 1
         if self.keeps_episodes:
             record.history = History(seed, generator, options)
             if env_id in self._latest_attributes:
@@ -101,7 +113,7 @@ class Journal:
                     record.history,
                     events=list(record.history.events),
                     observation=[copy.deepcopy(kept[env_id]) for kept in self._observations],
-                    total=total.copy() if total.ndim else float(total),
+                    total_reward=total.copy() if total.ndim else float(total),
                 )
             else:
                 record.history = None
@@ -113,19 +125,19 @@ class Journal:
         self._sort()
         self.records, self._latest_attributes = records, {}
         for env_id, record in enumerate(records):
-            for attribute in attributes_of(record):
+            for attribute in record.all_attributes():
                 self._remember(env_id, attribute)
             if history := record.history:
-                self._totals[env_id] = history.total
+                self._totals[env_id] = history.total_reward
                 self._bytes[env_id] = len(dumps(history.events))
                 for kept, part in zip(self._observations, history.observation, strict=True):
                     kept[env_id] = part
 
     def _remember(self, env_id: int, attribute: Attribute) -> dict[Any, Attribute]:
         latest = self._latest_attributes.setdefault(env_id, {})
-        name, _, outermost = attribute
-        latest.pop((name, outermost), None)  # Setters may depend on their order.
-        latest[name, outermost] = attribute
+        key = attribute.name, attribute.outermost
+        latest.pop(key, None)  # Setters may depend on their order.
+        latest[key] = attribute
         return latest
 
     def _sort(self) -> None:
@@ -144,16 +156,11 @@ class Journal:
         entry = np.repeat(np.arange(first, first + len(run)), [len(ids) for ids, _ in run])
         current = np.flatnonzero(entry >= self._episode_from[env_ids])
         current = current[np.argsort(env_ids[current], kind="stable")]
-        columns = [
-            np.concatenate(parts)
-            if isinstance(parts[0], np.ndarray)
-            else [*itertools.chain(*parts)]
-            for parts in zip(*(actions for _, actions in run), strict=True)
-        ]
+        columns = [np.concatenate(c) for c in zip(*(actions for _, actions in run), strict=True)]
         owners, starts = np.unique(env_ids[current], return_index=True)
         for env_id, rows in zip(owners.tolist(), np.split(current, starts[1:]), strict=False):
-            actions = take(columns, rows)
-            size = sum(c.nbytes if isinstance(c, np.ndarray) else len(dumps(c)) for c in actions)
+            actions = [column[rows] for column in columns]
+            size = sum(len(dumps(c)) if c.dtype.hasobject else c.nbytes for c in actions)
             self._extend(env_id, actions, len(rows), size)
 
     def _extend(self, env_id: int, event: Any, steps: int, size: int) -> None:
@@ -167,10 +174,5 @@ class Journal:
             history.events.append(event)
 
 
-def attributes_of(record: EnvRecord) -> list[Attribute]:
-    events = record.history.events if record.history else []
-    return [*record.attributes, *(event for event in events if isinstance(event, tuple))]
-
-
 def _dtypes(entry: tuple[Sequence[int], list[Any]]) -> list[Any]:
-    return [column.dtype.char for column in entry[1] if isinstance(column, np.ndarray)]
+    return [column.dtype.char for column in entry[1]]

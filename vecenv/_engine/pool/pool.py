@@ -1,9 +1,362 @@
-"""The pool: every face's one way to reset, step and call envs."""
+"""The pool: every adapter's one way to reset, step and call envs."""
 
-from vecenv._engine.pool.calling import Calling
-from vecenv._engine.pool.saving import Saving
-from vecenv._engine.pool.stepping import Stepping
+import multiprocessing
+import os
+import pickle
+import warnings
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any, NoReturn, TypeVar
+
+import cloudpickle
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv._base.checks import whole_number
+from vecenv._base.errors import ignoring
+from vecenv._data.messages import Command, command
+from vecenv._data.records import Attribute
+from vecenv._data.trees import Tree, snapshot
+from vecenv._engine.pool.actions import Actions
+from vecenv._engine.pool.buffers import SCRATCH, Buffers
+from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
+from vecenv._engine.pool.calls import Call
+from vecenv._engine.pool.checkpoints import Checkpoints
+from vecenv._engine.pool.episodes import EpisodeLog
+from vecenv._engine.pool.journal import Journal
+from vecenv._engine.pool.monitor import MonitorFiles
+from vecenv._engine.pool.profile import Profile, Profiler
+from vecenv._engine.pool.recovery import Recovery
+from vecenv._engine.pool.requests import Request, Requests
+from vecenv._engine.pool.resets import plan_resets
+from vecenv._engine.pool.results import Batch, Results
+from vecenv._engine.pool.send_plan import SendPlanner
+from vecenv._engine.pool.settings import Settings, local_transport
+from vecenv._engine.pool.state import CALL, CLOSED, RESET, STEP, Phase, PoolState, exclusive
+from vecenv._engine.transport.base import Transport
+
+Result = TypeVar("Result")
+Assemble = Callable[[Batch], Result]
+"""Makes an adapter's result. The pool calls it, so that `profile` counts it as vecenv's time."""
+EnvFunction = Callable[[Any], Any]
+
+_DRAIN_SECONDS = 3.0
 
 
-class Pool(Stepping, Calling, Saving):
-    """Its three parts know nothing of each other, and share a `Core`."""
+class Pool:
+    """Each method checks with `state`, submits requests, waits, and takes the results."""
+
+    def __init__(
+        self,
+        factories: Any,
+        settings: Settings,
+        adapt: EnvFunction,
+        make_transport: Callable[[int, Settings], Transport] = local_transport,
+    ) -> None:
+        """`adapt` runs in the worker, on whatever a factory returns."""
+        self.factories = checked_factories(factories)
+        self.num_envs = len(self.factories)
+        self.settings = settings
+        self._owner = os.getpid()
+        self._slot = SCRATCH
+        self._call: Call | None = None
+        self.transport = make_transport(self.num_envs, settings)
+        try:
+            self._make_parts(adapt)
+        except BaseException:
+            self.transport.close(timeout=0.3)  # Not long, as another worker may still be starting.
+            raise
+
+    def _make_parts(self, adapt: EnvFunction) -> None:
+        settings, transport = self.settings, self.transport
+        self._env_ids, self._workers = range(self.num_envs), range(len(transport.shares))
+        self.state = state = PoolState(self.num_envs, has_workers=not transport.in_process)
+        self._requests = requests = Requests(transport, settings.max_concurrency)
+        builder = Builder(transport, self.factories, adapt, settings)
+        self.description = about = builder.build_all(requests)
+        self.observation_space, self.action_space = agreed_spaces(about, settings.observation_mode)
+        self._actions = Actions(self.action_space, transport.shares)
+        tree, fd = Tree(self.observation_space), transport.memory_fd
+        self._buffers = buffers = Buffers(
+            tree, about.reward_shape, self.num_envs, fd, settings.copy
+        )
+        builder.attach_all(requests, buffers.layout, self.action_space)
+        self._monitor = MonitorFiles(settings, about, self.num_envs)
+        self.log = EpisodeLog(self._monitor)
+        self._journal = journal = Journal(buffers, settings.journal, self._actions.bytes_per_worker)
+        self._planner = SendPlanner(transport.shares)
+        manual = settings.autoreset_mode is AutoresetMode.DISABLED
+        self._results = Results(state, buffers, journal, self.log, self._planner, manual)
+        self._profiler = Profiler(transport.shares)
+        self.recovery = Recovery(state, requests, builder, journal, settings.max_restarts)
+        self._checkpoints = Checkpoints(self.recovery, buffers, self._actions.tree, about, settings)
+
+    # Lock-step
+
+    @exclusive
+    def step(self, actions: Any, assemble: Assemble[Result]) -> Result:
+        began = perf_counter()
+        self._start_step(actions)
+        return self._finish(STEP, assemble, None, began)
+
+    @exclusive
+    def step_async(self, actions: Any) -> None:
+        began = perf_counter()
+        self._start_step(actions)
+        self._profiler.in_calls += perf_counter() - began
+
+    @exclusive
+    def step_wait(self, assemble: Assemble[Result], timeout: float | None = None) -> Result:
+        self.state.check_awaited(STEP)
+        return self._finish(STEP, assemble, timeout, perf_counter())
+
+    @exclusive
+    def reset(
+        self, seed: Any, options: dict[int, Any], assemble: Assemble[Result], as_task: bool = False
+    ) -> Result:
+        """Reset the envs that are keys of `options`, and discard whatever is in the way."""
+        began = perf_counter()
+        self._start_reset(seed, options, as_task, discard=True)
+        self._profiler.start(began)
+        return self._finish(RESET, assemble, None, began)
+
+    @exclusive
+    def reset_async(self, seed: Any, options: dict[int, Any]) -> None:
+        began = perf_counter()
+        self._start_reset(seed, options, as_task=False, discard=False)
+        self._profiler.start(began)
+        self._profiler.in_calls += perf_counter() - began
+
+    @exclusive
+    def reset_wait(self, assemble: Assemble[Result], timeout: float | None = None) -> Result:
+        self.state.check_awaited(RESET)
+        return self._finish(RESET, assemble, timeout, perf_counter())
+
+    @exclusive
+    def read_observations(self) -> Any:
+        """A copy of the batch that the last lock-step call filled."""
+        self.state.check_open("read observations")
+        return self._buffers.copy_rows(self._slot, np.arange(self.num_envs))
+
+    def _start_step(self, actions: Any) -> None:
+        self._prepare_to_step("step", self._env_ids)
+        slot = self._buffers.free_slot() if self._buffers.lends else SCRATCH
+        columns = self._actions.check(actions, self.num_envs)
+        kept = [*map(snapshot, columns)] if self._journal.keeps_episodes else None
+        accept = partial(self._results.accept_step, slot, kept)
+        request = Request(self._workers, self._actions.for_all(slot, columns), accept)
+        try:
+            self._slot = slot
+            self.state.begin(STEP)
+            self._requests.broadcast(request)
+        except BaseException:
+            self.recovery.abort()
+            raise
+
+    def _start_reset(
+        self, seed: Any, options: dict[int, Any], as_task: bool, discard: bool
+    ) -> None:
+        resets = plan_resets(self._journal.records, self.settings, seed, options, as_task)
+        state, whole = self.state, len(options) == self.num_envs
+        state.check_open("reset")
+        slot, requests = self._buffers.free_slot(), []
+        for worker, share in enumerate(self.transport.shares):
+            own = [resets[env_id] for env_id in share if env_id in resets]
+            accept = partial(self._results.accept_reset, slot, share, own, as_task)
+            requests.append(Request.to(worker, command(Command.RESET, slot, own, as_task), accept))
+        if not discard:
+            state.check_idle("reset", options)
+        if pending := state.pending(options):
+            warnings.warn(f"reset() discards the results of a pending {pending}.", stacklevel=5)
+        if pending or whole:
+            self._drain()
+        self.recovery.resync()
+        if not whole:
+            state.check_intact("reset only some envs")
+        try:
+            self._slot = slot
+            state.begin_reset(options)
+            self._requests.submit(requests, together=True)
+        except BaseException:
+            self.recovery.abort()
+            raise
+
+    def _drain(self) -> None:
+        """Let the workers finish what they were asked, unless that takes too long, and drop it."""
+        finished = False
+        try:
+            with ignoring(Exception):  # The reset deals with whatever failed.
+                patience = None if self.settings.worker_timeout else _DRAIN_SECONDS
+                finished = self._requests.wait(patience)
+            self.state.discard_pending()
+            self._results.clear()
+        finally:
+            if not finished:
+                self.recovery.abort()
+
+    def _finish(
+        self, phase: Phase, assemble: Assemble[Result], timeout: float | None, began: float
+    ) -> Result:
+        profiler = self._profiler
+        try:
+            asked = perf_counter()
+            arrived = self._requests.wait(timeout)
+            profiler.waiting += perf_counter() - asked
+            if arrived:
+                result = assemble(self._results.take_all(self._slot))
+                if phase is RESET:
+                    self.recovery.note_reset()
+                self.state.end()
+        except BaseException:
+            self.recovery.abort()
+            raise
+        profiler.in_calls += perf_counter() - began
+        return result if arrived else _time_out(f"{phase.value}_wait", timeout)
+
+    def _prepare_to_step(self, name: str, env_ids: Any) -> None:
+        if not (self._requests.in_sync or self.state.failed):
+            self.recovery.resync()
+        self.state.check_can_step(name, env_ids)
+        if self._monitor.unwritten and env_ids:
+            self._monitor.write()
+
+    # First-ready
+
+    @exclusive
+    def send(self, actions: Any, env_ids: list[int]) -> None:
+        began = perf_counter()
+        self._prepare_to_step("send", env_ids)
+        if len(set(env_ids)) < len(env_ids):
+            raise ValueError(f"env_ids names an env twice: {env_ids}. Send one action to each.")
+        columns = self._actions.check(actions, len(env_ids))
+        requests, timed = [], self._planner.wants_times()
+        for subset in self._planner.split(env_ids):
+            own = columns
+            if len(subset.env_ids) < len(env_ids):
+                own = [column.take(subset.positions, 0) for column in columns]
+            kept = [*map(snapshot, own)] if self._journal.keeps_episodes else None
+            message = self._actions.for_some(SCRATCH, subset.env_ids, own, timed)
+            accept = partial(self._results.accept_send, subset.env_ids, kept)
+            requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
+        try:
+            self.state.note_sent(env_ids)
+            self._requests.submit(requests)
+        except BaseException:
+            self.recovery.abort()
+            raise
+        self._profiler.in_calls += perf_counter() - began
+
+    @exclusive
+    def recv(self, assemble: Assemble[Result], count: int | None, timeout: float | None) -> Result:
+        began = perf_counter()
+        self._prepare_to_step("recv", ())
+        results, in_flight = self._results, len(self.state.in_flight)
+        rows = in_flight if count is None else count
+        if not (type(rows) is int and 0 < rows <= in_flight):
+            rows = in_flight if count is None else whole_number("batch_size", count, 1)
+            self.state.check_can_receive(rows)
+        try:
+            until = None if rows == in_flight else lambda: len(results.ready) >= rows
+            arrived = self._requests.wait(timeout, until) or len(results.ready) >= rows
+            self._profiler.waiting += perf_counter() - began
+            if arrived:
+                result = assemble(results.take_first(rows))
+        except BaseException:
+            self.recovery.abort()
+            raise
+        self._profiler.in_calls += perf_counter() - began
+        return result if arrived else _time_out("recv", timeout)
+
+    # Calls. One that is interrupted stays pending, and its replies are dropped when they come.
+
+    @exclusive
+    def call(self, env_ids: list[int], function: EnvFunction) -> list[Any]:
+        """Apply `function` to each of these envs, in its worker."""
+        call = self._start_call(env_ids, [cloudpickle.dumps(function)] * len(env_ids))
+        self._requests.wait(until=call.answered)
+        return call.values()
+
+    @exclusive
+    def call_async(self, env_ids: list[int], function: EnvFunction) -> None:
+        self._call = self._start_call(env_ids, [cloudpickle.dumps(function)] * len(env_ids))
+        self.state.begin(CALL)
+
+    @exclusive
+    def call_wait(self, timeout: float | None = None) -> list[Any]:
+        self.state.check_awaited(CALL)
+        self.state.end()
+        call, self._call = self._call, None
+        assert call is not None
+        if self._requests.wait(timeout, call.answered):
+            return call.values()
+        self._call = call
+        self.state.begin(CALL)
+        _time_out("call_wait", timeout)
+
+    @exclusive
+    def set_attr(self, env_ids: list[int], attributes: list[Attribute]) -> None:
+        setters = [cloudpickle.dumps(attribute.set_on) for attribute in attributes]
+
+        def note(position: int) -> None:
+            self._journal.note_attribute(
+                env_ids[position], pickle.loads(setters[position]).__self__
+            )
+
+        call = self._start_call(env_ids, setters, note)
+        self._requests.wait(until=call.answered)
+        call.values()
+
+    @exclusive
+    def profile(self) -> Profile:
+        self._settle("profile")
+        return self._profiler.take(self._requests)
+
+    def _start_call(
+        self, env_ids: list[int], functions: list[bytes], on_success: Any = None
+    ) -> Call:
+        self._settle("call")
+        call = Call(self._planner.split(env_ids, whole=True), functions, on_success)
+        self._requests.submit(call.requests, together=True)
+        return call
+
+    def _settle(self, name: str, env_ids: Any = ()) -> None:
+        self.state.check_idle(name, env_ids)
+        self.recovery.resync()
+
+    # Checkpoints, and the end
+
+    @exclusive
+    def save_state(self, path: Any) -> None:
+        self._settle("save_state", self._env_ids)
+        self._monitor.try_to_write()
+        self._checkpoints.save(path)
+
+    @exclusive
+    def load_state(self, path: Any, assemble: Assemble[Result]) -> Result:
+        self._settle("load_state", self._env_ids)
+        infos = self._checkpoints.load(path)
+        self._slot = SCRATCH
+        self._results.clear()
+        batch = self._results.take_all(SCRATCH)
+        batch.infos = [infos]
+        return assemble(batch)
+
+    def close(self, timeout: float = 10) -> None:
+        """End the workers. If this is interrupted or raises, calling it again finishes it."""
+        if os.getpid() == self._owner and not self.state.defer(partial(self.close, timeout)):
+            self._close(timeout)
+
+    @exclusive
+    def _close(self, timeout: float) -> None:
+        again = self.state.phase is CLOSED
+        self.state.close()
+        self.transport.close(0 if again else timeout)
+        self._buffers.release()
+        self._monitor.write()
+
+
+def _time_out(name: str, timeout: float | None) -> NoReturn:
+    raise multiprocessing.TimeoutError(
+        f"{name}() timed out after {timeout} s. The envs are still at work: call it again."
+    )

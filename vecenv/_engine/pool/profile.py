@@ -1,6 +1,13 @@
 """Where the time went."""
 
 from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from vecenv._data.messages import Command, command
+from vecenv._data.records import WorkerTimes
+from vecenv._engine.pool.requests import Request, Requests
 
 
 @dataclass(frozen=True)
@@ -47,23 +54,42 @@ class Profile:
     __repr__ = __str__
 
 
-def summarise(
-    seconds: float,
-    in_calls: float,
-    waiting: float,
-    workers: list[tuple[range, tuple[float, float, float]]],
-) -> Profile:
-    caller, transport = max(seconds - in_calls, 0.0), max(in_calls - waiting, 0.0)
-    rows = []
-    for env_ids, (steps, resets, own_transport) in workers:
-        # Work fills the parent's wait first. With `send`, more of it overlaps the caller's time.
-        idle = max(seconds - steps - resets - own_transport, 0.0)
-        for_caller = min(idle, caller)
-        for_parent = min(idle - for_caller, transport)
-        for_others = idle - for_caller - for_parent
-        rows.append(
-            WorkerProfile(
-                env_ids, steps, resets, own_transport + for_parent, for_others, for_caller
-            )
+class Profiler:
+    def __init__(self, shares: list[range]) -> None:
+        self.in_calls = self.waiting = 0.0
+        self._shares = shares
+        self._since: float | None = None
+        self._worker_times = np.zeros((len(shares), len(WorkerTimes._fields)))
+
+    def start(self, now: float) -> None:
+        self._since = self._since or now
+
+    def take(self, requests: Requests) -> Profile:
+        now, message = perf_counter(), command(Command.PROFILE)
+        workers = range(len(self._shares))
+        requests.submit(Request.to(w, message, self._add, expendable=True) for w in workers)
+        requests.wait()
+        seconds = now - (self._since or now)
+        caller, transport = (
+            max(seconds - self.in_calls, 0.0),
+            max(self.in_calls - self.waiting, 0.0),
         )
-    return Profile(seconds, caller, waiting, transport, tuple(rows))
+        rows = []
+        for env_ids, times in zip(self._shares, self._worker_times.tolist(), strict=True):
+            steps, resets, own_transport = times
+            # Work fills the parent's wait first. With `send`, more overlaps the caller's time.
+            idle = max(seconds - sum(times), 0.0)
+            for_caller = min(idle, caller)
+            for_parent = min(idle - for_caller, transport)
+            for_others = idle - for_caller - for_parent
+            own_transport += for_parent
+            rows.append(
+                WorkerProfile(env_ids, steps, resets, own_transport, for_others, for_caller)
+            )
+        profile = Profile(seconds, caller, self.waiting, transport, tuple(rows))
+        self._since = perf_counter()
+        self.in_calls = self.waiting = self._worker_times[:] = 0.0
+        return profile
+
+    def _add(self, request: Request) -> None:
+        self._worker_times[request.workers[0]] += request.result

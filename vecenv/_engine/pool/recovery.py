@@ -2,14 +2,17 @@
 
 import collections
 import logging
+from dataclasses import dataclass, field
 from typing import Any
 
-from vecenv._engine.crew.base import Fault, name_envs
-from vecenv._engine.pool.dispatch import Dispatcher, Request, ignore
+from vecenv._base.errors import name_envs
+from vecenv._data.messages import Command, command
+from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.journal import Journal
-from vecenv._engine.pool.startup import Builder
-from vecenv._engine.protocol.messages import CODE_AT, Command, command, result_of
-from vecenv._engine.protocol.status import NO_ENV
+from vecenv._engine.pool.requests import Request, Requests
+from vecenv._engine.pool.state import PoolState
+from vecenv._engine.transport.base import Fault
+from vecenv._engine.worker.status import NO_ENV
 
 logger = logging.getLogger("vecenv")
 
@@ -17,110 +20,114 @@ _PLAYING = (Command.STEP, Command.STEP_NESTED, Command.RESTORE)
 _BUILD_ATTEMPTS = 3
 
 
+@dataclass
+class _Trouble:
+    """A caller's request that met faults in one worker, and how often it met each."""
+
+    request: Request | None
+    counts: collections.Counter[Any] = field(default_factory=collections.Counter)
+
+
+@dataclass(eq=False)
 class Recovery:
-    def __init__(
-        self, dispatcher: Dispatcher, builder: Builder, journal: Journal, max_restarts: int
-    ) -> None:
-        self.restart_count = 0
-        self._dispatcher = dispatcher
-        self._builder = builder
-        self._journal = journal
-        self._max_restarts = max_restarts
-        self._shares = dispatcher.crew.shares
-        self._troubles: dict[int, tuple[Request | None, collections.Counter[Any]]] = {}
-        """For each worker, the caller's request that met faults, and how often it met each."""
+    state: PoolState
+    requests: Requests
+    builder: Builder
+    journal: Journal
+    max_restarts: int
+    restart_count: int = 0
+
+    def __post_init__(self) -> None:
+        self.requests.on_fault = self._on_fault
+        self._shares = self.requests.transport.shares
+        self._troubles: dict[int, _Trouble] = {}
         self._raised: set[int] = set()
         """Workers in which an env raised, and may be beyond a reset."""
 
-    def on_fault(self, worker: int, fault: Fault) -> None:
-        owed = self._dispatcher.withdraw(worker)
-        callers = [request for request in owed if not self._is_own(request)]
-        code = owed[0][0][CODE_AT] if owed else None
-        if code in (Command.CALL, Command.SET_ATTR) and not fault.fatal:
-            raise fault.error  # Its arguments did not unpickle. The envs are as they were.
-        if code == Command.RESET and worker in self._raised:
-            self._rebuild_bare(worker)
-        else:
-            if fault.counted:
-                self._check_worth_healing(worker, fault, code, callers)
-                self._count_restart(worker, fault)
-            self._builder.rebuild(worker)
-            replay = command(Command.RESTORE, self._journal.export(self._shares[worker]))
-            self._dispatcher.submit(worker, (replay, self._on_replayed, None))
-        for request in callers:
-            self._dispatcher.submit(worker, request)
+    def abort(self) -> None:
+        """Give up a call that has moved the envs, and whose results the caller will never get."""
+        self.requests.in_sync = False
+        self.state.fail()
 
-    def revive(self) -> bool:
-        """Drop every reply that is owed, and replace lost workers. True if none was lost."""
-        crew, intact = self._dispatcher.crew, True
-        for worker in range(len(self._shares)):
-            half_built = any(map(self._is_own, self._dispatcher.withdraw(worker)))
-            if half_built or not crew.flush(worker):
-                self._rebuild_bare(worker)
-                intact = False
-        return intact
+    def resync(self) -> None:
+        """If requests and replies may be out of step, drop both, and replace lost workers."""
+        state, requests, workers = self.state, self.requests, range(len(self._shares))
+        if requests.in_sync:
+            return
+        if not all(request.expendable for w in workers for request in requests.pending(w)):
+            state.fail()
+        for worker in workers:
+            half_built = any(request.internal for request in requests.pending(worker))
+            if not half_built and requests.transport.flush(worker, patient=not state.failed):
+                requests.withdraw(worker)
+            else:
+                state.fail()
+                self._rebuild(worker, with_episodes=False)
+        requests.in_sync = True
 
     def note_reset(self) -> None:
         self._raised.clear()
 
+    def _on_fault(self, worker: int, fault: Fault) -> None:
+        pending = self.requests.pending(worker)
+        callers = [request for request in pending if not request.internal]
+        code = pending[0].command if pending else None
+        beyond_a_reset = code == Command.RESET and worker in self._raised
+        if fault.counted and not beyond_a_reset:
+            self._check_worth_healing(worker, fault, code, callers[0] if callers else None)
+            self._count_restart(worker, fault)
+        self._rebuild(worker, with_episodes=not beyond_a_reset)
+        self.requests.submit(callers, only=worker)
+
+    def _rebuild(self, worker: int, with_episodes: bool) -> None:
+        """New envs with their tasks and attributes. Without episodes, they need a reset."""
+        self._raised.discard(worker)
+        self.builder.start(self.requests, worker)
+        replay = command(Command.RESTORE, self.journal.export(self._shares[worker], with_episodes))
+        self.requests.submit([Request.to(worker, replay, self._on_replayed, internal=True)])
+
     def _count_restart(self, worker: int, fault: Fault) -> None:
         self.restart_count += 1
+        summary = str(fault.error).partition("\n")[0]
+        if not fault.fatal:
+            summary = f"{type(fault.error).__name__} in env {fault.position.env_id}: {fault.error}"
         logger.warning(
             "Rebuilding worker %d and replaying %s (restart %d of %d) after %s",
             worker,
             name_envs(self._shares[worker]),
             self.restart_count,
-            self._max_restarts,
-            _summary(fault),
+            self.max_restarts,
+            summary,
         )
 
     def _check_worth_healing(
-        self, worker: int, fault: Fault, code: int | None, callers: list[Request]
+        self, worker: int, fault: Fault, code: int | None, request: Request | None
     ) -> None:
-        request = callers[0] if callers else None
-        earlier, counts = self._troubles.get(worker, (None, collections.Counter()))
-        if earlier is not request:
-            counts = collections.Counter()
-        self._troubles[worker] = (request, counts)
-        key = (code, fault.env_id, fault.cause, fault.position if code == Command.RESTORE else 0)
-        counts[key] += 1
-        recurred = counts[key] > (_BUILD_ATTEMPTS if code == Command.GET_SPACES else 1)
-        if fault.fatal and fault.env_id == NO_ENV:
+        trouble = self._troubles.get(worker)
+        if not trouble or trouble.request is not request:
+            trouble = self._troubles[worker] = _Trouble(request)
+        env_id, beat = fault.position
+        key = (code, env_id, fault.cause, beat if code == Command.RESTORE else 0)
+        trouble.counts[key] += 1
+        recurred = trouble.counts[key] > (_BUILD_ATTEMPTS if code == Command.BUILD else 1)
+        if fault.fatal and env_id == NO_ENV:
             recurred = False  # No env did this.
 
-        if self.restart_count >= self._max_restarts:
-            note = f"All max_restarts={self._max_restarts} rebuilds are spent."
-        elif not recurred or (
-            fault.fatal and code in _PLAYING and self._journal.give_up(fault.env_id)
-        ):
+        if self.restart_count >= self.max_restarts:
+            note = f"All max_restarts={self.max_restarts} rebuilds are spent."
+        elif not recurred or (fault.fatal and code in _PLAYING and self.journal.give_up(env_id)):
             return
         else:
             note = "It happened again after the env was rebuilt and replayed."
-        if self._max_restarts:
+        if self.max_restarts:
             fault.error.add_note(note)
         if not fault.fatal:
             self._raised.add(worker)
         raise fault.error
 
-    def _rebuild_bare(self, worker: int) -> None:
-        """New envs with their tasks and attributes, which need a reset."""
-        self._raised.discard(worker)
-        self._builder.rebuild(worker)
-        records = self._journal.export(self._shares[worker], with_episodes=False)
-        self._dispatcher.submit(worker, (command(Command.RESTORE, records), ignore, None))
-
-    def _is_own(self, request: Request) -> bool:
-        return request[1] in (ignore, self._on_replayed)
-
-    def _on_replayed(self, reply: bytes, context: None) -> None:
-        lost = [env_id for env_id, info in result_of(reply).items() if info is None]
+    def _on_replayed(self, request: Request) -> None:
+        lost = [env_id for env_id, info in request.result.items() if info is None]
         for env_id in lost:
-            self._journal.give_up(env_id)
+            self.journal.give_up(env_id)
         if lost:
             logger.info("Could not reproduce %s, so the episode is truncated.", name_envs(lost))
-
-
-def _summary(fault: Fault) -> str:
-    if fault.fatal:
-        return str(fault.error).partition("\n")[0]
-    return f"{type(fault.error).__name__} in env {fault.env_id}: {fault.error}"

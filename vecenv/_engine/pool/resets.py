@@ -5,23 +5,20 @@ import numbers
 import secrets
 from typing import Any
 
+from vecenv._data.records import EnvRecord, EnvReset
 from vecenv._engine.pool.settings import Settings
-from vecenv._engine.protocol.messages import EnvRecord
-
-Order = tuple[int, int | None, int | None, Any]
-"""An env, its seed, a new root for its episodes' seeds, and its options."""
 
 
-def reset_orders(
+def plan_resets(
     records: list[EnvRecord], settings: Settings, seed: Any, options: dict[int, Any], as_task: bool
-) -> list[Order]:
-    """An order for each env in `options`."""
+) -> dict[int, EnvReset]:
+    """The reset of each env in `options`."""
     per_episode = settings.seeding == "episode"
     shared = _checked(seed) if seed is None or isinstance(seed, numbers.Number) else None
     listed = [None] * len(records)
     if seed is not None and shared is None:
         listed = _checked_list(seed, len(records))
-    orders = []
+    resets = {}
     for env_id, own_options in options.items():
         record, own_seed, root = records[env_id], listed[env_id], None
         if per_episode:
@@ -34,8 +31,8 @@ def reset_orders(
             both = isinstance(record.task, dict) and isinstance(own_options, dict)
             if both or own_options is None:
                 own_options = {**record.task, **own_options} if both else record.task
-        orders.append((env_id, own_seed, root, copy.deepcopy(own_options)))
-    return orders
+        resets[env_id] = EnvReset(env_id, own_seed, root, copy.deepcopy(own_options))
+    return resets
 
 
 def _checked_list(seeds: Any, count: int) -> list[Any]:

@@ -8,10 +8,12 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base import system
-from vecenv._engine.crew.base import Crew
-from vecenv._engine.crew.inline import InlineCrew
-from vecenv._engine.crew.processes import ProcessCrew
-from vecenv._engine.protocol.messages import Rules
+from vecenv._base.checks import whole_number
+from vecenv._data.records import StepRules
+from vecenv._engine.transport.base import Transport
+from vecenv._engine.transport.in_process import InProcessTransport
+from vecenv._engine.transport.subprocess.launch import Launcher
+from vecenv._engine.transport.subprocess.transport import SubprocessTransport
 
 
 @dataclasses.dataclass
@@ -64,8 +66,8 @@ class Settings:
         self.max_pool = bool(self.max_pool)
         self.journal = bool(self.journal or self.max_restarts)
 
-    def rules(self) -> Rules:
-        return Rules(
+    def rules(self) -> StepRules:
+        return StepRules(
             self.autoreset_mode,
             self.frame_skip,
             self.max_pool,
@@ -84,16 +86,16 @@ class Settings:
         }
 
 
-def local_crew(num_envs: int, settings: Settings) -> Crew:
+def local_transport(num_envs: int, settings: Settings) -> Transport:
     workers = settings.num_workers
     if workers == 0:
-        return InlineCrew(num_envs, settings.shared_memory)
+        return InProcessTransport(num_envs, settings.shared_memory)
     if workers is None:
         workers = min(system.usable_cores(), settings.max_concurrency or num_envs)
-    return ProcessCrew(
+    return SubprocessTransport(
         split_evenly(range(num_envs), workers),
+        Launcher(settings.context),
         shared_memory=settings.shared_memory,
-        context=settings.context,
         pin=settings.pin_workers,
         worker_timeout=settings.worker_timeout,
     )
@@ -104,12 +106,6 @@ def split_evenly(whole: range, parts: int) -> list[range]:
     parts = min(parts, len(whole))
     bounds = [-(-len(whole) * part // parts) for part in range(parts + 1)]
     return [whole[bounds[part] : bounds[part + 1]] for part in range(parts)]
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 def _check_choice(name: str, value: Any, choices: list[Any]) -> None:

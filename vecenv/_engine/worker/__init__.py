@@ -1,1 +1,1 @@
-"""The code that runs beside the envs."""
+"""The code that runs beside the envs. It knows nothing of how commands reach it."""

@@ -1,4 +1,4 @@
-"""What faces ask of an env through CALL. It lives here, so that workers import no face."""
+"""What adapters ask of an env through CALL. It lives here, so that workers import no adapter."""
 
 from typing import Any
 
@@ -11,6 +11,10 @@ def call_attribute(name: str, args: Any, kwargs: Any, env: Any) -> Any:
 
 def call_method(name: str, args: Any, kwargs: Any, env: Any) -> Any:
     return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+def render(env: Any) -> Any:
+    return env.render()
 
 
 def get_attribute(name: str, env: Any) -> Any:

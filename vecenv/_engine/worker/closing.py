@@ -1,28 +1,28 @@
 """Closing a worker's envs, each once, even if one of them blocks or raises."""
 
-import collections
 import logging
 import threading
 
-from vecenv._engine.worker.member import Member
+from vecenv._base.errors import reraise_interrupt
+from vecenv._engine.worker.env import ManagedEnv
 
 
-def close_all(members: list[Member], patience: float) -> None:
-    """Close in this thread, as windows and GL contexts need. If that stalls, others take over."""
-    waiting = collections.deque(members)
+def close_all(waiting: dict[int, ManagedEnv], patience: float) -> None:
+    """Close in this thread, as windows and GL contexts need. If that stalls, others take over.
+
+    Each env leaves `waiting` as its turn comes, so that after an interrupt the rest can follow.
+    """
     finished = threading.Event()
 
     def close_waiting() -> None:
-        while True:
+        for env_id in list(waiting):
             try:
-                member = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                member.env.close()
-            except Exception:
+                if env := waiting.pop(env_id, None):
+                    env.wrapped.close()
+            except Exception as error:
+                reraise_interrupt(error)
                 logging.getLogger("vecenv").warning(
-                    "Env %d raised an error in close().", member.env_id, exc_info=True
+                    "Env %d raised an error in close().", env_id, exc_info=True
                 )
 
     def relieve() -> None:
@@ -40,8 +40,10 @@ def close_all(members: list[Member], patience: float) -> None:
     except RuntimeError:  # The interpreter is shutting down, and starts no more threads.
         close_waiting()
         return
-    close_waiting()
-    finished.set()
+    try:
+        close_waiting()
+    finally:
+        finished.set()
     watcher.join()
     for helper in helpers:
         helper.join()

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.protocol.layout import Layout
-from vecenv._engine.protocol.leaves import Leaf, Tree
+from vecenv._data.layout import Layout
+from vecenv._data.records import PipedRows
+from vecenv._data.trees import Leaf, Tree
+from vecenv._engine.worker.env import ManagedEnv
 
 
 class Output:
@@ -20,12 +22,8 @@ class Output:
         self._reward_array = layout.rewards(memory)[rows]
         # A memoryview stores one number several times as fast as an array does.
         self.rewards: Any = self._reward_array if layout.reward_shape else self._reward_array.data
-        loose = [None] * len(self._reward_array)
-        self.slots: list[list[Any]] = [
-            [
-                list(loose) if column is None else column[rows]
-                for column in layout.columns(memory, slot)
-            ]
+        self.slots = [
+            [column[rows] for column in layout.columns(memory, slot)]
             for slot in range(layout.slots)
         ]
         self._pairs = [list(zip(self.tree.leaves, own, strict=True)) for own in self.slots]
@@ -43,14 +41,13 @@ class Output:
                 part = conform(leaf, part)
             column[row] = part
 
-    def piped(self, slot: int, rows: Sequence[int]) -> tuple[dict[int, Any], Any]:
-        """The columns and rewards of these rows that must travel in the reply."""
-        columns = {}
-        for number in self._piped:
-            column = self.slots[slot][number]
-            fixed = self.tree.leaves[number].fixed
-            columns[number] = column[rows] if fixed else [column[row] for row in rows]
-        return columns, None if self._shared else self._reward_array[rows]
+    def piped(self, slot: int, envs: Sequence[ManagedEnv]) -> PipedRows:
+        rows = [env.row for env in envs]
+        return PipedRows(
+            [env.env_id for env in envs],
+            {number: self.slots[slot][number][rows] for number in self._piped},
+            None if self._shared else self._reward_array[rows],
+        )
 
 
 def conform(leaf: Leaf, value: Any) -> np.ndarray:

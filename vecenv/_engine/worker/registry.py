@@ -1,6 +1,5 @@
 """Carrying the parent's Gymnasium registrations to a fresh interpreter."""
 
-import contextlib
 import dataclasses
 import pickle
 import warnings
@@ -10,11 +9,13 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 
+from vecenv._base.errors import ignoring
+
 
 def pack_registry() -> dict[str, bytes]:
     packed = {}
     for env_id, spec in list(gymnasium.registry.items()):
-        with contextlib.suppress(Exception):  # An id that nobody uses must not stop the start.
+        with ignoring(Exception):  # An id that nobody uses must not stop the start.
             if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
                 creator: Any = load_env_creator(spec.entry_point)
                 spec = dataclasses.replace(spec, entry_point=creator)

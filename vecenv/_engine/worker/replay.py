@@ -1,76 +1,84 @@
 """Bringing an env back to where its record says it was."""
 
-import copy
 import zlib
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.protocol.leaves import Tree
-from vecenv._engine.protocol.messages import EnvRecord, History
-from vecenv._engine.protocol.status import BEAT
-from vecenv._engine.worker.member import Member
+from vecenv._data.records import Attribute, EnvRecord, History, StepRules
+from vecenv._data.trees import Tree, snapshot
+from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.output import conform
+from vecenv._engine.worker.status import BEAT, RUNNING
 
 
-def restore(
-    member: Member, record: EnvRecord, observations: Tree, actions: Tree, status: memoryview
-) -> dict[str, Any] | None:
-    """Replay the record. Return the env's latest info, or None if it ended up elsewhere."""
-    member.root_seed, member.next_episode = record.root_seed, record.next_episode
-    member.task = record.task
-    member.flag_restart = False
-    for attribute in record.attributes:
-        member.set_attribute(attribute)
-    history = record.history
-    if history is None:
-        return {}
-    if not history.replayable:
-        return None
-    if history.generator is not None:
-        member.set_generator_state(*history.generator)
-    info = member.reset(history.seed, history.options)
-    for event in history.events:
-        if isinstance(event, tuple):
-            member.set_attribute(event)
-            continue
-        for action in actions.rows(event, len(event[0])):
-            if member.finished:
-                return None
-            status[BEAT] += 1
-            member.observation, reward, terminated, truncated, info = member.step(action)
-            member.total += np.asarray(reward, float) if member.reward_shape else float(reward)
-            member.length += 1
-            member.finished = bool(terminated or truncated)
-    return (info or {}) if _arrived(member, history, observations) else None
+@dataclass(frozen=True)
+class Replayer:
+    observations: Tree
+    actions: Tree
+    rules: StepRules
+    status: memoryview
 
+    def restore(self, env: ManagedEnv, record: EnvRecord) -> dict[str, Any] | None:
+        """Return the env's latest info, or None if it ended up elsewhere and is given up."""
+        self.status[RUNNING] = env.env_id
+        env.root_seed, env.next_episode = record.root_seed, record.next_episode
+        env.task = record.task
+        env.flag_restart = False
+        for attribute in record.attributes:
+            attribute.set_on(env.wrapped)
+        if record.history is None:
+            return {}
+        info = self._replay(env, record.history) if record.history.replayable else None
+        if info is None:
+            self._give_up(env, record.history)
+        return snapshot(info)
 
-def abandon(member: Member, history: History, observations: Tree, same_step: bool) -> None:
-    """Give the episode up: the env's next step ends it as truncated, at its last observation."""
-    for event in history.events:  # The replay may have stopped short of some.
-        if isinstance(event, tuple):
-            member.set_attribute(event)
-    # A new stream, so that a fatal episode is not played again, and the same one in every run.
-    origin = repr((history.seed, history.generator, history.length, member.index))
-    member.set_generator_state(np.random.PCG64(zlib.crc32(origin.encode())).state, -1)
-    member.reset(None, copy.deepcopy(member.task))  # Until then the env could not even render.
-    member.observation = last = observations.join(history.observation)
-    member.total, member.length, member.finished = history.total, history.length, history.finished
-    member.flag_restart = same_step or history.finished
-    reward = np.zeros(member.reward_shape) if member.reward_shape else 0.0
-    member.step = lambda action: (last, reward, False, True, {"restarted": True})
+    def _replay(self, env: ManagedEnv, history: History) -> dict[str, Any] | None:
+        if history.generator is not None:
+            env.set_generator_state(*history.generator)
+        info = env.reset(history.seed, history.options)
+        for event in history.events:
+            if isinstance(event, Attribute):
+                event.set_on(env.wrapped)
+                continue
+            for action in self.actions.rows(event, len(event[0])):
+                if env.finished:
+                    return None
+                self.status[BEAT] += 1
+                env.observation, reward, terminated, truncated, info = env.step(action)
+                env.total_reward += np.asarray(reward, float) if env.reward_shape else float(reward)
+                env.length += 1
+                env.finished = bool(terminated or truncated)
+        return (info or {}) if self._arrived(env, history) else None
 
-
-def _arrived(member: Member, history: History, observations: Tree) -> bool:
-    if (member.length, member.finished) != (history.length, history.finished):
-        return False
-    for leaf, expected in zip(observations.leaves, history.observation, strict=True):
-        part = leaf.pick(member.observation, "observation")
-        if not _same(
-            conform(leaf, part).astype(leaf.space.dtype) if leaf.fixed else part, expected
-        ):
+    def _arrived(self, env: ManagedEnv, history: History) -> bool:
+        if (env.length, env.finished) != (history.length, history.finished):
             return False
-    return _same(np.broadcast_to(member.total, member.reward_shape), history.total)
+        for leaf, expected in zip(self.observations.leaves, history.observation, strict=True):
+            part = leaf.pick(env.observation, "observation")
+            if leaf.fixed:
+                part = conform(leaf, part).astype(leaf.space.dtype)
+            if not _same(part, expected):
+                return False
+        return _same(np.broadcast_to(env.total_reward, env.reward_shape), history.total_reward)
+
+    def _give_up(self, env: ManagedEnv, history: History) -> None:
+        """The env's next step ends the episode as truncated, at its last observation."""
+        for attribute in history.attributes():  # The replay may have stopped short of some.
+            attribute.set_on(env.wrapped)
+        # A new stream, so that a fatal episode is not played again, and the same one in every run.
+        origin = repr((history.seed, history.generator, history.length, env.index))
+        env.set_generator_state(np.random.PCG64(zlib.crc32(origin.encode())).state, -1)
+        env.reset(None, env.task)  # Until then the env could not even render.
+        env.observation = last = self.observations.join(history.observation)
+        env.total_reward, env.length = history.total_reward, history.length
+        env.finished = history.finished
+        env.flag_restart = history.finished or self.rules.autoreset_mode is AutoresetMode.SAME_STEP
+        reward = np.zeros(env.reward_shape) if env.reward_shape else 0.0
+        env.step = lambda action: (last, reward, False, True, {"restarted": True})
 
 
 def _same(ours: Any, theirs: Any) -> bool:

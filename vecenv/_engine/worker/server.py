@@ -1,22 +1,19 @@
 """A worker's answer to each command, whatever carries the messages."""
 
-import copy
 import math
 import mmap
 import pickle
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.protocol.failures import pack_error
-from vecenv._engine.protocol.layout import Layout
-from vecenv._engine.protocol.leaves import Tree
-from vecenv._engine.protocol.messages import (
+from vecenv._base.errors import reraise_interrupt
+from vecenv._data.failures import pack_error
+from vecenv._data.layout import Layout
+from vecenv._data.messages import (
     CODE_AT,
     HEADER,
     LISTED,
@@ -25,50 +22,74 @@ from vecenv._engine.protocol.messages import (
     STEP_HEADER,
     TIMED,
     WHOLE,
-    Attribute,
     Command,
-    Description,
-    EnvRecord,
-    Rules,
     dumps,
     frame,
     result_of,
 )
-from vecenv._engine.protocol.status import BEAT, NO_ENV, RUNNING
-from vecenv._engine.worker import replay
+from vecenv._data.records import (
+    CallResult,
+    Description,
+    EnvRecord,
+    EnvReset,
+    Report,
+    StepRules,
+    WorkerTimes,
+)
+from vecenv._data.trees import Tree
 from vecenv._engine.worker.closing import close_all
+from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.generators import seed_globals
 from vecenv._engine.worker.group import EnvGroup
-from vecenv._engine.worker.member import Member
 from vecenv._engine.worker.output import Output
 from vecenv._engine.worker.registry import adopt_registry
+from vecenv._engine.worker.replay import Replayer
+from vecenv._engine.worker.status import BEAT, NO_ENV, RUNNING
 
 _STEP_HEADER_BYTES = STEP_HEADER.size
-_DTYPES = {ord(character): np.dtype(character) for character in "?bBhHiIlLqQefdg"}
+_REPORTED = (Command.RESET, Command.STEP_NESTED)
+
+
+class _StepForm(NamedTuple):
+    """How to read every STEP that has one header."""
+
+    slot: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int
+    flags: int
 
 
 class Server:
-    """`inherited` holds the factories if they reached this process without being pickled."""
+    """`inherited` holds the factories if they reached this process without being pickled.
+
+    `in_use` holds the envs of another server in this process, which no factory may return.
+    """
 
     def __init__(
-        self, status: memoryview, memory_fd: int | None, inherited: Any, own_process: bool
+        self,
+        status: memoryview,
+        memory_fd: int | None,
+        inherited: Any,
+        own_process: bool,
+        in_use: Iterable[ManagedEnv] = (),
     ) -> None:
         self.status = status
-        self.unprepared: dict[int, Member] = {}
+        self.envs: dict[int, ManagedEnv] = {}
+        self.unprepared: dict[int, ManagedEnv] = {}
         self.attached = self.closed = False
         self._memory_fd = memory_fd
         self._inherited = inherited
         self._own_process = own_process
-        self._members: dict[int, Member] = {}
-        self._steps: dict[bytes, tuple[Any, ...]] = {}
+        self._instances = {id(env.unwrapped) for env in in_use}
+        self._step_forms: dict[bytes, _StepForm] = {}
         self._serving_seconds = 0.0
         self._handlers: dict[int, Callable[..., Any]] = {
-            Command.GET_SPACES: self._get_spaces,
+            Command.BUILD: self._build,
             Command.ATTACH: self._attach,
             Command.RESET: self._reset,
             Command.STEP_NESTED: self._step_nested,
-            Command.RENDER: self._render,
             Command.CALL: self._call,
-            Command.SET_ATTR: self._set_attr,
             Command.RESTORE: self._restore,
             Command.PROFILE: self._profile,
             Command.ECHO: lambda token: token,
@@ -83,22 +104,22 @@ class Server:
         code = message[CODE_AT]
         if code == STEP_CODE:  # The hot path: its actions are raw bytes, so it bypasses the table.
             header = message[:_STEP_HEADER_BYTES]
-            slot, dtype, shape, offset, flags = self._steps.get(header) or self._learn(header)
-            members = self.group.members
+            slot, dtype, shape, offset, flags = self._step_forms.get(header) or self._learn(header)
+            envs = self.group.envs
             if flags & LISTED:
                 env_ids = memoryview(message)[-4 * shape[0] :].cast("i")
-                members = list(map(self._members.__getitem__, env_ids))
+                envs = list(map(self.envs.__getitem__, env_ids))
             # An env may keep or edit a row of actions, but a number is a copy anyway.
             buffer = bytearray(message) if self._action_shape else message
             actions = np.ndarray(shape, dtype, buffer, offset)
-            result = self.group.step(slot, members, actions, flags & TIMED)
-            reply = PLAIN_STEP_REPLY if result is None else frame(code, _dumps_report(result))
+            result = self.group.step(slot, envs, actions, flags & TIMED)
+            reply = PLAIN_STEP_REPLY if result is None else frame(code, _encode(result))
         else:
             result = self._handlers[code](*result_of(message))
             self.status[RUNNING] = NO_ENV
-            if code not in (Command.STEP_NESTED, Command.RESET):
+            if code not in _REPORTED:
                 return frame(code, dumps(result))
-            reply = frame(code, dumps(None) if result is None else _dumps_report(result))
+            reply = frame(code, b"" if result is None else _encode(result))
         self._serving_seconds += perf_counter() - began
         return reply
 
@@ -121,44 +142,42 @@ class Server:
             self.group.discard_report()
 
     def close(self, patience: float) -> None:
-        members, self._members, self.closed = list(self._members.values()), {}, True
-        close_all(members, patience)
+        self.closed = True
+        close_all(self.envs, patience)
 
-    def _get_spaces(
-        self, env_ids: range, factories: Any, registry: Any, adapt: Any, rules: Rules
+    def _build(
+        self, env_ids: range, factories: Any, registry: Any, adapt: Any, rules: StepRules
     ) -> Description:
         if registry:
             adopt_registry(registry)
         self._rules = rules
-        instances = set()
         for row, env_id in enumerate(env_ids):
             self.status[RUNNING] = env_id
             factory = self._inherited[row] if factories is None else pickle.loads(factories[row])
-            member = self._members[env_id] = Member(adapt(factory()), env_id, row, rules)
-            if id(member.unwrapped) in instances:
-                del self._members[env_id]
+            env = ManagedEnv(adapt(factory()), env_id, row, rules)
+            if id(env.unwrapped) in self._instances:
                 raise ValueError(
                     "Two factories returned the same env object. Build a new env on every call: "
                     "`lambda: gymnasium.make(...)`, not `lambda: env`."
                 )
-            instances.add(id(member.unwrapped))
+            self._instances.add(id(env.unwrapped))
+            self.envs[env_id] = env
         self.status[RUNNING] = NO_ENV
-        envs = [member.env for member in self._members.values()]
-        first = self._members[env_ids[0]]
+        first = self.envs[env_ids[0]]
         spec = first.unwrapped.spec
         return Description(
-            _shared_if_equal([env.observation_space for env in envs]),
-            _shared_if_equal([env.action_space for env in envs]),
+            _shared_if_equal([env.wrapped.observation_space for env in self.envs.values()]),
+            _shared_if_equal([env.wrapped.action_space for env in self.envs.values()]),
             first.reward_shape,
-            dict(first.env.metadata),
-            first.env.render_mode,
+            dict(first.wrapped.metadata),
+            first.wrapped.render_mode,
             spec.id if spec else type(first.unwrapped).__name__,
             list(first.episode_extras()) if first.episode_extras else [],
         )
 
     def _attach(self, layout: Layout, action_space: Space[Any]) -> None:
-        members = list(self._members.values())
-        first, count = members[0].env_id, len(members)
+        envs = list(self.envs.values())
+        first, count = envs[0].env_id, len(envs)
         if self._memory_fd is None:
             layout = Layout(layout.tree, layout.reward_shape, count, slots=1)
             output = Output(layout, bytearray(layout.total_bytes), slice(None), shared=False)
@@ -167,108 +186,85 @@ class Server:
             output = Output(layout, memory, slice(first, first + count), shared=True)
         self._actions = Tree(action_space)
         self._action_shape = action_space.shape or ()
-        self.group = EnvGroup(members, self._rules, output, self.status)
+        self._replayer = Replayer(layout.tree, self._actions, self._rules, self.status)
+        self.group = EnvGroup(envs, self._rules, output, self.status)
         self.unprepared = self.group.unprepared
         self.attached = True
 
-    def _reset(self, slot: int, orders: list[tuple[Any, ...]], keep_as_task: bool) -> Any:
-        chosen = {}
+    def _reset(self, slot: int, resets: list[EnvReset], as_task: bool) -> Report:
         entropy = None
-        for env_id, seed, root_seed, options in orders:
-            member = self._members[env_id]
+        for env_id, seed, root_seed, options in resets:
+            env = self.envs[env_id]
             if root_seed is not None:
-                member.root_seed, member.next_episode = root_seed, 0
-            if keep_as_task:
-                member.task = copy.deepcopy(options)
-            if entropy is None and (seed, root_seed) != (None, None):
-                entropy = [root_seed if seed is None else seed, member.index]
-            chosen[env_id] = (seed, copy.deepcopy(options))
+                env.root_seed, env.next_episode = root_seed, 0
+            if as_task:
+                env.task = options
+            if entropy is None and (own := root_seed if seed is None else seed) is not None:
+                entropy = [own, env.index]
         if entropy and self._own_process:
-            numpy_seed, python_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
-            np.random.seed(numpy_seed)
-            random.seed(python_seed)
-        return self.group.reset(slot, chosen)
+            seed_globals(entropy)
+        return self.group.reset(slot, {reset.env_id: reset for reset in resets})
 
-    def _learn(self, header: bytes) -> tuple[Any, ...]:
-        """The slot, dtype, shape, offset and flags of every STEP with this header."""
+    def _learn(self, header: bytes) -> _StepForm:
         size, _, slot, character, flags = STEP_HEADER.unpack(header)
-        dtype, members = _DTYPES[ord(character)], self.group.members
+        dtype, envs = np.dtype(character), self.group.envs
         row_bytes = dtype.itemsize * math.prod(self._action_shape)
-        count, offset = len(members), STEP_HEADER.size
+        count, offset = len(envs), STEP_HEADER.size
         if flags & LISTED:
             count = (HEADER.size + size - offset) // (row_bytes + 4)
         if flags & WHOLE:
-            offset += members[0].env_id * row_bytes
-        self._steps[header] = (slot, dtype, (count, *self._action_shape), offset, flags)
-        return self._steps[header]
+            offset += envs[0].env_id * row_bytes
+        form = _StepForm(slot, dtype, (count, *self._action_shape), offset, flags)
+        return self._step_forms.setdefault(header, form)
 
-    def _step_nested(self, slot: int, env_ids: Any, packed: list[Any], timed: bool) -> Any:
+    def _step_nested(
+        self, slot: int, env_ids: list[int], characters: str, buffers: list[bytes], timed: bool
+    ) -> Report | None:
         columns = [
-            np.ndarray((len(env_ids), *leaf.shape), _DTYPES[part[0]], bytearray(part[1]))
+            np.ndarray((len(env_ids), *leaf.shape), character, bytearray(data))
             if leaf.fixed
-            else pickle.loads(part)
-            for leaf, part in zip(self._actions.leaves, packed, strict=True)
+            else pickle.loads(data)
+            for leaf, character, data in zip(self._actions.leaves, characters, buffers, strict=True)
         ]
-        members = [self._members[env_id] for env_id in env_ids]
-        return self.group.step(slot, members, self._actions.rows(columns, len(members)), timed)
+        envs = [self.envs[env_id] for env_id in env_ids]
+        return self.group.step(slot, envs, self._actions.rows(columns, len(envs)), timed)
 
-    def _render(self, env_ids: list[int]) -> list[tuple[bool, Any]]:
-        return self._call(env_ids, lambda env: env.render())
-
-    def _call(self, env_ids: list[int], function: Callable[[Any], Any]) -> list[tuple[bool, Any]]:
-        return [self._attempt(env_id, lambda member: function(member.env)) for env_id in env_ids]
-
-    def _set_attr(self, env_ids: list[int], pickled: list[bytes]) -> list[tuple[bool, Any]]:
-        def assign(member: Member) -> None:
-            attribute: Attribute = pickle.loads(next(remaining))
-            member.set_attribute(attribute)
-
-        remaining = iter(pickled)
-        return [self._attempt(env_id, assign) for env_id in env_ids]
-
-    def _attempt(self, env_id: int, action: Callable[[Member], Any]) -> tuple[bool, Any]:
-        """Whether `action` worked, and its pickled result or its error. Neither harms stepping."""
-        self.status[RUNNING] = env_id
-        self.status[BEAT] += 1
-        try:
-            return True, dumps(action(self._members[env_id]))
-        except Exception as error:
-            self.explain(error)
-            return False, pack_error(error)
+    def _call(self, env_ids: list[int], functions: list[bytes]) -> list[CallResult]:
+        """Apply a pickled function to each env. An exception is a result, and harms nothing."""
+        results = []
+        for env_id, function in zip(env_ids, functions, strict=True):
+            self.status[RUNNING] = env_id
+            self.status[BEAT] += 1
+            try:
+                results.append(CallResult(dumps(pickle.loads(function)(self.envs[env_id].wrapped))))
+            except Exception as error:
+                if not self._own_process:
+                    reraise_interrupt(error)
+                self.explain(error)
+                results.append(CallResult(b"", pack_error(error)))
+        return results
 
     def _restore(self, records: list[EnvRecord]) -> dict[int, dict[str, Any] | None]:
         self.unprepared.clear()
-        observations = self.group.output.tree
-        same_step = self._rules.autoreset_mode is AutoresetMode.SAME_STEP
-        infos = {}
-        for record in records:
-            member = self._members[record.env_id]
-            self.status[RUNNING] = record.env_id
-            info = replay.restore(member, record, observations, self._actions, self.status)
-            if info is None and record.history is not None:
-                replay.abandon(member, record.history, observations, same_step)
-            infos[record.env_id] = copy.deepcopy(info)
-        return infos
+        return {r.env_id: self._replayer.restore(self.envs[r.env_id], r) for r in records}
 
-    def _profile(self) -> tuple[float, float, float]:
-        """Seconds in steps, in resets and in handling their messages, since the last time."""
+    def _profile(self) -> WorkerTimes:
         group = self.group
         busy, resets, serving = group.busy_seconds, group.reset_seconds, self._serving_seconds
         group.busy_seconds = group.reset_seconds = self._serving_seconds = 0.0
-        return busy - resets, resets, max(serving - busy, 0.0)
+        return WorkerTimes(busy - resets, resets, max(serving - busy, 0.0))
 
 
 def _shared_if_equal(spaces: list[Space[Any]]) -> list[Space[Any]]:
     return [spaces[0] if space is spaces[0] or space == spaces[0] else space for space in spaces]
 
 
-def _dumps_report(report: tuple[Any, ...]) -> bytes:
+def _encode(report: Report) -> bytes:
     try:
-        return dumps(report)
+        return report.encode()
     except Exception as error:
-        infos = [*(report[0][1] if report[0] else ())]
-        infos += [(end[0], end[6][1]) for end in report[1] if end[6]]
-        for env_id, info in infos:
+        infos = [*report.infos.others.items()] if report.infos else []
+        for env_id, info in infos + [(end.env_id, end.final_info or {}) for end in report.ends]:
             for key, value in info.items():
                 try:
                     dumps(value)

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv._engine.protocol.leaves import Tree
+from vecenv._data.trees import Tree
 
 Step = Callable[[Any], tuple[Any, ...]]
 

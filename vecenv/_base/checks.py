@@ -1,0 +1,28 @@
+"""Checks of arguments that several packages take."""
+
+from numbers import Integral
+from typing import Any
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+
+
+def check_fraction(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, not {value!r}.")
+
+
+def check_seed(seed: Any) -> int | None:
+    if seed is None:
+        return None
+    if not isinstance(seed, Integral) or seed < 0:
+        raise ValueError(f"seed must be None or a whole number of 0 or more, not {seed!r}.")
+    return int(seed)

@@ -1,0 +1,1 @@
+"""Trees, memory layout, infos, and the records that travel between parent and workers."""

@@ -1,0 +1,85 @@
+"""Commands, and the framing of messages. docs/architecture.md describes the conversation."""
+
+import enum
+import pickle
+import struct
+from typing import Any
+
+import cloudpickle
+
+
+class Command(enum.IntEnum):
+    """A worker answers commands in order, and each reply repeats its command's code."""
+
+    BUILD = enum.auto()
+    ATTACH = enum.auto()
+    RESET = enum.auto()
+    STEP = enum.auto()
+    STEP_NESTED = enum.auto()
+    CALL = enum.auto()
+    RESTORE = enum.auto()
+    PROFILE = enum.auto()
+    ECHO = enum.auto()
+    CLOSE = enum.auto()
+
+
+FAILED = 0
+"""The code of a reply that holds a `Failure`."""
+
+HEADER = struct.Struct("<IB")
+"""Every message starts with the size of its body, and its code."""
+
+STEP_HEADER = struct.Struct("<IBBcB")
+"""STEP adds a slot, a dtype character and flags. Raw actions follow, on an 8-byte boundary."""
+LISTED = 1
+"""A flag: only some envs step, and their ids follow the actions as C ints."""
+WHOLE = 2
+"""A flag: the actions are those of all workers' envs."""
+TIMED = 4
+"""A flag: answer with a `Report` in any case."""
+
+PLAIN_STEP_REPLY = HEADER.pack(0, Command.STEP)
+"""Shared memory says it all."""
+CODE_AT = HEADER.size - 1
+STEP_CODE = int(Command.STEP)
+"""For the hot path, where looking up an enum member is slow."""
+READ_BYTES = 1 << 16
+_STEP_FIELDS = STEP_HEADER.size - HEADER.size
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle at C speed, unless that takes cloudpickle (local classes, lambdas)."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        return bytes(cloudpickle.dumps(value))
+
+
+def frame(code: int, body: bytes) -> bytes:
+    return HEADER.pack(len(body), code) + body
+
+
+def command(code: Command, *arguments: Any) -> bytes:
+    """A command message. cloudpickle carries what the caller defined in `__main__`."""
+    return frame(code, cloudpickle.dumps(arguments))
+
+
+def take_message(inbox: bytearray) -> bytes | None:
+    """Remove and return the first message of `inbox`, if all of it has arrived."""
+    if len(inbox) < HEADER.size:
+        return None
+    end = HEADER.size + HEADER.unpack_from(inbox)[0]
+    if len(inbox) < end:
+        return None
+    message = bytes(memoryview(inbox)[:end])
+    del inbox[:end]
+    return message
+
+
+def step_header(body_bytes: int, slot: int, character: str, flags: int) -> bytes:
+    size = _STEP_FIELDS + body_bytes
+    return STEP_HEADER.pack(size, STEP_CODE, slot, character.encode(), flags)
+
+
+def result_of(reply: bytes) -> Any:
+    return pickle.loads(memoryview(reply)[HEADER.size :])

@@ -1,0 +1,176 @@
+"""The named records that travel in commands and replies."""
+
+import pickle
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode
+
+from vecenv._data.failures import PackedError
+from vecenv._data.infos import InfoPack
+from vecenv._data.messages import HEADER, dumps
+
+
+class StepRules(NamedTuple):
+    """How a worker steps its envs."""
+
+    autoreset_mode: AutoresetMode
+    frame_skip: int
+    max_pool: bool
+    env_index_offset: int
+    report_starts: bool
+    reset_ahead: bool
+
+
+class Description(NamedTuple):
+    """The reply to BUILD. Equal spaces are one object, so they are pickled once."""
+
+    observation_spaces: list[Space[Any]]
+    action_spaces: list[Space[Any]]
+    reward_shape: tuple[int, ...]
+    metadata: dict[str, Any]
+    render_mode: str | None
+    name: str
+    extra_names: list[str]
+
+
+class EnvReset(NamedTuple):
+    """One env's part in a RESET."""
+
+    env_id: int
+    seed: int | None
+    root_seed: int | None
+    """A new root for the seeds of its episodes."""
+    options: Any
+
+
+class EpisodeStart(NamedTuple):
+    env_id: int
+    number: int
+    seed: int | None
+    generator: Any
+    """Without a seed, what `ManagedEnv.generator_state` gave just before the reset."""
+
+
+class EpisodeEnd(NamedTuple):
+    env_id: int
+    terminated: bool
+    truncated: bool
+    total_reward: float
+    length: int
+    extras: dict[str, float] | None
+    final_observation: Any
+    final_info: Any
+    """These two are kept only in same-step mode, where the reset takes their place."""
+
+
+class PipedRows(NamedTuple):
+    """What shared memory cannot carry: some observation leaves, by number, and maybe rewards."""
+
+    env_ids: list[int]
+    columns: dict[int, np.ndarray]
+    rewards: np.ndarray | None
+
+
+class Report(NamedTuple):
+    """The reply to RESET and STEP: whatever is not in shared memory."""
+
+    infos: InfoPack | None
+    ends: list[EpisodeEnd]
+    starts: list[EpisodeStart]
+    piped: PipedRows | None
+    seconds: float
+    """How long the steps took."""
+
+    def encode(self) -> bytes:
+        # As plain tuples, since pickling a class takes longer than stepping some envs.
+        infos, ends, starts, piped, seconds = self
+        episodes = [*map(tuple, ends)], [*map(tuple, starts)]
+        return dumps((infos and tuple(infos), *episodes, piped and tuple(piped), seconds))
+
+    @staticmethod
+    def decode(reply: bytes) -> "Report":
+        infos, ends, starts, piped, seconds = pickle.loads(reply[HEADER.size :])
+        return Report(
+            infos and InfoPack(*infos),
+            [*map(EpisodeEnd._make, ends)],
+            [*map(EpisodeStart._make, starts)],
+            piped and PipedRows(*piped),
+            seconds,
+        )
+
+
+class CallResult(NamedTuple):
+    """One env's part in the reply to CALL: a pickled value, or an error."""
+
+    value: bytes
+    error: PackedError | None = None
+
+
+class WorkerTimes(NamedTuple):
+    """The reply to PROFILE, in seconds since the last one."""
+
+    steps: float
+    resets: float
+    transport: float
+
+
+class Failure(NamedTuple):
+    """The reply in place of any other, if an exception stopped the command."""
+
+    error: PackedError
+    env_id: int
+    beat: int
+
+
+class Attribute(NamedTuple):
+    """A `set_attr`."""
+
+    name: str
+    value: Any
+    outermost: bool
+    """Whether it goes on the outermost wrapper, whichever layer has that name."""
+
+    def set_on(self, env: Any) -> None:
+        if self.outermost:
+            setattr(env, self.name, self.value)
+        else:
+            env.set_wrapper_attr(self.name, self.value)
+
+
+@dataclass
+class History:
+    """An episode so far: how it began, what was done since, and where that led."""
+
+    seed: int | None
+    generator: Any
+    options: Any
+    events: list[Attribute | list[np.ndarray]] = field(default_factory=list)
+    """In order. A list holds a run of actions, with a column for each leaf."""
+    replayable: bool = True
+    finished: bool = False
+    observation: list[Any] = field(default_factory=list)
+    total_reward: Any = 0.0
+    length: int = 0
+
+    def attributes(self) -> list[Attribute]:
+        return [event for event in self.events if isinstance(event, Attribute)]
+
+
+@dataclass
+class EnvRecord:
+    """All that a new worker needs to take over an env."""
+
+    env_id: int
+    root_seed: int | None = None
+    """Set when every episode's seed is derived from it."""
+    next_episode: int = 0
+    task: Any = None
+    attributes: list[Attribute] = field(default_factory=list)
+    """The latest of each name from before `history` began."""
+    history: History | None = None
+
+    def all_attributes(self) -> list[Attribute]:
+        return self.attributes + (self.history.attributes() if self.history else [])

@@ -1,1 +1,0 @@
-"""Ways to reach workers: in the caller, or in subprocesses."""

@@ -1,0 +1,119 @@
+"""The parent's side of shared memory: which slot a step fills, and how the caller gets it."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from vecenv._base import system
+from vecenv._data.layout import Layout
+from vecenv._data.records import PipedRows
+from vecenv._data.trees import Tree, to_batch
+
+SCRATCH = 0
+"""The slot that is copied from. The others are lent to the caller."""
+
+_LENT_SLOTS = 4
+_WORTH_LENDING_BYTES = 32 * 1024
+_SPACE_COPIES = 4  # A batched Box holds two bounds and two masks.
+
+
+class Buffers:
+    """Small batches are copied out. Large ones are lent, and reused once nothing refers to them."""
+
+    def __init__(
+        self, tree: Tree, reward_shape: tuple[int, ...], num_envs: int, fd: int | None, copy: bool
+    ) -> None:
+        batch_bytes = Layout(tree, reward_shape, num_envs, 1).batch_bytes
+        self.lends = copy and fd is not None and batch_bytes >= _WORTH_LENDING_BYTES
+        self.layout = Layout(tree, reward_shape, num_envs, 1 + _LENT_SLOTS * self.lends)
+        _check_memory(self.layout)
+        self._memory: Any
+        if fd is None:
+            self._memory = bytearray(self.layout.total_bytes)
+        else:
+            os.ftruncate(fd, self.layout.total_bytes)
+            self._memory = mmap.mmap(fd, self.layout.total_bytes)
+        self._tree = tree
+        self._copy = copy
+        self.rewards = self.layout.rewards(self._memory)
+        self.slots = [self.layout.columns(self._memory, slot) for slot in range(self.layout.slots)]
+        self._loans: dict[int, list[Callable[[], Any]]] = {
+            slot: [] for slot in range(1, self.layout.slots)
+        }
+        _lenders.add(self)
+
+    def free_slot(self) -> int:
+        for slot, loans in self._loans.items():
+            for loan in loans:
+                if loan() is not None:
+                    break
+            else:
+                return slot
+        return SCRATCH
+
+    def hand_out(self, slot: int) -> Any:
+        """The slot as a batch of observations for the caller."""
+        if self._tree.is_array:
+            batch = self.slots[slot][0]
+            if slot == SCRATCH:
+                return batch.copy() if self._copy else batch
+            # Every view, memoryview and tensor made from this array keeps it alive.
+            batch = np.ndarray(batch.shape, batch.dtype, self._memory, self.layout.start_of(slot))
+            self._loans[slot] = [weakref.ref(batch)]
+            return batch
+        parts = [to_batch(own) for own in self.slots[slot]]
+        fixed = [number for number, leaf in enumerate(self._tree.leaves) if leaf.fixed]
+        if slot != SCRATCH:
+            arrays = self.layout.columns(self._memory, slot)
+            self._loans[slot] = [weakref.ref(arrays[number]) for number in fixed]
+        for number in fixed if self._copy else ():
+            parts[number] = parts[number].copy() if slot == SCRATCH else arrays[number]
+        return self._tree.join(parts)
+
+    def copy_rows(self, slot: int, env_ids: np.ndarray) -> Any:
+        if self._tree.is_array:
+            return self.slots[slot][0].take(env_ids, 0)
+        return self._tree.join([to_batch(column[env_ids]) for column in self.slots[slot]])
+
+    def store(self, slot: int, piped: PipedRows) -> None:
+        for number, rows in piped.columns.items():
+            self.slots[slot][number][piped.env_ids] = rows
+        if piped.rewards is not None:
+            self.rewards[piped.env_ids] = piped.rewards
+
+    def retire_lent_slots(self) -> None:
+        self._loans = {
+            slot: loans
+            for slot, loans in self._loans.items()
+            if all(loan() is None for loan in loans)
+        }
+
+    def release(self) -> None:
+        """Drop this side's hold on the memory. Arrays that the caller kept stay valid."""
+        self._memory, self.slots, self._loans = None, [], {}
+        self.rewards = self.rewards.copy()
+
+
+def _check_memory(layout: Layout) -> None:
+    needed = layout.total_bytes + _SPACE_COPIES * layout.batch_bytes
+    available = system.total_memory()
+    if needed > available:
+        raise MemoryError(
+            f"One batch of {layout.num_envs} observations takes {layout.batch_bytes / 1e9:.2f} GB. "
+            f"With its buffers and its space that is {needed / 1e9:.1f} GB, and this machine has "
+            f"{available / 1e9:.1f} GB. Use fewer envs or smaller observations."
+        )
+
+
+def _before_fork() -> None:
+    # A fork shares the caller's lent arrays, and this process cannot see when it drops them.
+    for lender in list(_lenders):
+        lender.retire_lent_slots()
+
+
+_lenders: weakref.WeakSet[Buffers] = weakref.WeakSet()
+os.register_at_fork(before=_before_fork)

@@ -1,0 +1,54 @@
+"""A `call` or `set_attr` on its way to the envs and back."""
+
+import functools
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from vecenv._data.messages import Command, command
+from vecenv._data.records import CallResult
+from vecenv._engine.pool.requests import Request
+from vecenv._engine.pool.send_plan import EnvSubset
+
+
+class Call:
+    """Applies a pickled function to each env. `on_success` gets each position that worked."""
+
+    def __init__(
+        self,
+        subsets: list[EnvSubset],
+        functions: list[bytes],
+        on_success: Callable[[int], None] | None = None,
+    ) -> None:
+        self._subsets = subsets
+        self.requests = [
+            Request.to(
+                subset.worker,
+                command(Command.CALL, subset.env_ids, [functions[i] for i in subset.positions]),
+                on_success and functools.partial(_report_successes, subset, on_success),
+                expendable=on_success is None,
+            )
+            for subset in subsets
+        ]
+
+    def answered(self) -> bool:
+        return all(request.replies for request in self.requests)
+
+    def values(self) -> list[Any]:
+        """In the caller's order. The first env's exception is raised instead, if there is any."""
+        results: dict[int, CallResult] = {}
+        for subset, request in zip(self._subsets, self.requests, strict=True):
+            results.update(zip(subset.positions, request.result, strict=True))
+        ordered = [results[position] for position in range(len(results))]
+        for result in ordered:
+            if result.error:
+                raise result.error.unpack()
+        return [pickle.loads(result.value) for result in ordered]
+
+
+def _report_successes(
+    subset: EnvSubset, on_success: Callable[[int], None], request: Request
+) -> None:
+    for position, result in zip(subset.positions, request.result, strict=True):
+        if not result.error:
+            on_success(position)

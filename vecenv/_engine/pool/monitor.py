@@ -1,0 +1,104 @@
+"""The files in `log_dir`."""
+
+import collections
+import itertools
+import json
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from vecenv._base.errors import LogWriteError, ignoring, reraise_interrupt
+from vecenv._data.records import Description, EpisodeEnd
+from vecenv._engine.pool.settings import Settings
+
+
+@dataclass
+class _Row:
+    path: Path
+    text: str
+    offset: int | None = None
+    """Where it belongs, once a write has been tried. A second try then adds no second row."""
+
+    def write(self) -> None:
+        """Append all of it or none. No file stays open, as there may be thousands."""
+        with open(self.path, "r+b", buffering=0) as file:
+            if self.offset is None:
+                self.offset = file.seek(0, os.SEEK_END)
+            data = self.text.encode()
+            file.seek(self.offset)
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(self.offset)
+                raise
+
+
+class MonitorFiles:
+    """A file for each env in Stable-Baselines3's monitor format. No earlier file is touched.
+
+    A row that cannot be written waits, so that the step which ended its episode still returns.
+    """
+
+    def __init__(self, settings: Settings, description: Description, num_envs: int) -> None:
+        self.paths: list[Path] = []
+        self.unwritten: collections.deque[_Row] = collections.deque()
+        if settings.log_dir is None:
+            return
+        self._folder = Path(settings.log_dir).absolute()
+        self._extra_names = description.extra_names
+        self._started = time.time()
+        header = {"t_start": self._started, "env_id": description.name}
+        columns = ",".join(["r", "l", "t", *self._extra_names])
+        top = f"#{json.dumps(header | settings.that_decide_results())}\n{columns}\r\n"
+        first = settings.env_index_offset
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._create(range(first, first + num_envs), top)
+        except OSError as error:
+            raise self._unwritable(error, "Free some space, or choose another log_dir") from error
+
+    def add(self, end: EpisodeEnd) -> None:
+        figures = [end.total_reward, end.length, round(time.time() - self._started, 6)]
+        figures += [(end.extras or {}).get(name, math.nan) for name in self._extra_names]
+        self.unwritten.append(_Row(self.paths[end.env_id], ",".join(map(str, figures)) + "\r\n"))
+        self.try_to_write()
+
+    def try_to_write(self) -> None:
+        with ignoring(LogWriteError):
+            self.write()
+
+    def write(self) -> None:
+        try:
+            while self.unwritten:
+                self.unwritten[0].write()
+                self.unwritten.popleft()
+        except OSError as error:
+            advice = (
+                "Nothing is lost, and this call has moved no env. Free some space or put the files "
+                "back, then repeat it, and the missing rows are written"
+            )
+            raise self._unwritable(error, advice) from error
+
+    def _create(self, indices: range, top: str) -> None:
+        for run in itertools.count():
+            suffix = f".{run}.monitor.csv" if run else ".monitor.csv"
+            try:
+                for index in indices:
+                    path = self._folder / f"{index}{suffix}"
+                    path.touch(exist_ok=False)
+                    self.paths.append(path)
+                    _Row(path, top).write()
+                return
+            except OSError as error:
+                while self.paths:
+                    self.paths.pop().unlink()
+                if not isinstance(error, FileExistsError):
+                    raise
+
+    def _unwritable(self, error: OSError, advice: str) -> OSError:
+        reraise_interrupt(error)
+        message = f"Cannot write episode logs in {self._folder}: {error.strerror}. {advice}"
+        return LogWriteError(error.errno, message)

@@ -1,0 +1,143 @@
+"""The one record of what the workers have been asked, and have not answered."""
+
+import collections
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from vecenv._base.errors import VecEnvError
+from vecenv._data.messages import CODE_AT, Command, result_of
+from vecenv._engine.transport.base import Fault, Transport
+
+_THROTTLED = (Command.RESET, Command.STEP, Command.STEP_NESTED, Command.RESTORE)
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """A command for each of `workers`. Only a lock-step `step` has more than one."""
+
+    workers: range
+    messages: list[bytes]
+    on_answered: Callable[["Request"], None] | None = None
+    """Called once all have replied."""
+    internal: bool = False
+    """Whether it sets a new worker up, so that no caller waits for it."""
+    expendable: bool = False
+    """Whether its reply can be dropped without the journal losing track of an env."""
+    replies: dict[int, bytes] = field(default_factory=dict)
+
+    @staticmethod
+    def to(worker: int, message: bytes, on_answered: Any = None, **flags: bool) -> "Request":
+        return Request(range(worker, worker + 1), [message], on_answered, **flags)  # type: ignore[arg-type]
+
+    @property
+    def command(self) -> int:
+        return self.messages[0][CODE_AT]
+
+    @property
+    def result(self) -> Any:
+        return result_of(self.replies[self.workers[0]])
+
+
+def _raise(worker: int, fault: Fault) -> None:
+    raise fault.error
+
+
+class Requests:
+    """A request is kept until it is answered, so that it can be sent again to a new worker.
+
+    With a `limit`, commands that run envs are held back while that many workers are busy.
+    """
+
+    def __init__(self, transport: Transport, limit: int | None = None) -> None:
+        self.transport = transport
+        self.on_fault: Callable[[int, Fault], None] = _raise
+        self.in_sync = True
+        """False once an exception may have lost a command or a reply. See `Recovery.resync`."""
+        self._limit = limit if limit and limit < len(transport.shares) else 0
+        self._queues = [collections.deque[Request]() for _ in transport.shares]
+        self._held: dict[int, list[bytes]] = {}
+
+    def pending(self, worker: int) -> list[Request]:
+        return list(self._queues[worker])
+
+    def awaited(self) -> list[int]:
+        """The workers that have been sent a command, and owe its reply."""
+        return [
+            worker
+            for worker, queue in enumerate(self._queues)
+            if len(queue) > len(self._held.get(worker, ())) and worker not in queue[0].replies
+        ]
+
+    def submit(
+        self, requests: Iterable[Request], together: bool = False, only: int | None = None
+    ) -> None:
+        """Send these requests to their workers, or once more to `only` one of them."""
+        in_sync, self.in_sync = self.in_sync, False
+        for request in requests:
+            for worker in request.workers if only is None else (only,):
+                message = request.messages[worker - request.workers.start]
+                request.replies.pop(worker, None)
+                self._queues[worker].append(request)
+                if self._limit and (worker in self._held or message[CODE_AT] in _THROTTLED):
+                    self._held.setdefault(worker, []).append(message)
+                else:
+                    self.transport.send(worker, message)
+        self._push(together and not self._limit)
+        self.in_sync = in_sync
+
+    def broadcast(self, step: Request) -> None:
+        """`submit` a STEP for every worker, in a way that lets the transport take a shortcut."""
+        if self._limit or any(self._queues):
+            return self.submit([step], together=True)
+        self.in_sync = False
+        for queue in self._queues:
+            queue.append(step)
+        self.transport.broadcast(step.messages)
+        self.in_sync = True
+
+    def withdraw(self, worker: int) -> None:
+        """Stop expecting anything from a worker."""
+        self._queues[worker].clear()
+        self._held.pop(worker, None)
+
+    def wait(self, timeout: float | None = None, until: Callable[[], Any] | None = None) -> bool:
+        """Take replies until none is owed, or `until()` holds. False if time runs out first."""
+        if not self.in_sync:
+            raise VecEnvError("An earlier wait was interrupted, and its results are lost.")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        transport, queues, awaited, seconds = self.transport, self._queues, self.awaited, None
+        while any(queues) and not (until and until()):
+            if deadline is not None:
+                seconds = max(deadline - time.monotonic(), 0.0)
+            transport.wait(seconds, awaited, not (until or self._limit))
+            self.in_sync = False
+            received = transport.receive(awaited)
+            for worker, replies in received.items():
+                for reply in replies:
+                    if not isinstance(reply, bytes):
+                        self.on_fault(worker, reply)
+                        continue
+                    request = queues[worker][0]
+                    if reply[CODE_AT] != request.messages[0][CODE_AT]:
+                        raise VecEnvError(f"Worker {worker} answered out of order.")
+                    request.replies[worker] = reply
+                    if len(request.replies) == len(request.messages):
+                        if request.on_answered:
+                            request.on_answered(request)
+                        for answerer in request.replies:
+                            queues[answerer].popleft()
+            if self._held:
+                self._push(together=False)
+            self.in_sync = True
+            if seconds == 0 and not received:
+                return False
+        return True
+
+    def _push(self, together: bool) -> None:
+        if self._held:
+            for worker in list(self._held)[: max(self._limit - len(self.awaited()), 0)]:
+                for message in self._held.pop(worker):
+                    self.transport.send(worker, message)
+        self.transport.push(together)

@@ -1,0 +1,126 @@
+"""Accepting the replies to steps and resets, and keeping them until the caller takes them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.infos import InfoPack, WaitingInfos
+from vecenv._data.messages import HEADER
+from vecenv._data.records import EnvReset, EpisodeEnd, Report
+from vecenv._engine.pool.buffers import SCRATCH, Buffers
+from vecenv._engine.pool.episodes import EpisodeLog
+from vecenv._engine.pool.journal import Journal
+from vecenv._engine.pool.requests import Request
+from vecenv._engine.pool.send_plan import SendPlanner
+from vecenv._engine.pool.state import PoolState
+
+_ALL = slice(None)
+_EMPTY_REPLY_BYTES = HEADER.size
+
+
+@dataclass(slots=True)
+class Batch:
+    """What an adapter makes its result of. `ends` and `infos` number the envs by row."""
+
+    observations: Any
+    rewards: np.ndarray
+    ends: list[EpisodeEnd]
+    infos: list[InfoPack]
+    env_ids: np.ndarray
+
+
+@dataclass(eq=False)
+class Results:
+    """A reply counts from the moment it is accepted here, and a rebuilt worker resumes after it.
+
+    That is why episodes are logged here and not in the worker: each is counted exactly once.
+    """
+
+    state: PoolState
+    buffers: Buffers
+    journal: Journal
+    log: EpisodeLog
+    planner: SendPlanner
+    manual_resets: bool
+
+    def __post_init__(self) -> None:
+        self._all_ids = np.arange(self.buffers.layout.num_envs)
+        self.clear()
+
+    def clear(self) -> None:
+        # Of the pending lock-step call.
+        self._ends: list[EpisodeEnd] = []
+        self._infos: list[InfoPack] = []
+        # Of `send`, with the envs in order of arrival.
+        self.ready: list[int] = []
+        self._ready_ends: dict[int, EpisodeEnd] = {}
+        self._ready_infos = WaitingInfos()
+
+    def accept_step(self, slot: int, actions: Any, request: Request) -> None:
+        for report in self._accept(request, slot, self._all_ids, _ALL, actions):
+            self._ends += report.ends
+            if report.infos:
+                self._infos.append(report.infos)
+
+    def accept_send(self, env_ids: list[int], actions: Any, request: Request) -> None:
+        for report in self._accept(request, SCRATCH, env_ids, env_ids, actions):
+            self.planner.note_time(request.workers[0], report.seconds / len(env_ids))
+            if report.infos:
+                self._ready_infos.add(report.infos)
+            for end in report.ends:
+                self._ready_ends[end.env_id] = end
+        self.ready += env_ids
+
+    def accept_reset(
+        self, slot: int, share: range, resets: list[EnvReset], as_task: bool, request: Request
+    ) -> None:
+        report = Report.decode(request.replies[request.workers[0]])
+        if report.piped:
+            self.buffers.store(slot, report.piped._replace(rewards=None))
+        self.journal.note_resets(resets, report.starts, as_task)
+        self.journal.note_observations(slot, slice(share.start, share.stop))
+        if report.infos:
+            self._infos.append(report.infos)
+
+    def take_all(self, slot: int) -> Batch:
+        ends, infos, self._ends, self._infos = self._ends, self._infos, [], []
+        buffers = self.buffers
+        return Batch(buffers.hand_out(slot), buffers.rewards.copy(), ends, infos, self._all_ids)
+
+    def take_first(self, count: int) -> Batch:
+        env_ids, self.ready = self.ready[:count], self.ready[count:]
+        self.state.note_returned(env_ids)
+        infos = [self._ready_infos.take(env_ids)] if self._ready_infos else []
+        ends = [
+            EpisodeEnd(row, *self._ready_ends.pop(env_id)[1:])
+            for row, env_id in enumerate(env_ids if self._ready_ends else ())
+            if env_id in self._ready_ends
+        ]
+        rows = np.array(env_ids)
+        observations = self.buffers.copy_rows(SCRATCH, rows)
+        return Batch(observations, self.buffers.rewards.take(rows, 0), ends, infos, rows)
+
+    def _accept(
+        self, request: Request, slot: int, env_ids: Any, rows: Any, actions: Any
+    ) -> list[Report]:
+        """Enter a step of these envs into the buffers, the journal and the log."""
+        journal, replies, reports = self.journal, request.replies, []
+        for worker in request.workers:
+            if len(replies[worker]) > _EMPTY_REPLY_BYTES:
+                reports.append(report := Report.decode(replies[worker]))
+                if report.piped:
+                    self.buffers.store(slot, report.piped)
+        if actions is not None:
+            journal.note_steps(env_ids, rows, actions)
+            journal.note_observations(slot, rows)
+        for report in reports:
+            for end in report.ends:
+                if self.manual_resets:
+                    self.state.note_over(end.env_id)
+                if actions is not None:
+                    journal.note_end(end.env_id)
+                self.log.add(end)
+            for start in report.starts:
+                journal.note_start(start, journal.records[start.env_id].task)
+        return reports

@@ -1,0 +1,54 @@
+"""Splitting a `send` into commands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_SECONDS_PER_REPLY = 0.003
+_TIME_EVERY = 16
+
+
+@dataclass(slots=True)
+class EnvSubset:
+    """Some envs of one worker, and their positions in the caller's list."""
+
+    worker: int
+    env_ids: list[int]
+    positions: list[int]
+
+
+class SendPlanner:
+    """Each command is answered on its own. Slow envs get one each, so that none waits for its
+    neighbour. Fast ones share a command, which would otherwise cost more than their step.
+    """
+
+    def __init__(self, shares: list[range]) -> None:
+        self._worker_of = [worker for worker, share in enumerate(shares) for _ in share]
+        self._step_seconds = [0.0] * len(shares)
+        self._sizes = [1] * len(shares)
+        self._sends = 0
+
+    def split(self, env_ids: Sequence[int], whole: bool = False) -> list[EnvSubset]:
+        """The envs of each command. With `whole`, one command for each worker concerned."""
+        subsets = []
+        latest: dict[int, EnvSubset] = {}
+        for position, env_id in enumerate(env_ids):
+            worker = self._worker_of[env_id]
+            subset = latest.get(worker)
+            if subset and (whole or len(subset.env_ids) < self._sizes[worker]):
+                subset.env_ids.append(env_id)
+                subset.positions.append(position)
+            else:
+                latest[worker] = subset = EnvSubset(worker, [env_id], [position])
+                subsets.append(subset)
+        return subsets
+
+    def wants_times(self) -> bool:
+        """Whether this `send` should ask how long its steps take, which lengthens the replies."""
+        self._sends += 1
+        return self._sends % _TIME_EVERY == 0 or 0.0 in self._step_seconds
+
+    def note_time(self, worker: int, step_seconds: float) -> None:
+        if step_seconds:
+            mean = 0.9 * (self._step_seconds[worker] or step_seconds) + 0.1 * step_seconds
+            self._step_seconds[worker] = mean
+            self._sizes[worker] = max(int(_SECONDS_PER_REPLY / mean), 1)

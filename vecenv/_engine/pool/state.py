@@ -1,0 +1,206 @@
+"""Which calls the pool takes right now. Nothing else decides that, or changes it."""
+
+import enum
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NoReturn, TypeVar, cast
+
+from gymnasium.error import (
+    AlreadyPendingCallError,
+    ClosedEnvironmentError,
+    NoAsyncCallError,
+    ResetNeeded,
+)
+
+from vecenv._base.errors import VecEnvError, name_envs
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Phase(enum.Enum):
+    """Idle, closed, or between a call's `_async` and `_wait` halves."""
+
+    IDLE, STEP, RESET, CALL, CLOSED = "idle", "step", "reset", "call", "closed"
+
+
+IDLE, STEP, RESET, CALL, CLOSED = Phase
+
+
+class FailedEngine(VecEnvError, ResetNeeded):
+    """`step` after a failure."""
+
+
+def exclusive(method: Method) -> Method:
+    """Refuse this method of the pool while another runs, in any thread or below a signal handler.
+
+    Not a context manager, since an interrupt can stop `__exit__` before its first line.
+    """
+    name = method.__name__.lstrip("_")
+
+    @functools.wraps(method)
+    def guarded(pool: Any, *args: Any, **kwargs: Any) -> Any:
+        state: PoolState = pool.state
+        if state.running or state.forked:
+            state._refuse_entry(name)
+        with state._lock:
+            try:
+                state.running = name
+                return method(pool, *args, **kwargs)
+            finally:
+                state.running = None
+                if deferred := state._deferred:
+                    state._deferred = None
+                    deferred()
+
+    return cast(Method, guarded)
+
+
+class PoolState:
+    def __init__(self, num_envs: int, has_workers: bool) -> None:
+        self.running: str | None = None
+        """The call that is being carried out at this moment."""
+        self.phase = IDLE
+        self.failed = False
+        """Whether a call left the envs half way, so that all of them need a reset."""
+        self.forked = False
+        self.unstarted = set(range(num_envs))
+        self.over: set[int] = set()
+        """Envs whose episode has ended, where autoreset is disabled."""
+        self.in_flight: set[int] = set()
+        """Envs that `send` has started, and `recv` has not returned."""
+        self._lock = threading.RLock()
+        self._deferred: Callable[[], None] | None = None
+        if has_workers:
+            _states.add(self)
+
+    # Transitions
+
+    def begin(self, phase: Phase) -> None:
+        self.phase = phase
+
+    def end(self) -> None:
+        self.phase = IDLE
+
+    def begin_reset(self, env_ids: Iterable[int]) -> None:
+        self.phase, self.failed = RESET, False
+        self.unstarted.difference_update(env_ids)
+        self.over.difference_update(env_ids)
+
+    def note_over(self, env_id: int) -> None:
+        self.over.add(env_id)
+
+    def note_sent(self, env_ids: Iterable[int]) -> None:
+        self.in_flight.update(env_ids)
+
+    def note_returned(self, env_ids: Iterable[int]) -> None:
+        self.in_flight.difference_update(env_ids)
+
+    def note_restored(self, unstarted: set[int], over: set[int]) -> None:
+        self.failed, self.unstarted, self.over = False, unstarted, over
+
+    def discard_pending(self) -> None:
+        self.phase, self.in_flight = IDLE, set()
+
+    def fail(self) -> None:
+        self.failed = True
+        self.discard_pending()
+
+    def close(self) -> None:
+        self.phase, self.failed = CLOSED, True
+
+    def defer(self, action: Callable[[], None]) -> bool:
+        """From a signal handler, put `action` off until the interrupted call ends. Else False."""
+        if not (self.running and self._lock.acquire(blocking=False)):
+            return False
+        self._lock.release()
+        self._deferred = action
+        return True
+
+    # Checks
+
+    def pending(self, env_ids: Iterable[int] = ()) -> str | None:
+        """The call whose results have not been fetched: any `_async`, or a `send` to these envs."""
+        if self.phase not in (IDLE, CLOSED):
+            return self.phase.value
+        return None if self.in_flight.isdisjoint(env_ids) else "send"
+
+    def check_open(self, name: str) -> None:
+        if self.phase is CLOSED:
+            raise ClosedEnvironmentError(f"Cannot {name}: these envs are closed.")
+
+    def check_idle(self, name: str, env_ids: Iterable[int] = ()) -> None:
+        self.check_open(name)
+        if pending := self.pending(env_ids):
+            finish = "recv" if pending == "send" else f"{pending}_wait"
+            raise AlreadyPendingCallError(
+                f"Cannot {name} while a {pending} is pending. Call {finish}() or reset() first.",
+                pending,
+            )
+
+    def check_intact(self, name: str) -> None:
+        if self.failed:
+            raise FailedEngine(
+                f"Cannot {name}: an earlier call failed or was interrupted, and left the envs half "
+                "way. Call reset() on all of them first."
+            )
+
+    def check_can_step(self, name: str, env_ids: Collection[int]) -> None:
+        if self.phase is not IDLE or self.failed or self.unstarted or self.over:
+            self.check_idle(name)
+            self.check_intact(name)
+            if fresh := self.unstarted.intersection(env_ids):
+                raise ResetNeeded(f"Cannot {name} before reset(): {len(fresh)} envs have had none.")
+            if over := self.over.intersection(env_ids):
+                raise ResetNeeded(
+                    f"The episode of {name_envs(sorted(over))} is over, and autoreset is disabled. "
+                    'Call reset(options={"reset_mask": terminated | truncated}) first.'
+                )
+        if self.in_flight and (busy := self.in_flight.intersection(env_ids)):
+            if name != "send":
+                self.check_idle(name, busy)
+            raise AlreadyPendingCallError(
+                f"Cannot send to {name_envs(sorted(busy))}, still in flight. "
+                "Send only to envs that recv() has returned.",
+                "send",
+            )
+
+    def check_can_receive(self, rows: int) -> None:
+        if not self.in_flight:
+            raise NoAsyncCallError("recv() needs a send() before it: no env is in flight.", "send")
+        if rows > len(self.in_flight):
+            raise ValueError(
+                f"recv() was asked for {rows} rows, but only {len(self.in_flight)} envs are in "
+                "flight. Send to more envs first, or lower batch_size."
+            )
+
+    def check_awaited(self, phase: Phase) -> None:
+        if self.phase is not phase:
+            name = phase.value
+            self.check_open(f"{name}_wait")
+            self.check_intact(f"{name}_wait")
+            raise NoAsyncCallError(f"{name}_wait() needs a {name}_async() before it.", name)
+
+    def _refuse_entry(self, name: str) -> NoReturn:
+        if self.forked:
+            raise VecEnvError(
+                "These envs belong to the process that this one was forked from. "
+                "Make new envs here, or use them only there."
+            )
+        running = self.running or "another call"
+        raise AlreadyPendingCallError(
+            f"Cannot {name} while {running} is running, in another thread or below this signal "
+            "handler. Nothing was changed. Set a flag, and act on it between calls.",
+            running,
+        )
+
+
+def _after_fork() -> None:
+    for state in list(_states):
+        state.forked = True
+
+
+_states: weakref.WeakSet[PoolState] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

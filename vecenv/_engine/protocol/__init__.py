@@ -1,1 +1,0 @@
-"""What the parent and its workers agree on: messages, memory layout and infos."""

@@ -1,0 +1,108 @@
+"""The small interface through which the pool reaches its workers."""
+
+import abc
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vecenv._engine.worker.status import Position
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A worker raised, died or overran. It gives no more replies until `flush` or `start`."""
+
+    error: BaseException
+    position: Position
+    """The env that was running, and the beat, which tells one moment of a replay from another."""
+    cause: str
+    """Equal for two faults of the same kind."""
+    fatal: bool
+    """Whether the worker is gone."""
+    counted: bool = True
+    """False if it shares its cause, and so its restart, with the fault before it: a lost node."""
+
+    @staticmethod
+    def raised(error: BaseException, position: Position) -> "Fault":
+        return Fault(error, position, type(error).__name__, fatal=False)
+
+
+Replies = dict[int, Sequence[bytes | Fault]]
+"""What each worker has answered, in order."""
+Awaited = Callable[[], list[int]]
+"""Lists the workers that owe a reply. A transport keeps no count of its own."""
+
+
+class Transport(abc.ABC):
+    """Numbered workers. Worker w holds the envs `shares[w]`, and answers commands in order."""
+
+    shares: list[range]
+    memory_fd: int | None = None
+    """A file that every worker can map, if the transport has one."""
+    inherits_factories = False
+    """Whether workers get the factories from `start`, so that these need not be pickled."""
+    in_process = False
+
+    @abc.abstractmethod
+    def start(self, worker: int, factories: Sequence[Any]) -> None:
+        """Start a worker without waiting for it. End its predecessor, and drop all its replies."""
+
+    @abc.abstractmethod
+    def send(self, worker: int, message: bytes) -> None:
+        """Queue a command. This never blocks."""
+
+    def push(self, together: bool) -> None:  # noqa: B027
+        """Get queued commands going, if `send` does not. `together`: replies may come as one."""
+
+    def broadcast(self, messages: list[bytes]) -> None:
+        """Send and push a STEP to every worker, while none owes a reply."""
+        for worker, message in enumerate(messages):
+            self.send(worker, message)
+        self.push(together=True)
+
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:  # noqa: B027
+        """Block for at most `seconds`, until `receive` may pay. An interrupt loses nothing.
+
+        `together`: the caller has no use for one reply before the others.
+        """
+
+    @abc.abstractmethod
+    def receive(self, awaited: Awaited) -> Replies:
+        """Take the replies and faults that `wait` found. There may be none."""
+
+    @abc.abstractmethod
+    def flush(self, worker: int, patient: bool) -> bool:
+        """Drop every reply that a worker owes, whole or not. False if it must be started anew.
+
+        Unless `patient`, a worker that is still busy after a moment is given up.
+        """
+
+    @abc.abstractmethod
+    def spare(self) -> "Transport":
+        """A second transport, for new workers with the same shares and no shared memory."""
+
+    @abc.abstractmethod
+    def close(self, timeout: float) -> None:
+        """Give the envs `timeout` seconds to close, then end every worker. It can be repeated."""
+
+    @abc.abstractmethod
+    def pids(self) -> tuple[int, ...]:
+        """The workers' process ids."""
+
+
+class AwakeClock:
+    """A clock for a time `limit`, which stands nearly still while the job is suspended.
+
+    A waiting caller reads it every `interval` seconds. A much longer gap may be a suspension, so it
+    counts for at most a twentieth of the limit.
+    """
+
+    def __init__(self, limit: float, interval: float) -> None:
+        self._longest_gap = max(2 * interval, limit / 20)
+        self._read_at, self._seconds = time.monotonic(), 0.0
+
+    def read(self) -> float:
+        earlier, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - earlier, self._longest_gap)
+        return self._seconds

@@ -1,0 +1,1 @@
+"""Workers in subprocesses: both ends of the pipes and of the board."""

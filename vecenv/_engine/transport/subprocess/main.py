@@ -1,0 +1,107 @@
+"""The life of a worker process."""
+
+import faulthandler
+import gc
+import mmap
+import os
+import random
+import signal
+import sys
+import traceback
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv._base import system
+from vecenv._data.failures import pack_error
+from vecenv._data.messages import FAILED, dumps, frame
+from vecenv._data.records import Failure
+from vecenv._engine.transport.subprocess.board import BoardFiles
+from vecenv._engine.transport.subprocess.connection import Connection
+from vecenv._engine.worker.server import Server
+from vecenv._engine.worker.status import BEAT, PAGE_BYTES, STACK_AT, status_of
+
+STACK_SIGNAL = signal.SIGUSR2
+"""Makes a worker write its stack to its status page, even while an env holds the GIL."""
+READ_THE_TERMINAL = 128 + signal.SIGTTIN
+"""An exit code."""
+
+
+class Descriptors(NamedTuple):
+    commands: int
+    replies: int
+    lifeline: int
+    status: int
+    memory: int | None
+    board: BoardFiles | None
+
+    def listed(self) -> list[int]:
+        return [fd for fd in (*self[:-1], *(self.board or ())) if fd is not None]
+
+
+class WorkerOptions(NamedTuple):
+    worker: int
+    core: int | None
+    spin: bool
+
+
+def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None) -> None:
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    system.die_with_parent(descriptors.lifeline)
+    if options.core is not None:
+        system.pin_to(options.core)  # Before any env is built, so that their children inherit it.
+    for descriptor in descriptors.listed():
+        os.set_inheritable(descriptor, False)
+    os.lseek(descriptors.status, STACK_AT, os.SEEK_SET)
+    faulthandler.enable(descriptors.status)
+    faulthandler.register(STACK_SIGNAL, descriptors.status)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # To its terminal this is a background job, which would be stopped for using it.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.signal(signal.SIGTTIN, _exit_for_reading_the_terminal)
+    # A fork would otherwise repeat its parent's draws.
+    np.random.seed()
+    random.seed()
+    # Imports live for ever. Unless they are set aside, every full collection walks them, the
+    # last one most of all. In a fork this also leaves the parent's garbage to the parent.
+    gc.freeze()
+
+    status = status_of(mmap.mmap(descriptors.status, PAGE_BYTES))
+    server = Server(status, descriptors.memory, inherited, own_process=True)
+    connection = Connection(
+        descriptors.commands, descriptors.replies, descriptors.board, options.worker, options.spin
+    )
+    try:
+        _serve(server, connection)
+    except SystemExit as request:
+        # Leave as a crash would, with a stack, and without waiting for the envs' threads.
+        os.write(descriptors.status, traceback.format_exc().encode())
+        sys.stdout.flush()
+        sys.stderr.flush()
+        code = request.code
+        os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+
+def _exit_for_reading_the_terminal(*_: object) -> None:
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    sys.exit(READ_THE_TERMINAL)  # On the way out, `getpass` turns the terminal's echo back on.
+
+
+def _serve(server: Server, connection: Connection) -> None:
+    while not server.closed:
+        try:
+            message = None
+            while server.unprepared and not (message := connection.take()):
+                system.yield_core()  # The parent may share this core, and has a reply to read.
+                server.group.prepare_one_reset()
+            reply = server.answer(message or connection.receive())
+        except SystemExit:
+            raise
+        except BaseException as error:
+            beat = server.status[BEAT]
+            env_id = server.explain(error)
+            server.recover()
+            connection.send_failure(frame(FAILED, dumps(Failure(pack_error(error), env_id, beat))))
+        else:
+            connection.send(reply)

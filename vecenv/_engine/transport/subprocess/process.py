@@ -1,0 +1,198 @@
+"""The parent's handle on one worker process."""
+
+import contextlib
+import io
+import mmap
+import os
+import select
+import signal
+import time
+import weakref
+from typing import Any
+
+from vecenv._base import system
+from vecenv._base.errors import WorkerCrash, WorkerTimeout, name_envs
+from vecenv._data.messages import PLAIN_STEP_REPLY, READ_BYTES, take_message
+from vecenv._engine.transport.base import Fault
+from vecenv._engine.transport.subprocess.board import BoardFiles
+from vecenv._engine.transport.subprocess.launch import Launcher, Process
+from vecenv._engine.transport.subprocess.main import (
+    READ_THE_TERMINAL,
+    STACK_SIGNAL,
+    Descriptors,
+    WorkerOptions,
+)
+from vecenv._engine.worker import status
+
+_DESCRIPTORS_EACH = 6
+"""Three pipes and the status page, and two more that multiprocessing's contexts keep."""
+
+
+class WorkerProcess:
+    def __init__(self, number: int, env_ids: range, replaces: bool) -> None:
+        self.number, self.env_ids, self.replaces = number, env_ids, replaces
+        self.inbox = bytearray()
+        self.outbox = bytearray()
+        """What did not fit into the command pipe yet."""
+        self.built = self.closed = False
+        self.launched_at = time.monotonic()
+        self._written: list[int | None] = []
+        self._pipes: list[io.FileIO] = []
+        self._page: Any = None
+        self._process: Process | None = None
+
+    def launch(
+        self,
+        launcher: Launcher,
+        memory: int | None,
+        board: BoardFiles | None,
+        options: WorkerOptions,
+        factories: Any,
+    ) -> None:
+        _handles.add(self)
+        with contextlib.ExitStack() as theirs:
+
+            def pipe(mode: str) -> int:
+                """Keep the end for `mode`, and return the worker's."""
+                ours, other = os.pipe()[:: 1 if mode == "r" else -1]
+                self._pipes.append(io.FileIO(ours, mode))
+                theirs.callback(os.close, other)
+                os.set_blocking(ours, False)
+                return other
+
+            commands, replies, lifeline = pipe("w"), pipe("r"), pipe("w")
+            self._commands, self._replies, _ = self._pipes
+            self.commands_fd, self.replies_fd = self._commands.fileno(), self._replies.fileno()
+            poller = select.poll()
+            poller.register(self.replies_fd, select.POLLIN)
+            self.poll_replies = poller.poll
+            page = theirs.enter_context(io.FileIO(system.nameless_file())).fileno()
+            os.ftruncate(page, status.PAGE_BYTES)
+            self._page = mmap.mmap(page, status.PAGE_BYTES)
+            with status.status_of(self._page) as words:
+                words[status.RUNNING] = status.NO_ENV
+            descriptors = Descriptors(commands, replies, lifeline, page, memory, board)
+            self._process = launcher.launch(descriptors, options, factories)
+            self.pid = self._process.pid
+
+    def position(self) -> status.Position:
+        return status.position_in(self._page)
+
+    def exited(self) -> bool:
+        return self._process is None or self._process.exit_code(wait=False) is not None
+
+    def write(self, message: bytes) -> bool:
+        """Queue `message`, and write what fits. True if nothing is left."""
+        self.outbox += message
+        try:
+            while self.outbox:
+                # Through `map`, so that no interrupt can come between the write and its record.
+                if not self._written:
+                    self._written += map(self._commands.write, (self.outbox,))
+                count = self._written[0]
+                del self.outbox[: count or 0], self._written[0]
+                if not count:
+                    return False
+        except BrokenPipeError:  # Its death shows on the reply pipe.
+            self.outbox.clear()
+        return True
+
+    def read(self) -> list[bytes] | None:
+        """The messages that have arrived whole, or None if the pipe has closed."""
+        data = self._replies.read(READ_BYTES)
+        if data == PLAIN_STEP_REPLY and not self.inbox:
+            return [data]
+        if data == b"":
+            return None
+        self.inbox += data or b""
+        return list(iter(lambda: take_message(self.inbox), None))
+
+    def read_raw(self) -> bytes:
+        return self._replies.read(READ_BYTES) or b""
+
+    def crashed(self) -> Fault:
+        """End what is left of a worker whose pipe has closed or that has exited, and say why."""
+        deadline = time.monotonic() + 0.5
+        while not self.exited() and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        position, stack, code = self.position(), self._stack(), self._kill()
+        cause = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        hint = " If nobody killed it, check for lack of memory." if code == -signal.SIGKILL else ""
+        if code == READ_THE_TERMINAL:
+            cause = "was stopped for reading the terminal"
+            hint = " Only your own process can: ask there, and pass the answer to the factory."
+        self.close()
+        message = self._describe(cause, position.env_id, hint, stack)
+        return Fault(WorkerCrash(message, self.env_ids), position, cause, fatal=True)
+
+    def overran(self, limit: str) -> Fault:
+        """End a worker that is stuck, and say where."""
+        position = self.position()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, STACK_SIGNAL)
+            os.kill(self.pid, signal.SIGCONT)
+        deadline, stack = time.monotonic() + 0.25, ""
+        while time.monotonic() < deadline:
+            time.sleep(0.005)
+            stack, earlier = self._stack(), stack
+            if stack and stack == earlier:
+                break
+        self.close()
+        message = self._describe(f"overran {limit}", position.env_id, " It was ended.", stack)
+        return Fault(WorkerTimeout(message, self.env_ids), position, "timeout", fatal=True)
+
+    def close(self) -> None:
+        """Kill the worker and its process group, and free what the parent holds of it."""
+        self._kill()
+        for resource in (*self._pipes, self._page):
+            if resource is not None:
+                resource.close()
+        self.closed = True
+
+    def _kill(self) -> int:
+        if self._process is None:
+            return 0
+        system.kill_group(self.pid)
+        if not self.exited():  # It may not have formed its group yet.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        code, self._process = self._process.exit_code(wait=True), None
+        return code or 0
+
+    def _stack(self) -> str:
+        return self._page[status.STACK_AT :].rstrip(b"\0").decode(errors="replace").strip()
+
+    def _describe(self, cause: str, env_id: int, hint: str, stack: str) -> str:
+        doing = "no env was running"
+        if env_id != status.NO_ENV:
+            doing = f"env {env_id} was {'running' if self.built else 'being built'}"
+        who = f"Worker {self.number} (pid {self.pid}, {name_envs(self.env_ids)})"
+        return f"{who} {cause} while {doing}.{hint}" + (stack and f"\nIts last stack:\n{stack}")
+
+
+def check_descriptors(workers: int) -> None:
+    used, allowed = system.descriptor_use()
+    needed = _DESCRIPTORS_EACH * workers + 16
+    if used + needed > allowed:
+        raise ValueError(
+            f"{workers} workers need up to {needed} file descriptors, but {used} of the {allowed} "
+            "allowed are in use. Lower num_workers, or raise the limit with `ulimit -n`."
+        )
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _close_pipes_in_fork() -> None:
+    # A fork that kept a lifeline open would keep the workers alive after the parent's death.
+    for handle in list(_handles):
+        for pipe in handle._pipes:
+            pipe.close()
+
+
+_handles: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_close_pipes_in_fork)

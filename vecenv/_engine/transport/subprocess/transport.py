@@ -1,0 +1,213 @@
+"""The parent's side: moving messages to and from worker processes."""
+
+import functools
+import io
+import math
+import secrets
+import select
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from vecenv._base import system
+from vecenv._data.messages import CODE_AT, FAILED, Command, command, dumps, frame, result_of
+from vecenv._data.records import Failure
+from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
+from vecenv._engine.transport.subprocess.board import ParentBoard
+from vecenv._engine.transport.subprocess.launch import Launcher
+from vecenv._engine.transport.subprocess.main import WorkerOptions
+from vecenv._engine.transport.subprocess.process import WorkerProcess, check_descriptors
+from vecenv._engine.transport.subprocess.waiting import Waiter
+from vecenv._engine.transport.subprocess.watchdog import Watchdog
+from vecenv._engine.worker.status import Position
+
+_CHECK_SECONDS = 0.02
+_FLUSH_SECONDS = 3.0
+
+
+class SubprocessTransport(Transport):
+    def __init__(
+        self,
+        shares: list[range],
+        launcher: Launcher,
+        *,
+        shared_memory: bool,
+        pin: bool | None,
+        worker_timeout: float | None,
+    ) -> None:
+        check_descriptors(len(shares))
+        self.shares = shares
+        self.inherits_factories = launcher.forks
+        self._launcher = launcher
+        self._timeout = worker_timeout
+        self._cores = system.allowed_cores()
+        usable = system.usable_cores()
+        # Under a quota below the mask, every container on the host would pick the same cores.
+        self._pin = len(shares) == len(self._cores) == usable if pin is None else pin
+        self._spin = len(shares) <= usable
+        self._waiter = Waiter(self._spin)
+        self._watchdog = Watchdog(worker_timeout, _CHECK_SECONDS)
+        self._next_check = 0.0
+        self._processes: dict[int, WorkerProcess] = {}
+        self._poller = select.poll()
+        self._watched: dict[int, WorkerProcess] = {}
+        """By the descriptors in `_poller`: reply pipes, and command pipes that were full."""
+        self._ready: list[tuple[int, int]] = []
+        self._memory = io.FileIO(system.nameless_file()) if shared_memory else None
+        self.memory_fd = self._memory.fileno() if self._memory else None
+        self._board: Any = None
+        self._posted = False
+        """Whether the board holds a step whose replies have not been taken."""
+        if system.HAS_BELLS and system.STORES_KEEP_ORDER:
+            self._board = ParentBoard(len(shares))
+            self._poller.register(self._board.files.parents_bell, select.POLLIN)
+
+    def start(self, worker: int, factories: Sequence[Any]) -> None:
+        if old := self._processes.get(worker):
+            self._ignore(old)
+            old.close()
+        if self._board:
+            self._board.excuse(worker)
+        core = self._cores[worker % len(self._cores)] if self._pin else None
+        options = WorkerOptions(worker, core, self._spin)
+        process = WorkerProcess(worker, self.shares[worker], replaces=old is not None)
+        try:
+            board = self._board and self._board.files
+            process.launch(self._launcher, self.memory_fd, board, options, factories)
+            self._processes[worker] = process
+        except BaseException:
+            process.close()
+            raise
+        self._watch(process, process.replies_fd, select.POLLIN)
+
+    def send(self, worker: int, message: bytes) -> None:
+        process = self._processes[worker]
+        if not process.write(message):
+            self._watch(process, process.commands_fd, select.POLLOUT)
+
+    def broadcast(self, messages: list[bytes]) -> None:
+        self._posted = self._board and self._board.post(messages)
+        if not self._posted:
+            super().broadcast(messages)
+
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
+        spin, poll = self._waiter.spin, self._poller.poll
+        if self._posted and spin(self._board.all_answered):
+            return
+        milliseconds = 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
+        if self._posted:
+            self._ready = self._board.sleep(functools.partial(poll, milliseconds))
+        elif together and not any(process.outbox for process in self._processes.values()):
+            poll_last = self._processes[awaited()[-1]].poll_replies
+            _ = spin(functools.partial(poll_last, 0)) or poll_last(milliseconds)
+            self._ready = poll(0)
+        else:
+            self._ready = poll(0) or spin(functools.partial(poll, 0)) or poll(milliseconds)
+
+    def receive(self, awaited: Awaited) -> Replies:
+        replies: Replies = {}
+        if self._posted and self._board.all_answered():
+            self._posted, replies = False, self._board.replies()
+            if not self._ready:
+                return replies
+        ready, self._ready = self._ready, []
+        for descriptor, _ in ready:
+            if not (process := self._watched.get(descriptor)):
+                if self._board:
+                    system.silence(self._board.files.parents_bell)
+            elif descriptor == process.replies_fd:
+                replies[process.number] = [*replies.get(process.number, ()), *self._read(process)]
+            elif process.write(b""):
+                self._unwatch(process, descriptor)
+        if (now := time.monotonic()) > self._next_check:
+            self._next_check = now + _CHECK_SECONDS
+            busy = {w for w in awaited() if not (self._posted and self._board.has_answered(w))}
+            for worker, process in self._processes.items():
+                is_busy = worker in busy and worker not in replies and not process.closed
+                if fault := self._watchdog.check(process, is_busy):
+                    replies[worker] = [fault]
+                    self._ignore(process)
+        return replies
+
+    def flush(self, worker: int, patient: bool) -> bool:
+        self._posted, self._ready = False, []
+        process = self._processes[worker]
+        if not process.built or process.exited():
+            return False
+        limit = self._timeout or _FLUSH_SECONDS
+        if patient:
+            limit = (self._timeout or math.inf) * len(process.env_ids)
+        # An interrupt may have lost part of a reply, so look for the echo in the raw bytes.
+        token = secrets.token_bytes(16)
+        echo, tail = frame(Command.ECHO, dumps(token)), b""
+        self._ignore(process)
+        process.write(command(Command.ECHO, token))
+        clock = AwakeClock(limit, _CHECK_SECONDS)
+        while tail != echo:
+            if clock.read() > limit or process.exited():
+                return False
+            if process.poll_replies(1000 * _CHECK_SECONDS if process.write(b"") else 1):
+                tail = (tail + process.read_raw())[-len(echo) :]
+        process.inbox.clear()
+        self._watch(process, process.replies_fd, select.POLLIN)
+        return True
+
+    def spare(self) -> Transport:
+        return SubprocessTransport(
+            self.shares,
+            self._launcher,
+            shared_memory=False,
+            pin=self._pin,
+            worker_timeout=self._timeout,
+        )
+
+    def close(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        try:
+            running = [process for process in self._processes.values() if not process.exited()]
+            for process in running:
+                process.outbox += command(Command.CLOSE, min(timeout / 10, 1.0))
+            while running and time.monotonic() < deadline:
+                for process in running:
+                    process.write(b"")
+                # A worker that is writing a large reply gets no further until it is read.
+                if not any([process.read_raw() for process in running]):  # noqa: C419
+                    time.sleep(0.002)
+                running = [process for process in running if not process.exited()]
+        finally:
+            for resource in (*self._processes.values(), self._memory, self._board):
+                if resource:
+                    resource.close()
+
+    def pids(self) -> tuple[int, ...]:
+        return tuple(process.pid for process in self._processes.values())
+
+    def _read(self, process: WorkerProcess) -> list[bytes | Fault]:
+        messages = process.read()
+        if messages is None:
+            self._ignore(process)
+            return [process.crashed()]
+        replies: list[bytes | Fault] = []
+        for message in messages:
+            if message[CODE_AT] == FAILED:
+                self._ignore(process)
+                failure: Failure = result_of(message)
+                position = Position(failure.env_id, failure.beat)
+                return [*replies, Fault.raised(failure.error.unpack(), position)]
+            if not process.built:
+                self._watchdog.note_built(process)
+            replies.append(message)
+        return replies
+
+    def _watch(self, process: WorkerProcess, descriptor: int, event: int) -> None:
+        self._watched[descriptor] = process
+        self._poller.register(descriptor, event)
+
+    def _unwatch(self, process: WorkerProcess, descriptor: int) -> None:
+        if self._watched.get(descriptor) is process:
+            del self._watched[descriptor]
+            self._poller.unregister(descriptor)
+
+    def _ignore(self, process: WorkerProcess) -> None:
+        self._unwatch(process, process.replies_fd)
+        self._unwatch(process, process.commands_fd)

@@ -1,0 +1,44 @@
+"""Finding what the pipes do not show: hangs, and deaths while a child holds a pipe open."""
+
+import time
+
+from vecenv._engine.transport.base import AwakeClock, Fault
+from vecenv._engine.transport.subprocess.process import WorkerProcess
+
+
+class Watchdog:
+    def __init__(self, worker_timeout: float | None, interval: float) -> None:
+        self._timeout = worker_timeout
+        self._clock = AwakeClock(worker_timeout or 0, interval)
+        self._slowest_start = 0.0
+        self._progress: dict[int, tuple[object, float]] = {}
+        """Where each busy worker was last seen, and since when."""
+
+    def note_built(self, process: WorkerProcess) -> None:
+        process.built = True
+        if not process.replaces:
+            self._slowest_start = max(time.monotonic() - process.launched_at, self._slowest_start)
+
+    def check(self, process: WorkerProcess, busy: bool) -> Fault | None:
+        """`busy`: whether the worker owes a reply. If it is dead or stuck, it is ended."""
+        # Bytes that wait for the parent are progress, and a dead worker's last replies come first.
+        if not busy or process.poll_replies(0):
+            self._progress.pop(process.number, None)
+            return None
+        if process.exited():
+            return process.crashed()
+        if self._timeout is None or not (process.built or process.replaces):
+            return None
+        if process.built:
+            allowed, limit = self._timeout, f"worker_timeout={self._timeout:g} s"
+            place: object = (process.pid, process.position(), len(process.outbox))
+        else:  # Start-up has no limit, but a rebuild that hangs must not hang the caller.
+            allowed = self._timeout + 5 + 5 * self._slowest_start
+            limit, place = f"the {allowed:.0f} s allowed for a rebuild", process.pid
+        now = self._clock.read()
+        earlier, since = self._progress.get(process.number, (None, now))
+        if earlier != place:
+            self._progress[process.number] = place, now
+        elif now - since > allowed:
+            return process.overran(limit)
+        return None

@@ -1,0 +1,92 @@
+"""One env in a worker, and how its episodes begin."""
+
+import copy
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecenv._data.records import StepRules
+from vecenv._engine.worker.skipping import Step, skipping_step
+
+
+class ManagedEnv:
+    def __init__(self, env: Any, env_id: int, row: int, rules: StepRules) -> None:
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(
+                f"The factory returned a {type(env).__module__}.{type(env).__qualname__}, not a "
+                "gymnasium.Env. Return the env from the factory; for an old Gym env, use shimmy; "
+                "for a PettingZoo env, use vecenv.multiagent."
+            )
+        self.wrapped: Any = env
+        self.unwrapped: Any = env.unwrapped
+        self.env_id = env_id
+        self.row = row
+        self.index = rules.env_index_offset + env_id
+        self.reward_shape: tuple[int, ...] = ()
+        if env.has_wrapper_attr("reward_space"):
+            self.reward_shape = getattr(env.get_wrapper_attr("reward_space"), "shape", None) or ()
+        frames = 1 if env.has_wrapper_attr("_skips_for_engine") else rules.frame_skip
+        self.env_step = skipping_step(env, frames, rules.max_pool)
+        if self.reward_shape:
+            self.env_step = _checking_rewards(self.env_step, self.reward_shape)
+        self.step = self.env_step
+        self.episode_extras = getattr(self.unwrapped, "_episode_extras", None)
+        self.prepare_reset = getattr(self.unwrapped, "_prepare_reset", None)
+
+        self.root_seed: int | None = None
+        self.next_episode = 0
+        self.task: Any = None
+        self.observation: Any = None
+        self.total_reward: Any = 0.0
+        self.length = 0
+        self.finished = False
+        self.flag_restart = False
+        self.targets: list[memoryview] = []
+        """This env's row in each slot, if its observation is one flat array."""
+
+    def next_seed(self) -> int | None:
+        if self.root_seed is None:
+            return None
+        sequence = np.random.SeedSequence([self.root_seed, self.index, self.next_episode])
+        return int(sequence.generate_state(1)[0])
+
+    def reset(self, seed: int | None, options: Any) -> dict[str, Any]:
+        """Begin an episode, keep its first observation, and return its info."""
+        # Envs written for Stable-Baselines3 may take no `options`.
+        keywords = {} if seed is None else {"seed": seed}
+        if options is not None:
+            keywords["options"] = copy.deepcopy(options)  # The env may edit them.
+        result = self.wrapped.reset(**keywords)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise TypeError(
+                f"reset() returned a {type(result).__name__}, but must return (observation, info) "
+                "with a dict as info. For an old Gym env, use shimmy."
+            )
+        self.observation = result[0]
+        self.total_reward, self.length, self.finished = 0.0, 0, False
+        self.step = self.env_step
+        return result[1]
+
+    def generator_state(self) -> tuple[Any, int]:
+        return self.unwrapped.np_random.bit_generator.state, self.unwrapped.np_random_seed
+
+    def set_generator_state(self, state: Any, seed: int) -> None:
+        bits = self.unwrapped.np_random.bit_generator
+        if type(bits).__name__ != state["bit_generator"]:
+            bits = getattr(np.random, state["bit_generator"])()
+            self.unwrapped.np_random = np.random.Generator(bits)
+        bits.state = state  # In place, for envs that keep an alias of their generator.
+        self.unwrapped._np_random_seed = seed
+
+
+def _checking_rewards(step: Step, shape: tuple[int, ...]) -> Step:
+    def checked(action: Any) -> tuple[Any, ...]:
+        result = step(action)
+        if np.shape(result[1]) != shape:
+            raise ValueError(
+                f"The reward has shape {np.shape(result[1])}, but reward_space has shape {shape}."
+            )
+        return result
+
+    return checked

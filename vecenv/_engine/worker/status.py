@@ -1,0 +1,27 @@
+"""A page that a worker shares with its parent, to say what it is doing even after it dies."""
+
+import struct
+from typing import Any, NamedTuple
+
+RUNNING = 0
+"""Index of the env whose code is running, or `NO_ENV`."""
+BEAT = 1
+"""Index of a count that rises whenever the worker moves on without changing env."""
+NO_ENV = -1
+
+STACK_AT = 64
+"""faulthandler writes the worker's last stack from this byte on."""
+PAGE_BYTES = 1 << 16
+
+
+class Position(NamedTuple):
+    env_id: int
+    beat: int
+
+
+def position_in(page: Any) -> Position:
+    return Position(*struct.unpack_from("qq", page))
+
+
+def status_of(page: Any) -> memoryview:
+    return memoryview(page)[:16].cast("q")

@@ -1,0 +1,1 @@
+"""Calling a policy and filling a rollout, wherever the policy runs."""

@@ -1,0 +1,129 @@
+"""What a policy is, and the one place where any kind of policy is called and checked."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv._data.trees import Tree, as_array, map_leaves
+
+
+class PolicyOutput(NamedTuple):
+    """Actions, and arrays to record beside them (values, log-probabilities), one row per env."""
+
+    actions: Any
+    extras: Mapping[str, Any] = MappingProxyType({})
+
+
+class PolicyWithMemory(Protocol):
+    def act(self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray, /) -> Any: ...
+
+
+Policy = Callable[[Any], Any] | PolicyWithMemory
+ActionNoise = float | Callable[[Any, np.random.Generator], Any]
+
+
+def has_memory(policy: Any) -> bool:
+    """Whether `policy.act` is ours: networks also use that name for a layer or their own method."""
+    act = getattr(policy, "act", None)
+    if not callable(act) or (callable(policy) and not inspect.isroutine(act)):
+        return False
+    try:
+        inspect.signature(act).bind("observations", "env_ids", "episode_starts")
+    except TypeError:
+        return False
+    except ValueError:  # Compiled code has no signature.
+        return not callable(policy)
+    return True
+
+
+class Actor:
+    """Calls a policy on a batch, and returns checked action columns and extras."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        action_space: spaces.Space,
+        noise: ActionNoise | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> None:
+        self._has_memory = has_memory(policy)
+        if not (self._has_memory or callable(policy)):
+            raise TypeError(
+                f"The policy is a {type(policy).__name__}. Pass a function from observations to "
+                "actions, or an object with act(observations, env_ids, episode_starts)."
+            )
+        self._policy: Any = policy
+        self._tree = Tree(action_space)
+        self._noise = noise if noise is None or callable(noise) else _gaussian(noise, action_space)
+        self._rng = np.random.default_rng(rng)
+
+    def __call__(
+        self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray
+    ) -> PolicyOutput:
+        if self._has_memory:
+            output = self._policy.act(observations, env_ids.copy(), episode_starts.copy())
+        else:
+            output = self._policy(observations)
+        extras = {}
+        if isinstance(output, PolicyOutput):
+            extras = {name: as_array(value) for name, value in output.extras.items()}
+            output = output.actions
+            for name, value in extras.items():
+                _check_rows(value, env_ids, f"the extra {name!r}")
+        actions = self._checked(output, env_ids)
+        if self._noise is not None:
+            actions = self._checked(self._noise(actions, self._rng), env_ids)
+        return PolicyOutput(actions, extras)
+
+    def _checked(self, output: Any, env_ids: np.ndarray) -> Any:
+        try:
+            actions = self._tree.columns(output)
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The policy returned a {type(output).__name__} that is no batch of actions for "
+                f"{self._tree.space} ({error!r}). Return the actions alone, or "
+                "PolicyOutput(actions, extras)."
+            ) from error
+        if type(actions) is np.ndarray:
+            _check_actions(actions, env_ids)
+        else:
+            map_leaves(lambda leaf: _check_actions(leaf, env_ids), actions)
+        return actions
+
+
+def _check_rows(array: np.ndarray, env_ids: np.ndarray, what: str) -> None:
+    if array.shape[:1] != env_ids.shape:
+        raise ValueError(
+            f"The policy was given {len(env_ids)} observations and returned {what} with shape "
+            f"{array.shape}. Return one row for each observation."
+        )
+
+
+def _check_actions(actions: np.ndarray, env_ids: np.ndarray) -> None:
+    _check_rows(actions, env_ids, "actions")
+    if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+        bad = ~np.isfinite(actions).reshape(len(actions), -1).all(axis=1)
+        raise ValueError(
+            f"The policy returned NaN or infinite actions for envs {env_ids[bad].tolist()}, such "
+            f"as {actions[bad][0]}. Look for diverged weights or non-finite observations."
+        )
+
+
+def _gaussian(std: float, space: spaces.Space) -> Callable[[Any, np.random.Generator], Any]:
+    if not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)):
+        raise ValueError(
+            f"Gaussian action_noise needs a Box of floats, not {space}. For other spaces pass a "
+            "function: action_noise=lambda actions, rng: ..."
+        )
+    if not 0 <= std < np.inf:
+        raise ValueError(f"action_noise is a standard deviation of 0 or more, not {std}.")
+
+    def add_noise(actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        noisy = actions + rng.normal(0, std, actions.shape)
+        return noisy.clip(space.low, space.high).astype(space.dtype)
+
+    return add_noise

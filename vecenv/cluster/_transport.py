@@ -1,0 +1,183 @@
+"""Workers on other nodes, behind the same interface as local ones."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout, name_envs
+from vecenv._engine.pool.settings import Settings
+from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
+from vecenv._engine.worker.status import NO_ENV, Position
+from vecenv.cluster._nodes import Placement, relocated, start_actors, stop_actors
+from vecenv.cluster._relay import LONGEST_HOLD_SECONDS, Relay, Relayed
+from vecenv.cluster._runtime import Lease
+
+_SILENCE_SECONDS = 5.0
+"""How much longer than `worker_timeout` a node may say nothing before it counts as lost."""
+
+
+class _Connection:
+    """The driver's end of one relay."""
+
+    def __init__(self, placement: Placement, workers: range) -> None:
+        self.placement = placement
+        self.workers = workers
+        self.actor: Any = None
+        self.outbox: list[Relayed] = []
+        self.calls: collections.deque[Any] = collections.deque()
+        self.heard_at = 0.0
+
+
+class RayTransport(Transport):
+    """Commands are queued by node, and `push` sends each node's as one message."""
+
+    def __init__(self, place: Callable[[], list[Placement]], settings: Settings) -> None:
+        self._settings = settings
+        timeout = settings.worker_timeout or math.inf
+        self._patience = timeout + LONGEST_HOLD_SECONDS + _SILENCE_SECONDS
+        self._clock = AwakeClock(self._patience, LONGEST_HOLD_SECONDS)
+        self._nodes: list[_Connection] = []
+        self._node_of: list[_Connection] = []
+        self._together = False
+        self._ready: list[Any] = []
+        self._lease = Lease()
+        try:
+            for placement in place():
+                first, count = len(self._node_of), len(placement.shares)
+                self._nodes.append(_Connection(placement, range(first, first + count)))
+                self._node_of += [self._nodes[-1]] * count
+            self._connect(self._nodes)
+        except BaseException:
+            self.close(0)
+            raise
+        self.shares = [share for node in self._nodes for share in node.placement.shares]
+        self._generations = [0] * len(self.shares)
+        """Rises when a worker is started or flushed. Replies of an earlier one are dropped."""
+
+    def start(self, worker: int, factories: Sequence[Any]) -> None:
+        node = self._node_of[worker]
+        if node.actor is None:
+            taken = {other.placement.node.id for other in self._nodes if other.actor}
+            node.placement = relocated(node.placement, taken)
+            self._connect([node])
+        self._next_generation(worker)
+        self.send(worker, None)
+
+    def send(self, worker: int, message: bytes | None) -> None:
+        node = self._node_of[worker]
+        node.outbox.append(Relayed(node.workers.index(worker), self._generations[worker], message))
+
+    def push(self, together: bool) -> None:
+        for node in self._nodes:
+            if node.outbox and node.actor:
+                self._exchange(node, together)
+
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
+        self._together, self._ready = together, []
+        if all(self._node_of[worker].calls for worker in awaited()):
+            seconds = min(math.inf if seconds is None else seconds, LONGEST_HOLD_SECONDS)
+            calls = [node.calls[0] for node in self._nodes if node.calls]
+            self._ready = ray.wait(calls, timeout=seconds)[0]
+
+    def receive(self, awaited: Awaited) -> Replies:
+        for worker in () if self._ready else awaited():
+            if not self._node_of[worker].calls:  # A relay speaks only when it is asked.
+                self._exchange(self._node_of[worker], self._together)
+        replies: Replies = {}
+        now = self._clock.read()
+        for node in (node for node in self._nodes if node.calls):
+            if node.calls[0] in self._ready:
+                node.heard_at = now
+                replies |= self._take(node)
+            elif now - node.heard_at > self._patience and not _has_answered(node):
+                replies |= self._lose(node, WorkerTimeout, "stopped answering")
+        return replies
+
+    def flush(self, worker: int, patient: bool) -> bool:
+        node = self._node_of[worker]
+        self._next_generation(worker)
+        if node.actor is None:
+            return False
+        limit = 2 * self._patience * (len(self.shares[worker]) if patient else 1)
+        try:
+            number, generation = node.workers.index(worker), self._generations[worker]
+            call = node.actor.flush.remote(number, generation, patient)
+            return bool(ray.get(call, timeout=None if math.isinf(limit) else limit))
+        except RayError:
+            self._drop(node)
+            return False
+
+    def spare(self) -> Transport:
+        # On the CPUs that this one holds, which are idle meanwhile.
+        placements = [dataclasses.replace(node.placement, cpus=0) for node in self._nodes]
+        return RayTransport(lambda: placements, self._settings)
+
+    def close(self, timeout: float) -> None:
+        try:
+            stop_actors([node.actor for node in self._nodes if node.actor], timeout)
+            self._nodes = []
+        finally:
+            self._lease.release()
+
+    def pids(self) -> tuple[int, ...]:
+        calls = [node.actor.pids.remote() for node in self._nodes if node.actor]
+        return tuple(pid for pids in ray.get(calls) for pid in pids)
+
+    def node_ids(self) -> tuple[str, ...]:
+        return tuple(node.placement.node.id for node in self._node_of)
+
+    def _connect(self, nodes: list[_Connection]) -> None:
+        settings, actors = self._settings, start_actors(Relay, [node.placement for node in nodes])
+        for node, actor in zip(nodes, actors, strict=True):
+            node.actor, node.heard_at = actor, self._clock.read()
+            arguments = (node.placement.shares, settings.pin_workers, settings.worker_timeout)
+            node.calls.append(actor.prepare.remote(*arguments))
+
+    def _next_generation(self, worker: int) -> None:
+        node = self._node_of[worker]
+        node.outbox = [item for item in node.outbox if node.workers[item.worker] != worker]
+        self._generations[worker] += 1
+
+    def _exchange(self, node: _Connection, together: bool) -> None:
+        if not node.calls:
+            node.heard_at = self._clock.read()
+        commands, node.outbox = node.outbox, []
+        node.calls.append(node.actor.exchange.remote(commands, together))
+
+    def _take(self, node: _Connection) -> Replies:
+        try:
+            relayed = ray.get(node.calls.popleft())
+        except RayTaskError as error:  # The relay itself failed, as when descriptors run out.
+            self._drop(node)
+            raise error.cause from error
+        except RayError as error:
+            return self._lose(node, WorkerCrash, f"was lost ({type(error).__name__})")
+        replies: dict[int, Any] = {}
+        for number, generation, reply, packed in relayed or ():
+            if generation == self._generations[worker := node.workers[number]]:
+                if packed:
+                    reply = dataclasses.replace(reply, error=packed.unpack())
+                    reply.error.add_note(f"On Ray node {node.placement}.")
+                replies.setdefault(worker, []).append(reply)
+        return replies
+
+    def _lose(self, node: _Connection, kind: type[VecEnvError], cause: str) -> Replies:
+        self._drop(node)
+        place, first = node.placement, node.workers[0]
+        message = f"Ray node {place}, which ran {name_envs(place.env_ids)}, {cause}."
+        error, nowhere = kind(message, place.env_ids), Position(NO_ENV, 0)
+        return {w: [Fault(error, nowhere, cause, True, counted=w == first)] for w in node.workers}
+
+    def _drop(self, node: _Connection) -> None:
+        ray.kill(node.actor)
+        node.actor, node.outbox = None, []
+        node.calls.clear()
+
+
+def _has_answered(node: _Connection) -> bool:
+    return bool(ray.wait([node.calls[0]], timeout=0)[0])
