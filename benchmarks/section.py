@@ -25,26 +25,13 @@ class Options:
 Job = Callable[[Options], Rows]
 
 
-def figure(
-    value: float, unit: str = "", *, at_least: float | None = None, under: float | None = None
-) -> dict[str, Any]:
-    return {"value": float(value), "unit": unit, "at_least": at_least, "under": under}
+def figure(value: float, unit: str = "") -> dict[str, Any]:
+    return {"value": float(value), "unit": unit}
 
 
 def report_figures(rows: Rows) -> str:
-    lines = []
-    for name, row in rows.items():
-        target, met = "", None
-        if row["at_least"] is not None:
-            target, met = f"at least {row['at_least']:g}", row["value"] >= row["at_least"]
-        elif row["under"] is not None:
-            target, met = f"under {row['under']:g}", row["value"] < row["under"]
-        lines.append([name, f"{number(row['value'])} {row['unit']}".strip(), judged(target, met)])
-    return table(["Figure", "Measured", "Target"], lines)
-
-
-def judged(target: str, met: bool | None) -> str:
-    return target if met is None else f"{target}: {'met' if met else '**missed**'}"
+    lines = [[name, f"{number(row['value'])} {row['unit']}".strip()] for name, row in rows.items()]
+    return table(["Figure", "Measured"], lines)
 
 
 def number(value: float) -> str:

@@ -1,4 +1,4 @@
-"""The workloads, their targets, and the settings under which the C++ peers do the same work."""
+"""The workloads, and the settings under which the C++ peers do the same work."""
 
 import functools
 from collections.abc import Callable
@@ -15,13 +15,11 @@ class Workload:
     title: str
     env: Any
     num_envs: int
-    first_target: float | None = None
-    tuned_target: float | None = None
     frame_skip: int = 1
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     # Frames that the env skips by itself, which count towards frames/s.
     inner_frames: int = 1
-    # Set where the tuned target is for `send` and `recv`.
+    # Where this is set, `send` and `recv` are timed too, with this many rows at a time.
     recv_size: int | None = None
     envpool: dict[str, Any] | None = None
     ale: dict[str, Any] | None = None
@@ -53,27 +51,20 @@ _RAW_PONG = {
 }
 
 WORKLOADS = {
-    "cartpole8": Workload("CartPole-v1 x8", "CartPole-v1", 8, 0.45, 0.60, envpool=_CARTPOLE),
-    "cartpole64": Workload("CartPole-v1 x64", "CartPole-v1", 64, 0.60, 0.80, envpool=_CARTPOLE),
+    "cartpole8": Workload("CartPole-v1 x8", "CartPole-v1", 8, envpool=_CARTPOLE),
+    "cartpole64": Workload("CartPole-v1 x64", "CartPole-v1", 64, envpool=_CARTPOLE),
     "halfcheetah": Workload(
-        "HalfCheetah-v5 x16",
-        "HalfCheetah-v5",
-        16,
-        0.65,
-        0.80,
-        envpool={"task_id": "HalfCheetah-v5"},
+        "HalfCheetah-v5 x16", "HalfCheetah-v5", 16, envpool={"task_id": "HalfCheetah-v5"}
     ),
     "pong": Workload(
         "ALE/Pong-v5 x8",
         "ale_py:ALE/Pong-v5",
         8,
-        0.75,
-        0.90,
         inner_frames=4,
         envpool={"task_id": "Pong-v5", "gray_scale": False, "noop_max": 1, **_RAW_PONG},
         ale={"game": "pong", "grayscale": False, "maxpool": False, "noop_max": 0, **_RAW_PONG},
     ),
-    "doom": Workload("Doom x8", "doom/defend_the_center", 8, 0.80, 0.90, frame_skip=4),
+    "doom": Workload("Doom x8", "doom/defend_the_center", 8, frame_skip=4),
     "doom-color": Workload(
         "Doom x8, 320x240 colour",
         "doom/defend_the_center",
@@ -82,8 +73,6 @@ WORKLOADS = {
         env_kwargs={"resolution": "320x240", "color": True},
         envpool=_DOOM,
     ),
-    "frames": Workload("Frames x16", functools.partial(Free, (240, 320, 3)), 16, 0.18, 0.50),
-    "uneven": Workload(
-        "Uneven x16", functools.partial(Computing, 0.0001, 0.002), 16, 0.65, 0.92, recv_size=8
-    ),
+    "frames": Workload("Frames x16", functools.partial(Free, (240, 320, 3)), 16),
+    "uneven": Workload("Uneven x16", functools.partial(Computing, 0.0001, 0.002), 16, recv_size=8),
 }

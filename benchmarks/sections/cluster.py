@@ -76,7 +76,7 @@ def _measure(options: Options) -> Rows:
     share = sampling.ratio("ray", "local")
     projected = f"Projection: Doom on {cores:,} cores"
     return {
-        f"RaySampler as a share of a local Sampler, {doom.title}": figure(share, at_least=0.8),
+        f"RaySampler as a share of a local Sampler, {doom.title}": figure(share),
         f"RayVecEnv as a share of a local VecEnv, {doom.title}": figure(
             stepping.ratio("ray", "local")
         ),

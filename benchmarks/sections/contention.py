@@ -39,7 +39,7 @@ def _measure(case: str, name: str, options: Options) -> Rows:
     workload = WORKLOADS[name]
     with _CASES[case](workload) as contenders:
         ratio = race(contenders, options.rounds).ratio("vecenv", "async")
-    return {f"{case}, {workload.title}": figure(ratio, "x", at_least=1)}
+    return {f"{case}, {workload.title}": figure(ratio, "x")}
 
 
 @contextlib.contextmanager

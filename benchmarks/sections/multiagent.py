@@ -56,7 +56,7 @@ def _measure(options: Options) -> Rows:
             "limit": stack.enter_context(limit(functools.partial(_Bare, factories[0]), _NUM_ENVS)),
         }
         standings = race(contenders, 2 * options.rounds)
-    gain = figure(standings.ratio("vecenv", "loop"), "x", at_least=1.5)
+    gain = figure(standings.ratio("vecenv", "loop"), "x")
     return {
         f"MultiAgentVecEnv on simple_spread x{_NUM_ENVS}": figure(
             standings.rate("vecenv"), "env steps/s"

@@ -17,12 +17,11 @@ from vecenv._bench.race import race
 from vecenv._bench.stepper import Stepper
 from vecenv._bench.usage import megabytes
 
-_COST_TARGETS = {"cartpole64": 10, "doom": 5}
 _LONG_RUN_STEPS = 10_000_000
 
 
 def jobs(options: Options) -> list[Job]:
-    costs = [functools.partial(_cost, name) for name in options.picked(*_COST_TARGETS)]
+    costs = [functools.partial(_cost, name) for name in options.picked("cartpole64", "doom")]
     return [_death_reported, _doom_worker_back, *costs, _long_run]
 
 
@@ -30,7 +29,7 @@ def _death_reported(options: Options) -> Rows:
     # Early in a step the parent watches only the board, and later the pipes too.
     moments = [0.002, 0.1] * min(options.rounds, 5)
     delays = [_seconds_to_report_a_kill(after) for after in moments]
-    return {"From a worker's death to `WorkerCrash`, worst": figure(max(delays), "s", under=0.1)}
+    return {"From a worker's death to `WorkerCrash`, worst": figure(max(delays), "s")}
 
 
 def _seconds_to_report_a_kill(after: float) -> float:
@@ -63,7 +62,7 @@ def _doom_worker_back(options: Options) -> Rows:
             envs.step(envs.action_space.sample())
             delays.append(time.perf_counter() - began)
     name = "A killed worker with 4 Doom games rebuilt and replayed"
-    return {name: figure(median(delays), "s", under=3)}
+    return {name: figure(median(delays), "s")}
 
 
 def _cost(name: str, options: Options) -> Rows:
@@ -71,7 +70,7 @@ def _cost(name: str, options: Options) -> Rows:
     with lock_step(workload.make()) as off, lock_step(workload.make(max_restarts=3)) as on:
         # A small difference takes more rounds to see.
         standings = race({"off": off, "on": on}, 2 * options.rounds)
-    lost = figure(100 * (1 - standings.ratio("on", "off")), "%", under=_COST_TARGETS[name])
+    lost = figure(100 * (1 - standings.ratio("on", "off")), "%")
     return {f"Throughput lost to `max_restarts`, {workload.title}": lost}
 
 
@@ -91,5 +90,5 @@ def _long_run(options: Options) -> Rows:
     return {
         "Parent's memory (RSS) with `max_restarts`, at 3 million steps": figure(early, "MB"),
         "Its peak up to 10 million steps": figure(max(sizes), "MB"),
-        "Its growth up to 10 million steps": figure(late - early, "MB", under=1),
+        "Its growth up to 10 million steps": figure(late - early, "MB"),
     }

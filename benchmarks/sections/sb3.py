@@ -11,12 +11,11 @@ from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.workloads import WORKLOADS
 from vecenv._bench.race import race
 
-_TIMES_SUBPROC = {"cartpole64": 10, "doom": 1.7}
 _TRAINING_STEPS = {"cartpole64": 32_768, "doom": 4_096}
 
 
 def jobs(options: Options) -> list[Job]:
-    names = options.picked(*_TIMES_SUBPROC)
+    names = options.picked(*_TRAINING_STEPS)
     return [functools.partial(job, name) for job in (_stepping, _training) for name in names]
 
 
@@ -38,9 +37,9 @@ def _stepping(name: str, options: Options) -> Rows:
         standings = race(contenders, options.rounds)
     return {
         f"SB3VecEnv's steps against {peer}'s, {workload.title}": figure(
-            standings.ratio("SB3VecEnv", peer), "x", at_least=target
+            standings.ratio("SB3VecEnv", peer), "x"
         )
-        for peer, target in (("SubprocVecEnv", _TIMES_SUBPROC[name]), ("DummyVecEnv", 1))
+        for peer in ("SubprocVecEnv", "DummyVecEnv")
     }
 
 

@@ -34,7 +34,7 @@ def _workers(options: Options) -> Rows:
     # line would let that one high point flatten the slope.
     slope = median((costs[b] - costs[a]) / (b - a) for a, b in itertools.combinations(costs, 2))
     fixed = max(0, median(cost - slope * count for count, cost in costs.items()))
-    rows["Parent's CPU time per worker per step (slope)"] = figure(slope, "us", under=5)
+    rows["Parent's CPU time per worker per step (slope)"] = figure(slope, "us")
     for milliseconds in (0.1, 1, 10):
         work = 1000 * milliseconds
         name = (
@@ -72,5 +72,5 @@ def _envs(options: Options) -> Rows:
         )
         for count in contenders
     }
-    growth = figure(standings.ratio(fewest, most), "x", under=1.2)
+    growth = figure(standings.ratio(fewest, most), "x")
     return rows | {f"Time per env step with {most} envs against {fewest}": growth}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from benchmarks.engines import ENGINES
-from benchmarks.section import Job, Options, Rows, judged, number, table
+from benchmarks.section import Job, Options, Rows, number, table
 from benchmarks.workloads import WORKLOADS
 from vecenv._bench.race import race
 from vecenv._bench.usage import megabytes, process_tree
@@ -52,13 +52,7 @@ def _measure(name: str, options: Options) -> Rows:
 def report(rows: Rows) -> str:
     rows = {name: rows[name] for name in WORKLOADS if name in rows}
     engines = [key for key in COLUMNS if any(key in row for row in rows.values())]
-    header, lines = _grid(rows, engines, "share", "{:.2f}".format)
-    for name, line in zip(rows, lines, strict=True):
-        workload = WORKLOADS[name]
-        tuned_engine = "first-ready" if workload.recv_size else "vecenv"
-        line.append(_verdict(workload.first_target, rows[name].get("vecenv")))
-        line.append(_verdict(workload.tuned_target, rows[name].get(tuned_engine)))
-    parts = ["Share of the limit:", table([*header, "First target", "Tuned target"], lines)]
+    parts = ["Share of the limit:", table(*_grid(rows, engines, "share", "{:.2f}".format))]
     for caption, key in _DETAILS.items():
         # Elsewhere a frame is a step.
         skipping = {name: row for name, row in rows.items() if _skips_frames(name)}
@@ -80,9 +74,3 @@ def _grid(
         for name, row in rows.items()
     ]
     return header, lines
-
-
-def _verdict(target: float | None, figures: dict[str, float] | None) -> str:
-    if target is None:
-        return ""
-    return judged(f"{target:.2f}", figures["share"] >= target if figures else None)

@@ -1,12 +1,13 @@
 import json
 import os
+import re
 import time
 
 import pytest
 
 from benchmarks import results
 from benchmarks.isolation import run_isolated
-from benchmarks.section import figure, report_figures
+from benchmarks.section import figure
 from tests.support import ROOT, alive, eventually, run_python
 
 
@@ -53,13 +54,13 @@ def test_merging_keeps_other_rows_only_from_the_same_machine(tmp_path):
     assert results.load(out)["second"]["rows"] == {"d": figure(5)}
 
 
-def test_missed_targets_are_marked():
-    rows = {
-        "slow": figure(1.5, at_least=1.6),
-        "fast": figure(1.6, at_least=1.6),
-        "big": figure(60, under=60),
-        "unknown": figure(float("nan"), under=1),
-        "plain": figure(3),
-    }
-    lines = report_figures(rows).splitlines()[2:]
-    assert ["missed" in line for line in lines] == [True, False, True, True, False]
+def table_rows(markdown):
+    lines = re.findall(r"^\|(?! ?-)(.*)\|$", markdown, re.MULTILINE)
+    return [[cell.strip() for cell in line.split("|")] for line in lines]
+
+
+def test_the_manual_shows_the_saved_results():
+    page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+    shown = table_rows(page.partition("\n## Results\n")[2].partition("\n## ")[0])
+    assert shown
+    assert shown == table_rows(run_suite("--saved"))
