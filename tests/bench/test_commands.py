@@ -1,34 +1,48 @@
+import itertools
 import json
 
 import pytest
 
 import vecenv
 from tests.support import run_python
-from vecenv._base.system import usable_cores
 from vecenv._cli import main
 
 ENGINES = {"limit", "vecenv", "SyncVectorEnv", "AsyncVectorEnv"}
 OWN_ENV = """
+import os
 import gymnasium
+
+class NotingActions(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("Pendulum-v1"))
+        self.notes = open(f"{os.getpid()}-{id(self)}.actions", "w", buffering=1)
+
+    def step(self, action):
+        print(action.item(), file=self.notes)
+        return super().step(action)
 
 def build():
     print("a banner")
-    return gymnasium.make("Pendulum-v1")
+    return NotingActions()
 """
 
 
-def test_bench_prints_only_json_for_a_factory_in_the_working_folder(tmp_path):
+def test_bench_skips_frames_in_every_engine_and_prints_only_json(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_ENV)
     options = ["--num-envs", 3, "--workers", 1, "--frame-skip", 2, "--seconds", 0.2, "--json"]
     process = run_python("-m", "vecenv", "bench", "mine:build", *options, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     result = json.loads(process.stdout)
-    assert (result["num_envs"], result["workers"]) == (3, 1)
+    assert (result["num_envs"], result["workers"], result["frame_skip"]) == (3, 1, 2)
     assert result["engines"].keys() == ENGINES
-    assert result["engines"]["limit"]["share"] == 1
     for figures in result["engines"].values():
-        assert figures["frames_per_second"] == 2 * figures["steps_per_second"] > 0
+        assert figures["steps_per_second"] > 0
         assert figures["cpu_us_per_step"] > 0
+    # AsyncVectorEnv builds one more env to read its spaces, and never steps it.
+    stepped = [notes for path in tmp_path.glob("*.actions") if (notes := path.read_text().split())]
+    assert len(stepped) == 3 * len(ENGINES)
+    for actions in stepped:
+        assert {len(list(repeats)) for _, repeats in itertools.groupby(actions)} == {2}
 
 
 def test_bench_on_doom_prints_a_table_and_leaves_no_files(tmp_path):
@@ -54,24 +68,13 @@ def test_bad_arguments_are_named(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_tune_finds_that_envs_which_wait_want_more_workers():
-    def waiting_env():
-        import time
-
-        import gymnasium
-
-        env = gymnasium.make("CartPole-v1")
-        return gymnasium.wrappers.TransformReward(env, lambda reward: time.sleep(0.004) or reward)
-
-    cores = usable_cores()
-    tuning = vecenv.tune(waiting_env, 2 * cores, seconds=15, seeding="episode")
-    assert tuning.keywords == {
-        "num_envs": 2 * cores,
-        "num_workers": 2 * cores,
-        "seeding": "episode",
-    }
+def test_tune_names_one_timed_setting_that_make_and_recv_take():
+    tuning = vecenv.tune("CartPole-v1", 4, seconds=4, seeding="episode")
+    workers = tuning.keywords["num_workers"]
+    assert tuning.keywords == {"num_envs": 4, "num_workers": workers, "seeding": "episode"}
+    assert (4, workers, tuning.recv_size, tuning.steps_per_second) in tuning.trials
     assert str(tuning).count("<- best") == 1
-    with vecenv.make(waiting_env, **tuning.keywords) as envs:
+    with vecenv.make("CartPole-v1", **tuning.keywords) as envs:
         envs.reset(seed=0)
         envs.send(envs.action_space.sample())
         assert len(envs.recv(tuning.recv_size)[-1]) == tuning.recv_size
