@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import graphlib
 import importlib
 import inspect
 import re
@@ -14,7 +15,7 @@ from tests.support import ROOT, run_script
 MODULES = ["", ".cluster", ".doom", ".multiagent", ".multiagent.sb3", ".sampling", ".sb3", ".torch"]
 PINNED = ROOT / "tests/public-api.txt"
 
-ENGINE = ["_engine.protocol", "_engine.worker", "_engine.crew", "_engine.pool"]
+ENGINE = ["_data", "_rollouts", "_engine.worker", "_engine.transport", "_engine.pool"]
 MAY_IMPORT = {
     "_base": [],
     **{layer: ENGINE[:level] for level, layer in enumerate(ENGINE)},
@@ -22,12 +23,16 @@ MAY_IMPORT = {
     "doom": [],
     "_vector": [*ENGINE, "_media", "doom"],
     "sb3": [*ENGINE, "_vector"],
-    "sampling": ["_media", "torch"],
-    "torch": ["sampling"],
+    "sampling": ["_data", "_rollouts", "_media"],
+    "torch": ["_data", "_rollouts"],
     "multiagent": [*ENGINE, "_vector", "sampling"],
     "cluster": [*ENGINE, "_vector", "sampling"],
     "_bench": ["_vector"],
     "_cli": ["", "_bench", "_media", "_vector"],
+}
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "vecenv").rglob("*.py")
 }
 
 
@@ -109,24 +114,48 @@ def layer_of(module):
     return ".".join(parts[:2] if parts[:1] == ["_engine"] else parts[:1])
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(module):
+    """Each imported name in full, so that `from package import module` counts as the module."""
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
+def own_imports_of(module):
+    names = [name for name in imports_of(module) if name.startswith("vecenv")]
+    return {name if name in SOURCES else name.rpartition(".")[0] for name in names}
+
+
+def test_every_layer_has_its_place():
+    assert {layer_of(module) for module in SOURCES} - {"", "__main__", "_engine"} == {*MAY_IMPORT}
+
+
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_point_down(layer):
-    place = ROOT / "vecenv" / layer.replace(".", "/")
-    paths = list(place.rglob("*.py")) or [place.with_suffix(".py")]
-    imported = {module for path in paths for module in imports_of(path)}
-    layers = {layer_of(module) for module in imported if module.startswith("vecenv")}
+    modules = [module for module in SOURCES if layer_of(module) == layer]
+    layers = {layer_of(imported) for module in modules for imported in own_imports_of(module)}
     assert layers <= {layer, "_base", *MAY_IMPORT[layer]}
     if layer in ENGINE:
-        packages = {module.partition(".")[0] for module in imported}
+        packages = {name.partition(".")[0] for module in modules for name in imports_of(module)}
         assert not packages & {"vizdoom", "stable_baselines3", "torch", "ray", "pettingzoo"}
+
+
+def test_neither_layers_nor_modules_import_in_a_cycle():
+    for graph in (MAY_IMPORT, {module: own_imports_of(module) for module in SOURCES}):
+        assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(graph)
+
+
+def test_no_package_imports_the_private_parts_of_another():
+    trespasses = [
+        (module, name)
+        for module in SOURCES
+        for name in imports_of(module)
+        if name.startswith("vecenv.") and layer_of(name) != layer_of(module)
+        if any(part.startswith("_") for part in name.split(".")[2:])
+    ]
+    assert not trespasses
 
 
 def test_the_version_is_the_packages():

@@ -107,8 +107,10 @@ def ring(bell: int) -> None:
 
 
 def silence(bell: int) -> None:
-    with contextlib.suppress(BlockingIOError):
+    try:  # noqa: SIM105 (This is on the path of a step.)
         os.eventfd_read(bell)
+    except BlockingIOError:
+        pass
 
 
 def sleeper(pipe: int, bell: int | None) -> Callable[[], object]:

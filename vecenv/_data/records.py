@@ -12,6 +12,9 @@ from vecenv._data.failures import PackedError
 from vecenv._data.infos import InfoPack
 from vecenv._data.messages import HEADER, dumps
 
+record_of: Any = tuple.__new__
+"""`record_of(Record, values)` is `Record(*values)`, at a third of the cost."""
+
 
 class StepRules(NamedTuple):
     """How a worker steps its envs."""
@@ -74,7 +77,8 @@ class PipedRows(NamedTuple):
     rewards: np.ndarray | None
 
 
-class Report(NamedTuple):
+@dataclass(slots=True)
+class Report:
     """The reply to RESET and STEP: whatever is not in shared memory."""
 
     infos: InfoPack | None
@@ -86,18 +90,19 @@ class Report(NamedTuple):
 
     def encode(self) -> bytes:
         # As plain tuples, since pickling a class takes longer than stepping some envs.
-        infos, ends, starts, piped, seconds = self
-        episodes = [*map(tuple, ends)], [*map(tuple, starts)]
-        return dumps((infos and tuple(infos), *episodes, piped and tuple(piped), seconds))
+        infos, piped = self.infos and tuple(self.infos), self.piped and tuple(self.piped)
+        ends = self.ends and [*map(tuple, self.ends)]
+        starts = self.starts and [*map(tuple, self.starts)]
+        return dumps((infos, ends, starts, piped, self.seconds))
 
     @staticmethod
     def decode(reply: bytes) -> "Report":
         infos, ends, starts, piped, seconds = pickle.loads(reply[HEADER.size :])
         return Report(
-            infos and InfoPack(*infos),
-            [*map(EpisodeEnd._make, ends)],
-            [*map(EpisodeStart._make, starts)],
-            piped and PipedRows(*piped),
+            infos and record_of(InfoPack, infos),
+            ends and [record_of(EpisodeEnd, end) for end in ends],
+            starts and [record_of(EpisodeStart, start) for start in starts],
+            piped and record_of(PipedRows, piped),
             seconds,
         )
 

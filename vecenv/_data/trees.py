@@ -64,11 +64,7 @@ class Tree:
 
     def columns(self, batch: Any) -> Any:
         """The nested columns of a Gymnasium batch. Arrays are not copied."""
-
-        def column(number: int, part: Any) -> np.ndarray:
-            return as_array(part) if self.leaves[number].fixed else object_column(part)
-
-        return as_array(batch) if self.is_array else map_leaves(column, self._outline, batch)
+        return as_array(batch) if self.is_array else map_leaves(self._column, self._outline, batch)
 
     def stack(self, values: Sequence[Any]) -> Any:
         """New nested columns with one row for each of `values`."""
@@ -80,6 +76,9 @@ class Tree:
             return np.array(parts) if parts else np.empty((0, *leaf.shape), leaf.space.dtype)
 
         return map_leaves(column, self._outline, *values)
+
+    def _column(self, number: int, part: Any) -> np.ndarray:
+        return as_array(part) if self.leaves[number].fixed else object_column(part)
 
     def _take_apart(self, space: Space[Any], path: tuple[Any, ...]) -> Any:
         if isinstance(space, spaces.Dict):

@@ -31,8 +31,10 @@ class _Track:
     def write(self, t: int, rows: Rows, values: Any) -> None:
         if type(values) is type(self.arrays) is np.ndarray and values.dtype is self.arrays.dtype:
             self.arrays[t][rows] = values
-            return
+        else:
+            self._write_nested(t, rows, values)
 
+    def _write_nested(self, t: int, rows: Rows, values: Any) -> None:
         def store(array: np.ndarray, part: np.ndarray) -> np.ndarray:
             if array.dtype != part.dtype:
                 # A policy that began with whole numbers must not have its later fractions cut off.

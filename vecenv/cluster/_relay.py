@@ -1,6 +1,7 @@
 """The actor behind RayVecEnv: it passes messages to and from one node's workers."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from vecenv._data.failures import PackedError, pack_error
@@ -47,7 +48,8 @@ class Relay(NodeActor):
                 self._begin(worker, generation)
                 self._transport.start(worker, ())
             elif worker in self._generations:
-                self._requests.submit([Request.to(worker, message, self._on_answered)])
+                on_answered = functools.partial(self._on_answered, worker)
+                self._requests.submit([Request.to(worker, message, on_answered)])
         seconds = LONGEST_HOLD_SECONDS if together else _EAGER_HOLD_SECONDS
         self._requests.wait(seconds, until=lambda: self._replies and not self._together)
         return self._replies
@@ -66,9 +68,8 @@ class Relay(NodeActor):
         self._generations[worker] = generation
         self._requests.withdraw(worker)
 
-    def _on_answered(self, request: Request) -> None:
-        ((worker, reply),) = request.replies.items()
-        self._replies.append(Relayed(worker, self._generations[worker], reply))
+    def _on_answered(self, worker: int, replies: list[bytes]) -> None:
+        self._replies.append(Relayed(worker, self._generations[worker], replies[0]))
 
     def _on_fault(self, worker: int, fault: Fault) -> None:
         self._requests.withdraw(worker)

@@ -31,6 +31,8 @@ class _Connection:
         self.outbox: list[Relayed] = []
         self.calls: collections.deque[Any] = collections.deque()
         self.heard_at = 0.0
+        self.started: set[int] = set()
+        """The workers that `actor` has been told to start."""
 
 
 class RayTransport(Transport):
@@ -66,6 +68,7 @@ class RayTransport(Transport):
             node.placement = relocated(node.placement, taken)
             self._connect([node])
         self._next_generation(worker)
+        node.started.add(worker)
         self.send(worker, None)
 
     def send(self, worker: int, message: bytes | None) -> None:
@@ -85,10 +88,13 @@ class RayTransport(Transport):
             self._ready = ray.wait(calls, timeout=seconds)[0]
 
     def receive(self, awaited: Awaited) -> Replies:
-        for worker in () if self._ready else awaited():
-            if not self._node_of[worker].calls:  # A relay speaks only when it is asked.
-                self._exchange(self._node_of[worker], self._together)
         replies: Replies = {}
+        for worker in () if self._ready else awaited():
+            node = self._node_of[worker]
+            if worker not in node.started:  # It was flushed just before its node was lost.
+                replies[worker] = self._faults(node, WorkerCrash, "was lost")[worker]
+            elif not node.calls:  # A relay speaks only when it is asked.
+                self._exchange(node, self._together)
         now = self._clock.read()
         for node in (node for node in self._nodes if node.calls):
             if node.calls[0] in self._ready:
@@ -168,6 +174,9 @@ class RayTransport(Transport):
 
     def _lose(self, node: _Connection, kind: type[VecEnvError], cause: str) -> Replies:
         self._drop(node)
+        return self._faults(node, kind, cause)
+
+    def _faults(self, node: _Connection, kind: type[VecEnvError], cause: str) -> Replies:
         place, first = node.placement, node.workers[0]
         message = f"Ray node {place}, which ran {name_envs(place.env_ids)}, {cause}."
         error, nowhere = kind(message, place.env_ids), Position(NO_ENV, 0)
@@ -175,7 +184,7 @@ class RayTransport(Transport):
 
     def _drop(self, node: _Connection) -> None:
         ray.kill(node.actor)
-        node.actor, node.outbox = None, []
+        node.actor, node.outbox, node.started = None, [], set()
         node.calls.clear()
 
 

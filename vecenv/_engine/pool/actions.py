@@ -25,11 +25,12 @@ class Actions:
         sizes = [math.prod(leaf.shape) for leaf in self.tree.leaves]
         self.bytes_per_worker = 8 * len(shares[0]) * sum(sizes)
         """Roughly the most that one worker's actions take."""
-        self._shares = shares
+        self._shares, self._workers = shares, len(shares)
         self._shape = space.shape or ()
         ready_types = _kept_types(space) if self.tree.is_array else ""
         self._ready_dtypes = {np.dtype(character) for character in ready_types}
         self._headers: dict[Any, bytes] = {}
+        """For each slot, dtype and shape of small arrays that have passed the checks as they are."""
 
     def check(self, actions: Any, count: int) -> list[np.ndarray]:
         if (
@@ -46,8 +47,12 @@ class Actions:
             )
         return [_column(leaf, leaf.pick(actions, "actions"), count) for leaf in self.tree.leaves]
 
-    def for_all(self, slot: int, columns: list[np.ndarray]) -> list[bytes]:
-        """The command for each worker that steps all of its envs."""
+    def for_all(self, slot: int, actions: Any) -> list[bytes]:
+        """Check the actions, and give each worker the command that steps all of its envs."""
+        form = (slot, actions.dtype, actions.shape) if type(actions) is np.ndarray else None
+        if header := self._headers.get(form):
+            return [header + actions.tobytes()] * self._workers
+        columns = self.check(actions, self._shares[-1].stop)
         if not self.tree.is_array:
             return [
                 self.for_some(slot, share, [c[share.start : share.stop] for c in columns], False)
@@ -56,11 +61,10 @@ class Actions:
         (column,) = columns
         data, character = column.tobytes(), column.dtype.char
         if len(data) <= _WORTH_CUTTING_BYTES:
-            if not (header := self._headers.get((slot, character))):
-                header = self._headers[slot, character] = step_header(
-                    len(data), slot, character, WHOLE
-                )
-            return [header + data] * len(self._shares)
+            header = step_header(len(data), slot, character, WHOLE)
+            if column is actions:
+                self._headers[form] = header
+            return [header + data] * self._workers
         row = len(data) // len(column)
         return [
             step_header(len(share) * row, slot, character, 0)

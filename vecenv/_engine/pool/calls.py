@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from vecenv._data.messages import Command, command
+from vecenv._data.messages import Command, command, result_of
 from vecenv._data.records import CallResult
 from vecenv._engine.pool.requests import Request
 from vecenv._engine.pool.send_plan import EnvSubset
@@ -25,7 +25,7 @@ class Call:
             Request.to(
                 subset.worker,
                 command(Command.CALL, subset.env_ids, [functions[i] for i in subset.positions]),
-                on_success and functools.partial(_report_successes, subset, on_success),
+                functools.partial(_report_successes, subset, on_success),
                 expendable=on_success is None,
             )
             for subset in subsets
@@ -47,8 +47,9 @@ class Call:
 
 
 def _report_successes(
-    subset: EnvSubset, on_success: Callable[[int], None], request: Request
+    subset: EnvSubset, on_success: Callable[[int], None] | None, replies: list[bytes]
 ) -> None:
-    for position, result in zip(subset.positions, request.result, strict=True):
-        if not result.error:
-            on_success(position)
+    if on_success:
+        for position, result in zip(subset.positions, result_of(replies[0]), strict=True):
+            if not result.error:
+                on_success(position)

@@ -33,7 +33,7 @@ from vecenv._engine.pool.resets import plan_resets
 from vecenv._engine.pool.results import Batch, Results
 from vecenv._engine.pool.send_plan import SendPlanner
 from vecenv._engine.pool.settings import Settings, local_transport
-from vecenv._engine.pool.state import CALL, CLOSED, RESET, STEP, Phase, PoolState, exclusive
+from vecenv._engine.pool.state import CALL, CLOSED, RESET, STEP, PoolState, exclusive
 from vecenv._engine.transport.base import Transport
 
 Result = TypeVar("Result")
@@ -59,7 +59,6 @@ class Pool:
         self.num_envs = len(self.factories)
         self.settings = settings
         self._owner = os.getpid()
-        self._slot = SCRATCH
         self._call: Call | None = None
         self.transport = make_transport(self.num_envs, settings)
         try:
@@ -88,6 +87,7 @@ class Pool:
         self._planner = SendPlanner(transport.shares)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
         self._results = Results(state, buffers, journal, self.log, self._planner, manual)
+        self._accept_step = partial(self._results.accept_step, None)
         self._profiler = Profiler(transport.shares)
         self.recovery = Recovery(state, requests, builder, journal, settings.max_restarts)
         self._checkpoints = Checkpoints(self.recovery, buffers, self._actions.tree, about, settings)
@@ -98,7 +98,7 @@ class Pool:
     def step(self, actions: Any, assemble: Assemble[Result]) -> Result:
         began = perf_counter()
         self._start_step(actions)
-        return self._finish(STEP, assemble, None, began)
+        return self._finish(assemble, None, began)
 
     @exclusive
     def step_async(self, actions: Any) -> None:
@@ -109,7 +109,7 @@ class Pool:
     @exclusive
     def step_wait(self, assemble: Assemble[Result], timeout: float | None = None) -> Result:
         self.state.check_awaited(STEP)
-        return self._finish(STEP, assemble, timeout, perf_counter())
+        return self._finish(assemble, timeout, perf_counter())
 
     @exclusive
     def reset(
@@ -119,7 +119,7 @@ class Pool:
         began = perf_counter()
         self._start_reset(seed, options, as_task, discard=True)
         self._profiler.start(began)
-        return self._finish(RESET, assemble, None, began)
+        return self._finish_reset(assemble, None, began)
 
     @exclusive
     def reset_async(self, seed: Any, options: dict[int, Any]) -> None:
@@ -131,25 +131,26 @@ class Pool:
     @exclusive
     def reset_wait(self, assemble: Assemble[Result], timeout: float | None = None) -> Result:
         self.state.check_awaited(RESET)
-        return self._finish(RESET, assemble, timeout, perf_counter())
+        return self._finish_reset(assemble, timeout, perf_counter())
 
     @exclusive
     def read_observations(self) -> Any:
         """A copy of the batch that the last lock-step call filled."""
         self.state.check_open("read observations")
-        return self._buffers.copy_rows(self._slot, np.arange(self.num_envs))
+        return self._buffers.copy_rows(self._results.slot, np.arange(self.num_envs))
 
     def _start_step(self, actions: Any) -> None:
-        self._prepare_to_step("step", self._env_ids)
+        if not (self.state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
+            self._prepare_to_step("step", self._env_ids)
         slot = self._buffers.free_slot() if self._buffers.lends else SCRATCH
-        columns = self._actions.check(actions, self.num_envs)
-        kept = [*map(snapshot, columns)] if self._journal.keeps_episodes else None
-        accept = partial(self._results.accept_step, slot, kept)
-        request = Request(self._workers, self._actions.for_all(slot, columns), accept)
+        messages, accept = self._actions.for_all(slot, actions), self._accept_step
+        if self._journal.keeps_episodes:
+            columns = self._actions.check(actions, self.num_envs)
+            accept = partial(self._results.accept_step, [*map(snapshot, columns)])
         try:
-            self._slot = slot
+            self._results.slot = slot
             self.state.begin(STEP)
-            self._requests.broadcast(request)
+            self._requests.broadcast(messages, accept)
         except BaseException:
             self.recovery.abort()
             raise
@@ -163,7 +164,7 @@ class Pool:
         slot, requests = self._buffers.free_slot(), []
         for worker, share in enumerate(self.transport.shares):
             own = [resets[env_id] for env_id in share if env_id in resets]
-            accept = partial(self._results.accept_reset, slot, share, own, as_task)
+            accept = partial(self._results.accept_reset, share, own, as_task)
             requests.append(Request.to(worker, command(Command.RESET, slot, own, as_task), accept))
         if not discard:
             state.check_idle("reset", options)
@@ -175,7 +176,7 @@ class Pool:
         if not whole:
             state.check_intact("reset only some envs")
         try:
-            self._slot = slot
+            self._results.slot = slot
             state.begin_reset(options)
             self._requests.submit(requests, together=True)
         except BaseException:
@@ -195,24 +196,27 @@ class Pool:
             if not finished:
                 self.recovery.abort()
 
-    def _finish(
-        self, phase: Phase, assemble: Assemble[Result], timeout: float | None, began: float
-    ) -> Result:
+    def _finish(self, assemble: Assemble[Result], timeout: float | None, began: float) -> Result:
         profiler = self._profiler
         try:
             asked = perf_counter()
             arrived = self._requests.wait(timeout)
             profiler.waiting += perf_counter() - asked
             if arrived:
-                result = assemble(self._results.take_all(self._slot))
-                if phase is RESET:
-                    self.recovery.note_reset()
+                result = assemble(self._results.take_all())
                 self.state.end()
         except BaseException:
             self.recovery.abort()
             raise
         profiler.in_calls += perf_counter() - began
-        return result if arrived else _time_out(f"{phase.value}_wait", timeout)
+        return result if arrived else _time_out(f"{self.state.pending()}_wait", timeout)
+
+    def _finish_reset(
+        self, assemble: Assemble[Result], timeout: float | None, began: float
+    ) -> Result:
+        result = self._finish(assemble, timeout, began)
+        self.recovery.note_reset()
+        return result
 
     def _prepare_to_step(self, name: str, env_ids: Any) -> None:
         if not (self._requests.in_sync or self.state.failed):
@@ -237,7 +241,7 @@ class Pool:
                 own = [column.take(subset.positions, 0) for column in columns]
             kept = [*map(snapshot, own)] if self._journal.keeps_episodes else None
             message = self._actions.for_some(SCRATCH, subset.env_ids, own, timed)
-            accept = partial(self._results.accept_send, subset.env_ids, kept)
+            accept = partial(self._results.accept_send, subset, kept)
             requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
         try:
             self.state.note_sent(env_ids)
@@ -336,9 +340,9 @@ class Pool:
     def load_state(self, path: Any, assemble: Assemble[Result]) -> Result:
         self._settle("load_state", self._env_ids)
         infos = self._checkpoints.load(path)
-        self._slot = SCRATCH
+        self._results.slot = SCRATCH
         self._results.clear()
-        batch = self._results.take_all(SCRATCH)
+        batch = self._results.take_all()
         batch.infos = [infos]
         return assemble(batch)
 

@@ -1,11 +1,12 @@
 """Where the time went."""
 
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 
-from vecenv._data.messages import Command, command
+from vecenv._data.messages import Command, command, result_of
 from vecenv._data.records import WorkerTimes
 from vecenv._engine.pool.requests import Request, Requests
 
@@ -66,8 +67,10 @@ class Profiler:
 
     def take(self, requests: Requests) -> Profile:
         now, message = perf_counter(), command(Command.PROFILE)
-        workers = range(len(self._shares))
-        requests.submit(Request.to(w, message, self._add, expendable=True) for w in workers)
+        requests.submit(
+            Request.to(worker, message, partial(self._add, worker), expendable=True)
+            for worker in range(len(self._shares))
+        )
         requests.wait()
         seconds = now - (self._since or now)
         caller, transport = (
@@ -91,5 +94,5 @@ class Profiler:
         self.in_calls = self.waiting = self._worker_times[:] = 0.0
         return profile
 
-    def _add(self, request: Request) -> None:
-        self._worker_times[request.workers[0]] += request.result
+    def _add(self, worker: int, replies: list[bytes]) -> None:
+        self._worker_times[worker] += result_of(replies[0])

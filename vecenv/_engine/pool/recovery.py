@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vecenv._base.errors import name_envs
-from vecenv._data.messages import Command, command
+from vecenv._data.messages import Command, command, result_of
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.requests import Request, Requests
@@ -56,13 +56,16 @@ class Recovery:
             return
         if not all(request.expendable for w in workers for request in requests.pending(w)):
             state.fail()
+        lost = []
         for worker in workers:
             half_built = any(request.internal for request in requests.pending(worker))
             if not half_built and requests.transport.flush(worker, patient=not state.failed):
                 requests.withdraw(worker)
             else:
                 state.fail()
-                self._rebuild(worker, with_episodes=False)
+                lost.append(worker)
+        for worker in lost:  # Only now, as a later flush can lose a whole node.
+            self._rebuild(worker, with_episodes=False)
         requests.in_sync = True
 
     def note_reset(self) -> None:
@@ -125,8 +128,8 @@ class Recovery:
             self._raised.add(worker)
         raise fault.error
 
-    def _on_replayed(self, request: Request) -> None:
-        lost = [env_id for env_id, info in request.result.items() if info is None]
+    def _on_replayed(self, replies: list[bytes]) -> None:
+        lost = [env_id for env_id, info in result_of(replies[0]).items() if info is None]
         for env_id in lost:
             self.journal.give_up(env_id)
         if lost:

@@ -10,7 +10,14 @@ from vecenv._base.errors import VecEnvError
 from vecenv._data.messages import CODE_AT, Command, result_of
 from vecenv._engine.transport.base import Fault, Transport
 
+OnAnswered = Callable[[list[bytes]], None]
+"""Takes the replies to a request once all have come, in the order of its workers."""
+
 _THROTTLED = (Command.RESET, Command.STEP, Command.STEP_NESTED, Command.RESTORE)
+
+
+def _ignore(replies: list[bytes]) -> None:
+    """For a reply that whoever asked reads for themselves."""
 
 
 @dataclass(slots=True, eq=False)
@@ -19,8 +26,7 @@ class Request:
 
     workers: range
     messages: list[bytes]
-    on_answered: Callable[["Request"], None] | None = None
-    """Called once all have replied."""
+    on_answered: OnAnswered = _ignore
     internal: bool = False
     """Whether it sets a new worker up, so that no caller waits for it."""
     expendable: bool = False
@@ -28,8 +34,10 @@ class Request:
     replies: dict[int, bytes] = field(default_factory=dict)
 
     @staticmethod
-    def to(worker: int, message: bytes, on_answered: Any = None, **flags: bool) -> "Request":
-        return Request(range(worker, worker + 1), [message], on_answered, **flags)  # type: ignore[arg-type]
+    def to(
+        worker: int, message: bytes, on_answered: OnAnswered = _ignore, **flags: Any
+    ) -> "Request":
+        return Request(range(worker, worker + 1), [message], on_answered, **flags)
 
     @property
     def command(self) -> int:
@@ -58,6 +66,8 @@ class Requests:
         self._limit = limit if limit and limit < len(transport.shares) else 0
         self._queues = [collections.deque[Request]() for _ in transport.shares]
         self._held: dict[int, list[bytes]] = {}
+        self._broadcast: tuple[list[bytes], OnAnswered] | None = None
+        """It becomes a request in the queues only if its replies do not all come at once."""
 
     def pending(self, worker: int) -> list[Request]:
         return list(self._queues[worker])
@@ -87,18 +97,16 @@ class Requests:
         self._push(together and not self._limit)
         self.in_sync = in_sync
 
-    def broadcast(self, step: Request) -> None:
+    def broadcast(self, steps: list[bytes], on_answered: OnAnswered) -> None:
         """`submit` a STEP for every worker, in a way that lets the transport take a shortcut."""
         if self._limit or any(self._queues):
-            return self.submit([step], together=True)
-        self.in_sync = False
-        for queue in self._queues:
-            queue.append(step)
-        self.transport.broadcast(step.messages)
-        self.in_sync = True
+            return self.submit([Request(range(len(steps)), steps, on_answered)], together=True)
+        self._broadcast = steps, on_answered
+        self.transport.broadcast(steps)
 
     def withdraw(self, worker: int) -> None:
         """Stop expecting anything from a worker."""
+        self._broadcast = None
         self._queues[worker].clear()
         self._held.pop(worker, None)
 
@@ -106,6 +114,14 @@ class Requests:
         """Take replies until none is owed, or `until()` holds. False if time runs out first."""
         if not self.in_sync:
             raise VecEnvError("An earlier wait was interrupted, and its results are lost.")
+        if self._broadcast:
+            (steps, on_answered), self._broadcast = self._broadcast, None
+            if timeout is None and (all_replies := self.transport.gather()):
+                on_answered(all_replies)
+                return True
+            request = Request(range(len(steps)), steps, on_answered)
+            for queue in self._queues:
+                queue.append(request)
         deadline = None if timeout is None else time.monotonic() + timeout
         transport, queues, awaited, seconds = self.transport, self._queues, self.awaited, None
         while any(queues) and not (until and until()):
@@ -124,8 +140,7 @@ class Requests:
                         raise VecEnvError(f"Worker {worker} answered out of order.")
                     request.replies[worker] = reply
                     if len(request.replies) == len(request.messages):
-                        if request.on_answered:
-                            request.on_answered(request)
+                        request.on_answered([*map(request.replies.__getitem__, request.workers)])
                         for answerer in request.replies:
                             queues[answerer].popleft()
             if self._held:

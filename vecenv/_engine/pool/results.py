@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.infos import InfoPack, WaitingInfos
-from vecenv._data.messages import HEADER
+from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
 from vecenv._data.records import EnvReset, EpisodeEnd, Report
 from vecenv._engine.pool.buffers import SCRATCH, Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.journal import Journal
-from vecenv._engine.pool.requests import Request
-from vecenv._engine.pool.send_plan import SendPlanner
+from vecenv._engine.pool.send_plan import EnvSubset, SendPlanner
 from vecenv._engine.pool.state import PoolState
 
 _ALL = slice(None)
@@ -46,6 +45,8 @@ class Results:
 
     def __post_init__(self) -> None:
         self._all_ids = np.arange(self.buffers.layout.num_envs)
+        self.slot = SCRATCH
+        """Where the latest lock-step call puts its observations."""
         self.clear()
 
     def clear(self) -> None:
@@ -57,58 +58,64 @@ class Results:
         self._ready_ends: dict[int, EpisodeEnd] = {}
         self._ready_infos = WaitingInfos()
 
-    def accept_step(self, slot: int, actions: Any, request: Request) -> None:
-        for report in self._accept(request, slot, self._all_ids, _ALL, actions):
+    def accept_step(self, actions: Any, replies: list[bytes]) -> None:
+        """`actions` are for the journal, and None if it keeps no episodes."""
+        if actions is None and replies.count(PLAIN_STEP_REPLY) == len(replies):
+            return
+        for report in self._accept(replies, self.slot, self._all_ids, _ALL, actions):
             self._ends += report.ends
             if report.infos:
                 self._infos.append(report.infos)
 
-    def accept_send(self, env_ids: list[int], actions: Any, request: Request) -> None:
-        for report in self._accept(request, SCRATCH, env_ids, env_ids, actions):
-            self.planner.note_time(request.workers[0], report.seconds / len(env_ids))
-            if report.infos:
-                self._ready_infos.add(report.infos)
-            for end in report.ends:
-                self._ready_ends[end.env_id] = end
+    def accept_send(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
+        env_ids = subset.env_ids
+        if actions is not None or replies[0] != PLAIN_STEP_REPLY:
+            for report in self._accept(replies, SCRATCH, env_ids, env_ids, actions):
+                self.planner.note_time(subset.worker, report.seconds / len(env_ids))
+                if report.infos:
+                    self._ready_infos.add(report.infos)
+                for end in report.ends:
+                    self._ready_ends[end.env_id] = end
         self.ready += env_ids
 
     def accept_reset(
-        self, slot: int, share: range, resets: list[EnvReset], as_task: bool, request: Request
+        self, share: range, resets: list[EnvReset], as_task: bool, replies: list[bytes]
     ) -> None:
-        report = Report.decode(request.replies[request.workers[0]])
+        report = Report.decode(replies[0])
         if report.piped:
-            self.buffers.store(slot, report.piped._replace(rewards=None))
+            self.buffers.store(self.slot, report.piped._replace(rewards=None))
         self.journal.note_resets(resets, report.starts, as_task)
-        self.journal.note_observations(slot, slice(share.start, share.stop))
+        self.journal.note_observations(self.slot, slice(share.start, share.stop))
         if report.infos:
             self._infos.append(report.infos)
 
-    def take_all(self, slot: int) -> Batch:
-        ends, infos, self._ends, self._infos = self._ends, self._infos, [], []
+    def take_all(self) -> Batch:
         buffers = self.buffers
-        return Batch(buffers.hand_out(slot), buffers.rewards.copy(), ends, infos, self._all_ids)
+        observations, rewards = buffers.hand_out(self.slot), buffers.rewards.copy()
+        batch = Batch(observations, rewards, self._ends, self._infos, self._all_ids)
+        self._ends, self._infos = [], []
+        return batch
 
     def take_first(self, count: int) -> Batch:
         env_ids, self.ready = self.ready[:count], self.ready[count:]
         self.state.note_returned(env_ids)
         infos = [self._ready_infos.take(env_ids)] if self._ready_infos else []
         ends = [
-            EpisodeEnd(row, *self._ready_ends.pop(env_id)[1:])
-            for row, env_id in enumerate(env_ids if self._ready_ends else ())
-            if env_id in self._ready_ends
+            EpisodeEnd(env_ids.index(env_id), *self._ready_ends.pop(env_id)[1:])
+            for env_id in self._ready_ends.keys() & env_ids
         ]
         rows = np.array(env_ids)
         observations = self.buffers.copy_rows(SCRATCH, rows)
         return Batch(observations, self.buffers.rewards.take(rows, 0), ends, infos, rows)
 
     def _accept(
-        self, request: Request, slot: int, env_ids: Any, rows: Any, actions: Any
+        self, replies: list[bytes], slot: int, env_ids: Any, rows: Any, actions: Any
     ) -> list[Report]:
         """Enter a step of these envs into the buffers, the journal and the log."""
-        journal, replies, reports = self.journal, request.replies, []
-        for worker in request.workers:
-            if len(replies[worker]) > _EMPTY_REPLY_BYTES:
-                reports.append(report := Report.decode(replies[worker]))
+        journal, reports = self.journal, []
+        for reply in replies:
+            if len(reply) > _EMPTY_REPLY_BYTES:
+                reports.append(report := Report.decode(reply))
                 if report.piped:
                     self.buffers.store(slot, report.piped)
         if actions is not None:

@@ -1,5 +1,6 @@
 """Splitting a `send` into commands."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,17 +30,16 @@ class SendPlanner:
 
     def split(self, env_ids: Sequence[int], whole: bool = False) -> list[EnvSubset]:
         """The envs of each command. With `whole`, one command for each worker concerned."""
-        subsets = []
-        latest: dict[int, EnvSubset] = {}
-        for position, env_id in enumerate(env_ids):
-            worker = self._worker_of[env_id]
-            subset = latest.get(worker)
-            if subset and (whole or len(subset.env_ids) < self._sizes[worker]):
-                subset.env_ids.append(env_id)
-                subset.positions.append(position)
-            else:
-                latest[worker] = subset = EnvSubset(worker, [env_id], [position])
-                subsets.append(subset)
+        workers = [*map(self._worker_of.__getitem__, env_ids)]
+        order = sorted(range(len(workers)), key=workers.__getitem__)
+        workers.sort()
+        subsets, start = [], 0
+        while start < len(workers):
+            worker = workers[start]
+            stop = bisect.bisect(workers, worker, start)
+            positions = order[start : stop if whole else min(stop, start + self._sizes[worker])]
+            subsets.append(EnvSubset(worker, [*map(env_ids.__getitem__, positions)], positions))
+            start += len(positions)
         return subsets
 
     def wants_times(self) -> bool:

@@ -147,6 +147,11 @@ class PoolState:
                 "way. Call reset() on all of them first."
             )
 
+    def can_step_all(self) -> bool:
+        return self.phase is IDLE and not (
+            self.failed or self.unstarted or self.over or self.in_flight
+        )
+
     def check_can_step(self, name: str, env_ids: Collection[int]) -> None:
         if self.phase is not IDLE or self.failed or self.unstarted or self.over:
             self.check_idle(name)

@@ -61,6 +61,10 @@ class Transport(abc.ABC):
             self.send(worker, message)
         self.push(together=True)
 
+    def gather(self) -> list[bytes] | None:
+        """The replies to a `broadcast`, if all come soon. If not, `receive` gives them."""
+        return None
+
     def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:  # noqa: B027
         """Block for at most `seconds`, until `receive` may pay. An interrupt loses nothing.
 

@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import Infos, pack_infos
-from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules
+from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules, record_of
 from vecenv._data.trees import snapshot
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.output import Output
@@ -109,8 +109,8 @@ class EnvGroup:
         total = float(env.total_reward.sum()) if env.reward_shape else env.total_reward
         # Copied now, because the reset may write into the same array and dict.
         final = (snapshot(env.observation), snapshot(info)) if self._same_step else (None, None)
-        end = EpisodeEnd(env.env_id, terminated, truncated, total, env.length, extras, *final)
-        self._ends.append(end)
+        end = (env.env_id, terminated, truncated, total, env.length, extras, *final)
+        self._ends.append(record_of(EpisodeEnd, end))
         if self._same_step:
             return self._autoreset(env)
         env.finished = True

@@ -1,6 +1,6 @@
 """The board: shared memory that carries a step of all envs, at next to no cost for each worker.
 
-The parent posts the commands, flips the parity bit and rings one bell for all. A worker leaves its
+The parent posts the commands, flips the parity bit and rings one bell for any sleepers. A worker leaves its
 reply, and then sets its mark to the parity. Each of these bits has one writer at a time, and they
 say who may touch the rest, so nothing is locked.
 """
@@ -20,7 +20,7 @@ BOX_BYTES = 1 << 18
 # A cache line of flags for the parent and for each worker. Then a box for all, and one for each.
 _LINE = 64
 _PARITY, _SAME_FOR_ALL, _PARENT_ASLEEP = range(3)
-_MARK, _REPLY_KIND = range(2)
+_MARK, _REPLY_KIND, _ASLEEP = range(3)
 _PLAIN, _IN_BOX, _BY_PIPE = range(3)
 
 
@@ -39,6 +39,7 @@ class _Side:
         self._boxes = range(lines_end + BOX_BYTES, size, BOX_BYTES)
         self._marks = slice(_LINE + _MARK, lines_end, _LINE)
         self._kinds = slice(_LINE + _REPLY_KIND, lines_end, _LINE)
+        self._sleepers = slice(_LINE + _ASLEEP, lines_end, _LINE)
 
     def all_answered(self) -> bool:
         return self._page[_PARITY] ^ 1 not in self._page[self._marks]
@@ -53,7 +54,8 @@ class ParentBoard(_Side):
         os.ftruncate(memory, (1 + workers) * (_LINE + BOX_BYTES))
         super().__init__(BoardFiles(memory, system.new_bell(), system.new_bell()))
         self._owned = [io.FileIO(descriptor) for descriptor in self.files]
-        self._plain_replies = dict.fromkeys(range(workers), (PLAIN_STEP_REPLY,))
+        self._plain_replies = [PLAIN_STEP_REPLY] * workers
+        self._all_plain = bytes([_PLAIN] * workers)
 
     def post(self, commands: list[bytes]) -> bool:
         """Start a step, once the last one is answered. False if a command does not fit."""
@@ -67,19 +69,23 @@ class ParentBoard(_Side):
         else:
             return False
         page[_PARITY] ^= 1
-        system.ring(self.files.workers_bell)
+        system.fence()  # Either a worker sees the step, or we see that it sleeps.
+        if 1 in page[self._sleepers]:
+            system.ring(self.files.workers_bell)
         return True
 
-    def replies(self) -> dict[int, Any]:
-        """Once all have answered: each one's reply, unless it comes by pipe."""
-        kinds = self._page[self._kinds]
-        if not any(kinds):
-            return self._plain_replies.copy()
-        return {
-            worker: (self._message_in(self._boxes[worker]) if kind else PLAIN_STEP_REPLY,)
-            for worker, kind in enumerate(kinds)
-            if kind != _BY_PIPE
-        }
+    def replies(self) -> list[bytes] | None:
+        """Each worker's reply, which is empty if it comes by pipe. None until all have answered."""
+        page = self._page
+        if page[_PARITY] ^ 1 in page[self._marks]:
+            return None
+        if (kinds := page[self._kinds]) == self._all_plain:
+            return self._plain_replies
+        replies = self._plain_replies.copy()
+        for worker, kind in enumerate(kinds):
+            if kind != _PLAIN:
+                replies[worker] = self._message_in(self._boxes[worker]) if kind == _IN_BOX else b""
+        return replies
 
     def has_answered(self, worker: int) -> bool:
         line = _LINE * (1 + worker)
@@ -91,12 +97,14 @@ class ParentBoard(_Side):
         line = _LINE * (1 + worker)
         self._page[line + _REPLY_KIND], self._page[line + _MARK] = _BY_PIPE, self._page[_PARITY]
 
-    def sleep(self, block: Callable[[], list[Any]]) -> list[Any]:
-        """Unless all have answered, call `block`. The last one to answer rings `parents_bell`."""
+    def sleep(self, poll: Callable[[float], list[Any]], milliseconds: float) -> list[Any]:
+        """Unless all have answered, call `poll`. The last one to answer rings `parents_bell`."""
         self._page[_PARENT_ASLEEP] = True
         system.fence()  # Either the last worker sees the flag, or we see its mark.
-        ready = [] if self.all_answered() else block()
+        ready = [] if self.all_answered() else poll(milliseconds)
         self._page[_PARENT_ASLEEP] = False
+        if ready:
+            system.silence(self.files.parents_bell)
         return ready
 
     def close(self) -> None:
@@ -110,6 +118,7 @@ class WorkerBoard(_Side):
         super().__init__(files)
         line = _LINE * (1 + worker)
         self._mark, self._kind, self._box = line + _MARK, line + _REPLY_KIND, self._boxes[worker]
+        self._asleep = line + _ASLEEP
 
     def command(self) -> bytes | None:
         """The command that waits for an answer, if there is one."""
@@ -117,6 +126,15 @@ class WorkerBoard(_Side):
         if page[self._mark] == page[_PARITY]:
             return None
         return self._message_in(self._common_box if page[_SAME_FOR_ALL] else self._box)
+
+    def sleep(self, block: Callable[[], object]) -> None:
+        """Unless a command waits, call `block`. The parent rings `workers_bell` for the next."""
+        page = self._page
+        page[self._asleep] = True
+        system.fence()
+        if page[self._mark] == page[_PARITY]:
+            block()
+        page[self._asleep] = False
 
     def answer(self, reply: bytes | None) -> None:
         """None says that the reply comes by pipe."""

@@ -1,5 +1,6 @@
 """A worker's connection to its parent: two pipes, and the board if there is one."""
 
+import functools
 import io
 import os
 
@@ -21,14 +22,17 @@ class Connection:
         self._replies = replies
         self._board = WorkerBoard(board, worker) if board else None
         self._sleep = system.sleeper(commands, board.workers_bell if board else None)
-        self._spin = Waiter(spin).spin
+        if self._board:
+            self._sleep = functools.partial(self._board.sleep, self._sleep)
+        self._waiter = Waiter(spin)
         self._owes_board = self._failed = False
 
     def receive(self) -> bytes:
         """Wait for the next command."""
-        message = (self._inbox and self.take()) or self._spin(self.take)
+        message = (self._inbox and self.take()) or self._waiter.spin(self.take)
         while not message:
             self._sleep()
+            self._waiter.note_woken()
             message = self.take()
         return message
 

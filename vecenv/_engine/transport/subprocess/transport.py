@@ -90,30 +90,40 @@ class SubprocessTransport(Transport):
         if not self._posted:
             super().broadcast(messages)
 
+    def gather(self) -> list[bytes] | None:
+        if not self._posted:
+            return None
+        if not (replies := self._waiter.spin(self._board.replies)):
+            self._board.sleep(self._poller.poll, 1000 * _CHECK_SECONDS)
+            self._waiter.note_woken()
+            replies = self._board.replies()
+        self._posted = not (replies and all(replies))
+        return None if self._posted else replies
+
     def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
         spin, poll = self._waiter.spin, self._poller.poll
-        if self._posted and spin(self._board.all_answered):
-            return
         milliseconds = 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
         if self._posted:
-            self._ready = self._board.sleep(functools.partial(poll, milliseconds))
+            self._ready = self._board.sleep(poll, milliseconds)
         elif together and not any(process.outbox for process in self._processes.values()):
             poll_last = self._processes[awaited()[-1]].poll_replies
             _ = spin(functools.partial(poll_last, 0)) or poll_last(milliseconds)
             self._ready = poll(0)
         else:
             self._ready = poll(0) or spin(functools.partial(poll, 0)) or poll(milliseconds)
+        self._waiter.note_woken()
 
     def receive(self, awaited: Awaited) -> Replies:
         replies: Replies = {}
         if self._posted and self._board.all_answered():
-            self._posted, replies = False, self._board.replies()
+            self._posted = False
+            replies = {w: [reply] for w, reply in enumerate(self._board.replies()) if reply}
             if not self._ready:
                 return replies
         ready, self._ready = self._ready, []
         for descriptor, _ in ready:
             if not (process := self._watched.get(descriptor)):
-                if self._board:
+                if self._board:  # It rang just too late to wake us.
                     system.silence(self._board.files.parents_bell)
             elif descriptor == process.replies_fd:
                 replies[process.number] = [*replies.get(process.number, ()), *self._read(process)]
@@ -131,8 +141,8 @@ class SubprocessTransport(Transport):
 
     def flush(self, worker: int, patient: bool) -> bool:
         self._posted, self._ready = False, []
-        process = self._processes[worker]
-        if not process.built or process.exited():
+        process = self._processes.get(worker)
+        if not process or not process.built or process.exited():
             return False
         limit = self._timeout or _FLUSH_SECONDS
         if patient:
