@@ -87,7 +87,7 @@ def test_a_step_keeps_its_place_before_later_commands(line):
     assert connection.take() == step
     assert not board.all_answered()
     connection.send(PLAIN_STEP_REPLY)
-    assert board.all_answered() and board.replies() == {0: (PLAIN_STEP_REPLY,)}
+    assert board.all_answered() and board.replies() == [PLAIN_STEP_REPLY]
     assert connection.receive() == echo
     connection.send(echo)
     assert os.read(replies, 100) == echo

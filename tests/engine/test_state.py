@@ -217,6 +217,8 @@ def test_a_sampler_keeps_its_episodes_after_a_failed_log_write(tmp_path, overlap
 # Interrupts
 
 
+# Python drops an interrupt that lands in a weak reference's callback, and says so.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_close_can_be_finished_wherever_it_was_interrupted():
     def interrupt(number, frame):
         raise KeyboardInterrupt
@@ -229,7 +231,8 @@ def test_close_can_be_finished_wherever_it_was_interrupted():
         try:
             with signalled_at_call(interrupt, lambda _: next(calls) == position):  # noqa: B023
                 envs.close(terminate=True)
-            break
+            if next(calls) <= position:
+                break
         except KeyboardInterrupt:
             interruptions += 1
         envs.close()

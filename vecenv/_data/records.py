@@ -91,8 +91,8 @@ class Report:
     def encode(self) -> bytes:
         # As plain tuples, since pickling a class takes longer than stepping some envs.
         infos, piped = self.infos and tuple(self.infos), self.piped and tuple(self.piped)
-        ends = self.ends and [*map(tuple, self.ends)]
-        starts = self.starts and [*map(tuple, self.starts)]
+        ends = [*map(tuple, self.ends)] if self.ends else []
+        starts = [*map(tuple, self.starts)] if self.starts else []
         return dumps((infos, ends, starts, piped, self.seconds))
 
     @staticmethod

@@ -30,7 +30,7 @@ class Actions:
         ready_types = _kept_types(space) if self.tree.is_array else ""
         self._ready_dtypes = {np.dtype(character) for character in ready_types}
         self._headers: dict[Any, bytes] = {}
-        """For each slot, dtype and shape of small arrays that have passed the checks as they are."""
+        """By the slot, dtype and shape of small arrays that passed the checks as they were."""
 
     def check(self, actions: Any, count: int) -> list[np.ndarray]:
         if (

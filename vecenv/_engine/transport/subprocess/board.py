@@ -1,8 +1,8 @@
 """The board: shared memory that carries a step of all envs, at next to no cost for each worker.
 
-The parent posts the commands, flips the parity bit and rings one bell for any sleepers. A worker leaves its
-reply, and then sets its mark to the parity. Each of these bits has one writer at a time, and they
-say who may touch the rest, so nothing is locked.
+The parent posts the commands, flips the parity bit and rings one bell for any sleepers. A worker
+leaves its reply, and then sets its mark to the parity. Each of these bits has one writer at a time,
+and they say who may touch the rest, so nothing is locked.
 """
 
 import io
