@@ -1,20 +1,26 @@
 # Each target makes its own virtual environment, .venv-NAME, on first use.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+PYTEST = pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Many containers set this, and then every worker compiles vecenv anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test chaos train bench clean
+.PHONY: demo lint quick test chaos train bench clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
-test: .venv-test/ready
+lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
-	.venv-test/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+quick: lint
+	.venv-test/bin/$(PYTEST) @tests/quick.txt
+
+test: lint
+	.venv-test/bin/$(PYTEST)
 
 chaos: .venv-test/ready
 	.venv-test/bin/python -m tests.chaos $(ARGS)

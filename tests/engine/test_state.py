@@ -226,7 +226,7 @@ def test_close_can_be_finished_wherever_it_was_interrupted():
     gc.collect()
     descriptors, interruptions = psutil.Process().num_fds(), 0
     for position in itertools.count():
-        envs = VecEnv(factories(Counter, 2), num_workers=2, context="fork")
+        envs = VecEnv(factories(Counter, 2), num_workers=2)
         pids, calls = envs.worker_pids, itertools.count()
         try:
             with signalled_at_call(interrupt, lambda _: next(calls) == position):  # noqa: B023
