@@ -214,13 +214,14 @@ def _reset_result(batch: Batch) -> ResetResult:
 
 
 def _step_result(batch: Batch, finals: Any = None) -> StepResult:
-    count = len(batch.env_ids)
+    observations, rewards, ends, packs, env_ids = batch
+    count = len(env_ids)
     terminated = np.zeros(count, _BOOL)
     truncated = terminated.copy()
-    for end in batch.ends:
+    for end in ends:
         terminated[end.env_id], truncated[end.env_id] = end.terminated, end.truncated
-    infos = batch_infos(batch.infos, finals or {}, count) if batch.infos or finals else {}
-    return batch.observations, batch.rewards, terminated, truncated, infos
+    infos = batch_infos(packs, finals or {}, count) if packs or finals else {}
+    return observations, rewards, terminated, truncated, infos
 
 
 def _same_step_result(batch: Batch) -> StepResult:

@@ -94,8 +94,10 @@ class Pool:
 
     # Lock-step
 
-    @exclusive
     def step(self, actions: Any, assemble: Assemble[Result]) -> Result:
+        return self.state.run("step", self._step, actions, assemble)
+
+    def _step(self, actions: Any, assemble: Assemble[Result]) -> Result:
         began = perf_counter()
         self._start_step(actions)
         return self._finish(assemble, None, began)
@@ -169,7 +171,7 @@ class Pool:
         if not discard:
             state.check_idle("reset", options)
         if pending := state.pending(options):
-            warnings.warn(f"reset() discards the results of a pending {pending}.", stacklevel=5)
+            warnings.warn(f"reset() discards the results of a pending {pending}.", stacklevel=7)
         if pending or whole:
             self._drain()
         self.recovery.resync()
@@ -342,9 +344,7 @@ class Pool:
         infos = self._checkpoints.load(path)
         self._results.slot = SCRATCH
         self._results.clear()
-        batch = self._results.take_all()
-        batch.infos = [infos]
-        return assemble(batch)
+        return assemble(self._results.take_all()._replace(infos=[infos]))
 
     def close(self, timeout: float = 10) -> None:
         """End the workers. If this is interrupted or raises, calling it again finishes it."""

@@ -1,13 +1,13 @@
 """Accepting the replies to steps and resets, and keeping them until the caller takes them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecenv._data.infos import InfoPack, WaitingInfos
 from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
-from vecenv._data.records import EnvReset, EpisodeEnd, Report
+from vecenv._data.records import EnvReset, EpisodeEnd, Report, record_of
 from vecenv._engine.pool.buffers import SCRATCH, Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.journal import Journal
@@ -18,8 +18,7 @@ _ALL = slice(None)
 _EMPTY_REPLY_BYTES = HEADER.size
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(NamedTuple):
     """What an adapter makes its result of. `ends` and `infos` number the envs by row."""
 
     observations: Any
@@ -90,11 +89,11 @@ class Results:
             self._infos.append(report.infos)
 
     def take_all(self) -> Batch:
-        buffers = self.buffers
-        observations, rewards = buffers.hand_out(self.slot), buffers.rewards.copy()
-        batch = Batch(observations, rewards, self._ends, self._infos, self._all_ids)
+        buffers, ends, infos = self.buffers, self._ends, self._infos
         self._ends, self._infos = [], []
-        return batch
+        return record_of(
+            Batch, (buffers.hand_out(self.slot), buffers.rewards.copy(), ends, infos, self._all_ids)
+        )
 
     def take_first(self, count: int) -> Batch:
         env_ids, self.ready = self.ready[:count], self.ready[count:]

@@ -18,6 +18,7 @@ from gymnasium.error import (
 from vecenv._base.errors import VecEnvError, name_envs
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 
 class Phase(enum.Enum):
@@ -34,26 +35,15 @@ class FailedEngine(VecEnvError, ResetNeeded):
 
 
 def exclusive(method: Method) -> Method:
-    """Refuse this method of the pool while another runs, in any thread or below a signal handler.
-
-    Not a context manager, since an interrupt can stop `__exit__` before its first line.
-    """
+    """Carry this method of the pool out through `PoolState.run`."""
     name = method.__name__.lstrip("_")
 
+    def call(args: Any, kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
     @functools.wraps(method)
-    def guarded(pool: Any, *args: Any, **kwargs: Any) -> Any:
-        state: PoolState = pool.state
-        if state.running or state.forked:
-            state._refuse_entry(name)
-        with state._lock:
-            try:
-                state.running = name
-                return method(pool, *args, **kwargs)
-            finally:
-                state.running = None
-                if deferred := state._deferred:
-                    state._deferred = None
-                    deferred()
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return args[0].state.run(name, call, args, kwargs)
 
     return cast(Method, guarded)
 
@@ -77,6 +67,24 @@ class PoolState:
             _states.add(self)
 
     # Transitions
+
+    def run(self, name: str, call: Callable[[Any, Any], Result], first: Any, second: Any) -> Result:
+        """Make a call, unless another is running, in any thread or below a signal handler.
+
+        Not a context manager, since an interrupt can stop `__exit__` before its first line. It
+        takes two arguments, since `*args` would cost cheap envs 3% of their speed.
+        """
+        if self.running or self.forked:
+            self._refuse_entry(name)
+        with self._lock:
+            try:
+                self.running = name
+                return call(first, second)
+            finally:
+                self.running = None
+                if self._deferred:
+                    deferred, self._deferred = self._deferred, None
+                    deferred()
 
     def begin(self, phase: Phase) -> None:
         self.phase = phase

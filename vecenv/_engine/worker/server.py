@@ -109,9 +109,10 @@ class Server:
             if flags & LISTED:
                 env_ids = memoryview(message)[-4 * shape[0] :].cast("i")
                 envs = list(map(self.envs.__getitem__, env_ids))
-            # An env may keep or edit a row of actions, but a number is a copy anyway.
-            buffer = bytearray(message) if self._action_shape else message
-            actions = np.ndarray(shape, dtype, buffer, offset)
+            if self._action_shape:  # An env may keep or edit its row, but a number is a copy.
+                actions = np.ndarray(shape, dtype, bytearray(message), offset)
+            else:
+                actions = np.frombuffer(message, dtype, shape[0], offset)
             result = self.group.step(slot, envs, actions, flags & TIMED)
             reply = PLAIN_STEP_REPLY if result is None else frame(code, _encode(result))
         else:
