@@ -1,6 +1,7 @@
 """The named records that travel in commands and replies."""
 
 import pickle
+import struct
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from vecenv._data.messages import HEADER, dumps
 
 record_of: Any = tuple.__new__
 """`record_of(Record, values)` is `Record(*values)`, at a third of the cost."""
+_BARE_END = struct.Struct("<xdi??dq")
+"""The commonest report, which is one episode's end and nothing else, needs no pickle."""
 
 
 class StepRules(NamedTuple):
@@ -89,6 +92,10 @@ class Report:
     """How long the steps took."""
 
     def encode(self) -> bytes:
+        if len(self.ends) == 1 and not (self.infos or self.starts or self.piped):
+            end = self.ends[0]
+            if end.extras is None and end.final_info is None:
+                return _BARE_END.pack(self.seconds, *end[:5])
         # As plain tuples, since pickling a class takes longer than stepping some envs.
         infos, piped = self.infos and tuple(self.infos), self.piped and tuple(self.piped)
         ends = [*map(tuple, self.ends)] if self.ends else []
@@ -97,6 +104,11 @@ class Report:
 
     @staticmethod
     def decode(reply: bytes) -> "Report":
+        if reply[HEADER.size] != pickle.PROTO[0]:
+            seconds, *end = _BARE_END.unpack_from(reply, HEADER.size)
+            return Report(
+                None, [record_of(EpisodeEnd, (*end, None, None, None))], [], None, seconds
+            )
         infos, ends, starts, piped, seconds = pickle.loads(reply[HEADER.size :])
         return Report(
             infos and record_of(InfoPack, infos),

@@ -28,12 +28,12 @@ from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.monitor import MonitorFiles
 from vecenv._engine.pool.profile import Profile, Profiler
 from vecenv._engine.pool.recovery import Recovery
-from vecenv._engine.pool.requests import Request, Requests
+from vecenv._engine.pool.requests import OnAnswered, Request, Requests
 from vecenv._engine.pool.resets import plan_resets
 from vecenv._engine.pool.results import Batch, Results
 from vecenv._engine.pool.send_plan import SendPlanner
 from vecenv._engine.pool.settings import Settings, local_transport
-from vecenv._engine.pool.state import CALL, CLOSED, RESET, STEP, PoolState, exclusive
+from vecenv._engine.pool.state import CALL, CLOSED, IDLE, RESET, STEP, PoolState, exclusive
 from vecenv._engine.transport.base import Transport
 
 Result = TypeVar("Result")
@@ -99,13 +99,24 @@ class Pool:
 
     def _step(self, actions: Any, assemble: Assemble[Result]) -> Result:
         began = perf_counter()
-        self._start_step(actions)
-        return self._finish(assemble, None, began)
+        messages, accept = self._plan_step(actions)
+        try:
+            self._requests.broadcast(messages, accept)
+            return self._finish(assemble, None, began)
+        except BaseException:
+            self.recovery.abort()
+            raise
 
     @exclusive
     def step_async(self, actions: Any) -> None:
         began = perf_counter()
-        self._start_step(actions)
+        messages, accept = self._plan_step(actions)
+        try:
+            self.state.begin(STEP)
+            self._requests.broadcast(messages, accept)
+        except BaseException:
+            self.recovery.abort()
+            raise
         self._profiler.in_calls += perf_counter() - began
 
     @exclusive
@@ -141,7 +152,7 @@ class Pool:
         self.state.check_open("read observations")
         return self._buffers.copy_rows(self._results.slot, np.arange(self.num_envs))
 
-    def _start_step(self, actions: Any) -> None:
+    def _plan_step(self, actions: Any) -> tuple[list[bytes], OnAnswered]:
         if not (self.state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
             self._prepare_to_step("step", self._env_ids)
         slot = self._buffers.free_slot() if self._buffers.lends else SCRATCH
@@ -149,13 +160,8 @@ class Pool:
         if self._journal.keeps_episodes:
             columns = self._actions.check(actions, self.num_envs)
             accept = partial(self._results.accept_step, [*map(snapshot, columns)])
-        try:
-            self._results.slot = slot
-            self.state.begin(STEP)
-            self._requests.broadcast(messages, accept)
-        except BaseException:
-            self.recovery.abort()
-            raise
+        self._results.slot = slot
+        return messages, accept
 
     def _start_reset(
         self, seed: Any, options: dict[int, Any], as_task: bool, discard: bool
@@ -206,7 +212,8 @@ class Pool:
             profiler.waiting += perf_counter() - asked
             if arrived:
                 result = assemble(self._results.take_all())
-                self.state.end()
+                if self.state.phase is not IDLE:
+                    self.state.end()
         except BaseException:
             self.recovery.abort()
             raise

@@ -5,7 +5,7 @@ import mmap
 import pickle
 from collections.abc import Callable, Iterable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -50,16 +50,6 @@ _STEP_HEADER_BYTES = STEP_HEADER.size
 _REPORTED = (Command.RESET, Command.STEP_NESTED)
 
 
-class _StepForm(NamedTuple):
-    """How to read every STEP that has one header."""
-
-    slot: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    offset: int
-    flags: int
-
-
 class Server:
     """`inherited` holds the factories if they reached this process without being pickled.
 
@@ -82,7 +72,7 @@ class Server:
         self._inherited = inherited
         self._own_process = own_process
         self._instances = {id(env.unwrapped) for env in in_use}
-        self._step_forms: dict[bytes, _StepForm] = {}
+        self._step_forms: dict[bytes, tuple[Any, ...]] = {}
         self._serving_seconds = 0.0
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.BUILD: self._build,
@@ -206,7 +196,8 @@ class Server:
             seed_globals(entropy)
         return self.group.reset(slot, {reset.env_id: reset for reset in resets})
 
-    def _learn(self, header: bytes) -> _StepForm:
+    def _learn(self, header: bytes) -> tuple[Any, ...]:
+        """How to read every STEP that has this header."""
         size, _, slot, character, flags = STEP_HEADER.unpack(header)
         dtype, envs = np.dtype(character), self.group.envs
         row_bytes = dtype.itemsize * math.prod(self._action_shape)
@@ -215,7 +206,7 @@ class Server:
             count = (HEADER.size + size - offset) // (row_bytes + 4)
         if flags & WHOLE:
             offset += envs[0].env_id * row_bytes
-        form = _StepForm(slot, dtype, (count, *self._action_shape), offset, flags)
+        form = slot, dtype, (count, *self._action_shape), offset, flags
         return self._step_forms.setdefault(header, form)
 
     def _step_nested(
