@@ -94,7 +94,7 @@ class Report:
     def encode(self) -> bytes:
         if len(self.ends) == 1 and not (self.infos or self.starts or self.piped):
             end = self.ends[0]
-            if end.extras is None and end.final_info is None:
+            if end.extras is end.final_observation is end.final_info is None:
                 return _BARE_END.pack(self.seconds, *end[:5])
         # As plain tuples, since pickling a class takes longer than stepping some envs.
         infos, piped = self.infos and tuple(self.infos), self.piped and tuple(self.piped)
