@@ -206,7 +206,7 @@ def test_more_workers_than_descriptors():
         except ValueError as error:
             print(error)
     """)
-    assert "40 workers need" in printed and "of the 64 allowed" in printed
+    assert "40 workers need" in printed and "ulimit -n" in printed
 
 
 def test_the_order_of_calls():

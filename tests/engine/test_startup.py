@@ -112,11 +112,12 @@ def test_workers_surroundings(context, monkeypatch, tmp_path):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv("MKL_NUM_THREADS", "3")
     monkeypatch.setenv("OMPI_RANK", "0")
+    monkeypatch.setenv("PMIX_RANK", "0")
     before = dict(os.environ), os.sched_getaffinity(0)
-    names = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMPI_RANK"]
+    names = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMPI_RANK", "PMIX_RANK"]
     with vecenv.VecEnv([Counter] * 2, context=context, num_workers=2, pin_workers=True) as envs:
         variables = envs.call("run", lambda env: [os.environ.get(name) for name in names])
-        assert variables == (["1", "3", None],) * 2
+        assert variables == (["1", "1", None, None],) * 2
         assert envs.call("run", lambda env: os.getcwd()) == (str(tmp_path),) * 2
         cores = sorted(before[1])
         for worker, pid in enumerate(envs.worker_pids):

@@ -1,6 +1,7 @@
 """Calls that only Linux has, each with a fallback for other POSIX systems."""
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import math
@@ -22,6 +23,7 @@ HAS_BELLS = hasattr(os, "eventfd")
 STORES_KEEP_ORDER = os.uname().machine == "x86_64"
 """Whether other cores see writes in the order of the program. Python cannot ask for that."""
 _FENCE = threading.Lock()
+_CLOSE_ON_EXEC = 1
 
 
 def allowed_cores() -> list[int]:
@@ -31,13 +33,15 @@ def allowed_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def cpu_quota() -> float:
+    """How many cores' worth of time this process's cgroup may use."""
+    limits = _cgroup_values("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min((int(w[0]) / int(w[1]) for w in limits if w[0].isdigit()), default=math.inf)
+
+
 def usable_cores() -> int:
     """How many cores this process can keep busy, given its affinity and its cgroup's quota."""
-    counts = [len(allowed_cores())]
-    for words in _cgroup_values("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        if words[0].isdigit():
-            counts.append(math.ceil(int(words[0]) / int(words[1])))
-    return min(counts)
+    return math.ceil(min(len(allowed_cores()), cpu_quota()))
 
 
 def total_memory() -> int:
@@ -73,22 +77,27 @@ def pin_to(core: int) -> None:
             os.sched_setaffinity(0, {core})
 
 
-def descriptor_use() -> tuple[int, int]:
-    """How many file descriptors are open, and how many are allowed."""
-    used, limit = 0, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+def free_descriptors(wanted: int) -> int:
+    """How many more file descriptors can be opened. The soft limit is raised to fit `wanted`."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    used, (soft, hard) = 0, [1 << 30 if x == resource.RLIM_INFINITY else x for x in limits]
     with ignoring(OSError):
         used = len(os.listdir("/dev/fd"))
-    return used, (1 << 30 if limit == resource.RLIM_INFINITY else limit)
+    if soft < (enough := min(used + wanted, hard)):
+        with ignoring(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (enough, limits[1]))
+            soft = enough
+    return soft - used
 
 
 def nameless_file() -> int:
     """A descriptor for shared memory. It has no name, so it cannot outlive its users."""
-    if hasattr(os, "memfd_create"):
-        with ignoring(OSError):
-            return os.memfd_create("vecenv")
-    descriptor, path = tempfile.mkstemp(prefix="vecenv-")
-    os.unlink(path)
-    return descriptor
+    # Through the C library, as a Python that was built on an old one has no `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := create(b"vecenv", _CLOSE_ON_EXEC)) >= 0:
+        return int(descriptor)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def fence() -> None:

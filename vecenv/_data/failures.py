@@ -4,9 +4,8 @@ import pickle
 import traceback
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from vecenv._base.errors import VecEnvError, ignoring
+from vecenv._data.pickling import dumps_with_code
 
 
 class RemoteTraceback(Exception):
@@ -38,7 +37,7 @@ def pack_error(error: BaseException) -> PackedError:
     candidates = []
     for form in (error, _WithoutInit(type(error), arguments, state)):
         with ignoring(Exception):
-            pickled = cloudpickle.dumps(form)
+            pickled = dumps_with_code(form)
             # Pickle calls __init__ with `args`, which garbles a message that __init__ formats.
             if form is not error or str(pickle.loads(pickled)) == str(error):
                 candidates.append(pickled)
@@ -48,7 +47,7 @@ def pack_error(error: BaseException) -> PackedError:
 
 def _pickles(value: Any) -> bool:
     try:
-        cloudpickle.dumps(value)
+        dumps_with_code(value)
     except Exception:
         return False
     return True

@@ -5,7 +5,7 @@ import pickle
 import struct
 from typing import Any
 
-import cloudpickle
+from vecenv._data.pickling import dumps_with_code
 
 
 class Command(enum.IntEnum):
@@ -25,6 +25,8 @@ class Command(enum.IntEnum):
 
 FAILED = 0
 """The code of a reply that holds a `Failure`."""
+LOG = 255
+"""The code of a log record, which a worker sends at any time, and which answers nothing."""
 
 HEADER = struct.Struct("<IB")
 """Every message starts with the size of its body, and its code."""
@@ -47,21 +49,12 @@ READ_BYTES = 1 << 16
 _STEP_FIELDS = STEP_HEADER.size - HEADER.size
 
 
-def dumps(value: Any) -> bytes:
-    """Pickle at C speed, unless that takes cloudpickle (local classes, lambdas)."""
-    try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError):
-        return bytes(cloudpickle.dumps(value))
-
-
 def frame(code: int, body: bytes) -> bytes:
     return HEADER.pack(len(body), code) + body
 
 
 def command(code: Command, *arguments: Any) -> bytes:
-    """A command message. cloudpickle carries what the caller defined in `__main__`."""
-    return frame(code, cloudpickle.dumps(arguments))
+    return frame(code, dumps_with_code(arguments))
 
 
 def take_message(inbox: bytearray) -> bytes | None:

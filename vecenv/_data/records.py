@@ -11,7 +11,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._data.failures import PackedError
 from vecenv._data.infos import InfoPack
-from vecenv._data.messages import HEADER, dumps
+from vecenv._data.messages import HEADER
+from vecenv._data.pickling import dumps
 
 record_of: Any = tuple.__new__
 """`record_of(Record, values)` is `Record(*values)`, at a third of the cost."""
@@ -35,11 +36,14 @@ class Description(NamedTuple):
 
     observation_spaces: list[Space[Any]]
     action_spaces: list[Space[Any]]
+    reward_space: Space[Any] | None
     reward_shape: tuple[int, ...]
     metadata: dict[str, Any]
     render_mode: str | None
     name: str
     extra_names: list[str]
+    spec: bytes
+    """Env 0's, still pickled, because unpickling imports whatever it refers to."""
 
 
 class EnvReset(NamedTuple):

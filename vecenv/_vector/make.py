@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -37,6 +38,13 @@ def make(
     (4, 4)
     """
     count = whole_number("num_envs", num_envs, 1)
+    if unknown := sorted(keywords.keys() - inspect.signature(VecEnv).parameters.keys()):
+        example = ", ".join(f"{name!r}: ..." for name in unknown)
+        raise TypeError(
+            f"make() has no keyword {unknown[0]!r}. If it is meant for each env, pass "
+            f"env_kwargs={{{example}}}. VecEnv's own keywords are "
+            f"{', '.join(list(inspect.signature(VecEnv).parameters)[1:])}."
+        )
     wrappers = tuple(wrappers)
     factory = env_factory(
         env,

@@ -2,14 +2,17 @@
 
 import functools
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
+from vecenv._base.errors import ignoring
 from vecenv._data.infos import batch_infos
 from vecenv._data.records import Attribute
 from vecenv._engine.pool.pool import Pool
@@ -100,6 +103,8 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         self.render_mode = pool.description.render_mode
         self.single_observation_space = pool.observation_space
         self.single_action_space = pool.action_space
+        if pool.description.reward_space is not None:
+            self.reward_space = pool.description.reward_space
         self.action_space = batch_space(pool.action_space, self.num_envs)
         if isinstance(observation_mode, tuple):
             self.observation_space = observation_mode[0]
@@ -194,6 +199,13 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
     def close_extras(self, timeout: float | None = 10, terminate: bool = False) -> None:
         """What `close` does: give the envs `timeout` seconds to close, then kill the workers."""
         self._release(0 if terminate else 10 if timeout is None else timeout)
+
+    @functools.cached_property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """Env 0's, if it has one that can be pickled."""
+        with ignoring(Exception):
+            return pickle.loads(self._pool.description.spec)
+        return None
 
     @property
     def observations(self) -> Any:

@@ -71,7 +71,7 @@ def play_repeated(
 
 def as_number(agent: Any, reward: Any) -> float:
     try:
-        return float(reward)
+        return float(reward if isinstance(reward, float | int) else np.asarray(reward).item())
     except (TypeError, ValueError):
         raise TypeError(f"The reward of {agent!r} must be one number, not {reward!r}.") from None
 

@@ -1,17 +1,18 @@
 """One env, stepped across episodes."""
 
 import os
+import pickle
 from collections import deque
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import cloudpickle
 import gymnasium
 import numpy as np
 
 from vecenv._base.checks import check_count, check_seed
+from vecenv._data.pickling import dumps_with_code
 from vecenv._media.encoder import VideoEncoder, check_video_path, playback_fps
 from vecenv._rollouts.policy import Policy
 from vecenv.sampling._episode import Episode, EpisodeBuilder
@@ -137,10 +138,10 @@ class EnvLoop:
                 "An EnvLoop cannot be pickled in the middle of an episode. "
                 "Finish it first, with loop.episode(policy)."
             )
-        return cloudpickle.dumps({**vars(self), "_env": None, "_state": None})
+        return dumps_with_code({**vars(self), "_env": None, "_state": None})
 
     def __setstate__(self, pickled: bytes) -> None:
-        vars(self).update(cloudpickle.loads(pickled))
+        vars(self).update(pickle.loads(pickled))
 
     def _current_state(self) -> State:
         if self._state is None:

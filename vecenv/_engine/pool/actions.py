@@ -6,11 +6,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from gymnasium import Space, spaces
 
 from vecenv._data.messages import LISTED, TIMED, WHOLE, Command, frame, step_header
+from vecenv._data.pickling import dumps_with_code
 from vecenv._data.trees import Leaf, Tree, as_array, object_column
 
 _INTEGERS = "bBhHiIlLqQ"
@@ -81,7 +81,7 @@ class Actions:
             flags = LISTED | TIMED if timed else LISTED
             return step_header(len(body), slot, columns[0].dtype.char, flags) + body
         characters = "".join([column.dtype.char for column in columns])
-        buffers = [cloudpickle.dumps(c) if c.dtype.hasobject else c.tobytes() for c in columns]
+        buffers = [dumps_with_code(c) if c.dtype.hasobject else c.tobytes() for c in columns]
         return frame(
             Command.STEP_NESTED, pickle.dumps((slot, [*env_ids], characters, buffers, timed))
         )

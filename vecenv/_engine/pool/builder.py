@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
@@ -11,11 +10,12 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from vecenv._base.errors import reraise_interrupt
 from vecenv._data.layout import Layout
 from vecenv._data.messages import Command, command
+from vecenv._data.pickling import dumps_with_code
 from vecenv._data.records import Description
 from vecenv._engine.pool.requests import Request, Requests
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.transport.base import Transport
-from vecenv._engine.worker.registry import pack_registry
+from vecenv._engine.worker.inheritance import Inheritance
 
 
 def checked_factories(factories: Any) -> list[Any]:
@@ -48,8 +48,8 @@ class Builder:
     ) -> None:
         self._factories = [factories[share.start : share.stop] for share in transport.shares]
         pickled = None if transport.inherits_factories else _pickle_each(factories)
-        registry = None if transport.inherits_factories else pack_registry()
-        common = (registry, adapt, settings.rules())
+        inheritance = None if transport.in_process else Inheritance.here(for_fork=not pickled)
+        common = (inheritance, adapt, settings.rules())
         self._builds = [
             command(Command.BUILD, share, pickled and pickled[share.start : share.stop], *common)
             for share in transport.shares
@@ -82,12 +82,12 @@ class Builder:
 
 
 def _pickle_each(factories: Sequence[Any]) -> list[bytes]:
-    """One pickle for each env, so that no two envs share what a factory closes over."""
+    """One pickle for each env, so that each factory finds its closure and its classes unused."""
     pickles: dict[int, bytes] = {}
     for env_id, factory in enumerate(factories):
         if id(factory) not in pickles:
             try:
-                pickles[id(factory)] = cloudpickle.dumps(factory)
+                pickles[id(factory)] = dumps_with_code(factory, renew_classes=True)
             except Exception as error:
                 reraise_interrupt(error)
                 raise TypeError(

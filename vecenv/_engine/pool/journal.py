@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.messages import dumps
+from vecenv._data.pickling import dumps
 from vecenv._data.records import Attribute, EnvRecord, EnvReset, EpisodeStart, History
 from vecenv._engine.pool.buffers import Buffers
 

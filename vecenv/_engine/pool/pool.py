@@ -9,13 +9,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
-import cloudpickle
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base.checks import whole_number
 from vecenv._base.errors import ignoring
 from vecenv._data.messages import Command, command
+from vecenv._data.pickling import dumps_with_code
 from vecenv._data.records import Attribute
 from vecenv._data.trees import Tree, snapshot
 from vecenv._engine.pool.actions import Actions
@@ -286,13 +286,13 @@ class Pool:
     @exclusive
     def call(self, env_ids: list[int], function: EnvFunction) -> list[Any]:
         """Apply `function` to each of these envs, in its worker."""
-        call = self._start_call(env_ids, [cloudpickle.dumps(function)] * len(env_ids))
+        call = self._start_call(env_ids, [dumps_with_code(function)] * len(env_ids))
         self._requests.wait(until=call.answered)
         return call.values()
 
     @exclusive
     def call_async(self, env_ids: list[int], function: EnvFunction) -> None:
-        self._call = self._start_call(env_ids, [cloudpickle.dumps(function)] * len(env_ids))
+        self._call = self._start_call(env_ids, [dumps_with_code(function)] * len(env_ids))
         self.state.begin(CALL)
 
     @exclusive
@@ -309,7 +309,7 @@ class Pool:
 
     @exclusive
     def set_attr(self, env_ids: list[int], attributes: list[Attribute]) -> None:
-        setters = [cloudpickle.dumps(attribute.set_on) for attribute in attributes]
+        setters = [dumps_with_code(attribute.set_on) for attribute in attributes]
 
         def note(position: int) -> None:
             self._journal.note_attribute(

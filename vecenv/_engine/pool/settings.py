@@ -13,7 +13,7 @@ from vecenv._data.records import StepRules
 from vecenv._engine.transport.base import Transport
 from vecenv._engine.transport.in_process import InProcessTransport
 from vecenv._engine.transport.subprocess.launch import Launcher
-from vecenv._engine.transport.subprocess.transport import SubprocessTransport
+from vecenv._engine.transport.subprocess.transport import SubprocessTransport, room_for_workers
 
 
 @dataclasses.dataclass
@@ -90,11 +90,13 @@ def local_transport(num_envs: int, settings: Settings) -> Transport:
     workers = settings.num_workers
     if workers == 0:
         return InProcessTransport(num_envs, settings.shared_memory)
+    launcher = Launcher(settings.context)
     if workers is None:
-        workers = min(system.usable_cores(), settings.max_concurrency or num_envs)
+        workers = min(system.usable_cores(), settings.max_concurrency or num_envs, num_envs)
+        workers = room_for_workers(workers, launcher) or 1
     return SubprocessTransport(
         split_evenly(range(num_envs), workers),
-        Launcher(settings.context),
+        launcher,
         shared_memory=settings.shared_memory,
         pin=settings.pin_workers,
         worker_timeout=settings.worker_timeout,

@@ -73,4 +73,4 @@ class InProcessTransport(Transport):
         return ()
 
     def _new_server(self, factories: Sequence[Any]) -> Server:
-        return Server(status_of(bytearray(16)), self.memory_fd, factories, False, self._in_use)
+        return Server(status_of(bytearray(16)), self.memory_fd, factories, None, self._in_use)

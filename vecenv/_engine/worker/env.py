@@ -6,7 +6,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from vecenv._base.errors import ignoring
 from vecenv._data.records import StepRules
+from vecenv._data.trees import as_array
 from vecenv._engine.worker.skipping import Step, skipping_step
 
 
@@ -23,9 +25,9 @@ class ManagedEnv:
         self.env_id = env_id
         self.row = row
         self.index = rules.env_index_offset + env_id
-        self.reward_shape: tuple[int, ...] = ()
-        if env.has_wrapper_attr("reward_space"):
-            self.reward_shape = getattr(env.get_wrapper_attr("reward_space"), "shape", None) or ()
+        space = env.has_wrapper_attr("reward_space") and env.get_wrapper_attr("reward_space")
+        self.reward_space = space if isinstance(space, gymnasium.Space) else None
+        self.reward_shape: tuple[int, ...] = getattr(space, "shape", None) or ()
         frames = 1 if env.has_wrapper_attr("_skips_for_engine") else rules.frame_skip
         self.env_step = skipping_step(env, frames, rules.max_pool)
         if self.reward_shape:
@@ -78,6 +80,16 @@ class ManagedEnv:
             self.unwrapped.np_random = np.random.Generator(bits)
         bits.state = state  # In place, for envs that keep an alias of their generator.
         self.unwrapped._np_random_seed = seed
+
+
+def one_number(reward: Any) -> float:
+    """A reward may come in an array, list or tensor of one element."""
+    with ignoring(TypeError), ignoring(ValueError):
+        if (array := as_array(reward)).dtype.kind in "biuf":
+            return float(array.item())
+    raise TypeError(
+        f"A reward must be one number, unless the env has a `reward_space`, but it is {reward!r}."
+    )
 
 
 def _checking_rewards(step: Step, shape: tuple[int, ...]) -> Step:

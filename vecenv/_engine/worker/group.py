@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv._data.infos import Infos, pack_infos
 from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules, record_of
 from vecenv._data.trees import snapshot
-from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.output import Output
 from vecenv._engine.worker.status import BEAT, NO_ENV, RUNNING
 
@@ -53,7 +53,10 @@ class EnvGroup:
                 rewards[row] = 0.0
             else:
                 observation, reward, terminated, truncated, info = env.step(actions[position])
-                rewards[row] = reward
+                try:
+                    rewards[row] = reward
+                except TypeError:
+                    rewards[row] = one_number(reward)
                 env.observation = observation
                 env.total_reward += rewards[row]
                 env.length += 1

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._data.records import Attribute, EnvRecord, History, StepRules
 from vecenv._data.trees import Tree, snapshot
-from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.output import conform
 from vecenv._engine.worker.status import BEAT, RUNNING
 
@@ -49,7 +49,7 @@ class Replayer:
                     return None
                 self.status[BEAT] += 1
                 env.observation, reward, terminated, truncated, info = env.step(action)
-                env.total_reward += np.asarray(reward, float) if env.reward_shape else float(reward)
+                env.total_reward += _as_floats(reward, env.reward_shape)
                 env.length += 1
                 env.finished = bool(terminated or truncated)
         return (info or {}) if self._arrived(env, history) else None
@@ -79,6 +79,12 @@ class Replayer:
         env.flag_restart = history.finished or self.rules.autoreset_mode is AutoresetMode.SAME_STEP
         reward = np.zeros(env.reward_shape) if env.reward_shape else 0.0
         env.step = lambda action: (last, reward, False, True, {"restarted": True})
+
+
+def _as_floats(reward: Any, shape: tuple[int, ...]) -> Any:
+    if shape:
+        return np.asarray(reward, float)
+    return one_number(reward) if np.ndim(reward) else float(reward)
 
 
 def _same(ours: Any, theirs: Any) -> bool:

@@ -1,5 +1,6 @@
 """A worker's answer to each command, whatever carries the messages."""
 
+import contextlib
 import math
 import mmap
 import pickle
@@ -23,10 +24,10 @@ from vecenv._data.messages import (
     TIMED,
     WHOLE,
     Command,
-    dumps,
     frame,
     result_of,
 )
+from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     CallResult,
     Description,
@@ -38,11 +39,14 @@ from vecenv._data.records import (
 )
 from vecenv._data.trees import Tree
 from vecenv._engine.worker.closing import close_all
+from vecenv._engine.worker.description import describe
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import seed_globals
+from vecenv._engine.worker.gl import separate_gl_contexts
 from vecenv._engine.worker.group import EnvGroup
+from vecenv._engine.worker.inheritance import Inheritance
+from vecenv._engine.worker.logs import SendLog, logs_muted
 from vecenv._engine.worker.output import Output
-from vecenv._engine.worker.registry import adopt_registry
 from vecenv._engine.worker.replay import Replayer
 from vecenv._engine.worker.status import BEAT, NO_ENV, RUNNING
 
@@ -53,6 +57,7 @@ _REPORTED = (Command.RESET, Command.STEP_NESTED)
 class Server:
     """`inherited` holds the factories if they reached this process without being pickled.
 
+    `send_log` is None in the caller's own process.
     `in_use` holds the envs of another server in this process, which no factory may return.
     """
 
@@ -61,7 +66,7 @@ class Server:
         status: memoryview,
         memory_fd: int | None,
         inherited: Any,
-        own_process: bool,
+        send_log: SendLog | None,
         in_use: Iterable[ManagedEnv] = (),
     ) -> None:
         self.status = status
@@ -70,7 +75,8 @@ class Server:
         self.attached = self.closed = False
         self._memory_fd = memory_fd
         self._inherited = inherited
-        self._own_process = own_process
+        self._send_log = send_log
+        self._own_process = send_log is not None
         self._instances = {id(env.unwrapped) for env in in_use}
         self._step_forms: dict[bytes, tuple[Any, ...]] = {}
         self._serving_seconds = 0.0
@@ -122,8 +128,6 @@ class Server:
                 "step() must return five values: observation, reward, terminated, truncated, "
                 "info. Four is the old Gym API: update the env, or wrap it with shimmy."
             )
-        if isinstance(error, TypeError) and str(error).startswith("memoryview: invalid type"):
-            error.add_note("A reward must be one number, unless the env has a `reward_space`.")
         if env_id != NO_ENV:
             error.add_note(f"Raised in env {env_id}.")
         return env_id
@@ -137,10 +141,15 @@ class Server:
         close_all(self.envs, patience)
 
     def _build(
-        self, env_ids: range, factories: Any, registry: Any, adapt: Any, rules: StepRules
+        self,
+        env_ids: range,
+        factories: Any,
+        inheritance: Inheritance | None,
+        adapt: Any,
+        rules: StepRules,
     ) -> Description:
-        if registry:
-            adopt_registry(registry)
+        if inheritance and self._send_log:
+            inheritance.adopt(self._send_log)
         self._rules = rules
         for row, env_id in enumerate(env_ids):
             self.status[RUNNING] = env_id
@@ -153,18 +162,9 @@ class Server:
                 )
             self._instances.add(id(env.unwrapped))
             self.envs[env_id] = env
+            separate_gl_contexts()
         self.status[RUNNING] = NO_ENV
-        first = self.envs[env_ids[0]]
-        spec = first.unwrapped.spec
-        return Description(
-            _shared_if_equal([env.wrapped.observation_space for env in self.envs.values()]),
-            _shared_if_equal([env.wrapped.action_space for env in self.envs.values()]),
-            first.reward_shape,
-            dict(first.wrapped.metadata),
-            first.wrapped.render_mode,
-            spec.id if spec else type(first.unwrapped).__name__,
-            list(first.episode_extras()) if first.episode_extras else [],
-        )
+        return describe(list(self.envs.values()))
 
     def _attach(self, layout: Layout, action_space: Space[Any]) -> None:
         envs = list(self.envs.values())
@@ -238,17 +238,15 @@ class Server:
 
     def _restore(self, records: list[EnvRecord]) -> dict[int, dict[str, Any] | None]:
         self.unprepared.clear()
-        return {r.env_id: self._replayer.restore(self.envs[r.env_id], r) for r in records}
+        # These steps were logged when they were first taken.
+        with logs_muted() if self._own_process else contextlib.nullcontext():
+            return {r.env_id: self._replayer.restore(self.envs[r.env_id], r) for r in records}
 
     def _profile(self) -> WorkerTimes:
         group = self.group
         busy, resets, serving = group.busy_seconds, group.reset_seconds, self._serving_seconds
         group.busy_seconds = group.reset_seconds = self._serving_seconds = 0.0
         return WorkerTimes(busy - resets, resets, max(serving - busy, 0.0))
-
-
-def _shared_if_equal(spaces: list[Space[Any]]) -> list[Space[Any]]:
-    return [spaces[0] if space is spaces[0] or space == spaces[0] else space for space in spaces]
 
 
 def _encode(report: Report) -> bytes:

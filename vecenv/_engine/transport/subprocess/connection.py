@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import threading
 
 from vecenv._base import system
 from vecenv._data.messages import HEADER, READ_BYTES, take_message
@@ -25,7 +26,8 @@ class Connection:
         if self._board:
             self._sleep = functools.partial(self._board.sleep, self._sleep)
         self._waiter = Waiter(spin)
-        self._owes_board = self._failed = False
+        self._writing = threading.RLock()
+        self._owes_board = self._pipe_first = False
 
     def receive(self) -> bytes:
         """Wait for the next command."""
@@ -62,19 +64,28 @@ class Connection:
     def send(self, reply: bytes) -> None:
         if self._owes_board and self._board:
             self._owes_board = False
-            if len(reply) <= BOX_BYTES and not self._failed:
+            if len(reply) <= BOX_BYTES and not self._pipe_first:
                 self._board.answer(reply)
                 return
-            self._failed = False
+            self._pipe_first = False
             self._board.answer(None)
-        try:
-            sent = os.write(self._replies, reply)
-            while sent < len(reply):
-                sent += os.write(self._replies, memoryview(reply)[sent:])
-        except BrokenPipeError:
-            system.kill_group(os.getpid())
+        self._write(reply)
 
     def send_failure(self, reply: bytes) -> None:
         """An env can fail between commands, so the next step must make the parent read on."""
-        self._failed = True
+        self._pipe_first = True
         self.send(reply)
+
+    def send_aside(self, message: bytes) -> None:
+        """Send what is no reply, from any thread. The parent reads it before the next reply."""
+        self._write(message)
+        self._pipe_first = True
+
+    def _write(self, message: bytes) -> None:
+        try:
+            with self._writing:
+                sent = os.write(self._replies, message)
+                while sent < len(message):
+                    sent += os.write(self._replies, memoryview(message)[sent:])
+        except BrokenPipeError:
+            system.kill_group(os.getpid())

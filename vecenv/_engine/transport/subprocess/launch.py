@@ -5,20 +5,27 @@ import multiprocessing
 import multiprocessing.process
 import multiprocessing.reduction
 import os
+import pickle
 import subprocess
 import sys
-from collections.abc import Iterator
 from typing import Any, Protocol
 
+from vecenv._base import system
 from vecenv._data.trees import map_leaves
+from vecenv._engine.transport.subprocess.environment import (
+    adopt_environment,
+    swapped_environment,
+    worker_environment,
+)
 from vecenv._engine.transport.subprocess.main import Descriptors, WorkerOptions, run
 
-_THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 _BOOT = """\
-import sys
-sys.path[:], sys.argv[:] = {path!a}, {argv!a}
-from vecenv._engine.transport.subprocess.main import BoardFiles, Descriptors, WorkerOptions, run
-run({descriptors!a}, {options!a})
+import pickle, sys
+with open({descriptor}, "rb") as orders:
+    sys.path[:], sys.argv[:] = pickle.load(orders)
+    orders = pickle.load(orders)
+from vecenv._engine.transport.subprocess.main import run_interpreter
+run_interpreter(*orders)
 """
 
 
@@ -37,73 +44,60 @@ class Launcher:
         self._folder = os.getcwd()
         self._path = [os.fspath(entry) for entry in sys.path]
         self._argv = list(map(str, sys.argv))
-        self._environment = _worker_environment()
+        self._environment = dict(os.environ)
+        self.descriptors_each = 6 if context else 4
+        """Three pipes and the status page, and two more that multiprocessing's contexts keep."""
 
     def launch(self, descriptors: Descriptors, options: WorkerOptions, factories: Any) -> Process:
+        environment = worker_environment(self._environment, options.threads)
         if self._context:
-            return self._launch_in_context(descriptors, options, factories)
-        boot = _BOOT.format(
-            path=self._path, argv=self._argv, descriptors=descriptors, options=options
-        )
+            return self._launch_in_context(environment, descriptors, options, factories)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        popen = subprocess.Popen(
-            [sys.executable, *flags, "-c", boot],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors.listed(),
-            cwd=self._folder,
-            env=self._environment,
-            # A group, not a session: a session is scheduled apart, which defeats yielding.
-            process_group=0,
-        )
+        authkey = bytes(multiprocessing.current_process().authkey)
+        # Not on the command line, which is short, and which every user can read.
+        with open(system.nameless_file(), "r+b") as orders:
+            pickle.dump((self._path, self._argv), orders)
+            pickle.dump((authkey, descriptors, options), orders)
+            orders.flush()
+            orders.seek(0)
+            popen = subprocess.Popen(
+                [sys.executable, *flags, "-c", _BOOT.format(descriptor=orders.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[orders.fileno(), *descriptors.listed()],
+                cwd=self._folder,
+                env=environment,
+                # A group, not a session: a session is scheduled apart, which defeats yielding.
+                process_group=0,
+            )
         return _Interpreter(popen)
 
     def _launch_in_context(
-        self, descriptors: Descriptors, options: WorkerOptions, factories: Any
+        self,
+        environment: dict[str, str],
+        descriptors: Descriptors,
+        options: WorkerOptions,
+        factories: Any,
     ) -> Process:
         if not self.forks:
             descriptors = map_leaves(lambda fd: fd if fd is None else _Duplicate(fd), descriptors)
             factories = None
         process = self._context.Process(
             target=_run_in_context,
-            args=(self._environment, descriptors, options, factories),
+            args=(environment, descriptors, options, factories),
             name="vecenv worker",
             daemon=False,  # Envs may start processes of their own.
         )
-        # A spawned child loads BLAS before any of our code runs, and takes no `env` argument.
+        # A spawned child imports the script before our code runs, and takes no `env` argument.
         spawned = self._context.get_start_method() == "spawn"
-        with _thread_limits(self._environment) if spawned else contextlib.nullcontext():
+        with swapped_environment(environment) if spawned else contextlib.nullcontext():
             process.start()
         # The transport ends its workers. multiprocessing would first wait for them at exit.
         multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
         return _ContextProcess(process)
 
 
-def _worker_environment() -> dict[str, str]:
-    # With MPI's variables, a child that imports MPI would take itself for a rank, and hang.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
-    if "OMP_NUM_THREADS" not in environment:  # If set, the BLAS libraries follow it.
-        for name in _THREAD_VARIABLES:
-            environment.setdefault(name, "1")
-    environment.setdefault("OPENCV_FOR_THREADS_NUM", "1")
-    return environment
-
-
-@contextlib.contextmanager
-def _thread_limits(environment: dict[str, str]) -> Iterator[None]:
-    added = [name for name in _THREAD_VARIABLES if name in environment and name not in os.environ]
-    os.environ.update({name: environment[name] for name in added})
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
-
-
 def _run_in_context(environment: dict[str, str], *arguments: Any) -> None:
-    os.environ.clear()
-    os.environ.update(environment)
-    if "cv2" in sys.modules and environment["OPENCV_FOR_THREADS_NUM"] == "1":
-        sys.modules["cv2"].setNumThreads(0)  # Not 1, which hangs after a fork.
+    adopt_environment(environment)
     run(*arguments)
 
 

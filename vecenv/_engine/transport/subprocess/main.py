@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import mmap
+import multiprocessing
 import os
 import random
 import signal
@@ -14,7 +15,8 @@ import numpy as np
 
 from vecenv._base import system
 from vecenv._data.failures import pack_error
-from vecenv._data.messages import FAILED, dumps, frame
+from vecenv._data.messages import FAILED, frame
+from vecenv._data.pickling import dumps
 from vecenv._data.records import Failure
 from vecenv._engine.transport.subprocess.board import BoardFiles
 from vecenv._engine.transport.subprocess.connection import Connection
@@ -43,6 +45,13 @@ class WorkerOptions(NamedTuple):
     worker: int
     core: int | None
     spin: bool
+    threads: int
+    """The most that any library may use."""
+
+
+def run_interpreter(authkey: bytes, descriptors: Descriptors, options: WorkerOptions) -> None:
+    multiprocessing.current_process().authkey = authkey  # A `Manager` serves only those with it.
+    run(descriptors, options)
 
 
 def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None) -> None:
@@ -68,10 +77,10 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     gc.freeze()
 
     status = status_of(mmap.mmap(descriptors.status, PAGE_BYTES))
-    server = Server(status, descriptors.memory, inherited, own_process=True)
     connection = Connection(
         descriptors.commands, descriptors.replies, descriptors.board, options.worker, options.spin
     )
+    server = Server(status, descriptors.memory, inherited, connection.send_aside)
     try:
         _serve(server, connection)
     except SystemExit as request:

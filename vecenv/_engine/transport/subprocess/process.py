@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import linecache
 import mmap
 import os
+import re
 import select
 import signal
 import time
@@ -24,8 +26,7 @@ from vecenv._engine.transport.subprocess.main import (
 )
 from vecenv._engine.worker import status
 
-_DESCRIPTORS_EACH = 6
-"""Three pipes and the status page, and two more that multiprocessing's contexts keep."""
+_STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in .*', re.MULTILINE)
 
 
 class WorkerProcess:
@@ -104,11 +105,14 @@ class WorkerProcess:
             return [data]
         if data == b"":
             return None
-        self.inbox += data or b""
-        return list(iter(lambda: take_message(self.inbox), None))
+        return self.messages_after(data or b"")
 
     def read_raw(self) -> bytes:
         return self._replies.read(READ_BYTES) or b""
+
+    def messages_after(self, data: bytes) -> list[bytes]:
+        self.inbox += data
+        return list(iter(lambda: take_message(self.inbox), None))
 
     def crashed(self) -> Fault:
         """End what is left of a worker whose pipe has closed or that has exited, and say why."""
@@ -167,17 +171,14 @@ class WorkerProcess:
         if env_id != status.NO_ENV:
             doing = f"env {env_id} was {'running' if self.built else 'being built'}"
         who = f"Worker {self.number} (pid {self.pid}, {name_envs(self.env_ids)})"
+        stack = _STACK_LINE.sub(_with_source, stack)
         return f"{who} {cause} while {doing}.{hint}" + (stack and f"\nIts last stack:\n{stack}")
 
 
-def check_descriptors(workers: int) -> None:
-    used, allowed = system.descriptor_use()
-    needed = _DESCRIPTORS_EACH * workers + 16
-    if used + needed > allowed:
-        raise ValueError(
-            f"{workers} workers need up to {needed} file descriptors, but {used} of the {allowed} "
-            "allowed are in use. Lower num_workers, or raise the limit with `ulimit -n`."
-        )
+def _with_source(line: re.Match[str]) -> str:
+    """faulthandler names each line of a stack, but cannot read it."""
+    source = linecache.getline(line[1], int(line[2])).strip()
+    return line[0] + (source and f"\n    {source}")
 
 
 def _signal_name(number: int) -> str:

@@ -10,19 +10,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from vecenv._base import system
-from vecenv._data.messages import CODE_AT, FAILED, Command, command, dumps, frame, result_of
+from vecenv._base.errors import ignoring
+from vecenv._data.messages import CODE_AT, FAILED, LOG, Command, command, frame, result_of
+from vecenv._data.pickling import dumps
 from vecenv._data.records import Failure
 from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
 from vecenv._engine.transport.subprocess.board import ParentBoard
 from vecenv._engine.transport.subprocess.launch import Launcher
 from vecenv._engine.transport.subprocess.main import WorkerOptions
-from vecenv._engine.transport.subprocess.process import WorkerProcess, check_descriptors
+from vecenv._engine.transport.subprocess.process import WorkerProcess
 from vecenv._engine.transport.subprocess.waiting import Waiter
 from vecenv._engine.transport.subprocess.watchdog import Watchdog
+from vecenv._engine.worker.logs import SendLog, deliver_log
 from vecenv._engine.worker.status import Position
 
 _CHECK_SECONDS = 0.02
 _FLUSH_SECONDS = 3.0
+_SPARE_DESCRIPTORS = 64
+
+
+def room_for_workers(wanted: int, launcher: Launcher) -> int:
+    """How many of them the limit on file descriptors allows, once it is raised if need be."""
+    each = launcher.descriptors_each
+    free = system.free_descriptors(each * wanted + _SPARE_DESCRIPTORS)
+    return max(min((free - 16) // each, wanted), 0)
 
 
 class SubprocessTransport(Transport):
@@ -34,9 +45,16 @@ class SubprocessTransport(Transport):
         shared_memory: bool,
         pin: bool | None,
         worker_timeout: float | None,
+        on_log: SendLog = deliver_log,
     ) -> None:
-        check_descriptors(len(shares))
+        if (room := room_for_workers(len(shares), launcher)) < len(shares):
+            raise ValueError(
+                f"{len(shares)} workers need {launcher.descriptors_each} file descriptors each, "
+                f"and the hard limit leaves room for {room}. Lower num_workers, or raise the "
+                "limit with `ulimit -n`."
+            )
         self.shares = shares
+        self._on_log = on_log
         self.inherits_factories = launcher.forks
         self._launcher = launcher
         self._timeout = worker_timeout
@@ -44,7 +62,11 @@ class SubprocessTransport(Transport):
         usable = system.usable_cores()
         # Under a quota below the mask, every container on the host would pick the same cores.
         self._pin = len(shares) == len(self._cores) == usable if pin is None else pin
-        self._spin = len(shares) <= usable
+        self._threads = 1 if self._pin else max(usable // len(shares), 1)
+        # Under a quota the parent polls on a core of its own, and that is charged too.
+        self._spin = len(shares) <= len(self._cores) and (
+            system.cpu_quota() >= min(len(shares) + 1, len(self._cores))
+        )
         self._waiter = Waiter(self._spin)
         self._watchdog = Watchdog(worker_timeout, _CHECK_SECONDS)
         self._next_check = 0.0
@@ -69,7 +91,7 @@ class SubprocessTransport(Transport):
         if self._board:
             self._board.excuse(worker)
         core = self._cores[worker % len(self._cores)] if self._pin else None
-        options = WorkerOptions(worker, core, self._spin)
+        options = WorkerOptions(worker, core, self._spin, self._threads)
         process = WorkerProcess(worker, self.shares[worker], replaces=old is not None)
         try:
             board = self._board and self._board.files
@@ -126,7 +148,8 @@ class SubprocessTransport(Transport):
                 if self._board:  # It rang just too late to wake us.
                     system.silence(self._board.files.parents_bell)
             elif descriptor == process.replies_fd:
-                replies[process.number] = [*replies.get(process.number, ()), *self._read(process)]
+                if own := self._read(process):
+                    replies[process.number] = [*replies.get(process.number, ()), *own]
             elif process.write(b""):
                 self._unwatch(process, descriptor)
         if (now := time.monotonic()) > self._next_check:
@@ -153,12 +176,13 @@ class SubprocessTransport(Transport):
         self._ignore(process)
         process.write(command(Command.ECHO, token))
         clock = AwakeClock(limit, _CHECK_SECONDS)
-        while tail != echo:
+        while echo not in tail:
             if clock.read() > limit or process.exited():
                 return False
             if process.poll_replies(1000 * _CHECK_SECONDS if process.write(b"") else 1):
-                tail = (tail + process.read_raw())[-len(echo) :]
+                tail = tail[-len(echo) :] + self._skim(process)
         process.inbox.clear()
+        process.messages_after(tail.partition(echo)[2])
         self._watch(process, process.replies_fd, select.POLLIN)
         return True
 
@@ -181,9 +205,10 @@ class SubprocessTransport(Transport):
                 for process in running:
                     process.write(b"")
                 # A worker that is writing a large reply gets no further until it is read.
-                if not any([process.read_raw() for process in running]):  # noqa: C419
-                    time.sleep(0.002)
-                running = [process for process in running if not process.exited()]
+                ended = [process for process in running if process.exited()]
+                if not any([self._skim(process) for process in running]):  # noqa: C419
+                    running = [process for process in running if process not in ended]
+                    time.sleep(0.002 if running else 0)
         finally:
             for resource in (*self._processes.values(), self._memory, self._board):
                 if resource:
@@ -204,10 +229,22 @@ class SubprocessTransport(Transport):
                 failure: Failure = result_of(message)
                 position = Position(failure.env_id, failure.beat)
                 return [*replies, Fault.raised(failure.error.unpack(), position)]
+            if message[CODE_AT] == LOG:
+                self._on_log(message)
+                continue
             if not process.built:
                 self._watchdog.note_built(process)
             replies.append(message)
         return replies
+
+    def _skim(self, process: WorkerProcess) -> bytes:
+        """Read replies that nobody wants, and pass on the logs among them."""
+        data = process.read_raw()
+        for message in process.messages_after(data):
+            if message[CODE_AT] == LOG:
+                with ignoring(Exception):  # After an interrupt, this may be no message at all.
+                    self._on_log(message)
+        return data
 
     def _watch(self, process: WorkerProcess, descriptor: int, event: int) -> None:
         self._watched[descriptor] = process

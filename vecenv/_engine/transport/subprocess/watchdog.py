@@ -4,6 +4,7 @@ import time
 
 from vecenv._engine.transport.base import AwakeClock, Fault
 from vecenv._engine.transport.subprocess.process import WorkerProcess
+from vecenv._engine.worker.status import NO_ENV
 
 
 class Watchdog:
@@ -21,12 +22,12 @@ class Watchdog:
 
     def check(self, process: WorkerProcess, busy: bool) -> Fault | None:
         """`busy`: whether the worker owes a reply. If it is dead or stuck, it is ended."""
-        # Bytes that wait for the parent are progress, and a dead worker's last replies come first.
-        if not busy or process.poll_replies(0):
+        # Bytes that wait for the parent are progress, unless they are the logs of a stuck env.
+        if not busy or (process.poll_replies(0) and process.position().env_id == NO_ENV):
             self._progress.pop(process.number, None)
             return None
-        if process.exited():
-            return process.crashed()
+        if process.exited():  # Its last replies come first.
+            return None if process.poll_replies(0) else process.crashed()
         if self._timeout is None or not (process.built or process.replaces):
             return None
         if process.built:

@@ -1,0 +1,114 @@
+"""Pickling what the user's script defines, so that it arrives whole and harms nothing there.
+
+cloudpickle sends such classes by value. Left alone, it writes their attributes over the receiver's
+own class each time, hides their file names, and counts on modules that no new process can import.
+"""
+
+import contextlib
+import functools
+import io
+import linecache
+import marshal
+import os
+import pickle
+import secrets
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_empty: weakref.WeakSet[type] = weakref.WeakSet()
+"""Classes that have just been unpickled, and still lack their attributes."""
+_importable = {"__main__"}
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle at C speed, unless that takes `dumps_with_code`. For what a worker sends."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        return dumps_with_code(value)
+
+
+def dumps_with_code(value: Any, renew_classes: bool = False) -> bytes:
+    """A class that the receiver already has stays as it is there, unless `renew_classes`."""
+    file = io.BytesIO()
+    with contextlib.ExitStack() as afterwards:
+        _Pickler(file, renew_classes, afterwards).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: Any, renew_classes: bool, afterwards: contextlib.ExitStack) -> None:
+        super().__init__(file)
+        self._renew_classes, self._afterwards = renew_classes, afterwards
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            name = value.co_filename  # A notebook's cells are not on disk.
+            lines = [] if os.path.exists(name) else linecache.getlines(name)
+            return _load_code, (marshal.dumps(value), lines)
+        if issubclass(type(value), ModuleType):
+            self._copy_if_unimportable(value.__name__)
+        if not issubclass(type(value), type | FunctionType):
+            return super().reducer_override(value)
+        self._copy_if_unimportable(value.__module__ or "__main__")
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 6 or not isinstance(value, type):
+            return reduced
+        make, (*arguments, _, extra), state, _, _, set_state = reduced
+        token = _tokens.get(value) or _remember(value, secrets.token_hex(16))
+        home = value.__module__, value.__name__, id(value)
+        # In place of cloudpickle's own token, which would lead it to the receiver's class.
+        identity = token, home, make, (*arguments, None, extra)
+        fill = functools.partial(_fill_class, set_state, self._renew_classes)
+        return _find_class, identity, state, None, None, fill
+
+    def _copy_if_unimportable(self, name: str) -> None:
+        """Such are a script in a spawned process, and a module that was loaded by its path."""
+        name = name.partition(".")[0]
+        if name in _importable or name in cloudpickle.list_registry_pickle_by_value():
+            return
+        module = sys.modules.get(name)
+        is_source = name == "__mp_main__" or str(getattr(module, "__file__", "")).endswith(".py")
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        if not is_source or any(finder.find_spec(name, None) for finder in finders):
+            _importable.add(name)
+        elif module and module.__name__ == name:
+            cloudpickle.register_pickle_by_value(module)
+            self._afterwards.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def _remember(cls: type, token: str) -> str:
+    _tokens[cls], _classes[token] = token, cls
+    return token
+
+
+def _find_class(
+    token: str, home: tuple[str, str, int], make: Callable[..., type], arguments: Any
+) -> type:
+    if (cls := _classes.get(token)) is None:
+        module, name, address = home
+        cls = getattr(sys.modules.get(module), name, None)
+        if not (isinstance(cls, type) and id(cls) == address):  # Then it is a fork's very class.
+            _empty.add(cls := make(*arguments))
+        _remember(cls, token)
+    return cls
+
+
+def _fill_class(set_state: Callable[[type, Any], Any], renew: bool, cls: type, state: Any) -> None:
+    if renew or cls in _empty:
+        set_state(cls, state)
+        _empty.discard(cls)
+
+
+def _load_code(marshalled: bytes, lines: list[str]) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
+    return code

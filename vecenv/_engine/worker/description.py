@@ -1,0 +1,38 @@
+"""What the parent learns of a worker's envs once they are built."""
+
+import warnings
+from typing import Any
+
+from gymnasium import Space
+
+from vecenv._base.errors import ignoring
+from vecenv._data.pickling import dumps
+from vecenv._data.records import Description
+from vecenv._engine.worker.env import ManagedEnv
+
+
+def describe(envs: list[ManagedEnv]) -> Description:
+    first = envs[0]
+    spec = first.unwrapped.spec
+    return Description(
+        _shared_if_equal([env.wrapped.observation_space for env in envs]),
+        _shared_if_equal([env.wrapped.action_space for env in envs]),
+        first.reward_space,
+        first.reward_shape,
+        dict(first.wrapped.metadata),
+        first.wrapped.render_mode,
+        spec.id if spec else type(first.unwrapped).__name__,
+        list(first.episode_extras()) if first.episode_extras else [],
+        _pickled_spec(first),
+    )
+
+
+def _shared_if_equal(spaces: list[Space[Any]]) -> list[Space[Any]]:
+    return [spaces[0] if space is spaces[0] or space == spaces[0] else space for space in spaces]
+
+
+def _pickled_spec(env: ManagedEnv) -> bytes:
+    # A wrapper warns if it cannot copy the spec, though the user has not asked for it.
+    with ignoring(Exception), warnings.catch_warnings(action="ignore"):
+        return dumps(env.wrapped.spec if env.env_id == 0 else None)
+    return dumps(None)
