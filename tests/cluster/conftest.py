@@ -7,7 +7,11 @@ from ray.cluster_utils import Cluster
 
 from tests.support import alive, eventually
 from vecenv._engine.transport.subprocess import main as worker_main
-from vecenv.cluster._runtime import NO_TPU, loopback_only
+from vecenv.cluster._internals import NO_TPU, loopback_only
+
+STORE_BYTES = 80 * 2**20
+# Ray takes the disk for full, so that what the store cannot hold fails at once.
+NO_SPILLING = {"local_fs_capacity_threshold": 0.0, "oom_grace_period_s": 0}
 
 
 def descendants():
@@ -23,8 +27,9 @@ def env_workers():
     return found
 
 
-def add_node(cluster):
-    return cluster.add_node(num_cpus=2, resources=NO_TPU, include_dashboard=False)
+def add_node(cluster, **options):
+    options |= {"object_store_memory": STORE_BYTES, "include_dashboard": False}
+    return cluster.add_node(num_cpus=2, resources=NO_TPU, **options)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +38,7 @@ def running_cluster():
     with loopback_only():
         cluster = Cluster()
         try:
-            add_node(cluster)
+            add_node(cluster, _system_config=NO_SPILLING)
             ray.init(address=cluster.address, logging_level="ERROR", log_to_driver=False)
             yield cluster
         finally:

@@ -6,9 +6,11 @@ import re
 
 import numpy as np
 import pytest
+import ray
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
 import vecenv
+from tests.cluster.conftest import STORE_BYTES
 from tests.envs import Counter, Sleeper, cartpole, factories, with_fault
 from tests.support import ROOT, assert_same, run_python
 from vecenv.cluster import RaySampler
@@ -77,6 +79,32 @@ def test_errors_and_calls_out_of_turn(cluster):
         with pytest.raises(KeyError, match="whose env 0 is env 1"):
             sampler.steps(1)
         assert len(sampler.steps(1)) == 2
+
+
+def test_a_full_store_or_a_policys_ray_error_spends_no_restart(cluster):
+    class Moody:
+        mood = None
+
+        def set_weights(self, mood):
+            self.mood = mood
+
+        def __call__(self, observations):
+            if self.mood == "bereaved":
+                raise ray.exceptions.RayActorError(error_msg="The policy's own actor died.")
+            size = STORE_BYTES if self.mood == "bulky" else 1
+            return PolicyOutput([0], {"load": np.zeros((1, size), np.uint8)})
+
+    with RaySampler([Counter], Moody(), max_restarts=1) as sampler:
+        with pytest.raises(vecenv.VecEnvError, match="store is full"):
+            sampler.set_weights(bytes(STORE_BYTES))
+        assert sampler.set_weights("bereaved") == 1
+        with pytest.raises(ray.exceptions.RayActorError, match="own actor"):
+            sampler.steps(1)
+        sampler.set_weights("bulky")
+        with pytest.raises(vecenv.VecEnvError, match="store is full"):
+            sampler.steps(1)
+        sampler.set_weights(None)
+        assert (sampler.steps(1)[0].restarted, sampler.restart_count) == (False, 0)
 
 
 def test_a_lost_node_is_replaced_and_gets_the_weights(lose_node):

@@ -12,7 +12,7 @@ import ray
 from gymnasium import spaces
 
 import vecenv
-from tests.cluster.conftest import env_workers
+from tests.cluster.conftest import STORE_BYTES, env_workers
 from tests.envs import Counter, Random, Sleeper, cartpole, factories, play, with_fault
 from tests.support import assert_same, eventually
 from vecenv._vector.make import env_factory
@@ -96,6 +96,28 @@ def test_errors_keep_their_type_and_reset_brings_the_envs_back(cluster):
         assert play(envs, 2)[-1][0][:, 1].tolist() == [2, 2]
 
 
+def test_a_full_store_or_a_failed_task_spends_no_restart(cluster):
+    class Bulky(Counter):
+        def step(self, action):
+            *results, _ = super().step(action)
+            return *results, {"load": bytes(STORE_BYTES if action else 0)}
+
+    with RayVecEnv([Bulky] * 2, 2, max_restarts=1) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(vecenv.VecEnvError, match=r"store is full.*object_store_memory"):
+            envs.reset(options={"load": bytes(STORE_BYTES)})
+        envs.reset(seed=0)
+        with pytest.raises(vecenv.VecEnvError, match=r"store is full.*object_store_memory"):
+            envs.step([1, 1])  # Both nodes fail, and one reset must do.
+        envs.reset(seed=0)
+        envs._pool.transport._nodes[0].outbox.append("no command")
+        with pytest.raises(ValueError, match=r"(?s)unpack.*vecenv's actor in a call to node"):
+            envs.step([0, 0])
+        envs.reset(seed=0)
+        assert envs.step([0, 0])[0][:, 1].tolist() == [1, 1]
+        assert (envs.restart_count, len(set(envs.node_ids))) == (0, 2)
+
+
 def test_a_lost_node_is_replayed_on_another(lose_node, caplog):
     made = [cartpole] * 6
     with vecenv.VecEnv(made, num_workers=0) as local:
@@ -117,6 +139,8 @@ def test_without_restarts_a_lost_node_is_named(lose_node, caplog):
     with RayVecEnv([cartpole] * 4, 2) as envs:
         first = play(envs, 3)
         lost = lose_node()
+        with pytest.raises(vecenv.WorkerCrash, match=f"Ray node {lost[:8]}"):
+            _ = envs.worker_pids
         with pytest.raises(vecenv.WorkerCrash, match=f"Ray node {lost[:8]}") as caught:
             envs.step(np.zeros(4, int))
         assert caught.value.env_ids == tuple(np.flatnonzero(np.array(envs.node_ids) == lost))
@@ -163,3 +187,14 @@ def test_bad_arguments(keywords, message):
 def test_too_few_nodes(cluster):
     with pytest.raises(vecenv.VecEnvError, match=r"cannot supply 4 CPUs on 4 node\(s\)"):
         RayVecEnv([cartpole] * 4, num_nodes=4)
+
+
+def test_envs_that_outlive_their_ray_start_no_other(running_cluster, monkeypatch):
+    with RayVecEnv([Counter]) as envs:
+        ray.shutdown()
+        with monkeypatch.context() as patch:
+            patch.setattr(ray, "init", lambda: pytest.fail("Ray was started."))
+            for call in (envs.reset, envs.reset, lambda: envs.worker_pids):
+                with pytest.raises(vecenv.VecEnvError, match="Ray was shut down"):
+                    call()
+    ray.init(address=running_cluster.address, logging_level="ERROR", log_to_driver=False)

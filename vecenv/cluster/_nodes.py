@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-import ray._private.state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vecenv._base.checks import whole_number
 from vecenv._base.errors import VecEnvError, ignoring
 from vecenv._engine.pool.settings import Settings, split_evenly
+from vecenv.cluster._internals import resource_reader
+from vecenv.cluster._runtime import check_connected
 
 logger = logging.getLogger("vecenv")
 
@@ -168,8 +169,9 @@ def start_actors(kind: type[NodeActor], placements: list[Placement]) -> list[Any
         if not isinstance(error, ray.exceptions.RayError):
             raise
         raise VecEnvError(
-            f"Ray could not start an actor on each of the nodes {', '.join(map(str, placements))}. "
-            "Check that vecenv is installed there, and that no other job took their CPUs."
+            f"Ray could not start an actor on each of the nodes {', '.join(map(str, placements))} "
+            f"({type(error).__name__}). Check that vecenv is installed there, and that no other "
+            "job took their CPUs."
         ) from error
     return actors
 
@@ -187,7 +189,8 @@ def stop_actors(actors: list[Any], timeout: float) -> None:
 
 def _living_nodes() -> list[Node]:
     """Those with the most free CPUs come first."""
-    free = ray._private.state.available_resources_per_node()
+    check_connected()
+    free = resource_reader()()
     nodes = [
         Node(
             node["NodeID"],

@@ -1,39 +1,14 @@
 """Finding the user's Ray, or starting one that keeps to this machine."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterator
-from unittest import mock
 
 import ray
-import ray._private.node
-import ray._private.ray_constants
+import ray.util.client
 
 from vecenv._base import system
-
-NO_TPU = {"TPU": 0.0}
-"""On a TPU host, Ray would ask the cloud's metadata server for the chips' type."""
-
-_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite its name, this keeps Ray on 127.0.0.1 everywhere. Asking for that address does not:
-    # Ray replaces it with the one that routes to 8.8.8.8.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
-
-
-@contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
-    """A Ray that starts inside this block listens on 127.0.0.1, and contacts nothing else."""
-    with (
-        mock.patch.dict(os.environ, _ENVIRONMENT),
-        mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # With the dashboard and usage statistics off, this server still probes three clouds'
-        # metadata addresses. Actors and the object store do not need it.
-        mock.patch.object(ray._private.node.Node, "start_api_server"),
-    ):
-        yield
+from vecenv._base.errors import VecEnvError
+from vecenv.cluster._internals import NO_TPU, loopback_only, resource_reader
 
 
 class Lease:
@@ -42,6 +17,9 @@ class Lease:
     _on_own_connection: set["Lease"] = set()  # noqa: RUF012
 
     def __init__(self) -> None:
+        if ray.util.client.ray.is_connected():
+            raise _client_refusal("This process has a ray:// connection")
+        resource_reader()  # It raises now, before any Ray starts.
         if not ray.is_initialized():
             Lease._on_own_connection.clear()
             _connect()
@@ -56,8 +34,26 @@ class Lease:
                 ray.shutdown()
 
 
+def check_connected() -> None:
+    """Without a connection, most of Ray's calls would start a Ray that is open to the network."""
+    if not ray.is_initialized():
+        raise VecEnvError(
+            "Ray was shut down while these envs were open. Close them, and make new ones."
+        )
+
+
+def _client_refusal(cause: str) -> VecEnvError:
+    return VecEnvError(
+        f"{cause}, but vecenv must reach the nodes directly, which Ray Client (ray://) does not "
+        "allow. Run the script on a node with RAY_ADDRESS=auto, or through `ray job submit`."
+    )
+
+
 def _connect() -> None:
-    if os.environ.get("RAY_ADDRESS", "local") not in ("local", ""):
+    address = os.environ.get("RAY_ADDRESS", "")
+    if "://" in address:
+        raise _client_refusal(f"RAY_ADDRESS is {address}")
+    if address not in ("local", ""):
         ray.init()
         return
     with loopback_only():

@@ -14,7 +14,6 @@ import cloudpickle
 import numpy as np
 import ray
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
-from ray.exceptions import RayError
 
 from vecenv._base.checks import whole_number
 from vecenv._base.errors import WorkerCrash, name_envs
@@ -22,8 +21,9 @@ from vecenv._engine.pool.builder import checked_factories
 from vecenv._engine.pool.episodes import EpisodeStats, joined_stats
 from vecenv._engine.pool.settings import Settings
 from vecenv.cluster._collector import Collector, weight_setter
+from vecenv.cluster._errors import NodeLost, explaining
 from vecenv.cluster._nodes import ResourceRequest, relocated, start_actors, stop_actors
-from vecenv.cluster._runtime import Lease
+from vecenv.cluster._runtime import Lease, check_connected
 from vecenv.sampling import Rollout
 
 logger = logging.getLogger("vecenv")
@@ -103,7 +103,8 @@ class RaySampler:
         self._check_open()
         weight_setter(self._policy)
         # Pickled now, as the learner may go on to change its tensors in place.
-        self._weights = ray.put(cloudpickle.dumps(weights))
+        with explaining():
+            self._weights = ray.put(cloudpickle.dumps(weights))
         self.version += 1
         return self.version
 
@@ -146,7 +147,7 @@ class RaySampler:
             try:
                 parts.append(self._result(node, call))
                 firsts.append(self._placements[node].env_ids.start)
-            except RayError as error:
+            except NodeLost as error:
                 self._replace(node, error)
         return joined_stats(parts, firsts) if parts else self.log()
 
@@ -171,7 +172,8 @@ class RaySampler:
         }
         factories = cloudpickle.dumps([self._factories[env_id] for env_id in placement.env_ids])
         arguments = (factories, self._pickled_policy, seed, self._overlap, keywords)
-        return self._actors[node].attempt.remote("build", *arguments)
+        with explaining(placement):
+            return self._actors[node].attempt.remote("build", *arguments)
 
     def _collect(self, node: int, rollouts: dict[int, Rollout]) -> None:
         assert self._request is not None
@@ -179,13 +181,14 @@ class RaySampler:
         try:
             # Ray's arrays are read-only views of its store, which is small.
             rollouts[node] = copy.deepcopy(self._result(node, self._calls[node]))
-        except RayError as error:
+        except NodeLost as error:
             self._replace(node, error)
             self._calls[node] = self._actors[node].attempt.remote("steps", *request)
         self._request = request
 
     def _result(self, node: int, call: Any) -> Any:
-        worked, value = ray.get(call)
+        with explaining(self._placements[node]):
+            worked, value = ray.get(call)
         if worked:
             return value
         error, placement = value.unpack(), self._placements[node]
@@ -211,6 +214,7 @@ class RaySampler:
     def _check_open(self) -> None:
         if not self._finalizer.alive:
             raise ClosedEnvironmentError("This RaySampler is closed.")
+        check_connected()
 
     def _check_idle(self, name: str) -> None:
         self._check_open()

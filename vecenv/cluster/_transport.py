@@ -2,20 +2,24 @@
 
 import collections
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
 from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout, name_envs
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
 from vecenv._engine.worker.status import NO_ENV, Position
+from vecenv.cluster._errors import NodeLost, explaining
 from vecenv.cluster._nodes import Placement, relocated, start_actors, stop_actors
 from vecenv.cluster._relay import LONGEST_HOLD_SECONDS, Relay, Relayed
-from vecenv.cluster._runtime import Lease
+from vecenv.cluster._runtime import Lease, check_connected
+
+logger = logging.getLogger("vecenv")
 
 _SILENCE_SECONDS = 5.0
 """How much longer than `worker_timeout` a node may say nothing before it counts as lost."""
@@ -81,6 +85,7 @@ class RayTransport(Transport):
                 self._exchange(node, together)
 
     def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
+        check_connected()
         self._together, self._ready = together, []
         if all(self._node_of[worker].calls for worker in awaited()):
             seconds = min(math.inf if seconds is None else seconds, LONGEST_HOLD_SECONDS)
@@ -109,12 +114,17 @@ class RayTransport(Transport):
         self._next_generation(worker)
         if node.actor is None:
             return False
+        check_connected()
         limit = 2 * self._patience * (len(self.shares[worker]) if patient else 1)
         try:
             number, generation = node.workers.index(worker), self._generations[worker]
             call = node.actor.flush.remote(number, generation, patient)
-            return bool(ray.get(call, timeout=None if math.isinf(limit) else limit))
-        except RayError:
+            # With the earlier calls, so that an error of theirs cannot fail the next reset.
+            calls = [*node.calls, call]
+            return bool(ray.get(calls, timeout=None if math.isinf(limit) else limit)[-1])
+        except RayError as error:  # The pool makes the envs anew, and spends no restart.
+            kind = type(error).__name__
+            logger.warning("Rebuilding the envs of Ray node %s after %s.", node.placement, kind)
             self._drop(node)
             return False
 
@@ -131,8 +141,11 @@ class RayTransport(Transport):
             self._lease.release()
 
     def pids(self) -> tuple[int, ...]:
-        calls = [node.actor.pids.remote() for node in self._nodes if node.actor]
-        return tuple(pid for pids in ray.get(calls) for pid in pids)
+        pids: list[int] = []
+        for node in (node for node in self._nodes if node.actor):
+            with explaining(node.placement):
+                pids += ray.get(node.actor.pids.remote())
+        return tuple(pids)
 
     def node_ids(self) -> tuple[str, ...]:
         return tuple(node.placement.node.id for node in self._node_of)
@@ -153,16 +166,20 @@ class RayTransport(Transport):
         if not node.calls:
             node.heard_at = self._clock.read()
         commands, node.outbox = node.outbox, []
-        node.calls.append(node.actor.exchange.remote(commands, together))
+        with explaining(node.placement):  # Large commands go through the object store.
+            node.calls.append(node.actor.exchange.remote(commands, together))
 
     def _take(self, node: _Connection) -> Replies:
         try:
-            relayed = ray.get(node.calls.popleft())
-        except RayTaskError as error:  # The relay itself failed, as when descriptors run out.
-            self._drop(node)
-            raise error.cause from error
-        except RayError as error:
-            return self._lose(node, WorkerCrash, f"was lost ({type(error).__name__})")
+            with explaining(node.placement):
+                relayed = ray.get(node.calls.popleft())
+        except NodeLost as error:
+            return self._lose(node, WorkerCrash, f"was lost ({type(error.__cause__).__name__})")
+        except Exception as error:
+            # The relay may have stopped half way, as when descriptors run out. reset() replaces it.
+            if isinstance(error.__cause__, RayError):
+                self._drop(node)
+            raise
         replies: dict[int, Any] = {}
         for number, generation, reply, packed in relayed or ():
             if generation == self._generations[worker := node.workers[number]]:

@@ -1,0 +1,88 @@
+"""All that vecenv uses of Ray's private parts, and the checks that they are still there."""
+
+import contextlib
+import json
+import os
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from vecenv._base.errors import VecEnvError
+
+NO_TPU = {"TPU": 0.0}
+"""On a TPU host, Ray would ask the cloud's metadata server for the chips' type."""
+
+# Despite its name, this keeps Ray on 127.0.0.1 everywhere. Asking for that address does not:
+# Ray replaces it with the one that routes to 8.8.8.8.
+_CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+
+_RELIED_ON: dict[str, Callable[[Any], bool]] = {
+    "ray_constants:ENABLE_RAY_CLUSTER": lambda value: isinstance(value, bool),
+    "ray_constants:ENABLE_RAY_CLUSTERS_ENV_VAR": lambda name: name == _CLUSTER_SWITCH,
+    "services:get_node_ip_address": lambda function: _uses(function, "ENABLE_RAY_CLUSTER"),
+    "node:Node.start_api_server": callable,
+    "node:Node.start_head_processes": lambda method: _uses(method, "start_api_server"),
+    "accelerators.tpu:TPUAcceleratorManager.get_resource_name": lambda name: name() in NO_TPU,
+}
+"""Replacing a name that Ray no longer reads would succeed, so its readers are checked too."""
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """A Ray that starts inside this block listens on 127.0.0.1, and contacts nothing else."""
+    for name, is_as_known in _RELIED_ON.items():
+        if not _holds(name, is_as_known):
+            raise VecEnvError(
+                f"vecenv will not start Ray {ray.__version__}: ray._private.{name} has changed, so "
+                "it might listen on the network or contact other hosts. Upgrade vecenv, install "
+                "an earlier Ray, or call ray.init() yourself first."
+            )
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", _CLUSTER_SWITCH: "0"}
+    if resources := os.environ.get("RAY_OVERRIDE_RESOURCES"):  # It outranks ray.init's.
+        environment["RAY_OVERRIDE_RESOURCES"] = json.dumps(json.loads(resources) | NO_TPU)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_restore_environment, dict(os.environ))  # ray.init sets variables too.
+        os.environ.update(environment)
+        for owner, name, stand_in in (
+            (_private("ray_constants"), "ENABLE_RAY_CLUSTER", False),
+            # With the dashboard and usage statistics off, this server still probes three clouds'
+            # metadata addresses. Actors and the object store do not need it.
+            (_private("node:Node"), "start_api_server", lambda *args, **kwargs: None),
+        ):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+        yield
+
+
+def resource_reader() -> Callable[[], dict[str, dict[str, float]]]:
+    """Ray's function for what is free on each node. Its public one gives only the sum."""
+    name = "state:available_resources_per_node"
+    if not _holds(name, callable):
+        raise VecEnvError(
+            f"vecenv cannot see the free CPUs of Ray {ray.__version__}: ray._private.{name} has "
+            "changed. Upgrade vecenv, or install an earlier Ray."
+        )
+    return _private(name)
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved)
+
+
+def _private(name: str) -> Any:
+    return pkgutil.resolve_name(f"ray._private.{name}")
+
+
+def _holds(name: str, check: Callable[[Any], bool]) -> bool:
+    try:
+        return check(_private(name))
+    except (ImportError, AttributeError, TypeError):
+        return False
+
+
+def _uses(function: Any, name: str) -> bool:
+    return name in function.__code__.co_names
