@@ -1,6 +1,7 @@
 import pytest
 
 from tests.doom.support import SCENARIOS, write_config
+from tests.support import run_script
 from vecenv.doom import DoomEnv
 from vecenv.doom._scenarios import bundled_scenarios, load_scenario
 
@@ -15,6 +16,9 @@ SAVED_FORMS = {
     "byte order mark": PLAIN.encode("utf-8-sig"),
     "utf-16": PLAIN.encode("utf-16"),
     "windows": PLAIN.replace("\n", "\r\n").encode("cp1252"),
+    "big-endian": f"\ufeff{PLAIN}".encode("utf-16-be"),
+    "japanese comment": "# メニュー、".encode("shift_jis") + b"\n" + PLAIN.encode("cp1252"),
+    "pasted from the web": PLAIN.replace(" ATTACK", "\N{NO-BREAK SPACE}ATTACK").encode(),
     "old mac": PLAIN.replace("\n", "\r").rstrip().encode(),
     "comments and tabs": PLAIN.replace("\n", "\t# why\n\n\t").encode(),
     "quoted windows path": PLAIN.replace("é b.wad", '".\\é b.wad"').encode(),
@@ -44,6 +48,24 @@ def test_saved_forms_read_alike(tmp_path, form):
     assert (game.get_living_reward(), game.get_episode_timeout()) == (-0.5, 2100)
     assert game.get_doom_scenario_path() == str(tmp_path / "é b.wad")
     assert [button.name for button in game.get_available_buttons()] == ["MOVE_LEFT", "ATTACK"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "€", "°", "Größe", "œuvre", "“x”"])
+def test_a_path_is_read_right_from_a_single_line(tmp_path, name, encoding):
+    (tmp_path / "my.cfg").write_text(f"doom_scenario_path = {name}.wad", encoding)
+    assert load_scenario(tmp_path / "my.cfg").get_doom_scenario_path() == f"{tmp_path}/{name}.wad"
+
+
+def test_a_plain_file_needs_no_decoder():
+    script = """
+        import sys
+        from vecenv.doom._scenarios import find_scenario, load_scenario
+
+        load_scenario(find_scenario("basic"))
+        print("bs4" in sys.modules)
+    """
+    assert run_script(script).strip() == "False"
 
 
 @pytest.mark.parametrize(

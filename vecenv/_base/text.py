@@ -1,13 +1,11 @@
 """Text files that people edit."""
 
-import codecs
-
 
 def decode(data: bytes) -> str:
     """Windows editors and spreadsheets save as UTF-16 or cp1252 too."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    if data.isascii():  # Spares most Doom workers the time and memory of the import.
+        return data.decode()
+    from bs4 import UnicodeDammit
+
+    # Latin-1 fits any bytes, so no guesser that happens to be installed gets a say.
+    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""

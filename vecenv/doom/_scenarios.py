@@ -1,5 +1,6 @@
 """Finding a scenario's .cfg file, and loading it into a game."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -72,7 +73,7 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
         value = value.strip().strip("\"'")
         if setter and value:
             getattr(game, setter)(str(path.parent / Path(value.replace("\\", "/")).expanduser()))
-        elif not value or not game.set_config(setting):
+        elif not value or not game.set_config(setting.replace("\N{NO-BREAK SPACE}", " ")):
             raise ValueError(
                 f"{path}, line {line_number}: ViZDoom does not understand "
                 f"{' '.join(setting.split())!r}. Correct or remove that setting."
@@ -83,7 +84,7 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
 def _settings(text: str) -> Iterator[tuple[int, str]]:
     """Each setting and the line where it starts. A list in braces may span lines."""
     start, setting = 0, ""
-    for number, raw_line in enumerate(text.splitlines(), 1):
+    for number, raw_line in enumerate(io.StringIO(text, newline=None), 1):
         line = _COMMENT.sub("", raw_line).strip()
         if not line:
             continue
