@@ -1,5 +1,6 @@
 """One whole episode: building it step by step, and its file."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -8,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._base.archive import read_archive, write_archive
-from vecenv._base.checks import check_fraction
-from vecenv._data.trees import Tree, object_column, snapshot
+from vecenv._base.archive import read_archive, refusing_to_load, refusing_to_save, write_archive
+from vecenv._base.checks import check_fraction, check_seed, whole_number
+from vecenv._data.trees import Tree, map_leaves, object_column, snapshot
 
 _FORMAT_VERSION = 1
 
@@ -59,18 +60,47 @@ class Episode:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the episode to `path`, atomically."""
         content = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        with refusing_to_save(path):
+            _check_fields(self)
         write_archive(path, "episode", _FORMAT_VERSION, content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Episode":
         """Read what `save` wrote. This runs no code from the file."""
         content = read_archive(path, "episode", _FORMAT_VERSION)
-        if wrong := content.keys() ^ {entry.name for entry in fields(cls)}:
-            raise ValueError(
-                f"{path} is damaged: the episode fields {sorted(wrong)} are missing or unknown. "
-                "Use an earlier copy, or save it again."
-            )
-        return cls(**content)
+        with refusing_to_load(path, "episode"):
+            if wrong := content.keys() ^ {entry.name for entry in fields(cls)}:
+                raise ValueError(f"the fields {sorted(wrong)} are missing or unknown")
+            episode = cls(**content)
+            _check_fields(episode)
+        return episode
+
+
+def _check_fields(episode: Episode) -> None:
+    """What a file must hold. It leaves room for episodes that users have built or trimmed."""
+    for name in ("rewards", "terminated", "truncated"):
+        column = getattr(episode, name)
+        if not (isinstance(column, np.ndarray) and column.ndim and column.dtype.kind in "biuf"):
+            raise ValueError(f"{name} must be an array of numbers")
+    steps = len(episode)
+    if not episode.terminated.shape == episode.truncated.shape == (steps,):
+        raise ValueError(f"terminated and truncated must have a flag for each of {steps} rewards")
+    for name in ("observations", "actions"):
+        if getattr(episode, name) is not None:
+            map_leaves(functools.partial(_check_rows, name, steps), getattr(episode, name))
+    for name in ("infos", "extras", "attributes", "reset_info"):
+        if not isinstance(getattr(episode, name), dict):
+            raise ValueError(f"{name} must be a dict")
+    if not isinstance(episode.frames, np.ndarray | list | None):
+        raise ValueError("frames must be an array or None")
+    whole_number("env_id", episode.env_id, 0)
+    check_seed(episode.seed)
+
+
+def _check_rows(name: str, steps: int, column: Any) -> None:
+    has_rows = isinstance(column, list) or (isinstance(column, np.ndarray) and column.ndim)
+    if not has_rows or len(column) not in (steps, steps + 1):
+        raise ValueError(f"{name} must be arrays with a row for each of {steps} rewards")
 
 
 def group_by_env(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
