@@ -11,6 +11,8 @@ from vecenv._cli._monitor import read_monitor
 START = '#{"t_start": 100.5, "env_id": "é"}\n'
 PLAIN = START + "r,l,t\r\n-1.5,10,0.25\r\n1234.5,2000,3.0\r\n"
 CELLS = '"#{""t_start"": 100.5"," ""env_id"": ""é""}",\n'
+OURS = '#{"t_start": 99, "env_id": "a", "autoreset_mode": "NextStep", "env_index_offset": 0}'
+BASELINES = '# {"t_start": 99, "env_id": "a"} '
 SAVED_FORMS = {
     "plain": PLAIN.encode(),
     "byte order mark": PLAIN.encode("utf-8-sig"),
@@ -72,7 +74,7 @@ def test_doubtful_files_are_refused(file, text, message):
 def test_envs_merge_by_the_clock_and_runs_stay_apart(tmp_path):
     (tmp_path / "0.monitor.csv").write_text('#{"t_start": 10}\nr,l,t,kills\n1,5,1,\n3,7,4,2\n')
     (tmp_path / "1.monitor.csv").write_text('#{"t_start": 12}\nr,l,t,kills\n2,6,0.5,4\n')
-    (tmp_path / "0.1.monitor.csv").write_text('#{"t_start": 99}\nr,l,t,kills\n9,1,1,0\n')
+    (tmp_path / "0.1.monitor.csv").write_text(OURS + "\nr,l,t,kills\n9,1,1,0\n")
     first, second = load_curves([tmp_path], "r")
     assert first.steps.tolist() == [5, 11, 18]
     assert first.seconds.tolist() == [1, 2.5, 4]
@@ -80,6 +82,87 @@ def test_envs_merge_by_the_clock_and_runs_stay_apart(tmp_path):
     assert (second.label, second.values.tolist()) == (f"{tmp_path} (run 1)", [9])
     kills, _ = load_curves([tmp_path], "kills")
     assert (kills.values.tolist(), kills.steps.tolist()) == ([4, 2], [11, 18])
+
+
+def write_log(path, top, times, values=None):
+    rows = [f"{r},1,{t}" for r, t in zip(values or times, times, strict=True)]
+    path.write_text("\n".join([top, "r,l,t", *rows, ""]))
+
+
+def resaved(top):
+    return ";".join('"' + cell.replace('"', '""') + '"' for cell in top.split(","))
+
+
+@pytest.mark.parametrize("save", [str, resaved, lambda top: ""])
+@pytest.mark.parametrize(
+    ("top", "names", "expected"),
+    [
+        (BASELINES, ["0.0", "0.1", "1.0"], {"": [1, 2, 3]}),
+        (OURS, ["0", "0.10", "0.2"], {"": [1], " (run 2)": [3], " (run 10)": [2]}),
+    ],
+)
+def test_a_second_number_is_our_run_and_baselines_env(tmp_path, save, top, names, expected):
+    for time, name in enumerate(names, 1):
+        write_log(tmp_path / f"{name}.monitor.csv", save(top), [time])
+    curves = load_curves([tmp_path], "r")
+    assert [(c.label.removeprefix(str(tmp_path)), c.values.tolist()) for c in curves] == [
+        *expected.items()
+    ]
+
+
+def test_our_run_stays_apart_from_other_logs_in_its_folder(tmp_path):
+    write_log(tmp_path / "0.monitor.csv", resaved(OURS), [1])
+    write_log(tmp_path / "0.1.monitor.csv", resaved(BASELINES), [2])
+    write_log(tmp_path / "0.2.monitor.csv", resaved(BASELINES), [3])
+    assert [curve.values.tolist() for curve in load_curves([tmp_path], "r")] == [[1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        ([10, 20, 30, 4, 14, 2], [10, 20, 30, 34, 44, 46]),
+        ([4, 8, 5, 9], [4, 8, 13, 17]),
+        ([0.25, 0.5, 0.125], [0.25, 0.5, 0.625]),
+        ([50, 51, 50.25, 52], [50, 51, 51, 52]),
+        ([30, 60, 90, 120, 110, 140], [30, 60, 90, 120, 120, 140]),
+    ],
+)
+def test_a_resume_or_a_clock_set_back_keeps_the_written_order(file, times, seconds):
+    write_log(file, BASELINES, times, range(len(times)))
+    (curve,) = load_curves([file], "r")
+    assert (curve.values.tolist(), curve.seconds.tolist()) == ([*range(len(times))], seconds)
+
+
+def test_envs_are_resumed_together(tmp_path):
+    write_log(tmp_path / "0.monitor.csv", BASELINES, [10, 20, 1], [1, 2, 4])
+    write_log(tmp_path / "1.monitor.csv", BASELINES, [30, 2], [3, 5])
+    (curve,) = load_curves([tmp_path], "r")
+    assert curve.values.tolist() == [1, 2, 3, 4, 5]
+    assert curve.seconds.tolist() == [10, 20, 30, 31, 32]
+
+
+def test_a_resume_that_wrote_its_own_start_time(file):
+    file.write_text('#{"t_start": 10}\nr,l,t\n1,1,5\n#{"t_start": 100}\nr,l,t\n2,1,6\n')
+    assert load_curves([file], "r")[0].seconds.tolist() == [5, 96]
+
+
+@pytest.mark.parametrize("top", [OURS, BASELINES])
+def test_rows_that_a_spreadsheet_sorted_are_no_resumes(file, top):
+    write_log(file, top, [50, 10, 40, 20, 60, 30], range(6))
+    (curve,) = load_curves([file], "r")
+    assert curve.values.tolist() == [1, 3, 5, 2, 0, 4]
+
+
+def test_case_picks_among_columns_that_differ_by_it(file):
+    file.write_text("r,l,t,return_ab,return_AB,Kills,$\\x$\n0,1,1,2,3,4,5\n")
+    assert [read_monitor(file, y).values[0] for y in ("return_ab", "return_AB", "kills")] == [
+        2,
+        3,
+        4,
+    ]
+    with pytest.raises(ValueError, match=r"Choose from: return_ab, return_AB\.$"):
+        read_monitor(file, "return_Ab")
+    assert main(["plot", str(file), "--y", "$\\x$", "--out", str(file.with_suffix(".svg"))]) == 0
 
 
 def test_plot_draws_our_logs_and_stable_baselines(tmp_path, capsys):

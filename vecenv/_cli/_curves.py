@@ -1,5 +1,6 @@
 """Merging the monitor files of each run into one learning curve."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from vecenv._cli._monitor import MonitorLog, read_monitor
+from vecenv._cli._timeline import end_times
 
-_LATER_RUN = re.compile(r"\d+\.(\d+)\.monitor\.csv")
+_TWO_NUMBERS = re.compile(r"\d+\.(\d+)\.monitor\.csv")
 
 
 @dataclass(frozen=True)
@@ -32,33 +34,39 @@ class Curve:
 
 def load_curves(paths: Iterable[Path], column: str) -> list[Curve]:
     """One curve for each run in or below `paths`, which are folders or single files."""
-    runs: dict[str, set[Path]] = defaultdict(set)
+    runs: dict[str, list[MonitorLog]] = {}
     for path in paths:
         if path.is_file():
-            runs[str(path)].add(path)
+            runs[str(path)] = [read_monitor(path, column)]
             continue
-        files = sorted(path.rglob("*monitor.csv"), key=lambda file: (file.parent, _run(file)))
+        files = sorted(path.rglob("*monitor.csv"), key=lambda file: (file.parent, file.name))
         if not files:
             problem = "holds no *monitor.csv file" if path.exists() else "does not exist"
             raise FileNotFoundError(
                 f"{path} {problem}. Name the log_dir of a VecEnv or the folder of SB3's Monitor."
             )
-        for file in files:
-            runs[f"{file.parent} (run {_run(file)})" if _run(file) else str(file.parent)].add(file)
-    return [
-        _merge(label, [read_monitor(file, column) for file in sorted(files)])
-        for label, files in runs.items()
-    ]
+        for folder, group in itertools.groupby(files, lambda file: file.parent):
+            runs |= _runs(folder, {file.name: read_monitor(file, column) for file in group})
+    return [_merge(label, logs) for label, logs in runs.items()]
 
 
-def _run(file: Path) -> int:
-    match = _LATER_RUN.fullmatch(file.name)
-    return int(match[1]) if match else 0
+def _runs(folder: Path, logs: dict[str, MonitorLog]) -> dict[str, list[MonitorLog]]:
+    """A name's second number is the run if vecenv wrote the file, and the env if baselines did."""
+    numbers = {name: int(match[1]) for name in logs if (match := _TWO_NUMBERS.fullmatch(name))}
+    # For files that have lost their first line. vecenv never writes a run number of 0.
+    baselines = any(number == 0 or logs[name].ours is False for name, number in numbers.items())
+    first_is_ours = any(log.ours and name not in numbers for name, log in logs.items())
+    runs = defaultdict(list)
+    for name, log in logs.items():
+        foreign = log.ours is False or (log.ours is None and baselines and name in numbers)
+        run = 0 if foreign else numbers.get(name, 0)
+        note = f" (run {run})" if run else " (other logs)" if foreign and first_is_ours else ""
+        runs[run, note].append(log)
+    return {f"{folder}{note}": runs[run, note] for run, note in sorted(runs)}
 
 
 def _merge(label: str, logs: list[MonitorLog]) -> Curve:
-    origin = min((log.start_time for log in logs if log.start_time is not None), default=0.0)
-    seconds = np.concatenate([log.times + ((log.start_time or origin) - origin) for log in logs])
+    seconds = np.concatenate(end_times(logs))
     order = np.argsort(seconds, kind="stable")
     values = np.concatenate([log.values for log in logs])[order]
     steps = np.concatenate([log.lengths for log in logs])[order].cumsum()

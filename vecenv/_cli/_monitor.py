@@ -1,6 +1,7 @@
 """Reading monitor files, as vecenv and SB3 write them and as spreadsheets save them again."""
 
 import csv
+import io
 import math
 import re
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from vecenv._base.text import decode
 _STANDARD_COLUMNS = ("r", "l", "t")
 # A spreadsheet cuts the JSON line into cells and doubles its quotes.
 _START_TIME = re.compile(r't_start"*\s*:\s*"*(\d+(?:\.\d+)?)')
+_OWN_KEY = re.compile(r"\b(autoreset_mode|env_index_offset)\W*:")
 _DIGIT_SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{mark}\d*)?")
@@ -29,30 +31,35 @@ class MonitorLog:
     values: np.ndarray
     lengths: np.ndarray
     times: np.ndarray
+    ours: bool | None = None
+    """Whether vecenv wrote it. None if the line that would tell is gone or cut short."""
 
 
 def read_monitor(path: Path, column: str = "r") -> MonitorLog:
     """Read `column` of each episode; it is NaN where the file has no value."""
     text = decode(path.read_bytes())
     # After a power cut, a file may end in zeros.
-    lines = text.rstrip("\0").splitlines(keepends=True)
+    lines = io.StringIO(text.rstrip("\0"), newline="").readlines()
     header = _find_header(lines)
     if header is None:
         if all(line.startswith("#") or "r,l,t".startswith(line) for line in lines):
             return MonitorLog(None, *np.empty((3, 0)))  # Its run has only just begun.
         raise ValueError(f"{path} is not a monitor file: no row names the columns r, l and t.")
     header_index, delimiter, names = header
-    if column.lower() not in names:
-        raise ValueError(
-            f"{path} has no column {column!r}. Choose from: {', '.join(filter(None, names))}."
-        )
-    wanted = [column.lower(), "l", "t"]
-    positions = [names.index(name) for name in wanted]
+    positions = [_position(name, names, path) for name in (column.strip(), "l", "t")]
+    wanted = [names[positions[0]], "l", "t"]
+    folded = [name.lower() for name in names]
+    top = "".join(lines[:header_index])
+    start = latest_start = _start_time(top)
+    delays: dict[int, float] = {}
     unfinished_line = None if lines[-1].endswith(("\n", "\r")) else len(lines)
     rows: dict[int, list[str]] = {}
     for number, line in enumerate(lines[header_index + 1 :], header_index + 2):
         cells = _cells(line, delimiter)
-        if not any(cells) or _is_comment(cells) or [cell.lower() for cell in cells] == names:
+        if not any(cells) or [cell.lower() for cell in cells] == folded:
+            continue
+        if _is_comment(cells):
+            latest_start = _start_time(line) or latest_start  # A resumed run may write its own.
             continue
         if any(cells[len(names) :]):
             raise ValueError(
@@ -63,11 +70,29 @@ def read_monitor(path: Path, column: str = "r") -> MonitorLog:
         row = [cells[position] for position in positions]
         if number != unfinished_line or all(_readings(cell) for cell in row):
             rows[number] = row
+            delays[number] = latest_start - start if start and latest_start else 0.0
     values, lengths, times = _to_numbers(rows, wanted, delimiter, path).T
+    times += list(delays.values())
     if unfinished_line in rows:
         times[-1] = times[-2:].max()  # Its digits may be cut short.
-    start = _START_TIME.search("".join(lines[:header_index]))
-    return MonitorLog(float(start[1]) if start else None, values, lengths, times)
+    ours = True if _OWN_KEY.search(top) else False if start is not None and "}" in top else None
+    return MonitorLog(start, values, lengths, times, ours)
+
+
+def _start_time(text: str) -> float | None:
+    match = _START_TIME.search(text)
+    return float(match[1]) if match else None
+
+
+def _position(column: str, names: list[str], path: Path) -> int:
+    """Case counts only where it has to: agents A and a have a column each."""
+    if column in names:
+        return names.index(column)
+    alike = list(dict.fromkeys(name for name in names if name.lower() == column.lower()))
+    if len(alike) != 1:
+        choices = ", ".join(alike or filter(None, names))
+        raise ValueError(f"{path} has no column {column!r}. Choose from: {choices}.")
+    return names.index(alike[0])
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -86,8 +111,8 @@ def _is_comment(cells: list[str]) -> bool:
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     for index, line in enumerate(lines):
         for delimiter in ",;\t|":
-            names = [cell.lower() for cell in _cells(line, delimiter)]
-            if set(_STANDARD_COLUMNS) <= set(names):
+            names = _cells(line, delimiter)
+            if set(_STANDARD_COLUMNS) <= {name.lower() for name in names}:
                 return index, delimiter, names
     return None
 
@@ -101,7 +126,7 @@ def _to_numbers(
     for number, row in rows.items():
         for name, cell in zip(columns, row, strict=True):
             readings = _readings(cell, mark or ".,")
-            if not cell and name not in _STANDARD_COLUMNS:
+            if not cell and name.lower() not in _STANDARD_COLUMNS:
                 readings = {".": math.nan}
             value, *others = readings.values() or [None]
             if value is None or (name in ("l", "t") and not 0 <= value < math.inf):

@@ -71,8 +71,13 @@ def _draw(curves: list[Curve], x: str, y: str, window: int) -> Any:
         )
         lines.append(line)
     axes.set_xlabel(_X_LABELS[x])
-    axes.set_ylabel(f"{_Y_LABELS.get(y, y)} (line: mean of {window} episodes)")
+    axes.set_ylabel(_literal(f"{_Y_LABELS.get(y, y)} (line: mean of {window} episodes)"))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(lines, [curve.label.replace("$", r"\$") for curve in curves])
+    axes.legend(lines, [_literal(curve.label) for curve in curves])
     return figure
+
+
+def _literal(text: str) -> str:
+    """Matplotlib takes what stands between dollar signs for a formula."""
+    return text.replace("$", r"\$")
