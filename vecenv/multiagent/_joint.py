@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv._data.trees import Leaf, Tree
+from vecenv.multiagent._columns import return_columns
 from vecenv.multiagent._frames import Frame, as_number, play, play_repeated
 from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, owner_of
 
@@ -166,8 +167,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         return info
 
     def _episode_extras(self) -> dict[str, float]:
-        # The names become columns of a CSV file.
-        names = [re.sub(r'[,"\r\n]', ";", f"return_{agent}") for agent in self.agents]
+        names = return_columns(self.agents)
         if self._playing:  # A restart gave the episode up, and its figures are lost.
             return dict.fromkeys(names, np.nan)
         return dict(zip(names, self._returns.tolist(), strict=True))
