@@ -129,3 +129,9 @@ def test_samplers_refuse_envs_that_give_tensors():
         Sampler(envs, Network()).steps(1)
     with pytest.raises(TypeError, match="TorchPolicy"):
         evaluate(envs, Network(), 1)
+
+
+def test_a_dropped_wrapper_leaves_the_envs_open():
+    with VecEnv([cartpole], num_workers=0) as envs:
+        TorchVecEnv(envs)
+        assert not envs.closed

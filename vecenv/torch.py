@@ -96,6 +96,9 @@ class TorchVecEnv(VectorWrapper):
             )
         return self.env
 
+    def __del__(self) -> None:
+        """Older Gymnasium would close the envs here, while their owner may still use them."""
+
     def __enter__(self) -> "TorchVecEnv":
         return self
 

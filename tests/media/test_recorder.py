@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
@@ -102,3 +104,10 @@ def test_doom_plays_in_real_time_despite_frame_skip(tmp_path):
 def test_bad_arguments(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         VideoRecorder(**{"envs": SyncVectorEnv([Counter] * 2), "path": "clip.mp4", **options})
+
+
+def test_a_dropped_recorder_leaves_the_envs_open(tmp_path):
+    with vecenv.VecEnv([Counter], num_workers=0) as envs:
+        VideoRecorder(envs, tmp_path / "clip.mp4")
+        gc.collect()
+        assert not envs.closed

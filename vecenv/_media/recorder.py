@@ -122,6 +122,9 @@ class VideoRecorder(VectorWrapper):
         finally:
             self.env.close(**kwargs)
 
+    def __del__(self) -> None:
+        """Older Gymnasium would close the envs here, while their owner may still use them."""
+
     def __enter__(self) -> Self:
         return self
 

@@ -46,6 +46,9 @@ class PoolAdapter:
     def __exit__(self, *exception: object) -> None:
         self.close()  # type: ignore[attr-defined]
 
+    def __del__(self) -> None:
+        """Older Gymnasium would close here, even after a failed start. `_own` sees to it."""
+
     def __reduce__(self) -> Any:
         raise TypeError(
             f"A {type(self).__name__} owns processes, so it cannot be pickled or copied. Pass its "

@@ -120,6 +120,9 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         """One frame for each env, not for each row."""
         return self.envs.render()
 
+    def __del__(self) -> None:
+        """Older Gymnasium would close the envs here, while their owner may still use them."""
+
     def close_extras(self, **keywords: Any) -> None:
         self.envs.close(**keywords)
 
