@@ -3,6 +3,7 @@
 import csv
 import doctest
 import gc
+import inspect
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from tests.multiagent.envs import Arena, Mixed, PlainLoop
 from tests.support import assert_not_loaded, assert_same, run_script
 from vecenv import VideoRecorder
 from vecenv._data.infos import info_of_row
-from vecenv.multiagent import MultiAgentVecEnv, _vec_env
+from vecenv.multiagent import AgentRows, MultiAgentVecEnv, _vec_env
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 
@@ -92,7 +93,9 @@ def test_particle_envs(factory, keywords):
 
 
 def test_knights_and_archers_die():
-    factory = partial(knights_archers_zombies.parallel_env, spawn_delay=2, max_zombies=20)
+    # PettingZoo has renamed the first argument: the steps from one zombie to the next.
+    delay, *_ = inspect.signature(knights_archers_zombies.raw_env).parameters
+    factory = partial(knights_archers_zombies.parallel_env, **{delay: 2}, max_zombies=20)
     episodes, departures = compare(factory, 70, count=2, frame_skip=3, num_workers=2)
     assert episodes >= 2
     assert departures >= 1
@@ -244,3 +247,9 @@ def test_workers_import_nothing_of_the_parents_side():
 
 def test_the_docstring_runs():
     assert doctest.testmod(_vec_env) == (0, 3)
+
+
+def test_dropped_rows_leave_the_envs_open():
+    with MultiAgentVecEnv([Arena], num_workers=0) as envs:
+        AgentRows(envs)
+        assert not envs.joint.closed
