@@ -6,7 +6,7 @@ PYTEST = pytest --numprocesses 2 --dist loadfile $(ARGS)
 # Many containers set this, and then every worker compiles vecenv anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint quick test chaos train bench clean
+.PHONY: demo lint quick test floors chaos train bench clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -22,6 +22,9 @@ quick: lint
 test: lint
 	.venv-test/bin/$(PYTEST)
 
+floors: .venv-floors/ready
+	.venv-floors/bin/$(PYTEST) @tests/quick.txt
+
 chaos: .venv-test/ready
 	.venv-test/bin/python -m tests.chaos $(ARGS)
 
@@ -32,18 +35,27 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS) --chart
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-train .venv-bench build dist out vecenv.egg-info
+	rm -rf .venv-demo .venv-test .venv-floors .venv-train .venv-bench
+	rm -rf build dist out vecenv.egg-info
 
 .venv-test/ready: EXTRAS = [dev]
 .venv-train/ready: EXTRAS = [torch,plot]
 .venv-bench/ready: EXTRAS = [bench]
+.venv-floors/ready: EXTRAS = [quick]
+.venv-floors/ready: PINS = --constraint .venv-floors/pins.txt
+.venv-floors/ready: .venv-floors/pins.txt
+
+# Every floor but torch's becomes a pin. OpenCV's also holds for its headless build.
+.venv-floors/pins.txt: setup.cfg
+	mkdir -p $(@D)
+	sed -nE '/ torch>=/d; s/^ +([a-z0-9-]+)>=/\1==/p; s/^opencv-python/&-headless/p' $< >$@
 
 # opencv-python needs libGL, which bare servers lack. There the headless build replaces it.
 .venv-%/ready: setup.cfg
 	$(PYTHON) -m venv $(@D)
 	$(if $(EXTRAS),$(@D)/bin/pip install --quiet "$(TORCH)")
-	$(@D)/bin/pip install --quiet --editable ".$(EXTRAS)"
+	$(@D)/bin/pip install --quiet $(PINS) --editable ".$(EXTRAS)"
 	$(@D)/bin/python -c "import cv2" 2>/dev/null || { \
 		$(@D)/bin/pip uninstall --quiet --yes opencv-python && \
-		$(@D)/bin/pip install --quiet --force-reinstall --no-deps opencv-python-headless; }
+		$(@D)/bin/pip install --quiet $(PINS) --force-reinstall --no-deps opencv-python-headless; }
 	touch $@
