@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import logging
 import os
 import signal
 import subprocess
@@ -68,6 +69,23 @@ class Sleeper(Counter):
         began = time.monotonic()
         time.sleep(action / 1000)
         return *super().step(action)[:4], {"began": began, "ended": time.monotonic()}
+
+
+class Chatty(Counter):
+    log = logging.getLogger("my_env")
+
+    def step(self, action):
+        self.log.debug("hidden")
+        self.log.info("step %d", self.state[1], extra={"lock": threading.Lock(), "at": (1, 2)})
+        while action == 999:
+            self.log.info("still waiting")
+        return super().step(action)
+
+    def close(self):
+        try:
+            raise KeyError("port")
+        except KeyError:
+            self.log.exception("closing")
 
 
 class Random(gymnasium.Env):

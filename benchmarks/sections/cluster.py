@@ -34,7 +34,7 @@ def _two_nodes() -> Iterator[None]:
     import ray
     from ray.cluster_utils import Cluster
 
-    from vecenv.cluster._runtime import NO_TPU, loopback_only
+    from vecenv.cluster._internals import NO_TPU, loopback_only
 
     with loopback_only():
         cluster = Cluster()

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.cluster.conftest import STORE_BYTES, env_workers
-from tests.envs import Counter, Random, Sleeper, cartpole, factories, play, with_fault
+from tests.envs import Chatty, Counter, Random, Sleeper, cartpole, factories, play, with_fault
 from tests.support import assert_same, eventually
 from vecenv._vector.make import env_factory
 from vecenv.cluster import RayVecEnv
@@ -198,3 +198,11 @@ def test_envs_that_outlive_their_ray_start_no_other(running_cluster, monkeypatch
                 with pytest.raises(vecenv.VecEnvError, match="Ray was shut down"):
                     call()
     ray.init(address=running_cluster.address, logging_level="ERROR", log_to_driver=False)
+
+
+def test_log_records_reach_the_drivers_handlers(cluster, caplog):
+    caplog.set_level("INFO", "my_env")
+    with RayVecEnv([Chatty]) as envs:
+        play(envs, 2)
+        assert caplog.messages == ["step 0", "step 1"]
+    assert caplog.messages[2:] == ["closing"]

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import vecenv
-from tests.envs import Counter, Scripted, factories, play
+from tests.envs import Chatty, Counter, Scripted, factories, play
 from tests.media.support import environment, x_server
 from tests.support import assert_same, run_python
 from vecenv import VecEnv
@@ -175,23 +175,6 @@ def test_stacks_show_the_scripts_lines():
 
 
 # Logs and warnings
-
-
-class Chatty(Counter):
-    log = logging.getLogger("my_env")
-
-    def step(self, action):
-        self.log.debug("hidden")
-        self.log.info("step %d", self.state[1], extra={"lock": threading.Lock(), "at": (1, 2)})
-        while action == 999:
-            self.log.info("still waiting")
-        return super().step(action)
-
-    def close(self):
-        try:
-            raise KeyError("port")
-        except KeyError:
-            self.log.exception("closing")
 
 
 @pytest.mark.parametrize("options", [{}, {"context": "fork"}, {"shared_memory": False}])

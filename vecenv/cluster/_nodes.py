@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from vecenv._base.checks import whole_number
 from vecenv._base.errors import VecEnvError, ignoring
 from vecenv._engine.pool.settings import Settings, split_evenly
+from vecenv._engine.worker.logs import deliver_log
 from vecenv.cluster._internals import resource_reader
 from vecenv.cluster._runtime import check_connected
 
@@ -181,7 +182,10 @@ def stop_actors(actors: list[Any], timeout: float) -> None:
     if actors and ray.is_initialized():
         try:
             closing = [actor.close.remote(timeout) for actor in actors]
-            ray.wait(closing, num_returns=len(closing), timeout=timeout + 1)
+            for closed in ray.wait(closing, num_returns=len(closing), timeout=timeout + 1)[0]:
+                with ignoring(ray.exceptions.RayError):
+                    for message in ray.get(closed) or ():
+                        deliver_log(message)
         finally:
             for actor in actors:
                 ray.kill(actor)

@@ -26,20 +26,31 @@ class Relayed(NamedTuple):
     """A fault's, since Ray would not keep it whole."""
 
 
+class Exchanged(NamedTuple):
+    replies: list[Relayed]
+    logs: list[bytes]
+
+
 class Relay(NodeActor):
     """Ray runs an actor's calls one by one, so a call that waits holds up the next one."""
 
     def prepare(self, shares: list[range], pin: bool | None, worker_timeout: float | None) -> None:
         self.forget_thread_count()
+        self._logs: list[bytes] = []
         self._transport = SubprocessTransport(
-            shares, Launcher(None), shared_memory=False, pin=pin, worker_timeout=worker_timeout
+            shares,
+            Launcher(None),
+            shared_memory=False,
+            pin=pin,
+            worker_timeout=worker_timeout,
+            on_log=self._logs.append,
         )
         self._requests = Requests(self._transport)
         self._requests.on_fault = self._on_fault
         self._generations: dict[int, int] = {}
         """Of the workers that take commands."""
 
-    def exchange(self, commands: list[Relayed], together: bool) -> list[Relayed]:
+    def exchange(self, commands: list[Relayed], together: bool) -> Exchanged:
         """Pass `commands` on. Return the first replies, or if `together` all that are owed."""
         self._replies: list[Relayed] = []
         self._together = together
@@ -52,7 +63,8 @@ class Relay(NodeActor):
                 self._requests.submit([Request.to(worker, message, on_answered)])
         seconds = LONGEST_HOLD_SECONDS if together else _EAGER_HOLD_SECONDS
         self._requests.wait(seconds, until=lambda: self._replies and not self._together)
-        return self._replies
+        logs, self._logs[:] = self._logs.copy(), []
+        return Exchanged(self._replies, logs)
 
     def flush(self, worker: int, generation: int, patient: bool) -> bool:
         self._begin(worker, generation)
@@ -61,8 +73,10 @@ class Relay(NodeActor):
     def pids(self) -> tuple[int, ...]:
         return self._transport.pids()
 
-    def close(self, timeout: float) -> None:
+    def close(self, timeout: float) -> list[bytes]:
+        """Return the workers' last log records."""
         self._transport.close(timeout)
+        return self._logs
 
     def _begin(self, worker: int, generation: int) -> None:
         self._generations[worker] = generation

@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout, name_envs
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
+from vecenv._engine.worker.logs import deliver_log
 from vecenv._engine.worker.status import NO_ENV, Position
 from vecenv.cluster._errors import NodeLost, explaining
 from vecenv.cluster._nodes import Placement, relocated, start_actors, stop_actors
@@ -172,7 +173,7 @@ class RayTransport(Transport):
     def _take(self, node: _Connection) -> Replies:
         try:
             with explaining(node.placement):
-                relayed = ray.get(node.calls.popleft())
+                relayed, logs = ray.get(node.calls.popleft()) or ((), ())
         except NodeLost as error:
             return self._lose(node, WorkerCrash, f"was lost ({type(error.__cause__).__name__})")
         except Exception as error:
@@ -180,8 +181,10 @@ class RayTransport(Transport):
             if isinstance(error.__cause__, RayError):
                 self._drop(node)
             raise
+        for message in logs:
+            deliver_log(message)
         replies: dict[int, Any] = {}
-        for number, generation, reply, packed in relayed or ():
+        for number, generation, reply, packed in relayed:
             if generation == self._generations[worker := node.workers[number]]:
                 if packed:
                     reply = dataclasses.replace(reply, error=packed.unpack())
