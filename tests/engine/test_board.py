@@ -97,11 +97,13 @@ def test_a_step_keeps_its_place_before_later_commands(line):
 def test_an_env_that_fails_between_steps_is_reported_by_the_next(tmp_path):
     class Eager(Counter):
         def _prepare_reset(self, seed):
+            eventually((tmp_path / "returned").exists)
             (tmp_path / "failed").touch()
             raise OSError("too eager")
 
     with vecenv.VecEnv([Counter, lambda: Eager(length=1)], num_workers=2) as envs:
         play(envs, 1)
+        (tmp_path / "returned").touch()
         assert eventually((tmp_path / "failed").exists)
         with pytest.raises(OSError, match="too eager") as caught:
             envs.step([0, 0])
