@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "doom": [],
     "_vector": [*ENGINE, "_media", "doom"],
     "sb3": [*ENGINE, "_vector"],
-    "sampling": ["_data", "_rollouts", "_media", "torch"],
+    "sampling": [*ENGINE, "_vector", "_media", "torch"],
     "torch": ["_data", "_rollouts"],
     "multiagent": [*ENGINE, "_vector", "sampling"],
     "cluster": [*ENGINE, "_vector", "sampling"],

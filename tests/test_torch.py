@@ -9,6 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 from tests.envs import Counter, Frames, Random, cartpole, factories, play
 from tests.support import assert_same
 from vecenv import VecEnv
+from vecenv._data.pickling import dumps_for_cpu
 from vecenv.sampling import PolicyOutput, Sampler, evaluate
 from vecenv.torch import TorchPolicy, TorchVecEnv, to_numpy, to_torch
 
@@ -135,3 +136,15 @@ def test_a_dropped_wrapper_leaves_the_envs_open():
     with VecEnv([cartpole], num_workers=0) as envs:
         TorchVecEnv(envs)
         assert not envs.closed
+
+
+def test_policies_and_weights_reach_workers_as_cpu_tensors():
+    network = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    network[1].weight = network[0].weight
+    extras = {"half": torch.ones(2, dtype=torch.bfloat16), "count": torch.tensor(3)}
+    policy, copies = pickle.loads(dumps_for_cpu((TorchPolicy(network, "cuda"), extras)))
+    assert policy.device.type == "cpu"
+    assert policy.policy[1].weight is policy.policy[0].weight
+    assert policy.policy[0].weight.requires_grad
+    torch.testing.assert_close(policy.policy.state_dict(), network.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(copies, extras, rtol=0, atol=0)

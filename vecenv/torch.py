@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from vecenv._base.extras import require
 from vecenv._data.trees import map_leaves, object_column
-from vecenv._rollouts.policy import has_memory
+from vecenv._rollouts.protocols import has_memory, initial_state_of
 
 if TYPE_CHECKING:
     import torch
@@ -110,7 +110,7 @@ class TorchPolicy:
     """Makes a sampling policy of a module or function that works on tensors.
 
     It runs without gradients on `device`. If it has `act(obs, env_ids, episode_starts)`, all three
-    arrive as tensors.
+    arrive as tensors. So does a recurrent policy's state.
     """
 
     def __init__(self, policy: Any, device: Device = "cpu") -> None:
@@ -118,9 +118,9 @@ class TorchPolicy:
         self._has_memory = has_memory(policy)
         self.device = torch.device(device)
 
-    def __call__(self, observations: Any) -> Any:
+    def __call__(self, observations: Any, *state: Any) -> Any:
         with torch.no_grad():
-            return to_numpy(self.policy(to_torch(observations, self.device)))
+            return to_numpy(self.policy(*to_torch((observations, *state), self.device)))
 
     def act(self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray) -> Any:
         if not self._has_memory:
@@ -128,3 +128,10 @@ class TorchPolicy:
         arguments = to_torch((observations, env_ids, episode_starts), self.device)
         with torch.no_grad():
             return to_numpy(self.policy.act(*arguments))
+
+    def _inner_policy(self) -> Any:
+        return self.policy
+
+    def _inner_initial_state(self) -> Callable[[int], Any] | None:
+        initial_state = initial_state_of(self.policy)
+        return initial_state and (lambda rows: to_numpy(initial_state(rows)))

@@ -76,7 +76,7 @@ def test_errors_and_calls_out_of_turn(cluster):
         with pytest.raises(multiprocessing.TimeoutError):
             sampler.steps_wait(timeout=0.01)
         assert [len(part.rollout) for part in sampler.steps_wait()] == [2, 2]
-        with pytest.raises(KeyError, match="whose env 0 is env 1"):
+        with pytest.raises(KeyError, match="Raised in env 1"):
             sampler.steps(1)
         assert len(sampler.steps(1)) == 2
 
@@ -107,7 +107,7 @@ def test_a_full_store_or_a_policys_ray_error_spends_no_restart(cluster):
         assert (sampler.steps(1)[0].restarted, sampler.restart_count) == (False, 0)
 
 
-def test_a_lost_node_is_replaced_and_gets_the_weights(lose_node):
+def test_a_lost_node_is_replayed_and_gets_the_weights(lose_node):
     class Constant:
         action = 0
 
@@ -121,11 +121,11 @@ def test_a_lost_node_is_replaced_and_gets_the_weights(lose_node):
     with RaySampler(made, Constant(), num_nodes=2, seed=0, max_restarts=1) as sampler:
         sampler.set_weights(7)
         sampler.steps(5)
-        lost = sampler.node_ids.index(lose_node())
-        for number, part in enumerate(sampler.steps(5)):
-            assert (part.version, part.restarted) == (1, number == lost)
+        assert lose_node() in sampler.node_ids
+        for part in sampler.steps(5):
+            assert (part.version, part.restarted) == (1, False)
             assert (part.rollout.actions == 7).all()
-            assert part.rollout.observations[0, 0, 1] == (0 if number == lost else 5)
+            assert part.rollout.observations[0, 0, 1] == 5
         assert sampler.restart_count == 1
 
 

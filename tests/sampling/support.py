@@ -71,3 +71,35 @@ def row(batch, index):
     if isinstance(batch, tuple):
         return tuple(row(part, index) for part in batch)
     return batch[index]
+
+
+class Counting:
+    """Recurrent. Its state is the steps of the episode so far, and the sum of what it saw."""
+
+    def initial_state(self, rows):
+        return {"steps": np.zeros(rows, int), "sums": (np.ones((rows, 2), np.float32),)}
+
+    def __call__(self, observations, state):
+        sums = state["sums"][0] + observations[:, :2]
+        output = PolicyOutput((sums[:, 1] > 1).astype(int), {"steps": state["steps"].copy()})
+        state["steps"] += 1  # It may edit what it is given.
+        return output, {"steps": state["steps"], "sums": (sums,)}
+
+
+FIELDS = "observations next_observations actions rewards terminated truncated valid extras states"
+
+
+def contents(rollout):
+    """Everything that a rollout holds, the states that `bootstrap` gets included."""
+    asked = []
+
+    def bootstrap(observations, *state):
+        asked.append((observations, state))
+        goes_on = ~(rollout.terminated | rollout.truncated)
+        goes_on[-1] = False
+        count = (rollout.valid & ~rollout.terminated & ~goes_on).sum()
+        return np.zeros((count, *rollout.rewards.shape[2:]))
+
+    rollout.returns(bootstrap=bootstrap)
+    fields = {name: getattr(rollout, name) for name in [*FIELDS.split(), "episode_starts"]}
+    return fields | {"bootstrap": asked}

@@ -77,6 +77,12 @@ def pin_to(core: int) -> None:
             os.sched_setaffinity(0, {core})
 
 
+def lower_group_priority() -> None:
+    """Leave this process's group a tenth of any core that others want. This is for good."""
+    with ignoring(OSError):
+        os.setpriority(os.PRIO_PGRP, 0, os.getpriority(os.PRIO_PROCESS, 0) + 10)
+
+
 def free_descriptors(wanted: int) -> int:
     """How many more file descriptors can be opened. The soft limit is raised to fit `wanted`."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -5,11 +5,14 @@ because pickling a NumPy scalar takes longer than stepping some envs.
 """
 
 import functools
+import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from vecenv._data.trees import as_array
 
 Infos = dict[int, dict[Any, Any]]
 """The info of each env, or row, that has one."""
@@ -136,6 +139,30 @@ def info_of_row(infos: Any, row: int) -> dict[str, Any]:
         if f"_{key}" not in infos or infos[f"_{key}"][row]:
             info[key] = info_of_row(column, row) if isinstance(column, dict) else column[row]
     return info
+
+
+def figures_in(info: Any, keywords: Sequence[str]) -> dict[str, float]:
+    """These entries of one env's info, or NaN. A dot goes into a nested dict."""
+    figures = {}
+    for keyword in keywords:
+        value = _entry(info, keyword)
+        array = as_array(math.nan if value is None else value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            raise TypeError(
+                f"info_keywords names {keyword!r}, which is {value!r:.60} and not one number. "
+                "Name a number in it with a dot, or put one into the info."
+            )
+        figures[keyword] = float(array.item())
+    return figures
+
+
+def _entry(info: Any, keyword: str) -> Any:
+    if not isinstance(info, Mapping):
+        return None
+    if keyword in info:  # A key may hold a dot itself, as "TimeLimit.truncated" does.
+        return info[keyword]
+    outer, dot, inner = keyword.partition(".")
+    return _entry(info.get(outer), inner) if dot else None
 
 
 def batch_infos(packs: Sequence[InfoPack], extra: Infos, count: int) -> dict[str, Any]:

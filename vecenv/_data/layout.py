@@ -8,6 +8,8 @@ import numpy as np
 from vecenv._data.trees import Tree
 
 _CACHE_LINE = 64
+SCRATCH = 0
+"""The slot that is copied from. The others are lent to the caller."""
 
 
 class _Array(NamedTuple):
@@ -54,6 +56,24 @@ class Layout:
             else np.empty(self.num_envs, object)
             for array in self._arrays
         ]
+
+
+class Region(NamedTuple):
+    """A part of the shared file behind the slots. It replaces any earlier one of its `number`."""
+
+    number: int
+    offset: int
+    size: int
+
+
+def timeline_bytes(tree: Tree, rows: int, num_envs: int) -> int:
+    return Layout(tree, (), rows * num_envs, 1).total_bytes
+
+
+def timeline_columns(tree: Tree, rows: int, num_envs: int, memory: np.ndarray) -> list[np.ndarray]:
+    """Time-major arrays over `memory`, which each keeps alive. Other leaves get object arrays."""
+    columns = Layout(tree, (), rows * num_envs, 1).columns(memory, 0)
+    return [column.reshape(rows, num_envs, *column.shape[1:]) for column in columns]
 
 
 def _aligned(size: int) -> int:

@@ -43,6 +43,14 @@ def dumps_with_code(value: Any, renew_classes: bool = False) -> bytes:
     return file.getvalue()
 
 
+def dumps_for_cpu(value: Any) -> bytes:
+    """`dumps_with_code`, for a receiver that has no GPU. It never imports torch."""
+    file = io.BytesIO()
+    with contextlib.ExitStack() as afterwards:
+        (_CpuPickler if "torch" in sys.modules else _Pickler)(file, False, afterwards).dump(value)
+    return file.getvalue()
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, renew_classes: bool, afterwards: contextlib.ExitStack) -> None:
         super().__init__(file)
@@ -82,6 +90,25 @@ class _Pickler(cloudpickle.Pickler):
         elif module and module.__name__ == name:
             cloudpickle.register_pickle_by_value(module)
             self._afterwards.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+class _CpuPickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules["torch"]
+        if type(value) is torch.device:
+            return torch.device, ("cpu",)
+        if type(value) is not torch.Tensor:  # A Parameter comes here again, as its data.
+            return super().reducer_override(value)
+        try:  # Several times as fast as torch's own way.
+            array, state = value.numpy(force=True), {"requires_grad": value.requires_grad}
+            return torch.from_numpy, (array,), state | vars(value), None, None, _set_attributes
+        except TypeError:  # NumPy lacks its dtype or layout.
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    for name, attribute in attributes.items():
+        setattr(value, name, attribute)
 
 
 def _remember(cls: type, token: str) -> str:

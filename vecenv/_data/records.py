@@ -29,6 +29,7 @@ class StepRules(NamedTuple):
     env_index_offset: int
     report_starts: bool
     reset_ahead: bool
+    info_keywords: tuple[str, ...]
 
 
 class Description(NamedTuple):
@@ -136,6 +137,7 @@ class WorkerTimes(NamedTuple):
     steps: float
     resets: float
     transport: float
+    policy: float
 
 
 class Failure(NamedTuple):

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.trees import Tree, copy_columns, map_leaves, take, to_batch
-from vecenv._rollouts.policy import PolicyOutput
+from vecenv._data.records import EpisodeEnd
+from vecenv._data.trees import Tree, copy_columns, map_leaves, put, take, to_batch
+from vecenv._rollouts.policy import Decision
 from vecenv._rollouts.rollout import Rollout
 
 Rows = slice | np.ndarray
+ALL = slice(None)
 
 
 @dataclass
@@ -19,18 +21,21 @@ class Position:
     observations: Any
     episode_starts: np.ndarray
     filler_next: np.ndarray
+    state: Any = None
+    """A recurrent policy's, or None for its initial one."""
 
 
 class _Track:
     """(steps, envs, ...) arrays, allocated once their first rows show the shapes and dtypes."""
 
-    def __init__(self, steps: int, num_envs: int) -> None:
+    def __init__(self, steps: int, num_envs: int, arrays: Any = None) -> None:
         self._shape = (steps, num_envs)
-        self.arrays: Any = None
+        self.arrays = arrays
 
     def write(self, t: int, rows: Rows, values: Any) -> None:
-        if type(values) is type(self.arrays) is np.ndarray and values.dtype is self.arrays.dtype:
-            self.arrays[t][rows] = values
+        arrays = self.arrays
+        if type(values) is type(arrays) is np.ndarray and values.dtype is arrays.dtype:
+            arrays[t if rows is ALL else (t, rows)] = values
         else:
             self._write_nested(t, rows, values)
 
@@ -49,24 +54,30 @@ class _Track:
 
 
 class RolloutBuffer:
-    """Takes each step's `rows` in any order. With `fillers`, a reset takes a step of its own."""
+    """Takes each step's `rows` in any order. With `fillers`, a reset takes a step of its own.
 
-    def __init__(self, tree: Tree, position: Position, steps: int, fillers: bool) -> None:
+    Observations go into `timeline`, if there is one: columns with one row more than `steps`.
+    """
+
+    def __init__(
+        self, tree: Tree, position: Position, steps: int, fillers: bool, timeline: Any = None
+    ) -> None:
         self.steps = steps
         self._tree = tree
         self._fillers = fillers
+        self._first_state = position.state
         shape = (steps, num_envs := len(position.episode_starts))
         self._actions, self._extras, self._rewards = _Track(*shape), _Track(*shape), _Track(*shape)
-        self._terminated = np.empty(shape, bool)
-        self._truncated = np.empty(shape, bool)
+        self._states, self._next_states = _Track(*shape), _Track(*shape)
+        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
         self.finals = np.empty(0 if fillers else shape, object)
         """The last observation of each episode that a reset has overwritten."""
-        self._timeline = _Track(steps + 1, num_envs)
-        self._timeline.write(0, np.s_[:], position.observations)
+        self._timeline = _Track(steps + 1, num_envs, timeline)
+        self._timeline.write(0, ALL, position.observations)
         # An episode starts one step after an end, or two with a filler between. So ends, fillers
         # and starts are the same array, shifted.
         lag = 1 + fillers
-        self.starts = np.empty((steps + lag, num_envs), bool)
+        self.starts = np.zeros((steps + lag, num_envs), bool)
         self.starts[:lag] = (position.episode_starts, position.filler_next)[:lag]
         self.ended = self.starts[lag:]
         self._is_filler = self.starts[1:] if fillers else np.zeros_like(self.starts)
@@ -75,28 +86,38 @@ class RolloutBuffer:
         """A batch for the policy, which may edit it."""
         return to_batch(copy_columns(take(self._timeline.arrays, (t, rows))))
 
-    def write_decision(self, t: int, rows: Rows, output: PolicyOutput) -> None:
-        self._actions.write(t, rows, output.actions)
+    def write_decision(self, t: int, rows: Rows, decision: Decision) -> None:
+        actions, extras, state, next_state = decision
+        self._actions.write(t, rows, actions)
         known = self._extras.arrays
-        if known is not None and output.extras.keys() != known.keys():
-            raise ValueError(
-                f"The policy returned the extras {list(known)} and then {list(output.extras)}. "
-                "Return the same ones at every step."
-            )
-        if output.extras or known is None:
-            self._extras.write(t, rows, output.extras)
+        if extras or known != {}:
+            if known is not None and extras.keys() != known.keys():
+                raise ValueError(
+                    f"The policy returned the extras {list(known)} and then {list(extras)}. "
+                    "Return the same ones at every step."
+                )
+            self._extras.write(t, rows, extras)
+        if state is not None:
+            self._states.write(t, rows, state)
+            self._next_states.write(t, rows, next_state)
 
-    def write_outcome(
-        self, t: int, rows: Rows, observations: Any, rewards: Any, terminated: Any, truncated: Any
-    ) -> np.ndarray:
-        """Return which of `rows` ended their episode."""
-        self._timeline.write(t + 1, rows, self._tree.columns(observations))
-        self._rewards.write(t, rows, np.asarray(rewards))
+    def write_step(self, t: int, rows: Rows, columns: Any, rewards: np.ndarray) -> None:
+        self._timeline.write(t + 1, rows, columns)
+        self._rewards.write(t, rows, rewards)
+
+    def write_ends(self, t: int, rows: Rows, terminated: Any, truncated: Any) -> np.ndarray:
+        """Needed only where an episode ended. Return which of `rows` did."""
         self._terminated[t][rows] = terminated
         self._truncated[t][rows] = truncated
         # Not `logical_or`: its AVX-512 slows some Intel cores by a fifth, a worker's among them.
         self.ended[t][rows] = ended = np.where(terminated, True, truncated)
         return ended
+
+    def write_end(self, t: int, row: int, end: EpisodeEnd) -> None:
+        self._terminated[t, row], self._truncated[t, row] = end.terminated, end.truncated
+        self.ended[t, row] = True
+        if not self._fillers:
+            self.finals[t, row] = end.final_observation
 
     def write_reset(self, t: int, env_ids: np.ndarray, batch: Any) -> None:
         """These envs were reset by hand after step `t`. `batch` has a row for every env."""
@@ -107,8 +128,13 @@ class RolloutBuffer:
 
     def position(self, steps_taken: np.ndarray) -> Position:
         index = steps_taken, np.arange(len(steps_taken))
+        state = self._first_state
+        if self._next_states.arrays is not None:
+            moved = np.flatnonzero(steps_taken)
+            state = copy_columns(state)
+            put(state, moved, take(self._next_states.arrays, (steps_taken[moved] - 1, moved)))
         return Position(
-            take(self._timeline.arrays, index), self.starts[index], self._is_filler[index]
+            take(self._timeline.arrays, index), self.starts[index], self._is_filler[index], state
         )
 
     def rollout(self) -> Rollout:
@@ -127,4 +153,6 @@ class RolloutBuffer:
             _timeline=self._timeline.arrays,
             _finals=self._tree.stack(finals),
             _final_rows=final_rows,
+            states=self._states.arrays,
+            _next_states=self._next_states.arrays,
         )

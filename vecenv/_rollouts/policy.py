@@ -1,6 +1,5 @@
 """What a policy is, and the one place where any kind of policy is called and checked."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -8,7 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._data.trees import Tree, as_array, map_leaves
+from vecenv._data.records import record_of
+from vecenv._data.trees import Tree, as_array, copy_columns, map_leaves
+from vecenv._rollouts.protocols import has_memory, initial_state_of
+from vecenv._rollouts.recurrent import RecurrentState
 
 
 class PolicyOutput(NamedTuple):
@@ -22,35 +24,34 @@ class PolicyWithMemory(Protocol):
     def act(self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray, /) -> Any: ...
 
 
-Policy = Callable[[Any], Any] | PolicyWithMemory
+Policy = Callable[..., Any] | PolicyWithMemory
 ActionNoise = float | Callable[[Any, np.random.Generator], Any]
 
 
-def has_memory(policy: Any) -> bool:
-    """Whether `policy.act` is ours: networks also use that name for a layer or their own method."""
-    act = getattr(policy, "act", None)
-    if not callable(act) or (callable(policy) and not inspect.isroutine(act)):
-        return False
-    try:
-        inspect.signature(act).bind("observations", "env_ids", "episode_starts")
-    except TypeError:
-        return False
-    except ValueError:  # Compiled code has no signature.
-        return not callable(policy)
-    return True
+class Decision(NamedTuple):
+    """A policy's checked output, as columns."""
+
+    actions: Any
+    extras: dict[str, np.ndarray]
+    state: Any
+    next_state: Any
+    """These two are None unless the policy is recurrent."""
 
 
 class Actor:
-    """Calls a policy on a batch, and returns checked action columns and extras."""
+    """Calls a policy on batches of `env_ids`, checks what it returns, and holds its state."""
 
     def __init__(
         self,
         policy: Policy,
         action_space: spaces.Space,
+        env_ids: range,
         noise: ActionNoise | None = None,
         rng: np.random.Generator | None = None,
     ) -> None:
-        self._has_memory = has_memory(policy)
+        initial_state = initial_state_of(policy)
+        self.memory = RecurrentState(initial_state, env_ids) if initial_state else None
+        self._has_memory = not self.memory and has_memory(policy)
         if not (self._has_memory or callable(policy)):
             raise TypeError(
                 f"The policy is a {type(policy).__name__}. Pass a function from observations to "
@@ -61,10 +62,20 @@ class Actor:
         self._noise = noise if noise is None or callable(noise) else _gaussian(noise, action_space)
         self._rng = np.random.default_rng(rng)
 
-    def __call__(
+    def decide(
         self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray
-    ) -> PolicyOutput:
-        if self._has_memory:
+    ) -> Decision:
+        state = next_state = None
+        if self.memory:
+            state = self.memory.before(env_ids, episode_starts)
+            pair = self._policy(observations, copy_columns(state))
+            if type(pair) not in (tuple, list) or len(pair) != 2:
+                raise ValueError(
+                    f"A policy with initial_state must return (output, next_state), but it "
+                    f"returned a {type(pair).__name__}."
+                )
+            output, next_state = pair[0], self.memory.after(env_ids, pair[1])
+        elif self._has_memory:
             output = self._policy.act(observations, env_ids.copy(), episode_starts.copy())
         else:
             output = self._policy(observations)
@@ -74,10 +85,16 @@ class Actor:
             output = output.actions
             for name, value in extras.items():
                 _check_rows(value, env_ids, f"the extra {name!r}")
-        actions = self._checked(output, env_ids)
+        if not (
+            type(output) is np.ndarray
+            and output.dtype.kind == "i"
+            and output.shape == env_ids.shape
+            and self._tree.is_array
+        ):
+            output = self._checked(output, env_ids)
         if self._noise is not None:
-            actions = self._checked(self._noise(actions, self._rng), env_ids)
-        return PolicyOutput(actions, extras)
+            output = self._checked(self._noise(output, self._rng), env_ids)
+        return record_of(Decision, (output, extras, state, next_state))
 
     def _checked(self, output: Any, env_ids: np.ndarray) -> Any:
         try:
@@ -93,6 +110,20 @@ class Actor:
         else:
             map_leaves(lambda leaf: _check_actions(leaf, env_ids), actions)
         return actions
+
+
+class CountingFrom:
+    """Shows a policy with memory its `env_ids` counted from the nearest of `firsts` below them."""
+
+    def __init__(self, policy: PolicyWithMemory, firsts: list[int]) -> None:
+        self._policy, self._firsts = policy, firsts
+
+    def act(self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray) -> Any:
+        first = max(first for first in self._firsts if first <= env_ids[0])
+        return self._policy.act(observations, env_ids - first, episode_starts)
+
+    def _inner_policy(self) -> Any:
+        return self._policy
 
 
 def _check_rows(array: np.ndarray, env_ids: np.ndarray, what: str) -> None:

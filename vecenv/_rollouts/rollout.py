@@ -1,16 +1,16 @@
 """A fixed number of steps from every env, and the learning targets that follow from them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from vecenv._base.checks import check_count, check_fraction
-from vecenv._data.trees import as_array, interleave, put, take, to_batch
+from vecenv._data.trees import as_array, put, take, to_batch
 
-Bootstrap = Callable[[Any], Any] | np.ndarray
+Bootstrap = Callable[..., Any] | np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +29,12 @@ class Rollout:
     _timeline: Any
     _finals: Any
     _final_rows: np.ndarray
+    states: Any = None
+    """A recurrent policy's state before each step."""
+    version: int = 0
+    """Of the weights that played, as `set_weights` counts them."""
+    # What the policy returned. It differs from the next row of `states` where an episode starts.
+    _next_states: Any = None
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -64,7 +70,7 @@ class Rollout:
         `values` are the critic's estimates for `observations`. `bootstrap` is the critic as a
         function of a batch of observations. It is called at most once, on those that `values`
         does not cover: the last of each truncated episode, and of the rollout. An array of values
-        for `next_observations` also serves.
+        for `next_observations` also serves. With `states`, it gets theirs as a second argument.
         """
         check_fraction("gamma", gamma)
         check_fraction("gae_lambda", gae_lambda)
@@ -90,8 +96,28 @@ class Rollout:
 
         Keyword `arrays` of shape (steps, envs, ...) are cut alike, and join each batch's `extras`.
         """
-        if size is not None:
-            check_count("size", size)
+        extras = self._extras_with(arrays)
+        parts = _shuffled(np.flatnonzero(self.valid), size, rng)
+        return (self._minibatch(part, extras) for part in parts)
+
+    def sequences(
+        self,
+        length: int,
+        size: int | None = None,
+        rng: np.random.Generator | int | None = None,
+        **arrays: Any,
+    ) -> Iterator["SequenceBatch"]:
+        """Each env's steps in chunks of `length`, shuffled, in batches of at most `size` chunks.
+
+        Every valid transition comes once. Keyword `arrays` are as in `minibatches`.
+        """
+        check_count("length", length)
+        extras = self._extras_with(arrays)
+        has_steps = np.logical_or.reduceat(self.valid, np.arange(0, len(self), length))
+        parts = _shuffled(np.flatnonzero(has_steps), size, rng)
+        return (self._sequence_batch(part, length, extras) for part in parts)
+
+    def _extras_with(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         arrays = {name: as_array(array) for name, array in arrays.items()}
         for name, array in arrays.items():
             if array.shape[:2] != self.valid.shape:
@@ -99,26 +125,35 @@ class Rollout:
                     f"{name} has shape {array.shape}. It must start with the rollout's "
                     f"(steps, envs), {self.valid.shape}."
                 )
-        order = np.random.default_rng(rng).permutation(np.flatnonzero(self.valid))
-        if not len(order):
-            return iter(())
-        # Equal parts, because fillers would otherwise leave a last batch of a row or two.
-        parts = np.array_split(order, 1 if size is None else -(-len(order) // size))
-        return (self._minibatch(part, self.extras | arrays) for part in parts)
+        return self.extras | arrays
+
+    def _sequence_batch(self, chunks: np.ndarray, length: int, extras: Any) -> "SequenceBatch":
+        numbers, env_ids = np.divmod(chunks, self.valid.shape[1])
+        steps = numbers * length + np.arange(length)[:, None]
+        inside = steps < len(self)
+        index = np.minimum(steps, len(self) - 1), np.tile(env_ids, (length, 1))
+        return SequenceBatch(
+            **self._rows(index, extras),
+            state=None if self.states is None else take(self.states, (steps[0], env_ids)),
+            episode_starts=self.episode_starts[index] & inside,
+            valid=self.valid[index] & inside,
+        )
 
     def _minibatch(self, flat_index: np.ndarray, extras: dict[str, np.ndarray]) -> "Minibatch":
         index = np.divmod(flat_index, self.valid.shape[1])
-        return Minibatch(
-            observations=take(self._timeline, index),
-            actions=take(self.actions, index),
-            rewards=self.rewards[index],
-            terminated=self.terminated[index],
-            truncated=self.truncated[index],
-            extras=take(extras, index),
-            steps=index[0],
-            env_ids=index[1],
-            _rollout=self,
-        )
+        return Minibatch(**self._rows(index, extras), _rollout=self)
+
+    def _rows(self, index: tuple[np.ndarray, np.ndarray], extras: Any) -> dict[str, Any]:
+        return {
+            "observations": take(self._timeline, index),
+            "actions": take(self.actions, index),
+            "rewards": self.rewards[index],
+            "terminated": self.terminated[index],
+            "truncated": self.truncated[index],
+            "extras": take(extras, index),
+            "steps": index[0],
+            "env_ids": index[1],
+        }
 
     def _next_observations(self, steps: np.ndarray, env_ids: np.ndarray) -> Any:
         observations = take(self._timeline, (steps + 1, env_ids))
@@ -130,7 +165,8 @@ class Rollout:
     def _bootstrap_values(self, bootstrap: Bootstrap, needed: np.ndarray) -> np.ndarray:
         if not callable(bootstrap):
             return self._per_step("bootstrap", bootstrap)[needed]
-        values = as_array(bootstrap(to_batch(self._next_observations(*np.nonzero(needed)))))
+        state = [] if self._next_states is None else [take(self._next_states, needed)]
+        values = as_array(bootstrap(to_batch(self._next_observations(*np.nonzero(needed))), *state))
         shape = (int(needed.sum()), *self.rewards.shape[2:])
         if values.shape not in (shape, (*shape, 1)):
             raise ValueError(
@@ -146,6 +182,14 @@ class Rollout:
                 f"{name} has shape {values.shape}. Give one value for each reward, {shape}."
             )
         return values.reshape(shape)
+
+
+def _shuffled(items: np.ndarray, size: int | None, rng: Any) -> list[np.ndarray]:
+    if size is not None:
+        check_count("size", size)
+    order = np.random.default_rng(rng).permutation(items)
+    # Equal parts, because fillers would otherwise leave a last batch of a row or two.
+    return np.array_split(order, -(-len(order) // (size or len(order)))) if len(order) else []
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,22 +214,25 @@ class Minibatch:
         return self._rollout._next_observations(self.steps, self.env_ids)
 
 
-def with_observations(rollout: Rollout, pick: Callable[[Any], Any], **changes: Any) -> Rollout:
-    """A rollout that observes the part of each nested observation which `pick` returns."""
-    return replace(
-        rollout, _timeline=pick(rollout._timeline), _finals=pick(rollout._finals), **changes
-    )
+@dataclass(frozen=True, eq=False, repr=False)
+class SequenceBatch:
+    """Chunks of a rollout, as arrays of shape (length, chunks, ...).
 
+    `state` has a row for each chunk: the policy's state before its first step. `valid` is false on
+    fillers, and on the padding of a chunk that reaches past the rollout's end.
+    """
 
-def interleave_rollouts(parts: Sequence[Rollout]) -> Rollout:
-    """With k parts whose episodes end together, column `env * k + i` is the i-th one's."""
-    merged = {
-        field.name: interleave(
-            [getattr(part, field.name) for part in parts], axis=int(field.name != "_finals")
-        )
-        for field in fields(Rollout)
-    }
-    rows = merged["_final_rows"]
-    within = np.arange(rows.shape[1]) % len(parts)
-    merged["_final_rows"] = np.where(rows >= 0, rows * len(parts) + within, -1)
-    return Rollout(**merged)
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    extras: dict[str, np.ndarray]
+    steps: np.ndarray
+    env_ids: np.ndarray
+    state: Any
+    episode_starts: np.ndarray
+    valid: np.ndarray
+
+    def __len__(self) -> int:
+        return self.valid.shape[1]

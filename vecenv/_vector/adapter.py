@@ -12,6 +12,7 @@ from gymnasium.error import AlreadyPendingCallError
 from vecenv._engine.pool.episodes import EpisodeStats
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.profile import Profile
+from vecenv._engine.pool.state import ROLLOUT
 from vecenv._engine.worker import calls
 from vecenv._media.tiling import tile_images
 from vecenv._media.window import Window
@@ -34,7 +35,8 @@ class PoolAdapter:
 
     def _release(self, timeout: float) -> None:
         state = self._pool.state
-        if not state.running and (pending := state.pending()):
+        # A training loop that samples while it learns always ends with a rollout under way.
+        if not state.running and (pending := state.pending()) and state.phase is not ROLLOUT:
             warnings.warn(f"close() discards the results of a pending {pending}.", stacklevel=4)
         self._pool.close(timeout)
         if self._window:
@@ -113,6 +115,11 @@ class PoolAdapter:
 
     def _ids(self, env_ids: EnvIds) -> list[int]:
         return checked_env_ids(env_ids, self._pool.num_envs)
+
+
+def pool_of(envs: object) -> Pool | None:
+    """For the samplers. None unless `envs` is one of vecenv's own, with no wrapper around it."""
+    return envs._pool if isinstance(envs, PoolAdapter) else None
 
 
 def _close_unless_running(pool: Pool) -> None:

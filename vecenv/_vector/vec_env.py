@@ -66,6 +66,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         worker_timeout: float | None = None,
         max_restarts: int = 0,
         journal: bool = False,
+        info_keywords: Sequence[str] = (),
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -89,6 +90,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
             worker_timeout=worker_timeout,
             max_restarts=max_restarts,
             journal=journal,
+            info_keywords=info_keywords,
         )
         pool = self._make_pool(env_fns, settings)
         self._own(pool)

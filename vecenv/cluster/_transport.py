@@ -43,6 +43,8 @@ class _Connection:
 class RayTransport(Transport):
     """Commands are queued by node, and `push` sends each node's as one message."""
 
+    on_this_machine = False
+
     def __init__(self, place: Callable[[], list[Placement]], settings: Settings) -> None:
         self._settings = settings
         timeout = settings.worker_timeout or math.inf
@@ -62,6 +64,7 @@ class RayTransport(Transport):
         except BaseException:
             self.close(0)
             raise
+        self._connections = tuple(self._nodes)
         self.shares = [share for node in self._nodes for share in node.placement.shares]
         self._generations = [0] * len(self.shares)
         """Rises when a worker is started or flushed. Replies of an earlier one are dropped."""
@@ -147,6 +150,10 @@ class RayTransport(Transport):
             with explaining(node.placement):
                 pids += ray.get(node.actor.pids.remote())
         return tuple(pids)
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [node.placement for node in self._connections]
 
     def node_ids(self) -> tuple[str, ...]:
         return tuple(node.placement.node.id for node in self._node_of)

@@ -60,14 +60,15 @@ class _SharedPolicy:
         self._positions = [envs.possible_agents.index(agent) for agent in agents]
         observation_space, action_space = common_spaces(envs, agents)
         self._tree = Tree(observation_space)
-        self._actor = Actor(policy, action_space)
+        self._actor = Actor(policy, action_space, range(envs.num_envs * len(agents)))
 
     def act(self, joint: Any, env_ids: np.ndarray, episode_starts: np.ndarray) -> PolicyOutput:
         agents = self._agents
         observations = interleave([self._tree.columns(joint["agents"][a]) for a in agents])
         rows = env_ids[:, None] * len(agents) + np.arange(len(agents))
         starts = joint["joined"][:, self._positions] | episode_starts[:, None]
-        actions, extras = self._actor(to_batch(observations), rows.ravel(), starts.ravel())
+        batch = to_batch(observations)
+        actions, extras, *_ = self._actor.decide(batch, rows.ravel(), starts.ravel())
         return PolicyOutput(
             {agent: to_batch(own) for agent, own in deal(actions, agents).items()},
             {

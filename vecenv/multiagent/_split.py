@@ -8,7 +8,8 @@ from typing import Any, overload
 import numpy as np
 
 from vecenv._data.trees import map_leaves, take
-from vecenv._rollouts.rollout import Rollout, interleave_rollouts, with_observations
+from vecenv._rollouts.combine import interleave_rollouts, with_observations
+from vecenv._rollouts.rollout import Rollout
 from vecenv.multiagent._joint import MASKS
 from vecenv.multiagent._policy import extras_suffix
 from vecenv.sampling import Episode

@@ -38,6 +38,8 @@ class EnvLoop:
         on_video: Called with the path of each finished video.
     """
 
+    _playing: tuple[Policy, OneEnvActor] | None = None
+
     def __init__(
         self,
         make_env: Callable[[], gymnasium.Env],
@@ -138,7 +140,7 @@ class EnvLoop:
                 "An EnvLoop cannot be pickled in the middle of an episode. "
                 "Finish it first, with loop.episode(policy)."
             )
-        return dumps_with_code({**vars(self), "_env": None, "_state": None})
+        return dumps_with_code({**vars(self), "_env": None, "_state": None, "_playing": None})
 
     def __setstate__(self, pickled: bytes) -> None:
         vars(self).update(pickle.loads(pickled))
@@ -150,9 +152,11 @@ class EnvLoop:
         return self._state
 
     def _actor(self, policy: Policy) -> OneEnvActor:
-        if self._device is not None:
-            policy = _torch().TorchPolicy(policy, self._device)
-        return OneEnvActor(policy, self.env)
+        """The same actor serves an episode's calls, since it holds a recurrent policy's state."""
+        if not (self._playing and self._mid_episode and self._playing[0] == policy):
+            played = policy if self._device is None else _torch().TorchPolicy(policy, self._device)
+            self._playing = policy, OneEnvActor(played, self.env)
+        return self._playing[1]
 
     def _act(self, actor: OneEnvActor) -> Transition:
         observation = self._current_state().observation

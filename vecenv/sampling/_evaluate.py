@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any
 
@@ -12,6 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from vecenv._base.checks import check_count, check_seed
 from vecenv._rollouts.policy import Actor, Policy
+from vecenv._vector.adapter import pool_of
 from vecenv.sampling._options import ResetOptions
 from vecenv.sampling._player import Player, episode_seed
 from vecenv.sampling._progress import progress_bar
@@ -25,6 +27,8 @@ class Evaluation:
 
     returns: np.ndarray
     lengths: np.ndarray
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """What `log().extras` holds of these episodes. NaN where `max_steps` cut one short."""
 
     @property
     def mean(self) -> Any:
@@ -68,16 +72,20 @@ def evaluate(
     autoreset_mode_of(envs)
     check_count("episodes", episodes)
     seed = check_seed(seed)
-    actor = Actor(policy, envs.single_action_space)
+    actor = Actor(policy, envs.single_action_space, range(envs.num_envs))
     player = Player(envs, actor, SamplerTimes(), max_steps, options)
     episode_of_env = np.zeros(envs.num_envs, int)
     returns, lengths = np.empty(0), np.zeros(episodes, int)
     waiting, replayed = deque(range(episodes)), set()
+    pool = pool_of(envs.unwrapped)
+    names, latest = (pool.description.extra_names, pool.log.latest_extras) if pool else ([], {})
+    extras = {name: np.full(episodes, math.nan) for name in names}
 
     def offer(free: np.ndarray) -> None:
         if len(env_ids := free[: len(waiting)]):
             episode_of_env[env_ids] = numbers = [waiting.popleft() for _ in env_ids]
             player.start(env_ids, [episode_seed(seed, number) for number in numbers])
+        latest.clear()
 
     with progress_bar(progress, episodes, "episode") as bar:
         for step in player.play(offer):
@@ -86,6 +94,9 @@ def evaluate(
                 returns = np.zeros((episodes, *step.rewards.shape[1:]))
             returns[episode_of_env[step.env_ids]] += step.rewards
             lengths[episode_of_env[step.env_ids]] += 1
+            for env_id in latest.keys() & step.env_ids.tolist():
+                for name, column in extras.items():
+                    column[episode_of_env[env_id]] = latest[env_id].get(name, math.nan)
             for number in episode_of_env[player.cut_by_restart(step)].tolist():
                 if number in replayed:
                     message = f"Episode {number} crashed twice, and counts as far as it got."
@@ -96,7 +107,7 @@ def evaluate(
                     returns[number] = lengths[number] = 0
             if bar is not None:
                 bar.update(episodes - len(waiting) - int(player.running.sum()) - bar.n)
-    return Evaluation(returns, lengths)
+    return Evaluation(returns, lengths, extras)
 
 
 def _student_975(degrees: int) -> float:

@@ -27,12 +27,14 @@ class OneEnvActor:
     """Shows a policy each observation as a batch of one."""
 
     def __init__(self, policy: Policy, env: gymnasium.Env) -> None:
-        self._actor = Actor(policy, env.action_space)
+        self._actor = Actor(policy, env.action_space, range(1))
+        self.is_recurrent = self._actor.memory is not None
         self._tree = Tree(env.observation_space)
 
     def act(self, observation: Any, episode_start: bool) -> PolicyOutput:
         batch = to_batch(self._tree.stack([observation]))
-        return take(self._actor(batch, np.zeros(1, int), np.array([episode_start])), 0)
+        decision = self._actor.decide(batch, np.zeros(1, int), np.array([episode_start]))
+        return take(PolicyOutput(decision.actions, decision.extras), 0)
 
     def finish_episode(
         self, builder: EpisodeBuilder, observation: Any, start: bool, step: Callable[..., State]

@@ -108,7 +108,7 @@ class Player:
         # The policy sees idle envs too, so that its batches keep one size.
         observations = to_batch(copy_columns(self.observations))
         began = perf_counter()
-        actions, extras = self._actor(observations, self._env_ids, self._lengths == 0)
+        actions, extras, *_ = self._actor.decide(observations, self._env_ids, self._lengths == 0)
         self._times.policy += perf_counter() - began
 
         # An env may edit its action.

@@ -10,9 +10,10 @@ from gymnasium.vector import VectorEnv
 
 from vecenv._base.checks import check_count, check_seed
 from vecenv._base.errors import LogWriteError
-from vecenv._data.trees import Tree, copy_columns, take
+from vecenv._data.trees import copy_columns
 from vecenv._rollouts.buffer import Position
 from vecenv._rollouts.policy import ActionNoise, Actor, Policy
+from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
 from vecenv._rollouts.rollout import Rollout
 from vecenv.sampling._episode import Episode
 from vecenv.sampling._episodes import EpisodeCollector
@@ -23,7 +24,7 @@ from vecenv.sampling._steps import RolloutCollector
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import (
     autoreset_mode_of,
-    check_gives_arrays,
+    checked_batch,
     claim,
     holds,
     steps_subsets,
@@ -35,8 +36,9 @@ class Sampler:
 
     Args:
         envs: The vector env. Leave its `reset` and `step` to the sampler.
-        policy: A function from a batch of observations to actions or a `PolicyOutput`, or an
-            object with `act(observations, env_ids, episode_starts)`.
+        policy: A function from a batch of observations to actions or a `PolicyOutput`, or a
+            recurrent one with `initial_state(rows)`, or an object with
+            `act(observations, env_ids, episode_starts)`.
         seed: Seeds the first reset, each of `episodes`, and the action noise.
         overlap: In `steps`, run the policy on half of the envs while the other half steps.
         action_noise: The standard deviation of Gaussian noise on Box actions, or a function
@@ -69,7 +71,9 @@ class Sampler:
         self._progress = progress
         # Spawned, since env 0's generator starts from this very seed.
         self._rng = np.random.default_rng(self._seed).spawn(1)[0]
-        self._actor = Actor(policy, envs.single_action_space, action_noise, self._rng)
+        self._actor = Actor(
+            policy, envs.single_action_space, range(envs.num_envs), action_noise, self._rng
+        )
         self._position: Position | None = None
         self._claim = object()
         self._reset_seed = self._seed
@@ -135,6 +139,7 @@ class Sampler:
             "filler_next": position.filler_next.tolist(),
             "episodes_begun": self._episodes_begun,
             "rng": self._rng.bit_generator.state,
+            **saved_policy_state(position.state),
         }
 
     def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
@@ -151,25 +156,14 @@ class Sampler:
                 f"This state was saved with {len(starts)} envs, and there are {count}. "
                 "Resume with as many envs as were saved."
             )
-        kept = copy_columns(self._checked_batch(observations))
+        kept = copy_columns(checked_batch(self.envs, observations))
+        policy_state = loaded_policy_state(self._actor.memory, state)
         if state:
             self._rng.bit_generator.state = state["rng"]
             self._episodes_begun = state["episodes_begun"]
-        self._position = Position(kept, starts, filler)
+        self._position = Position(kept, starts, filler, policy_state)
         self._claim = claim(self.envs)
         self._reset_seed = None
-
-    def _checked_batch(self, observations: Any) -> Any:
-        check_gives_arrays(observations)
-        try:
-            batch = Tree(self.envs.single_observation_space).columns(observations)
-            take(batch, np.ones(self.envs.num_envs, bool))  # Needs that many rows.
-        except (IndexError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"Got a {type(observations).__name__} that is no batch of {self.envs.num_envs} "
-                "observations. Pass the first of the two values that reset and load_state return."
-            ) from error
-        return batch
 
     def _current_position(self) -> Position | None:
         return self._position if holds(self.envs, self._claim) else None

@@ -57,6 +57,10 @@ def rollout(
         check_renders(env)
     if continue_from is not None and (seed is not None or options is not None):
         raise ValueError("seed and options are for a reset, which continue_from skips. Drop them.")
+    if continue_from is not None and actor.is_recurrent:
+        raise ValueError(
+            "continue_from would lose a recurrent policy's state. Use an EnvLoop, which keeps it."
+        )
 
     with ExitStack() as stack:
         fps = playback_fps(env.metadata) * speedup

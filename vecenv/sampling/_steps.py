@@ -1,5 +1,6 @@
 """Playing a rollout on a vector env, in lock step or with one half of the envs in flight."""
 
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -7,14 +8,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import LogWriteError, ignoring
-from vecenv._data.trees import Tree, object_column, to_batch
-from vecenv._rollouts.buffer import Position, RolloutBuffer, Rows
+from vecenv._data.trees import Tree, copy_columns, object_column, to_batch
+from vecenv._rollouts.buffer import ALL, Position, RolloutBuffer, Rows
 from vecenv._rollouts.policy import Actor
 from vecenv.sampling._options import with_mask
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import autoreset_mode_of
 
-_ALL = np.s_[:]
 # Workers hold contiguous ranges of envs, so each of these halves keeps every worker busy.
 _HALVES = (np.s_[0::2], np.s_[1::2])
 
@@ -32,7 +32,10 @@ class RolloutCollector:
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._manual_resets = mode is AutoresetMode.DISABLED
         self._env_ids = np.arange(envs.num_envs)
-        tree = Tree(envs.single_observation_space)
+        self._tree = tree = Tree(envs.single_observation_space)
+        if actor.memory:
+            actor.memory.columns = position.state
+            position = replace(position, state=copy_columns(actor.memory.current()))
         self.buffer = RolloutBuffer(tree, position, steps, mode is AutoresetMode.NEXT_STEP)
         self._steps_taken = np.zeros(envs.num_envs, int)
 
@@ -41,15 +44,15 @@ class RolloutCollector:
         return self.buffer.position(self._steps_taken)
 
     def run_in_lock_step(self, bar: Any) -> None:
-        observations, t = self.buffer.observations(0, _ALL), 0
+        observations, t = self.buffer.observations(0, ALL), 0
         try:
             while t < self.buffer.steps:
-                actions = self._decide(t, _ALL, observations)
+                actions = self._decide(t, ALL, observations)
                 began = perf_counter()
                 observations, *outcome = self._envs.step(actions)
                 self._times.env += perf_counter() - began
-                if self._record(t, _ALL, bar, observations, *outcome):
-                    observations = self.buffer.observations(t + 1, _ALL)
+                if self._record(t, ALL, bar, observations, *outcome):
+                    observations = self.buffer.observations(t + 1, ALL)
                 t += 1
         finally:
             self._steps_taken[:] = t
@@ -84,19 +87,25 @@ class RolloutCollector:
 
     def _decide(self, t: int, rows: slice, observations: Any) -> Any:
         began = perf_counter()
-        output = self._actor(observations, self._env_ids[rows], self.buffer.starts[t, rows])
+        decision = self._actor.decide(
+            observations, self._env_ids[rows], self.buffer.starts[t, rows]
+        )
         self._times.policy += perf_counter() - began
-        self.buffer.write_decision(t, rows, output)
-        return to_batch(output.actions)
+        self.buffer.write_decision(t, rows, decision)
+        return to_batch(decision.actions)
 
     def _record(self, t: int, rows: Rows, bar: Any, *results: Any) -> bool:
         """Store the five values of a step. True if ended envs were then reset by hand."""
-        ended = self.buffer.write_outcome(t, rows, *results[:4])
+        observations, rewards, terminated, truncated, infos = results
+        self.buffer.write_step(t, rows, self._tree.columns(observations), np.asarray(rewards))
         if bar is not None:
-            bar.update(len(ended))
-        if self._same_step and np.count_nonzero(ended):
-            self.buffer.finals[t][rows] = _final_observations(results[4])
-        if not (self._manual_resets and np.count_nonzero(ended)):
+            bar.update(len(rewards))
+        if not (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
+            return False
+        ended = self.buffer.write_ends(t, rows, terminated, truncated)
+        if self._same_step:
+            self.buffer.finals[t][rows] = _final_observations(infos)
+        if not self._manual_resets:
             return False
         env_ids = self._env_ids[rows][ended.astype(bool)]
         began = perf_counter()

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass
 class SamplerTimes:
-    """Seconds spent sampling so far. With overlap, `env` is only the time spent waiting."""
+    """Seconds spent sampling so far.
+
+    With overlap, `env` is only the time spent waiting. A `WorkerSampler` has its workers' mean.
+    """
 
     policy: float = 0.0
     env: float = 0.0

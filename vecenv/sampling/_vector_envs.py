@@ -3,9 +3,10 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from vecenv._data.trees import map_leaves
+from vecenv._data.trees import Tree, map_leaves, take
 
 _drivers: WeakKeyDictionary[VectorEnv, object] = WeakKeyDictionary()
 
@@ -49,6 +50,19 @@ def check_gives_arrays(observations: Any) -> None:
             )
 
     map_leaves(check, observations)
+
+
+def checked_batch(envs: VectorEnv, observations: Any) -> Any:
+    check_gives_arrays(observations)
+    try:
+        batch = Tree(envs.single_observation_space).columns(observations)
+        take(batch, np.ones(envs.num_envs, bool))  # Needs that many rows.
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"Got a {type(observations).__name__} that is no batch of {envs.num_envs} "
+            "observations. Pass the first of the two values that reset and load_state return."
+        ) from error
+    return batch
 
 
 def claim(envs: VectorEnv) -> object:

@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from vecenv._base import system
-from vecenv._data.layout import Layout
+from vecenv._data.layout import SCRATCH, Layout
 from vecenv._data.records import PipedRows
 from vecenv._data.trees import Tree, to_batch
-
-SCRATCH = 0
-"""The slot that is copied from. The others are lent to the caller."""
 
 _LENT_SLOTS = 4
 _WORTH_LENDING_BYTES = 32 * 1024
@@ -44,7 +41,7 @@ class Buffers:
         self._loans: dict[int, list[Callable[[], Any]]] = {
             slot: [] for slot in range(1, self.layout.slots)
         }
-        _lenders.add(self)
+        lenders.add(self)
 
     def free_slot(self) -> int:
         for slot, loans in self._loans.items():
@@ -85,7 +82,7 @@ class Buffers:
         if piped.rewards is not None:
             self.rewards[piped.env_ids] = piped.rewards
 
-    def retire_lent_slots(self) -> None:
+    def retire_loans(self) -> None:
         self._loans = {
             slot: loans
             for slot, loans in self._loans.items()
@@ -111,9 +108,9 @@ def _check_memory(layout: Layout) -> None:
 
 def _before_fork() -> None:
     # A fork shares the caller's lent arrays, and this process cannot see when it drops them.
-    for lender in list(_lenders):
-        lender.retire_lent_slots()
+    for lender in list(lenders):
+        lender.retire_loans()
 
 
-_lenders: weakref.WeakSet[Buffers] = weakref.WeakSet()
+lenders: weakref.WeakSet[Any] = weakref.WeakSet()
 os.register_at_fork(before=_before_fork)

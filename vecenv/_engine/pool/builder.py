@@ -55,6 +55,7 @@ class Builder:
             for share in transport.shares
         ]
         self._attach = b""
+        self.policy_set_up: list[bytes] = []
 
     def build_all(self, requests: Requests) -> Description:
         """Start the workers side by side. The result has the spaces of all envs."""
@@ -75,7 +76,7 @@ class Builder:
         """Start a worker, in place of any that there was. Later commands wait until it is ready."""
         requests.transport.start(worker, self._factories[worker])
         requests.withdraw(worker)
-        messages = filter(None, (self._builds[worker], self._attach))
+        messages = filter(None, (self._builds[worker], self._attach, *self.policy_set_up))
         set_up = [Request.to(worker, message, internal=True) for message in messages]
         requests.submit(set_up)
         return set_up[0]

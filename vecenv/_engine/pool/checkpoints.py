@@ -9,10 +9,11 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import VecEnvError, ignoring, name_envs, reraise_interrupt
 from vecenv._data.infos import InfoPack
+from vecenv._data.layout import SCRATCH
 from vecenv._data.messages import Command, command
 from vecenv._data.records import Description, EnvRecord
 from vecenv._data.trees import Tree
-from vecenv._engine.pool.buffers import SCRATCH, Buffers
+from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.checkpoint_file import CheckpointFile
 from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.requests import Request, Requests

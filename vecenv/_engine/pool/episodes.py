@@ -39,6 +39,8 @@ class EpisodeLog:
 
     def __init__(self, files: MonitorFiles) -> None:
         self._files = files
+        self.latest_extras: dict[int, dict[str, float]] = {}
+        """Of each env's last episode, whether or not `take` has returned it."""
         self._kept: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=_KEPT_EPISODES)
         self._count, self._return_sum, self._length_sum = 0, 0.0, 0
 
@@ -47,6 +49,8 @@ class EpisodeLog:
         self._return_sum += end.total_reward
         self._length_sum += end.length
         self._kept.append((end.env_id, end.total_reward, end.length, end.extras or {}))
+        if end.extras:
+            self.latest_extras[end.env_id] = end.extras
         if self._files.paths:
             self._files.add(end)
 
@@ -68,29 +72,6 @@ class EpisodeLog:
                 for name in dict.fromkeys(name for figures in extras for name in figures)
             },
         )
-
-
-def joined_stats(parts: list[EpisodeStats], first_env_ids: list[int]) -> EpisodeStats:
-    """The statistics of several pools, whose envs are numbered from `first_env_ids` on."""
-    busy = [part for part in parts if part.episodes]
-    count = sum(part.episodes for part in busy)
-    names = dict.fromkeys(name for part in parts for name in part.extras)
-
-    def join(arrays: list[np.ndarray], dtype: Any) -> np.ndarray:
-        return _frozen(np.concatenate(arrays)[-_KEPT_EPISODES:], dtype)
-
-    def extra(part: EpisodeStats, name: str) -> np.ndarray:
-        return part.extras.get(name, np.full(len(part.returns), math.nan))
-
-    return EpisodeStats(
-        count,
-        sum(part.mean_return * part.episodes for part in busy) / count if count else math.nan,
-        sum(part.mean_length * part.episodes for part in busy) / count if count else math.nan,
-        join([part.returns for part in parts], np.float64),
-        join([part.lengths for part in parts], np.int64),
-        join([p.env_ids + first for p, first in zip(parts, first_env_ids, strict=True)], np.int64),
-        {name: join([extra(part, name) for part in parts], np.float64) for name in names},
-    )
 
 
 def _frozen(values: Any, dtype: Any) -> np.ndarray:

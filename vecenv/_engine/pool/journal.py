@@ -11,6 +11,7 @@ import numpy as np
 from vecenv._data.pickling import dumps
 from vecenv._data.records import Attribute, EnvRecord, EnvReset, EpisodeStart, History
 from vecenv._engine.pool.buffers import Buffers
+from vecenv._rollouts.records import OpenEpisodes
 
 MAX_EPISODE_STEPS = 200_000
 MAX_EPISODE_BYTES = 32 << 20
@@ -78,6 +79,24 @@ class Journal:
                 record.attributes = list(self._latest_attributes[env_id].values())
             self._episode_from[env_id] = len(self._unsorted)
             self._totals[env_id] = self._bytes[env_id] = 0
+
+    def note_rollout(
+        self, env_ids: range, starts: list[EpisodeStart], episodes: OpenEpisodes | None
+    ) -> None:
+        self._sort()
+        for start in starts:
+            self.note_start(start, self.records[start.env_id].task)
+        if episodes is None:
+            return
+        self._totals[env_ids.start : env_ids.stop] = [
+            np.broadcast_to(total, self._totals.shape[1:]) if self._totals.ndim > 1 else total
+            for total in episodes.total_rewards
+        ]
+        for row, (env_id, steps) in enumerate(zip(env_ids, episodes.steps, strict=True)):
+            if steps:
+                self._extend_run(env_id, [c[-steps:, row].copy() for c in episodes.actions], steps)
+            if episodes.finished[row]:
+                self.note_end(env_id)
 
     def note_end(self, env_id: int) -> None:
         if history := self.records[env_id].history:
@@ -159,9 +178,11 @@ class Journal:
         columns = [np.concatenate(c) for c in zip(*(actions for _, actions in run), strict=True)]
         owners, starts = np.unique(env_ids[current], return_index=True)
         for env_id, rows in zip(owners.tolist(), np.split(current, starts[1:]), strict=False):
-            actions = [column[rows] for column in columns]
-            size = sum(len(dumps(c)) if c.dtype.hasobject else c.nbytes for c in actions)
-            self._extend(env_id, actions, len(rows), size)
+            self._extend_run(env_id, [column[rows] for column in columns], len(rows))
+
+    def _extend_run(self, env_id: int, actions: list[np.ndarray], steps: int) -> None:
+        size = sum(len(dumps(c)) if c.dtype.hasobject else c.nbytes for c in actions)
+        self._extend(env_id, actions, steps, size)
 
     def _extend(self, env_id: int, event: Any, steps: int, size: int) -> None:
         history = self.records[env_id].history

@@ -14,12 +14,13 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._base.checks import whole_number
 from vecenv._base.errors import ignoring
+from vecenv._data.layout import SCRATCH
 from vecenv._data.messages import Command, command
 from vecenv._data.pickling import dumps_with_code
 from vecenv._data.records import Attribute
 from vecenv._data.trees import Tree, snapshot
 from vecenv._engine.pool.actions import Actions
-from vecenv._engine.pool.buffers import SCRATCH, Buffers
+from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
 from vecenv._engine.pool.calls import Call
 from vecenv._engine.pool.checkpoints import Checkpoints
@@ -31,10 +32,22 @@ from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.requests import OnAnswered, Request, Requests
 from vecenv._engine.pool.resets import plan_resets
 from vecenv._engine.pool.results import Batch, Results
+from vecenv._engine.pool.rollouts import PickledPolicy, Played, Rollouts
 from vecenv._engine.pool.send_plan import SendPlanner
 from vecenv._engine.pool.settings import Settings, local_transport
-from vecenv._engine.pool.state import CALL, CLOSED, IDLE, RESET, STEP, PoolState, exclusive
+from vecenv._engine.pool.state import (
+    CALL,
+    CLOSED,
+    IDLE,
+    RESET,
+    ROLLOUT,
+    STEP,
+    PoolState,
+    exclusive,
+    noun_for,
+)
 from vecenv._engine.transport.base import Transport
+from vecenv._rollouts.records import RolloutOrder
 
 Result = TypeVar("Result")
 Assemble = Callable[[Batch], Result]
@@ -90,6 +103,7 @@ class Pool:
         self._accept_step = partial(self._results.accept_step, None)
         self._profiler = Profiler(transport.shares)
         self.recovery = Recovery(state, requests, builder, journal, settings.max_restarts)
+        self.rollouts = Rollouts(transport, builder, buffers, journal, self.log)
         self._checkpoints = Checkpoints(self.recovery, buffers, self._actions.tree, about, settings)
 
     # Lock-step
@@ -177,7 +191,8 @@ class Pool:
         if not discard:
             state.check_idle("reset", options)
         if pending := state.pending(options):
-            warnings.warn(f"reset() discards the results of a pending {pending}.", stacklevel=7)
+            message = f"reset() discards the results of a pending {noun_for(pending)}."
+            warnings.warn(message, stacklevel=7)
         if pending or whole:
             self._drain()
         self.recovery.resync()
@@ -281,6 +296,32 @@ class Pool:
         self._profiler.in_calls += perf_counter() - began
         return result if arrived else _time_out("recv", timeout)
 
+    # Rollouts in the workers
+
+    @exclusive
+    def steps_async(self, copy: PickledPolicy, order: RolloutOrder) -> None:
+        began = perf_counter()
+        self._prepare_to_step("steps_async", self._env_ids)
+        requests = self.rollouts.requests(copy, order)
+        try:
+            self._results.slot = SCRATCH
+            self.state.begin(ROLLOUT)
+            self._requests.submit(requests, together=True)
+            self.transport.finish_sending()
+        except BaseException:
+            self.recovery.abort()
+            raise
+        self._profiler.in_calls += perf_counter() - began
+
+    @exclusive
+    def steps_wait(self, timeout: float | None) -> Played:
+        self.state.check_awaited(ROLLOUT)
+        self._finish(lambda batch: None, timeout, perf_counter())
+        began = perf_counter()
+        played = self.rollouts.take()
+        self._profiler.in_calls += perf_counter() - began
+        return played
+
     # Calls. One that is interrupted stays pending, and its replies are dropped when they come.
 
     @exclusive
@@ -364,6 +405,7 @@ class Pool:
         self.state.close()
         self.transport.close(0 if again else timeout)
         self._buffers.release()
+        self.rollouts.release()
         self._monitor.write()
 
 

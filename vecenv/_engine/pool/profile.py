@@ -13,7 +13,7 @@ from vecenv._engine.pool.requests import Request, Requests
 
 @dataclass(frozen=True)
 class WorkerProfile:
-    """One worker's seconds. The five figures add up to the profile's `seconds`."""
+    """One worker's seconds. The figures add up to the profile's `seconds`."""
 
     env_ids: range
     steps: float
@@ -24,6 +24,8 @@ class WorkerProfile:
     """Idle while the parent waited for a slower worker."""
     caller: float
     """Idle while the caller's own code ran."""
+    policy: float = 0.0
+    """In a `WorkerSampler`'s policy."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,16 @@ class Profile:
     def __str__(self) -> str:
         def line(label: str, *figures: float | None) -> str:
             cells = ["-" if x is None else f"{x / (self.seconds or 1):.1%}" for x in figures]
+            cells = cells[: len(columns)]
             return f"{label:<28}" + "".join(f"{cell:>11}" for cell in cells)
 
-        columns = ("env steps", "resets", "transport", "waiting", "your code")
+        columns = ["env steps", "resets", "transport", "waiting", "your code"]
+        columns += ["policy"] * any(worker.policy for worker in self.workers)
         lines = [f"{f'Share of {self.seconds:.3f} s':<28}" + "".join(f"{c:>11}" for c in columns)]
         for number, w in enumerate(self.workers):
             label = f"worker {number} (envs {w.env_ids[0]}-{w.env_ids[-1]})"
-            lines.append(line(label, w.steps, w.resets, w.transport, w.waiting, w.caller))
-        lines.append(line("caller", None, None, self.transport, self.waiting, self.caller))
+            lines.append(line(label, w.steps, w.resets, w.transport, w.waiting, w.caller, w.policy))
+        lines.append(line("caller", None, None, self.transport, self.waiting, self.caller, None))
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -79,7 +83,7 @@ class Profiler:
         )
         rows = []
         for env_ids, times in zip(self._shares, self._worker_times.tolist(), strict=True):
-            steps, resets, own_transport = times
+            steps, resets, own_transport, policy = times
             # Work fills the parent's wait first. With `send`, more overlaps the caller's time.
             idle = max(seconds - sum(times), 0.0)
             for_caller = min(idle, caller)
@@ -87,7 +91,7 @@ class Profiler:
             for_others = idle - for_caller - for_parent
             own_transport += for_parent
             rows.append(
-                WorkerProfile(env_ids, steps, resets, own_transport, for_others, for_caller)
+                WorkerProfile(env_ids, steps, resets, own_transport, for_others, for_caller, policy)
             )
         profile = Profile(seconds, caller, self.waiting, transport, tuple(rows))
         self._since = perf_counter()

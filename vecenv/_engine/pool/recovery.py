@@ -16,7 +16,7 @@ from vecenv._engine.worker.status import NO_ENV
 
 logger = logging.getLogger("vecenv")
 
-_PLAYING = (Command.STEP, Command.STEP_NESTED, Command.RESTORE)
+_PLAYING = (Command.STEP, Command.STEP_NESTED, Command.ROLLOUT, Command.RESTORE)
 _BUILD_ATTEMPTS = 3
 
 
@@ -115,10 +115,11 @@ class Recovery:
         recurred = trouble.counts[key] > (_BUILD_ATTEMPTS if code == Command.BUILD else 1)
         if fault.fatal and env_id == NO_ENV:
             recurred = False  # No env did this.
+        in_an_episode = fault.fatal and code in _PLAYING and env_id >= 0
 
         if self.restart_count >= self.max_restarts:
             note = f"All max_restarts={self.max_restarts} rebuilds are spent."
-        elif not recurred or (fault.fatal and code in _PLAYING and self.journal.give_up(env_id)):
+        elif not recurred or (in_an_episode and self.journal.give_up(env_id)):
             return
         else:
             note = "It happened again after the env was rebuilt and replayed."

@@ -13,7 +13,7 @@ from vecenv._engine.transport.base import Fault, Transport
 OnAnswered = Callable[[list[bytes]], None]
 """Takes the replies to a request once all have come, in the order of its workers."""
 
-_THROTTLED = (Command.RESET, Command.STEP, Command.STEP_NESTED, Command.RESTORE)
+_THROTTLED = (Command.RESET, Command.STEP, Command.STEP_NESTED, Command.ROLLOUT, Command.RESTORE)
 
 
 def _ignore(replies: list[bytes]) -> None:
@@ -22,7 +22,7 @@ def _ignore(replies: list[bytes]) -> None:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """A command for each of `workers`. Only a lock-step `step` has more than one."""
+    """A command for each of `workers`. Only a lock-step step or rollout has more than one."""
 
     workers: range
     messages: list[bytes]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._data.infos import InfoPack, WaitingInfos
+from vecenv._data.layout import SCRATCH
 from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
 from vecenv._data.records import EnvReset, EpisodeEnd, Report, record_of
-from vecenv._engine.pool.buffers import SCRATCH, Buffers
+from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.send_plan import EnvSubset, SendPlanner

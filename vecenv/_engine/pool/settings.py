@@ -3,6 +3,8 @@
 import dataclasses
 import numbers
 import os
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -14,6 +16,8 @@ from vecenv._engine.transport.base import Transport
 from vecenv._engine.transport.in_process import InProcessTransport
 from vecenv._engine.transport.subprocess.launch import Launcher
 from vecenv._engine.transport.subprocess.transport import SubprocessTransport, room_for_workers
+
+_COLUMN_NAME = re.compile(r'\w[^,;\t"\r\n]*')
 
 
 @dataclasses.dataclass
@@ -36,6 +40,7 @@ class Settings:
     worker_timeout: float | None = None
     max_restarts: int = 0
     journal: bool = False
+    info_keywords: Any = ()
 
     def __post_init__(self) -> None:
         self.frame_skip = whole_number("frame_skip", self.frame_skip, 1)
@@ -63,6 +68,7 @@ class Settings:
                     "worker_timeout needs worker processes, and num_workers=0 has none. "
                     "Leave out one of the two."
                 )
+        self.info_keywords = _checked_keywords(self.info_keywords)
         self.max_pool = bool(self.max_pool)
         self.journal = bool(self.journal or self.max_restarts)
 
@@ -74,6 +80,7 @@ class Settings:
             self.env_index_offset,
             report_starts=self.journal or self.seeding == "episode",
             reset_ahead=self.max_concurrency is None,
+            info_keywords=self.info_keywords,
         )
 
     def that_decide_results(self) -> dict[str, Any]:
@@ -108,6 +115,25 @@ def split_evenly(whole: range, parts: int) -> list[range]:
     parts = min(parts, len(whole))
     bounds = [-(-len(whole) * part // parts) for part in range(parts + 1)]
     return [whole[bounds[part] : bounds[part + 1]] for part in range(parts)]
+
+
+def _checked_keywords(keywords: Any) -> tuple[str, ...]:
+    """They become the names of columns in a CSV file."""
+    listed = (
+        [keywords] if isinstance(keywords, str) or not isinstance(keywords, Iterable) else keywords
+    )
+    for keyword in (listed := list(listed)):
+        if not (isinstance(keyword, str) and _COLUMN_NAME.fullmatch(keyword)):
+            raise ValueError(
+                f"info_keywords has {keyword!r}. Each must be a string that begins with a letter, "
+                "a digit or _, and holds no comma, semicolon, tab, quote or line break."
+            )
+        if keyword.strip().lower() in ("r", "l", "t"):
+            raise ValueError(
+                f"info_keywords has {keyword!r}, which names a standard column of monitor files. "
+                "Give that entry another name in the info."
+            )
+    return tuple(dict.fromkeys(listed))
 
 
 def _check_choice(name: str, value: Any, choices: list[Any]) -> None:

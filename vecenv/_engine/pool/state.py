@@ -25,9 +25,14 @@ class Phase(enum.Enum):
     """Idle, closed, or between a call's `_async` and `_wait` halves."""
 
     IDLE, STEP, RESET, CALL, CLOSED = "idle", "step", "reset", "call", "closed"
+    ROLLOUT = "steps"
 
 
-IDLE, STEP, RESET, CALL, CLOSED = Phase
+IDLE, STEP, RESET, CALL, CLOSED, ROLLOUT = Phase
+
+
+def noun_for(pending: str) -> str:
+    return "rollout" if pending == ROLLOUT.value else pending
 
 
 class FailedEngine(VecEnvError, ResetNeeded):
@@ -144,7 +149,8 @@ class PoolState:
         if pending := self.pending(env_ids):
             finish = "recv" if pending == "send" else f"{pending}_wait"
             raise AlreadyPendingCallError(
-                f"Cannot {name} while a {pending} is pending. Call {finish}() or reset() first.",
+                f"Cannot {name} while a {noun_for(pending)} is pending. "
+                f"Call {finish}() or reset() first.",
                 pending,
             )
 

@@ -43,6 +43,7 @@ class Transport(abc.ABC):
     inherits_factories = False
     """Whether workers get the factories from `start`, so that these need not be pickled."""
     in_process = False
+    on_this_machine = True
 
     @abc.abstractmethod
     def start(self, worker: int, factories: Sequence[Any]) -> None:
@@ -54,6 +55,9 @@ class Transport(abc.ABC):
 
     def push(self, together: bool) -> None:  # noqa: B027
         """Get queued commands going, if `send` does not. `together`: replies may come as one."""
+
+    def finish_sending(self) -> None:  # noqa: B027
+        """Before the caller turns away: deliver what only `wait` would otherwise get going."""
 
     def broadcast(self, messages: list[bytes]) -> None:
         """Send and push a STEP to every worker, while none owes a reply."""

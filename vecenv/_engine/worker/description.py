@@ -11,9 +11,12 @@ from vecenv._data.records import Description
 from vecenv._engine.worker.env import ManagedEnv
 
 
-def describe(envs: list[ManagedEnv]) -> Description:
+def describe(envs: list[ManagedEnv], info_keywords: tuple[str, ...]) -> Description:
     first = envs[0]
     spec = first.unwrapped.spec
+    extra_names = list(first.episode_extras()) if first.episode_extras else []
+    if taken := sorted(set(extra_names) & set(info_keywords)):
+        raise ValueError(f"These envs log {taken} themselves. Take that out of info_keywords.")
     return Description(
         _shared_if_equal([env.wrapped.observation_space for env in envs]),
         _shared_if_equal([env.wrapped.action_space for env in envs]),
@@ -22,7 +25,7 @@ def describe(envs: list[ManagedEnv]) -> Description:
         dict(first.wrapped.metadata),
         first.wrapped.render_mode,
         spec.id if spec else type(first.unwrapped).__name__,
-        list(first.episode_extras()) if first.episode_extras else [],
+        [*extra_names, *info_keywords],
         _pickled_spec(first),
     )
 

@@ -47,6 +47,11 @@ class ManagedEnv:
         self.targets: list[memoryview] = []
         """This env's row in each slot, if its observation is one flat array."""
 
+    @property
+    def given_up(self) -> bool:
+        """Whether a replay failed, so that the next step only ends the episode."""
+        return self.step is not self.env_step
+
     def next_seed(self) -> int | None:
         if self.root_seed is None:
             return None

@@ -1,13 +1,25 @@
 """The global random generators, which some envs and most policies draw from."""
 
+import _random
 import contextlib
+import ctypes
+import functools
 import random
-from collections.abc import Iterator
+import struct
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from operator import call
+from typing import Any
 
 import numpy as np
 
+_Access = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""How to get a generator's state, and how to set it."""
+_TWISTER = struct.Struct("624Ii")
+_SPARE_NORMAL = struct.Struct("id")
 
-def seed_globals(entropy: list[int]) -> None:
+
+def seed_globals(entropy: Sequence[int]) -> None:
     numpy_seed, python_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
     np.random.seed(numpy_seed)
     random.seed(python_seed)
@@ -22,3 +34,65 @@ def globals_kept() -> Iterator[None]:
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+
+class SecondGenerators:
+    """A second state for Python's, NumPy's and torch's generators. `swap` exchanges the two."""
+
+    def __init__(self, entropy: Sequence[int]) -> None:
+        # Kept, since its memory must outlive this object.
+        self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        torch = sys.modules.get("torch")
+        accesses = [*_python_accesses(), *_numpy_accesses(self._bits)]
+        if torch:
+            accesses.append((torch.default_generator.get_state, torch.default_generator.set_state))
+        self._getters, self._setters = zip(*accesses, strict=True)
+        self._other = [*map(call, self._getters)]
+        try:
+            seed_globals(entropy)
+            if torch:
+                torch.default_generator.manual_seed(random.getrandbits(63))
+        finally:
+            self.swap()
+
+    def swap(self) -> None:
+        other, self._other = self._other, [*map(call, self._getters)]
+        [*map(call, self._setters, other)]
+
+
+# The public way to swap takes longer than stepping several cheap envs. So the same bytes are copied
+# directly, wherever a look at them finds just what the public way reports.
+
+
+@functools.cache
+def _python_accesses() -> list[_Access]:
+    shared = random.getstate.__self__  # type: ignore[attr-defined]
+    size = _random.Random.__basicsize__ - object.__basicsize__
+    body = _memory(id(shared) + object.__basicsize__, size)
+    *words, position = random.getstate()[1]
+    if size > _TWISTER.size + 4 or struct.pack("i624I", position, *words) not in bytes(body):
+        return [(random.getstate, random.setstate)]
+    spare = [functools.partial(how, shared, "gauss_next") for how in (getattr, setattr)]
+    return [_copying(body), (spare[0], spare[1])]
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_accesses(bits: Any) -> list[_Access]:
+    shared = np.random.get_state.__self__  # type: ignore[attr-defined]
+    probe = np.random.RandomState(0)
+    probe.normal()  # It draws two, and keeps one.
+    spare = _SPARE_NORMAL.pack(*probe.get_state()[3:])  # type: ignore[index]
+    spare_at = bytes(_memory(id(probe), type(probe).__basicsize__)).find(spare)
+    if type(bits) is np.random.MT19937 and spare_at > 0:
+        twister, state = _memory(bits.ctypes.state_address, _TWISTER.size), bits.state["state"]
+        if twister == _TWISTER.pack(*state["key"], state["pos"]):
+            return [_copying(twister), _copying(_memory(id(shared) + spare_at, len(spare)))]
+    return [(functools.partial(np.random.get_state, legacy=False), np.random.set_state)]
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def _copying(memory: memoryview) -> _Access:
+    return memory.tobytes, functools.partial(memory.__setitem__, slice(None))

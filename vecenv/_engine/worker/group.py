@@ -1,12 +1,13 @@
 """The one loop that steps envs, skips frames and resets them automatically."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.infos import Infos, pack_infos
+from vecenv._data.infos import Infos, figures_in, pack_infos
 from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules, record_of
 from vecenv._data.trees import snapshot
 from vecenv._engine.worker.env import ManagedEnv, one_number
@@ -28,8 +29,10 @@ class EnvGroup:
         self.busy_seconds = self.reset_seconds = 0.0
         self._rules = rules
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
+        self.has_fillers = rules.autoreset_mode is AutoresetMode.NEXT_STEP
+        self._reports_steps = True
         self._infos: Infos = {}
-        self._ends: list[EpisodeEnd] = []
+        self.ends: list[EpisodeEnd] = []
         self._starts: list[EpisodeStart] = []
         if output.is_flat:
             for env in envs:
@@ -76,8 +79,8 @@ class EnvGroup:
         seconds = perf_counter() - began
         self.busy_seconds += seconds
         status[RUNNING] = NO_ENV
-        if timed or infos or self._ends or self._starts or self.output.needs_pipe:
-            return self._report(slot, envs, seconds)
+        if timed or infos or self.ends or self._starts or self.output.needs_pipe:
+            return self.report(slot, envs, seconds) if self._reports_steps else None
         return None
 
     def reset(self, slot: int, chosen: dict[int, EnvReset]) -> Report:
@@ -94,7 +97,23 @@ class EnvGroup:
             self.output.write(slot, env.row, env.observation)
         self.busy_seconds += perf_counter() - began
         self.status[RUNNING] = NO_ENV
-        return self._report(slot, self.envs, 0.0)
+        return self.report(slot, self.envs)
+
+    @contextlib.contextmanager
+    def in_rollout(self) -> Iterator[None]:
+        """Steps leave their `ends` to be read, and their infos are dropped.
+
+        Where autoreset is disabled a sampler would reset at once, which is same-step autoreset.
+        """
+        same_step, self._same_step, self._reports_steps = (
+            self._same_step,
+            not self.has_fillers,
+            False,
+        )
+        try:
+            yield
+        finally:
+            self._same_step, self._reports_steps, self._infos = same_step, True, {}
 
     def prepare_one_reset(self) -> None:
         env = self.unprepared.pop(next(iter(self.unprepared)))
@@ -105,15 +124,17 @@ class EnvGroup:
 
     def discard_report(self) -> None:
         """Forget what a command gathered before it failed."""
-        self._infos, self._ends, self._starts = {}, [], []
+        self._infos, self.ends, self._starts = {}, [], []
 
     def _end_episode(self, env: ManagedEnv, terminated: bool, truncated: bool, info: Any) -> Any:
         extras = env.episode_extras() if env.episode_extras else None
+        if self._rules.info_keywords:
+            extras = (extras or {}) | figures_in(info, self._rules.info_keywords)
         total = float(env.total_reward.sum()) if env.reward_shape else env.total_reward
         # Copied now, because the reset may write into the same array and dict.
         final = (snapshot(env.observation), snapshot(info)) if self._same_step else (None, None)
         end = (env.env_id, terminated, truncated, total, env.length, extras, *final)
-        self._ends.append(record_of(EpisodeEnd, end))
+        self.ends.append(record_of(EpisodeEnd, end))
         if self._same_step:
             return self._autoreset(env)
         env.finished = True
@@ -142,9 +163,9 @@ class EnvGroup:
         self.reset_seconds += perf_counter() - began
         return info
 
-    def _report(self, slot: int, envs: Sequence[ManagedEnv], seconds: float) -> Report:
-        infos, ends, starts = self._infos, self._ends, self._starts
-        self._infos, self._ends, self._starts = {}, [], []
+    def report(self, slot: int, envs: Sequence[ManagedEnv], seconds: float = 0.0) -> Report:
+        infos, ends, starts = self._infos, self.ends, self._starts
+        self._infos, self.ends, self._starts = {}, [], []
         piped = self.output.piped(slot, envs) if self.output.needs_pipe else None
         return Report(pack_infos(infos) if infos else None, ends, starts, piped, seconds)
 

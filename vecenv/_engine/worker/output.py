@@ -19,9 +19,9 @@ class Output:
         self.tree: Tree = layout.tree
         self.is_flat = self.tree.is_array and len(self.tree.leaves[0].shape) == 1
         self._shared = shared
-        self._reward_array = layout.rewards(memory)[rows]
+        self.reward_array = layout.rewards(memory)[rows]
         # A memoryview stores one number several times as fast as an array does.
-        self.rewards: Any = self._reward_array if layout.reward_shape else self._reward_array.data
+        self.rewards: Any = self.reward_array if layout.reward_shape else self.reward_array.data
         self.slots = [
             [column[rows] for column in layout.columns(memory, slot)]
             for slot in range(layout.slots)
@@ -46,7 +46,7 @@ class Output:
         return PipedRows(
             [env.env_id for env in envs],
             {number: self.slots[slot][number][rows] for number in self._piped},
-            None if self._shared else self._reward_array[rows],
+            None if self._shared else self.reward_array[rows],
         )
 
 

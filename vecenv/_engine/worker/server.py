@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import Space
 
 from vecenv._base.errors import reraise_interrupt
+from vecenv._data.actions import ActionChecker
 from vecenv._data.failures import pack_error
 from vecenv._data.layout import Layout
 from vecenv._data.messages import (
@@ -37,7 +38,6 @@ from vecenv._data.records import (
     StepRules,
     WorkerTimes,
 )
-from vecenv._data.trees import Tree
 from vecenv._engine.worker.closing import close_all
 from vecenv._engine.worker.description import describe
 from vecenv._engine.worker.env import ManagedEnv
@@ -47,8 +47,11 @@ from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.inheritance import Inheritance
 from vecenv._engine.worker.logs import SendLog, logs_muted
 from vecenv._engine.worker.output import Output
+from vecenv._engine.worker.policy import PolicyCopy, Regions
 from vecenv._engine.worker.replay import Replayer
+from vecenv._engine.worker.rollouts import RolloutPlayer
 from vecenv._engine.worker.status import BEAT, NO_ENV, RUNNING
+from vecenv._rollouts.records import RolloutOrder, RolloutPart
 
 _STEP_HEADER_BYTES = STEP_HEADER.size
 _REPORTED = (Command.RESET, Command.STEP_NESTED)
@@ -80,11 +83,15 @@ class Server:
         self._instances = {id(env.unwrapped) for env in in_use}
         self._step_forms: dict[bytes, tuple[Any, ...]] = {}
         self._serving_seconds = 0.0
+        self._policy = PolicyCopy()
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.BUILD: self._build,
             Command.ATTACH: self._attach,
             Command.RESET: self._reset,
             Command.STEP_NESTED: self._step_nested,
+            Command.POLICY: self._policy.set_policy,
+            Command.WEIGHTS: self._policy.set_weights,
+            Command.ROLLOUT: self._rollout,
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
             Command.PROFILE: self._profile,
@@ -128,7 +135,7 @@ class Server:
                 "step() must return five values: observation, reward, terminated, truncated, "
                 "info. Four is the old Gym API: update the env, or wrap it with shimmy."
             )
-        if env_id != NO_ENV:
+        if env_id >= 0:
             error.add_note(f"Raised in env {env_id}.")
         return env_id
 
@@ -164,22 +171,26 @@ class Server:
             self.envs[env_id] = env
             separate_gl_contexts()
         self.status[RUNNING] = NO_ENV
-        return describe(list(self.envs.values()))
+        return describe(list(self.envs.values()), rules.info_keywords)
 
     def _attach(self, layout: Layout, action_space: Space[Any]) -> None:
         envs = list(self.envs.values())
-        first, count = envs[0].env_id, len(envs)
+        first, count, num_envs = envs[0].env_id, len(envs), layout.num_envs
         if self._memory_fd is None:
             layout = Layout(layout.tree, layout.reward_shape, count, slots=1)
             output = Output(layout, bytearray(layout.total_bytes), slice(None), shared=False)
         else:
             memory = mmap.mmap(self._memory_fd, layout.total_bytes)
             output = Output(layout, memory, slice(first, first + count), shared=True)
-        self._actions = Tree(action_space)
+        checker = ActionChecker(action_space)
+        self._actions = checker.tree
         self._action_shape = action_space.shape or ()
         self._replayer = Replayer(layout.tree, self._actions, self._rules, self.status)
         self.group = EnvGroup(envs, self._rules, output, self.status)
         self.unprepared = self.group.unprepared
+        self._player = RolloutPlayer(
+            self.group, checker, self._policy, Regions(self._memory_fd), num_envs, self._own_process
+        )
         self.attached = True
 
     def _reset(self, slot: int, resets: list[EnvReset], as_task: bool) -> Report:
@@ -221,6 +232,11 @@ class Server:
         envs = [self.envs[env_id] for env_id in env_ids]
         return self.group.step(slot, envs, self._actions.rows(columns, len(envs)), timed)
 
+    def _rollout(self, order: RolloutOrder) -> RolloutPart:
+        part = self._player.play(order)
+        self._serving_seconds += part.times.total
+        return part
+
     def _call(self, env_ids: list[int], functions: list[bytes]) -> list[CallResult]:
         """Apply a pickled function to each env. An exception is a result, and harms nothing."""
         results = []
@@ -245,8 +261,9 @@ class Server:
     def _profile(self) -> WorkerTimes:
         group = self.group
         busy, resets, serving = group.busy_seconds, group.reset_seconds, self._serving_seconds
+        policy, self._player.policy_seconds = self._player.policy_seconds, 0.0
         group.busy_seconds = group.reset_seconds = self._serving_seconds = 0.0
-        return WorkerTimes(busy - resets, resets, max(serving - busy, 0.0))
+        return WorkerTimes(busy - resets, resets, max(serving - busy - policy, 0.0), policy)
 
 
 def _encode(report: Report) -> bytes:

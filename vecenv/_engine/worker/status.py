@@ -4,10 +4,10 @@ import struct
 from typing import Any, NamedTuple
 
 RUNNING = 0
-"""Index of the env whose code is running, or `NO_ENV`."""
+"""Index of the env whose code is running, or one of the negative values below."""
 BEAT = 1
 """Index of a count that rises whenever the worker moves on without changing env."""
-NO_ENV = -1
+NO_ENV, IN_POLICY, LOADING_POLICY = -1, -2, -3
 
 STACK_AT = 64
 """faulthandler writes the worker's last stack from this byte on."""

@@ -167,8 +167,8 @@ class WorkerProcess:
         return self._page[status.STACK_AT :].rstrip(b"\0").decode(errors="replace").strip()
 
     def _describe(self, cause: str, env_id: int, hint: str, stack: str) -> str:
-        doing = "no env was running"
-        if env_id != status.NO_ENV:
+        doing = "no env was running" if env_id == status.NO_ENV else "the policy was running"
+        if env_id >= 0:
             doing = f"env {env_id} was {'running' if self.built else 'being built'}"
         who = f"Worker {self.number} (pid {self.pid}, {name_envs(self.env_ids)})"
         stack = _STACK_LINE.sub(_with_source, stack)

@@ -107,6 +107,14 @@ class SubprocessTransport(Transport):
         if not process.write(message):
             self._watch(process, process.commands_fd, select.POLLOUT)
 
+    def finish_sending(self) -> None:
+        while unfinished := [p for p in self._processes.values() if not p.write(b"")]:
+            poller = select.poll()
+            for process in unfinished:
+                poller.register(process.commands_fd, select.POLLOUT)
+            if not poller.poll(1000):  # They are busy or stuck, which `wait` deals with.
+                return
+
     def broadcast(self, messages: list[bytes]) -> None:
         self._posted = self._board and self._board.post(messages)
         if not self._posted:

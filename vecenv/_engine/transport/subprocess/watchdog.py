@@ -4,7 +4,9 @@ import time
 
 from vecenv._engine.transport.base import AwakeClock, Fault
 from vecenv._engine.transport.subprocess.process import WorkerProcess
-from vecenv._engine.worker.status import NO_ENV
+from vecenv._engine.worker.status import LOADING_POLICY, NO_ENV
+
+_LOADING_SECONDS = 120
 
 
 class Watchdog:
@@ -30,9 +32,13 @@ class Watchdog:
             return None if process.poll_replies(0) else process.crashed()
         if self._timeout is None or not (process.built or process.replaces):
             return None
-        if process.built:
+        if process.position().env_id == LOADING_POLICY:  # That may import torch.
+            allowed = self._timeout + _LOADING_SECONDS
+            limit = f"the {allowed:.0f} s allowed for loading the policy"
+            place: object = (process.pid, process.position())
+        elif process.built:
             allowed, limit = self._timeout, f"worker_timeout={self._timeout:g} s"
-            place: object = (process.pid, process.position(), len(process.outbox))
+            place = (process.pid, process.position(), len(process.outbox))
         else:  # Start-up has no limit, but a rebuild that hangs must not hang the caller.
             allowed = self._timeout + 5 + 5 * self._slowest_start
             limit, place = f"the {allowed:.0f} s allowed for a rebuild", process.pid

@@ -1,0 +1,52 @@
+"""A worker's copy of the policy. It is loaded on first use, where its errors harm no env."""
+
+import mmap
+import pickle
+from typing import Any
+
+from gymnasium import Space
+
+from vecenv._data.layout import Region
+from vecenv._rollouts.policy import Actor
+from vecenv._rollouts.protocols import weight_setter
+
+
+class Regions:
+    """The worker's maps of the shared file's regions."""
+
+    def __init__(self, memory_fd: int | None) -> None:
+        self._fd = memory_fd
+        self._maps: dict[int, tuple[int, mmap.mmap]] = {}
+
+    def view(self, region: Region) -> memoryview:
+        offset, memory = self._maps.get(region.number, (None, b""))
+        if offset != region.offset or len(memory) < region.size:
+            assert self._fd is not None
+            memory = mmap.mmap(self._fd, region.size, offset=region.offset)
+            self._maps[region.number] = region.offset, memory
+        return memoryview(memory)[: region.size]
+
+
+class PolicyCopy:
+    def __init__(self) -> None:
+        self.set_policy(b"")
+
+    def set_policy(self, pickled: bytes) -> None:
+        self._pickled, self._weights, self._loaded = pickled, b"", 0
+        self._policy: Any = None
+        self._actor: Actor | None = None
+
+    def set_weights(self, pickled: bytes) -> None:
+        self._weights = pickled
+
+    def actor(
+        self, action_space: Space[Any], env_ids: range, number: int, weights: memoryview | None
+    ) -> Actor:
+        """It has loaded the weights of this `number`: those given, or those of `set_weights`."""
+        if self._actor is None:
+            self._policy = pickle.loads(self._pickled)
+            self._actor = Actor(self._policy, action_space, env_ids)
+        if number != self._loaded and (pickled := weights or self._weights):
+            weight_setter(self._policy)(pickle.loads(pickled))
+            self._loaded = number
+        return self._actor

@@ -1,0 +1,63 @@
+"""The command for a rollout in a worker, and its reply."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv._data.failures import PackedError
+from vecenv._data.layout import Region
+from vecenv._data.records import EpisodeStart, PipedRows
+from vecenv._rollouts.rollout import Rollout
+
+
+class RolloutOrder(NamedTuple):
+    """With the policy and the envs' journal, all that a new worker needs to repeat a rollout."""
+
+    steps: int
+    entropy: tuple[int, ...]
+    """For the policy's generators."""
+    state: Any
+    """A recurrent policy's, or None for its initial one."""
+    gives_way: bool
+    """Whether the caller will compete for the cores meanwhile."""
+    for_journal: bool = False
+    weights_number: int = 0
+    """It rises whenever the weights change."""
+    weights: Region | None = None
+    timeline: Region | None = None
+    """Without shared memory, weights come by WEIGHTS, and observations go in the reply."""
+
+
+class OpenEpisodes(NamedTuple):
+    """For the journal: where a worker's envs stand. Lists have an entry for each env."""
+
+    actions: list[np.ndarray]
+    """Time-major, with a column for each leaf."""
+    steps: list[int]
+    """How many of the last rows of `actions` belong to the current episode."""
+    total_rewards: list[Any]
+    finished: list[bool]
+
+
+class RolloutTimes(NamedTuple):
+    policy: float
+    env: float
+    total: float
+
+
+class RolloutPart(NamedTuple):
+    """One worker's reply. If the policy failed, it still tells how far the envs came."""
+
+    rollout: Rollout | None
+    error: PackedError | None
+    observations: dict[int, np.ndarray]
+    """The timeline of each leaf that shared memory does not hold."""
+    ends: list[tuple[Any, ...]]
+    """The step, followed by the fields of an `EpisodeEnd`."""
+    starts: list[EpisodeStart]
+    """The latest of each env."""
+    open_episodes: OpenEpisodes | None
+    latest: PipedRows | None
+    cut_short: list[int]
+    """The envs whose episode a restart has truncated."""
+    times: RolloutTimes

@@ -1,0 +1,159 @@
+"""The WorkerSampler: the policy plays inside the workers, and only whole rollouts come back."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium.error import NoAsyncCallError
+from gymnasium.vector import VectorEnv
+
+from vecenv._base import system
+from vecenv._base.checks import check_count, check_seed
+from vecenv._base.errors import reraise_interrupt
+from vecenv._data.pickling import dumps_for_cpu
+from vecenv._engine.pool.pool import Pool
+from vecenv._engine.pool.rollouts import PickledPolicy
+from vecenv._engine.pool.state import ROLLOUT
+from vecenv._rollouts.combine import last_state
+from vecenv._rollouts.policy import Actor, Policy
+from vecenv._rollouts.protocols import weight_setter
+from vecenv._rollouts.records import RolloutOrder
+from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
+from vecenv._rollouts.rollout import Rollout
+from vecenv._vector.adapter import pool_of
+from vecenv.sampling._times import SamplerTimes
+from vecenv.sampling._vector_envs import autoreset_mode_of, checked_batch, claim, holds
+
+
+class WorkerSampler:
+    """Collects rollouts with a copy of the policy in each worker, so that you can learn meanwhile.
+
+    Args:
+        envs: A `VecEnv` or `RayVecEnv`, with no vector wrapper around it.
+        policy: As for `Sampler`. It is pickled now, and takes new weights through its
+            `set_weights` or `load_state_dict` method.
+        seed: Seeds the first reset, and the global generators that the policy draws from.
+    """
+
+    def __init__(self, envs: VectorEnv, policy: Policy, *, seed: int | None = None) -> None:
+        self._pool = _pool_of_bare(envs)
+        self.envs = envs
+        self.times = SamplerTimes()
+        self._memory = Actor(policy, envs.single_action_space, range(envs.num_envs)).memory
+        self._policy, self._copy = policy, PickledPolicy(_pickled(policy, "policy"), None, 0)
+        self._reset_seed = seed = check_seed(seed)
+        self._entropy = secrets.randbits(52) if seed is None else seed
+        self._rollouts = 0
+        self._state: Any = None
+        self._claim = object()
+        self._cores_are_short = _fills_the_cores(self._pool)
+
+    @property
+    def version(self) -> int:
+        """How often `set_weights` has been called."""
+        return self._copy.version
+
+    def set_weights(self, weights: Any) -> int:
+        """Play these weights in every rollout that is asked for from now on. Return their version.
+
+        They are copied now, so the learner may go on changing them.
+        """
+        self._pool.state.check_open("set_weights")
+        weight_setter(self._policy)
+        self._copy = PickledPolicy(
+            self._copy.policy, _pickled(weights, "weights"), self.version + 1
+        )
+        return self.version
+
+    def steps(self, steps: int) -> Rollout:
+        """Step every env `steps` times, going on from where the last rollout stopped.
+
+        The envs are reset on the first call, after an error, and after `evaluate` or another
+        sampler has used them.
+        """
+        self._start(steps, gives_way=False)
+        return self.steps_wait()
+
+    def steps_async(self, steps: int) -> None:
+        """Start `steps`, and return at once."""
+        self._start(steps, self._cores_are_short)
+
+    def steps_wait(self, timeout: float | None = None) -> Rollout:
+        """Wait for the rollout. After a `multiprocessing.TimeoutError` it can be called again."""
+        state = self._pool.state
+        if state.phase is ROLLOUT and not holds(self.envs, self._claim):
+            raise NoAsyncCallError("The pending rollout is another sampler's.", ROLLOUT.value)
+        was_pending = state.phase is ROLLOUT
+        try:
+            played = self._pool.steps_wait(timeout)
+        except BaseException:
+            if was_pending and state.phase is not ROLLOUT:
+                self._claim = object()
+            raise
+        self._state = last_state(played.rollout)
+        self._rollouts += 1
+        self.times.policy += played.times.policy
+        self.times.env += played.times.env
+        self.times.total += played.times.total
+        return played.rollout
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `resume` needs besides the envs' checkpoint and the weights, as JSON values."""
+        self._pool.state.check_idle("take a state_dict")
+        if not holds(self.envs, self._claim):
+            raise RuntimeError("The sampler has no place to save. Call steps() first.")
+        return {
+            "entropy": self._entropy,
+            "rollouts": self._rollouts,
+            "version": self.version,
+            **saved_policy_state(self._state),
+        }
+
+    def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
+        """Make `steps` go on without a reset, as `Sampler.resume` does. Then set the weights."""
+        checked_batch(self.envs, observations)
+        if state and not state.keys() >= {"entropy", "rollouts", "version"}:
+            raise ValueError(f"A WorkerSampler's state_dict has other keys than {list(state)}.")
+        self._state = loaded_policy_state(self._memory, state)
+        if state:
+            self._entropy, self._rollouts = state["entropy"], state["rollouts"]
+            self._copy = self._copy._replace(version=state["version"])
+        self._claim, self._reset_seed = claim(self.envs), None
+
+    def _start(self, steps: int, gives_way: bool) -> None:
+        check_count("steps", steps)
+        if self._pool.state.failed or not holds(self.envs, self._claim):
+            self.resume(self.envs.reset(seed=self._reset_seed)[0])
+        entropy = self._entropy, self._rollouts
+        order = RolloutOrder(int(steps), entropy, self._state, gives_way)
+        self._pool.steps_async(self._copy, order)
+
+
+def _fills_the_cores(pool: Pool) -> bool:
+    return pool.transport.on_this_machine and len(pool.transport.shares) >= system.usable_cores()
+
+
+def _pool_of_bare(envs: VectorEnv) -> Pool:
+    autoreset_mode_of(envs)
+    if pool := pool_of(envs):
+        return pool
+    if pool_of(envs.unwrapped):
+        raise TypeError(
+            f"The workers would play past the vector wrapper {type(envs).__name__}. Pass the bare "
+            "envs, with any wrappers around each env, or use Sampler."
+        )
+    raise TypeError(
+        f"A {type(envs.unwrapped).__name__} has none of vecenv's workers. Pass a vecenv.VecEnv or "
+        "a RayVecEnv, or use Sampler."
+    )
+
+
+def _pickled(value: Any, name: str) -> bytes:
+    try:
+        return dumps_for_cpu(value)
+    except Exception as error:
+        reraise_interrupt(error)
+        raise TypeError(
+            f"The {name} cannot be pickled ({error}), so no worker can get a copy. Keep locks, "
+            "files and the envs out of it, or use Sampler."
+        ) from error
