@@ -66,14 +66,18 @@ class Region(NamedTuple):
     size: int
 
 
-def timeline_bytes(tree: Tree, rows: int, num_envs: int) -> int:
-    return Layout(tree, (), rows * num_envs, 1).total_bytes
+class TimelineLayout:
+    """A rollout's observations and rewards, time-major, each with one row more than `steps`."""
 
+    def __init__(self, batch: Layout, steps: int, num_envs: int) -> None:
+        self._shape = (steps + 1, num_envs)
+        self._flat = Layout(batch.tree, batch.reward_shape, math.prod(self._shape), 1)
+        self.total_bytes = self._flat.total_bytes
 
-def timeline_columns(tree: Tree, rows: int, num_envs: int, memory: np.ndarray) -> list[np.ndarray]:
-    """Time-major arrays over `memory`, which each keeps alive. Other leaves get object arrays."""
-    columns = Layout(tree, (), rows * num_envs, 1).columns(memory, 0)
-    return [column.reshape(rows, num_envs, *column.shape[1:]) for column in columns]
+    def columns(self, memory: np.ndarray) -> list[np.ndarray]:
+        """One for each leaf, as `Layout.columns` has, and last the rewards."""
+        columns = [*self._flat.columns(memory, 0), self._flat.rewards(memory)]
+        return [column.reshape(self._shape + column.shape[1:]) for column in columns]
 
 
 def _aligned(size: int) -> int:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.records import EpisodeEnd
 from vecenv._data.trees import Tree, copy_columns, map_leaves, put, take, to_batch
 from vecenv._rollouts.policy import Decision
 from vecenv._rollouts.rollout import Rollout
@@ -28,9 +27,9 @@ class Position:
 class _Track:
     """(steps, envs, ...) arrays, allocated once their first rows show the shapes and dtypes."""
 
-    def __init__(self, steps: int, num_envs: int, arrays: Any = None) -> None:
+    def __init__(self, steps: int, num_envs: int) -> None:
         self._shape = (steps, num_envs)
-        self.arrays = arrays
+        self.arrays: Any = None
 
     def write(self, t: int, rows: Rows, values: Any) -> None:
         arrays = self.arrays
@@ -53,40 +52,14 @@ class _Track:
         self.arrays = map_leaves(store, self.arrays, values)
 
 
-class RolloutBuffer:
-    """Takes each step's `rows` in any order. With `fillers`, a reset takes a step of its own.
+class Decisions:
+    """What a policy returned at each step."""
 
-    Observations go into `timeline`, if there is one: columns with one row more than `steps`.
-    """
+    def __init__(self, steps: int, num_envs: int) -> None:
+        self._tracks = [_Track(steps, num_envs) for _ in Decision._fields]
+        self._actions, self._extras, self._states, self._next_states = self._tracks
 
-    def __init__(
-        self, tree: Tree, position: Position, steps: int, fillers: bool, timeline: Any = None
-    ) -> None:
-        self.steps = steps
-        self._tree = tree
-        self._fillers = fillers
-        self._first_state = position.state
-        shape = (steps, num_envs := len(position.episode_starts))
-        self._actions, self._extras, self._rewards = _Track(*shape), _Track(*shape), _Track(*shape)
-        self._states, self._next_states = _Track(*shape), _Track(*shape)
-        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
-        self.finals = np.empty(0 if fillers else shape, object)
-        """The last observation of each episode that a reset has overwritten."""
-        self._timeline = _Track(steps + 1, num_envs, timeline)
-        self._timeline.write(0, ALL, position.observations)
-        # An episode starts one step after an end, or two with a filler between. So ends, fillers
-        # and starts are the same array, shifted.
-        lag = 1 + fillers
-        self.starts = np.zeros((steps + lag, num_envs), bool)
-        self.starts[:lag] = (position.episode_starts, position.filler_next)[:lag]
-        self.ended = self.starts[lag:]
-        self._is_filler = self.starts[1:] if fillers else np.zeros_like(self.starts)
-
-    def observations(self, t: int, rows: slice) -> Any:
-        """A batch for the policy, which may edit it."""
-        return to_batch(copy_columns(take(self._timeline.arrays, (t, rows))))
-
-    def write_decision(self, t: int, rows: Rows, decision: Decision) -> None:
+    def write(self, t: int, rows: Rows, decision: Decision) -> None:
         actions, extras, state, next_state = decision
         self._actions.write(t, rows, actions)
         known = self._extras.arrays
@@ -101,58 +74,97 @@ class RolloutBuffer:
             self._states.write(t, rows, state)
             self._next_states.write(t, rows, next_state)
 
-    def write_step(self, t: int, rows: Rows, columns: Any, rewards: np.ndarray) -> None:
-        self._timeline.write(t + 1, rows, columns)
-        self._rewards.write(t, rows, rewards)
+    def stacked(self) -> Decision:
+        return Decision(*[track.arrays for track in self._tracks])
 
-    def write_ends(self, t: int, rows: Rows, terminated: Any, truncated: Any) -> np.ndarray:
+
+class Boundaries:
+    """Where a rollout's episodes end and start. With `fillers`, a reset takes a step of its own."""
+
+    def __init__(self, episode_starts: Any, filler_next: Any, steps: int, fillers: bool) -> None:
+        shape = (steps, num_envs := len(episode_starts))
+        self._fillers = fillers
+        self._terminated, self._truncated = np.zeros(shape, bool), np.zeros(shape, bool)
+        self.finals = np.empty(0 if fillers else shape, object)
+        """The last observation of each episode that a reset has overwritten."""
+        # An episode starts one step after an end, or two with a filler between. So ends, fillers
+        # and starts are the same array, shifted.
+        lag = 1 + fillers
+        self.starts = np.zeros((steps + lag, num_envs), bool)
+        self.starts[:lag] = (episode_starts, filler_next)[:lag]
+        self.ended = self.starts[lag:]
+        self.is_filler = self.starts[1:] if fillers else np.zeros(self.starts.shape, bool)
+
+    def write_ends(self, t: Any, rows: Any, terminated: Any, truncated: Any) -> np.ndarray:
         """Needed only where an episode ended. Return which of `rows` did."""
-        self._terminated[t][rows] = terminated
-        self._truncated[t][rows] = truncated
+        self._terminated[t, rows] = terminated
+        self._truncated[t, rows] = truncated
         # Not `logical_or`: its AVX-512 slows some Intel cores by a fifth, a worker's among them.
-        self.ended[t][rows] = ended = np.where(terminated, True, truncated)
+        self.ended[t, rows] = ended = np.where(terminated, True, truncated)
         return ended
 
-    def write_end(self, t: int, row: int, end: EpisodeEnd) -> None:
-        self._terminated[t, row], self._truncated[t, row] = end.terminated, end.truncated
-        self.ended[t, row] = True
-        if not self._fillers:
-            self.finals[t, row] = end.final_observation
-
-    def write_reset(self, t: int, env_ids: np.ndarray, batch: Any) -> None:
-        """These envs were reset by hand after step `t`. `batch` has a row for every env."""
-        finals = take(self._timeline.arrays, (t + 1, env_ids))
-        for row, env_id in enumerate(env_ids):
-            self.finals[t, env_id] = take(finals, row)
-        self._timeline.write(t + 1, env_ids, take(self._tree.columns(batch), env_ids))
-
-    def position(self, steps_taken: np.ndarray) -> Position:
-        index = steps_taken, np.arange(len(steps_taken))
-        state = self._first_state
-        if self._next_states.arrays is not None:
-            moved = np.flatnonzero(steps_taken)
-            state = copy_columns(state)
-            put(state, moved, take(self._next_states.arrays, (steps_taken[moved] - 1, moved)))
-        return Position(
-            take(self._timeline.arrays, index), self.starts[index], self._is_filler[index], state
-        )
-
-    def rollout(self) -> Rollout:
+    def rollout(
+        self, tree: Tree, timeline: Any, rewards: np.ndarray, decisions: Decision, version: int = 0
+    ) -> Rollout:
         final_rows = np.full(self.ended.shape, -1, np.int32)
         finals = [] if self._fillers else self.finals[self.ended].tolist()
         if finals:
             final_rows[self.ended] = np.arange(len(finals))
         return Rollout(
-            actions=self._actions.arrays,
-            rewards=self._rewards.arrays,
+            actions=decisions.actions,
+            rewards=rewards,
             terminated=self._terminated,
             truncated=self._truncated,
-            valid=~self._is_filler[: self.steps],
-            episode_starts=self.starts[: self.steps],
-            extras=self._extras.arrays,
-            _timeline=self._timeline.arrays,
-            _finals=self._tree.stack(finals),
+            valid=~self.is_filler[: len(rewards)],
+            episode_starts=self.starts[: len(rewards)],
+            extras=decisions.extras,
+            _timeline=timeline,
+            _finals=tree.stack(finals),
             _final_rows=final_rows,
-            states=self._states.arrays,
-            _next_states=self._next_states.arrays,
+            states=decisions.state,
+            version=version,
+            _next_states=decisions.next_state,
         )
+
+
+class RolloutBuffer:
+    """A whole rollout in this process. It takes each step's `rows` in any order."""
+
+    def __init__(self, tree: Tree, position: Position, steps: int, fillers: bool) -> None:
+        self.steps = steps
+        self._tree = tree
+        self._first_state = position.state
+        num_envs = len(position.episode_starts)
+        self.decisions = Decisions(steps, num_envs)
+        self.boundaries = Boundaries(position.episode_starts, position.filler_next, steps, fillers)
+        self._rewards, self._timeline = _Track(steps, num_envs), _Track(steps + 1, num_envs)
+        self._timeline.write(0, ALL, position.observations)
+
+    def observations(self, t: int, rows: slice) -> Any:
+        """A batch for the policy, which may edit it."""
+        return to_batch(copy_columns(take(self._timeline.arrays, (t, rows))))
+
+    def write_step(self, t: int, rows: Rows, batch: Any, rewards: Any) -> None:
+        self._timeline.write(t + 1, rows, self._tree.columns(batch))
+        self._rewards.write(t, rows, np.asarray(rewards))
+
+    def write_reset(self, t: int, env_ids: np.ndarray, batch: Any) -> None:
+        """These envs were reset by hand after step `t`. `batch` has a row for every env."""
+        finals = take(self._timeline.arrays, (t + 1, env_ids))
+        for row, env_id in enumerate(env_ids):
+            self.boundaries.finals[t, env_id] = take(finals, row)
+        self._timeline.write(t + 1, env_ids, take(self._tree.columns(batch), env_ids))
+
+    def position(self, steps_taken: np.ndarray) -> Position:
+        index = steps_taken, np.arange(len(steps_taken))
+        state, next_states = self._first_state, self.decisions.stacked().next_state
+        if next_states is not None:
+            moved = np.flatnonzero(steps_taken)
+            state = copy_columns(state)
+            put(state, moved, take(next_states, (steps_taken[moved] - 1, moved)))
+        starts, fillers = self.boundaries.starts[index], self.boundaries.is_filler[index]
+        return Position(take(self._timeline.arrays, index), starts, fillers, state)
+
+    def rollout(self) -> Rollout:
+        arrays = self._timeline.arrays, self._rewards.arrays, self.decisions.stacked()
+        return self.boundaries.rollout(self._tree, *arrays)

@@ -23,10 +23,6 @@ def with_observations(rollout: Rollout, pick: Callable[[Any], Any], **changes: A
     )
 
 
-def without_timeline(rollout: Rollout) -> Rollout:
-    return replace(rollout, _timeline=None)
-
-
 def last_state(rollout: Rollout) -> Any:
     """A copy of the state with which a recurrent policy goes on."""
     states = rollout._next_states
@@ -47,21 +43,6 @@ def interleave_rollouts(parts: Sequence[Rollout]) -> Rollout:
     return replace(parts[0], _finals=interleave([part._finals for part in parts]), **merged)
 
 
-def join_rollouts(parts: Sequence[Rollout], timeline: Any, version: int) -> Rollout:
-    """The parts side by side. They lack their timeline, which is in one piece already."""
-    merged = _each_field(parts, lambda columns: _concatenate(columns, 1))
-    rows, finals = merged["_final_rows"], parts[0]._finals
-    if rows.max() >= 0:
-        firsts = np.cumsum([0, *(part._final_rows.max() + 1 for part in parts[:-1])])
-        rows += (rows >= 0) * np.repeat(firsts, [part.valid.shape[1] for part in parts])
-        finals = _concatenate([part._finals for part in parts], 0)
-    return Rollout(_timeline=timeline, _finals=finals, version=version, **merged)
-
-
 def _each_field(parts: Sequence[Rollout], merge: Callable[[list[Any]], Any]) -> dict[str, Any]:
     names = [name for name in _BY_STEP if getattr(parts[0], name) is not None]
     return {name: merge([getattr(part, name) for part in parts]) for name in names}
-
-
-def _concatenate(parts: list[Any], axis: int) -> Any:
-    return map_leaves(lambda *leaves: np.concatenate(leaves, axis), *parts)

@@ -7,7 +7,7 @@ import numpy as np
 from vecenv._data.failures import PackedError
 from vecenv._data.layout import Region
 from vecenv._data.records import EpisodeStart, PipedRows
-from vecenv._rollouts.rollout import Rollout
+from vecenv._rollouts.policy import Decision
 
 
 class RolloutOrder(NamedTuple):
@@ -48,10 +48,13 @@ class RolloutTimes(NamedTuple):
 class RolloutPart(NamedTuple):
     """One worker's reply. If the policy failed, it still tells how far the envs came."""
 
-    rollout: Rollout | None
+    decisions: Decision | None
+    """Time-major."""
     error: PackedError | None
-    observations: dict[int, np.ndarray]
-    """The timeline of each leaf that shared memory does not hold."""
+    piped: dict[int, np.ndarray]
+    """The columns of `TimelineLayout` that shared memory does not hold."""
+    began_episode: list[bool]
+    began_with_filler: list[bool]
     ends: list[tuple[Any, ...]]
     """The step, followed by the fields of an `EpisodeEnd`."""
     starts: list[EpisodeStart]

@@ -32,7 +32,7 @@ class RolloutCollector:
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._manual_resets = mode is AutoresetMode.DISABLED
         self._env_ids = np.arange(envs.num_envs)
-        self._tree = tree = Tree(envs.single_observation_space)
+        tree = Tree(envs.single_observation_space)
         if actor.memory:
             actor.memory.columns = position.state
             position = replace(position, state=copy_columns(actor.memory.current()))
@@ -88,23 +88,23 @@ class RolloutCollector:
     def _decide(self, t: int, rows: slice, observations: Any) -> Any:
         began = perf_counter()
         decision = self._actor.decide(
-            observations, self._env_ids[rows], self.buffer.starts[t, rows]
+            observations, self._env_ids[rows], self.buffer.boundaries.starts[t, rows]
         )
         self._times.policy += perf_counter() - began
-        self.buffer.write_decision(t, rows, decision)
+        self.buffer.decisions.write(t, rows, decision)
         return to_batch(decision.actions)
 
     def _record(self, t: int, rows: Rows, bar: Any, *results: Any) -> bool:
         """Store the five values of a step. True if ended envs were then reset by hand."""
         observations, rewards, terminated, truncated, infos = results
-        self.buffer.write_step(t, rows, self._tree.columns(observations), np.asarray(rewards))
+        self.buffer.write_step(t, rows, observations, rewards)
         if bar is not None:
             bar.update(len(rewards))
         if not (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
             return False
-        ended = self.buffer.write_ends(t, rows, terminated, truncated)
+        ended = self.buffer.boundaries.write_ends(t, rows, terminated, truncated)
         if self._same_step:
-            self.buffer.finals[t][rows] = _final_observations(infos)
+            self.buffer.boundaries.finals[t][rows] = _final_observations(infos)
         if not self._manual_resets:
             return False
         env_ids = self._env_ids[rows][ended.astype(bool)]

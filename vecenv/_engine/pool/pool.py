@@ -103,7 +103,8 @@ class Pool:
         self._accept_step = partial(self._results.accept_step, None)
         self._profiler = Profiler(transport.shares)
         self.recovery = Recovery(state, requests, builder, journal, settings.max_restarts)
-        self.rollouts = Rollouts(transport, builder, buffers, journal, self.log)
+        fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
+        self.rollouts = Rollouts(transport, builder, buffers, journal, self.log, fillers)
         self._checkpoints = Checkpoints(self.recovery, buffers, self._actions.tree, about, settings)
 
     # Lock-step
@@ -302,11 +303,11 @@ class Pool:
     def steps_async(self, copy: PickledPolicy, order: RolloutOrder) -> None:
         began = perf_counter()
         self._prepare_to_step("steps_async", self._env_ids)
-        requests = self.rollouts.requests(copy, order)
+        plan = self.rollouts.plan(copy, order)
         try:
             self._results.slot = SCRATCH
             self.state.begin(ROLLOUT)
-            self._requests.submit(requests, together=True)
+            self._requests.broadcast(plan.orders, self.rollouts.accept, plan.deliveries)
             self.transport.finish_sending()
         except BaseException:
             self.recovery.abort()

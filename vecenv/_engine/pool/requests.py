@@ -97,10 +97,13 @@ class Requests:
         self._push(together and not self._limit)
         self.in_sync = in_sync
 
-    def broadcast(self, steps: list[bytes], on_answered: OnAnswered) -> None:
-        """`submit` a STEP for every worker, in a way that lets the transport take a shortcut."""
-        if self._limit or any(self._queues):
-            return self.submit([Request(range(len(steps)), steps, on_answered)], together=True)
+    def broadcast(
+        self, steps: list[bytes], on_answered: OnAnswered, first: Iterable[Request] = ()
+    ) -> None:
+        """`submit` a command for every worker, in a way that lets the transport take a shortcut."""
+        if first or self._limit or any(self._queues):
+            request = Request(range(len(steps)), steps, on_answered)
+            return self.submit([*first, request], together=True)
         self._broadcast = steps, on_answered
         self.transport.broadcast(steps)
 

@@ -1,15 +1,15 @@
 """The parent's side of a rollout in the workers: ordering it, and joining its parts."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.layout import SCRATCH, Region, timeline_bytes, timeline_columns
+from vecenv._data.layout import SCRATCH, Region, TimelineLayout
 from vecenv._data.messages import Command, frame, result_of
 from vecenv._data.pickling import dumps
 from vecenv._data.records import EpisodeEnd, record_of
-from vecenv._data.trees import map_leaves, take
+from vecenv._data.trees import map_leaves, object_column, take
 from vecenv._engine.pool.areas import Areas, Timeline
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder
@@ -17,7 +17,8 @@ from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.requests import Request
 from vecenv._engine.transport.base import Transport
-from vecenv._rollouts.combine import join_rollouts
+from vecenv._rollouts.buffer import Boundaries
+from vecenv._rollouts.policy import Decision
 from vecenv._rollouts.records import RolloutOrder, RolloutPart, RolloutTimes
 from vecenv._rollouts.rollout import Rollout
 
@@ -28,6 +29,12 @@ class PickledPolicy(NamedTuple):
     policy: bytes
     weights: bytes | None
     version: int
+
+
+class RolloutPlan(NamedTuple):
+    deliveries: list[Request]
+    orders: list[bytes]
+    """One for each worker."""
 
 
 class Played(NamedTuple):
@@ -43,6 +50,7 @@ class Rollouts:
     buffers: Buffers
     journal: Journal
     log: EpisodeLog
+    has_fillers: bool
 
     def __post_init__(self) -> None:
         fd, self._layout = self.transport.memory_fd, self.buffers.layout
@@ -52,14 +60,15 @@ class Rollouts:
         self._weights_number = 0
         self._timeline: Timeline | None = None
         self._parts: list[RolloutPart] = []
+        self._ends: list[tuple[Any, ...]] = []
         self.cut_short: set[int] = set()
         """The envs whose episode a restart truncated in the last rollout."""
 
-    def requests(self, copy: PickledPolicy, order: RolloutOrder) -> list[Request]:
+    def plan(self, copy: PickledPolicy, order: RolloutOrder) -> RolloutPlan:
         shares, self._timeline = self.transport.shares, None
+        self._timeline_layout = TimelineLayout(self._layout, order.steps, self._layout.num_envs)
         if self._areas:
-            size = timeline_bytes(self._layout.tree, order.steps + 1, self._layout.num_envs)
-            self._timeline = self._areas.timeline(size)
+            self._timeline = self._areas.timeline(self._timeline_layout.total_bytes)
         deliveries = self._deliveries(copy)
         self._copy = copy
         self._order = order = order._replace(
@@ -75,7 +84,7 @@ class Rollouts:
             orders = [_command(Command.ROLLOUT, order._replace(state=own)) for own in states]
         workers = range(len(shares))
         requests = [Request.to(worker, message) for message in deliveries for worker in workers]
-        return [*requests, Request(workers, orders, self._accept)]
+        return RolloutPlan(requests, orders)
 
     def take(self) -> Played:
         """The rollout that was accepted last, or else its policy's error."""
@@ -85,26 +94,43 @@ class Rollouts:
                 error = part.error.unpack()
                 error.add_note(f"That was in worker {worker}. The envs are unharmed.")
                 raise error
-        rollouts = [part.rollout for part in parts if part.rollout is not None]
-        _check_alike(rollouts)
-        tree, columns = self._layout.tree, {}
+        layout, columns = self._layout, {}
         if timeline:
             memory = timeline.memory if timeline.lent else timeline.memory.copy()
-            shape = self._order.steps + 1, self._layout.num_envs
-            columns = dict(enumerate(timeline_columns(tree, *shape, memory)))
-        for leaf in parts[0].observations:
-            columns[leaf] = np.concatenate([part.observations[leaf] for part in parts], 1)
-        return Played(
-            join_rollouts(rollouts, tree.join([*columns.values()]), self._copy.version),
-            RolloutTimes(
-                *(sum(x) / len(parts) for x in zip(*(p.times for p in parts), strict=True))
-            ),
+            columns = dict(enumerate(self._timeline_layout.columns(memory)))
+        for number in parts[0].piped:
+            columns[number] = _side_by_side(*[part.piped[number] for part in parts])
+        *observations, rewards = columns.values()
+        rollout = self._boundaries(parts).rollout(
+            layout.tree,
+            layout.tree.join(observations),
+            rewards[1:].copy(),  # Or whoever kept them would keep the observations too.
+            _joined([part.decisions for part in parts]),
+            self._copy.version,
         )
+        times = zip(*[part.times for part in parts], strict=True)
+        return Played(rollout, RolloutTimes(*[sum(each) / len(parts) for each in times]))
 
     def release(self) -> None:
         self._timeline = None
         if self._areas:
             self._areas.release()
+
+    def _boundaries(self, parts: list[RolloutPart]) -> Boundaries:
+        starts = [flag for part in parts for flag in part.began_episode]
+        fillers = [flag for part in parts for flag in part.began_with_filler]
+        boundaries = Boundaries(starts, fillers, self._order.steps, self.has_fillers)
+        ends, self._ends = self._ends, []
+        if ends:
+            steps, *fields = zip(*ends, strict=True)
+            all_ends = EpisodeEnd._make(fields)
+            index = np.array(steps), np.array(all_ends.env_id)
+            boundaries.write_ends(
+                *index, np.array(all_ends.terminated), np.array(all_ends.truncated)
+            )
+            if not self.has_fillers:
+                boundaries.finals[index] = object_column(all_ends.final_observation)
+        return boundaries
 
     def _deliveries(self, copy: PickledPolicy) -> list[bytes]:
         """The commands that bring the workers' copies up to date. All workers get the same
@@ -123,7 +149,7 @@ class Rollouts:
                 self.builder.policy_set_up[1:] = messages[-1:]
         return messages
 
-    def _accept(self, replies: list[bytes]) -> None:
+    def accept(self, replies: list[bytes]) -> None:
         self._delivered, journal = self._copy, self.journal
         self._parts = parts = [result_of(reply) for reply in replies]
         for share, part in zip(self.transport.shares, parts, strict=True):
@@ -133,7 +159,8 @@ class Rollouts:
         self.cut_short = {env_id for part in parts for env_id in part.cut_short}
         journal.note_observations(SCRATCH, slice(None))
         # By step and env, as they would have come from `step`.
-        for end in sorted(end for part in parts for end in part.ends):
+        self._ends = sorted([end for part in parts for end in part.ends])
+        for end in self._ends:
             self.log.add(record_of(EpisodeEnd, end[1:]))
 
 
@@ -144,11 +171,20 @@ def _command(code: Command, argument: object) -> bytes:
     return frame(code, dumps((argument,)))
 
 
-def _check_alike(parts: list[Rollout]) -> None:
-    forms = [map_leaves(lambda leaf: leaf.shape[2:], part.extras) for part in parts]
-    for worker, form in enumerate(forms):
-        if form != forms[0]:
-            raise ValueError(
-                f"The policy's extras have the shapes {forms[0]} in worker 0, but {form} in worker "
-                f"{worker}. Return the same ones for every row."
-            )
+def _side_by_side(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, 1)
+
+
+def _joined(parts: list[Any]) -> Decision:
+    try:
+        if any(part.extras.keys() != parts[0].extras.keys() for part in parts):
+            raise ValueError("their extras have other names")
+        fields = zip(*parts, strict=True)
+        return Decision._make(
+            f[0] if f[0] is None else map_leaves(_side_by_side, *f) for f in fields
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"The workers' policies returned arrays that do not fit together: {error}. Return the "
+            "same extras for every batch, with shapes that differ only in their rows."
+        ) from error

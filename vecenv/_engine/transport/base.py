@@ -60,7 +60,7 @@ class Transport(abc.ABC):
         """Before the caller turns away: deliver what only `wait` would otherwise get going."""
 
     def broadcast(self, messages: list[bytes]) -> None:
-        """Send and push a STEP to every worker, while none owes a reply."""
+        """Send and push a command to every worker, while none owes a reply."""
         for worker, message in enumerate(messages):
             self.send(worker, message)
         self.push(together=True)

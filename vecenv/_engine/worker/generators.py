@@ -39,7 +39,7 @@ def globals_kept() -> Iterator[None]:
 class SecondGenerators:
     """A second state for Python's, NumPy's and torch's generators. `swap` exchanges the two."""
 
-    def __init__(self, entropy: Sequence[int]) -> None:
+    def __init__(self, entropy: tuple[int, ...]) -> None:
         # Kept, since its memory must outlive this object.
         self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         torch = sys.modules.get("torch")
@@ -49,7 +49,8 @@ class SecondGenerators:
         self._getters, self._setters = zip(*accesses, strict=True)
         self._other = [*map(call, self._getters)]
         try:
-            seed_globals(entropy)
+            random.seed(repr(entropy))
+            np.random.seed(random.getrandbits(32))
             if torch:
                 torch.default_generator.manual_seed(random.getrandbits(63))
         finally:

@@ -9,20 +9,19 @@ from vecenv._base import system
 from vecenv._base.errors import name_envs, reraise_interrupt
 from vecenv._data.actions import ActionChecker
 from vecenv._data.failures import pack_error
-from vecenv._data.layout import SCRATCH, timeline_bytes, timeline_columns
+from vecenv._data.layout import SCRATCH, Layout, TimelineLayout
 from vecenv._data.trees import copy_columns, snapshot, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.policy import PolicyCopy, Regions
 from vecenv._engine.worker.status import BEAT, IN_POLICY, LOADING_POLICY, NO_ENV, RUNNING
-from vecenv._rollouts.buffer import ALL, Position, RolloutBuffer
-from vecenv._rollouts.combine import without_timeline
+from vecenv._rollouts.buffer import ALL, Decisions
 from vecenv._rollouts.policy import Actor
 from vecenv._rollouts.records import OpenEpisodes, RolloutOrder, RolloutPart, RolloutTimes
 
 
 class RolloutPlayer:
-    """`num_envs` counts those of all workers."""
+    """`layout` is that of all workers' envs."""
 
     def __init__(
         self,
@@ -30,12 +29,12 @@ class RolloutPlayer:
         actions: ActionChecker,
         policy: PolicyCopy,
         regions: Regions,
-        num_envs: int,
+        layout: Layout,
         own_process: bool,
     ) -> None:
         self.policy_seconds = 0.0
         self._group, self._actions, self._policy, self._regions = group, actions, policy, regions
-        self._num_envs, self._own_process = num_envs, own_process
+        self._layout, self._own_process = layout, own_process
         self._env_ids = range(group.envs[0].env_id, group.envs[-1].env_id + 1)
         self._may_give_way = own_process
 
@@ -47,13 +46,18 @@ class RolloutPlayer:
             system.lower_group_priority()
         cut_short = [env.env_id for env in group.envs if env.given_up and not env.finished]
         timeline = self._timeline(order)
-        buffer = self._new_buffer(order, timeline)
+        began_episode = [not env.length for env in group.envs]
+        began_with_filler = [env.finished for env in group.envs]
+        decisions = Decisions(order.steps, len(group.envs))
+        # As in `Boundaries`, an end shows here one step later, or two with a filler between.
+        starts = np.zeros((order.steps + 2, len(group.envs)), bool)
+        starts[:2] = began_episode, began_with_filler
         self._ends: list[tuple[Any, ...]] = []
         self._kept_actions: list[list[np.ndarray]] = []
         self._step, error = 0, None
         try:
             with group.in_rollout():
-                self._play(order, self._load_actor(order), buffer)
+                self._play(order, self._load_actor(order), timeline, decisions, starts)
         except Exception as failure:
             if group.status[RUNNING] not in (IN_POLICY, LOADING_POLICY):
                 raise
@@ -61,15 +65,12 @@ class RolloutPlayer:
                 reraise_interrupt(failure)
             error = pack_error(self._explained(failure))
         report = group.report(SCRATCH, group.envs)
-        leaves = enumerate(group.output.tree.leaves)
         return RolloutPart(
-            None if error else without_timeline(buffer.rollout()),
+            None if error else decisions.stacked(),
             error,
-            {
-                i: timeline[i]
-                for i, leaf in leaves
-                if not (error or (leaf.fixed and order.timeline))
-            },
+            {i: c for i, c in enumerate(timeline) if c.dtype.hasobject or not order.timeline},
+            began_episode,
+            began_with_filler,
             self._ends,
             list({start.env_id: start for start in report.starts}.values()),
             self._open_episodes() if self._kept_actions else None,
@@ -82,7 +83,14 @@ class RolloutPlayer:
             ),
         )
 
-    def _play(self, order: RolloutOrder, actor: Actor, buffer: RolloutBuffer) -> None:
+    def _play(
+        self,
+        order: RolloutOrder,
+        actor: Actor,
+        timeline: list[np.ndarray],
+        decisions: Decisions,
+        starts: np.ndarray,
+    ) -> None:
         group, output, envs = self._group, self._group.output, self._group.envs
         status, ends, check, tree = (
             group.status,
@@ -90,8 +98,9 @@ class RolloutPlayer:
             self._actions.check,
             self._actions.tree,
         )
-        env_ids, count = np.array(self._env_ids), len(envs)
-        latest, rewards = output.tree.join(output.slots[SCRATCH]), output.reward_array
+        env_ids, first, count = np.array(self._env_ids), self._env_ids.start, len(envs)
+        latest, lag = output.tree.join(output.slots[SCRATCH]), 1 + group.has_fillers
+        copies = [*zip(timeline, [*output.slots[SCRATCH], output.reward_array], strict=True)]
         is_array, has_rows = output.tree.is_array, not tree.is_array or tree.leaves[0].shape
         swap = SecondGenerators((*order.entropy, envs[0].index)).swap
         for t in range(order.steps):
@@ -102,24 +111,25 @@ class RolloutPlayer:
             began = perf_counter()
             swap()
             try:
-                decision = actor.decide(observations, env_ids, buffer.starts[t])
+                decision = actor.decide(observations, env_ids, starts[t])
             finally:
                 swap()
             self.policy_seconds += perf_counter() - began
             columns = check(
                 decision.actions if tree.is_array else to_batch(decision.actions), count
             )
-            buffer.write_decision(t, ALL, decision)
+            decisions.write(t, ALL, decision)
             if order.for_journal:
                 self._kept_actions.append([*map(snapshot, columns)])
             # An env may keep or edit its row, but a number is a copy.
             actions = tree.rows([*map(snapshot, columns)], count) if has_rows else columns[0]
             group.step(SCRATCH, envs, actions)
-            buffer.write_step(t, ALL, latest, rewards)
+            for column, values in copies:
+                column[t + 1] = values
             while ends:
                 end = ends.pop()
-                buffer.write_end(t, end.env_id - self._env_ids.start, end)
-                self._ends.append((t, *end[:-2], None, None))
+                starts[t + lag, end.env_id - first] = True
+                self._ends.append((t, *end[:-1], None))
 
     def _load_actor(self, order: RolloutOrder) -> Actor:
         self._group.status[RUNNING] = LOADING_POLICY
@@ -132,26 +142,21 @@ class RolloutPlayer:
         return actor
 
     def _timeline(self, order: RolloutOrder) -> list[np.ndarray]:
-        tree, rows, env_ids = self._group.output.tree, order.steps + 1, self._env_ids
-        if not order.timeline:
-            memory = np.empty(timeline_bytes(tree, rows, len(env_ids)), np.uint8)
-            return timeline_columns(tree, rows, len(env_ids), memory)
-        memory = np.frombuffer(self._regions.view(order.timeline), np.uint8)
-        columns = timeline_columns(tree, rows, self._num_envs, memory)
-        return [column[:, env_ids.start : env_ids.stop] for column in columns]
-
-    def _new_buffer(self, order: RolloutOrder, timeline: list[np.ndarray]) -> RolloutBuffer:
-        group, output = self._group, self._group.output
+        """This worker's part of the columns, with the first observations in place."""
+        group, output, env_ids = self._group, self._group.output, self._env_ids
+        if order.timeline:
+            layout = TimelineLayout(self._layout, order.steps, self._layout.num_envs)
+            whole = layout.columns(np.frombuffer(self._regions.view(order.timeline), np.uint8))
+            columns = [column[:, env_ids.start : env_ids.stop] for column in whole]
+        else:
+            layout = TimelineLayout(self._layout, order.steps, len(env_ids))
+            columns = layout.columns(np.zeros(layout.total_bytes, np.uint8))
         for env in group.envs:  # The last call may have filled another slot.
             group.status[RUNNING] = env.env_id
             output.write(SCRATCH, env.row, env.observation)
-        position = Position(
-            output.tree.join(output.slots[SCRATCH]),
-            np.array([not env.length for env in group.envs]),
-            np.array([env.finished for env in group.envs]),
-        )
-        columns = output.tree.join(timeline)
-        return RolloutBuffer(output.tree, position, order.steps, group.has_fillers, columns)
+        for column, values in zip(columns, output.slots[SCRATCH], strict=False):
+            column[0] = values
+        return columns
 
     def _open_episodes(self) -> OpenEpisodes:
         envs, steps = self._group.envs, self._kept_actions

@@ -175,7 +175,7 @@ class Server:
 
     def _attach(self, layout: Layout, action_space: Space[Any]) -> None:
         envs = list(self.envs.values())
-        first, count, num_envs = envs[0].env_id, len(envs), layout.num_envs
+        first, count, whole = envs[0].env_id, len(envs), layout
         if self._memory_fd is None:
             layout = Layout(layout.tree, layout.reward_shape, count, slots=1)
             output = Output(layout, bytearray(layout.total_bytes), slice(None), shared=False)
@@ -189,7 +189,7 @@ class Server:
         self.group = EnvGroup(envs, self._rules, output, self.status)
         self.unprepared = self.group.unprepared
         self._player = RolloutPlayer(
-            self.group, checker, self._policy, Regions(self._memory_fd), num_envs, self._own_process
+            self.group, checker, self._policy, Regions(self._memory_fd), whole, self._own_process
         )
         self.attached = True
 
