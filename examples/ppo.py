@@ -18,7 +18,7 @@ from torch.distributions import Categorical
 from tqdm import tqdm
 
 import vecenv
-from vecenv.sampling import PolicyOutput, Rollout, Sampler, evaluate
+from vecenv.sampling import PolicyOutput, Rollout, Sampler, WorkerSampler, evaluate
 from vecenv.torch import TorchPolicy, to_torch
 
 
@@ -88,6 +88,7 @@ class Agent(nn.Module):
                 gain = {self.actor: 0.01, self.critic: 1.0}.get(layer, 2**0.5)
                 nn.init.orthogonal_(layer.weight, gain)
                 nn.init.zeros_(layer.bias)
+        self.to(memory_format=torch.channels_last)  # A CPU's convolutions are faster that way.
 
     def forward(self, observations: Tensor) -> tuple[Categorical, Tensor]:
         features = self.body(observations.float())
@@ -147,10 +148,14 @@ def train(envs: vecenv.VecEnv, settings: Settings, seed: int) -> Agent:
     torch.manual_seed(seed)
     agent = make_agent(envs)
     optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
-    sampler = Sampler(envs, TorchPolicy(agent.explore), seed=seed)
+    sampler = WorkerSampler(envs, TorchPolicy(agent.explore), seed=seed)
     stride = settings.rollout_steps * envs.num_envs
+    sampler.steps_async(settings.rollout_steps)
     for done in tqdm(range(0, settings.steps, stride), unit_scale=stride, disable=None):
-        rollout = sampler.steps(settings.rollout_steps)
+        rollout = sampler.steps_wait()
+        if done + stride < settings.steps:  # The workers play on, one update behind.
+            sampler.set_weights(agent.state_dict())
+            sampler.steps_async(settings.rollout_steps)
         update(agent, optimizer, rollout, settings, done / settings.steps)
     return agent
 

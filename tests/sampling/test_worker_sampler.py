@@ -22,7 +22,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vecenv
-from tests.envs import Counter, Faulty, Frames, Random, Sleeper, factories, misbehave, with_fault
+from tests.envs import (
+    Closer,
+    Counter,
+    Faulty,
+    Frames,
+    Random,
+    Sleeper,
+    factories,
+    misbehave,
+    with_fault,
+)
 from tests.sampling.support import Counting, contents, every_mode, lean, short_cartpole, sync, zeros
 from tests.strategies import any_space
 from tests.support import assert_not_loaded, assert_same, eventually
@@ -170,18 +180,27 @@ def test_the_workers_play_while_the_caller_does_nothing(tmp_path):
     assert_not_loaded(loaded, "torch")
 
 
-def test_workers_give_way_only_to_a_learner_that_needs_their_cores(monkeypatch):
-    def niceness(workers, start):
-        with VecEnv(factories(Counter, 2), num_workers=workers) as envs:
-            sampler = WorkerSampler(envs, zeros)
-            for _ in range(2):
-                start(sampler) or sampler.steps_wait()
-            return {psutil.Process(pid).nice() - os.nice(0) for pid in envs.worker_pids}
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="There is no core to move to.")
+@pytest.mark.parametrize("pin", [True, False])
+def test_workers_and_their_children_leave_the_learner_a_core(pin, tmp_path):
+    def cores():
+        workers = [psutil.Process(pid) for pid in envs.worker_pids]
+        family = [*workers, *(child for worker in workers for child in worker.children())]
+        return [set(process.cpu_affinity()) for process in family]
 
-    monkeypatch.setattr("vecenv._base.system.usable_cores", lambda: 2)
-    assert niceness(2, lambda sampler: sampler.steps_async(1)) == {min(10, 19 - os.nice(0))}
-    assert niceness(1, lambda sampler: sampler.steps_async(1)) == {0}
-    assert niceness(2, lambda sampler: sampler.steps(1)) == {0}
+    count = len(os.sched_getaffinity(0))
+    made = factories(Closer, count, note=tmp_path / "note")
+    with VecEnv(made, num_workers=count, pin_workers=pin, context="fork") as envs:
+        sampler, at_home = WorkerSampler(envs, zeros), cores()
+        assert len(at_home) == 2 * count == 2 * len(set.union(*at_home))
+        sampler.steps_async(1)
+        assert len(set.union(*cores())) == count - 1
+        sampler.steps_wait()
+        assert cores() == at_home
+        sampler.steps_async(1)
+        with pytest.warns(UserWarning, match="pending rollout"):
+            envs.reset()
+        assert cores() == at_home
 
 
 def test_rollouts_are_safe_to_keep_and_memory_stays_bounded():

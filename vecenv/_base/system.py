@@ -23,6 +23,7 @@ HAS_BELLS = hasattr(os, "eventfd")
 STORES_KEEP_ORDER = os.uname().machine == "x86_64"
 """Whether other cores see writes in the order of the program. Python cannot ask for that."""
 _FENCE = threading.Lock()
+_LIBC = ctypes.CDLL(None)
 _CLOSE_ON_EXEC = 1
 
 
@@ -77,10 +78,20 @@ def pin_to(core: int) -> None:
             os.sched_setaffinity(0, {core})
 
 
-def lower_group_priority() -> None:
-    """Leave this process's group a tenth of any core that others want. This is for good."""
-    with ignoring(OSError):
-        os.setpriority(os.PRIO_PGRP, 0, os.getpriority(os.PRIO_PROCESS, 0) + 10)
+def current_core() -> int | None:
+    """Where this thread runs at the moment."""
+    getcpu = getattr(_LIBC, "sched_getcpu", None)
+    return core if getcpu and (core := getcpu()) >= 0 else None
+
+
+def move_family(pid: int, origin: set[int], target: set[int]) -> None:
+    """Give `target` to those threads of a process and its descendants whose cores are `origin`."""
+    with ignoring(OSError):  # They may end at any time.
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            if os.sched_getaffinity(int(thread)) == origin:
+                os.sched_setaffinity(int(thread), target)
+            for child in Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split():
+                move_family(int(child), origin, target)
 
 
 def free_descriptors(wanted: int) -> int:
@@ -99,7 +110,7 @@ def free_descriptors(wanted: int) -> int:
 def nameless_file() -> int:
     """A descriptor for shared memory. It has no name, so it cannot outlive its users."""
     # Through the C library, as a Python that was built on an old one has no `os.memfd_create`.
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    create = getattr(_LIBC, "memfd_create", None)
     if create and (descriptor := create(b"vecenv", _CLOSE_ON_EXEC)) >= 0:
         return int(descriptor)
     with tempfile.TemporaryFile() as file:

@@ -18,8 +18,6 @@ class RolloutOrder(NamedTuple):
     """For the policy's generators."""
     state: Any
     """A recurrent policy's, or None for its initial one."""
-    gives_way: bool
-    """Whether the caller will compete for the cores meanwhile."""
     for_journal: bool = False
     weights_number: int = 0
     """It rises whenever the weights change."""

@@ -43,8 +43,6 @@ class _Connection:
 class RayTransport(Transport):
     """Commands are queued by node, and `push` sends each node's as one message."""
 
-    on_this_machine = False
-
     def __init__(self, place: Callable[[], list[Placement]], settings: Settings) -> None:
         self._settings = settings
         timeout = settings.worker_timeout or math.inf

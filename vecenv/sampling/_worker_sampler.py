@@ -7,7 +7,6 @@ from typing import Any
 from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import VectorEnv
 
-from vecenv._base import system
 from vecenv._base.checks import check_count, check_seed
 from vecenv._base.errors import reraise_interrupt
 from vecenv._data.pickling import dumps_for_cpu
@@ -46,7 +45,6 @@ class WorkerSampler:
         self._rollouts = 0
         self._state: Any = None
         self._claim = object()
-        self._cores_are_short = _fills_the_cores(self._pool)
 
     @property
     def version(self) -> int:
@@ -75,8 +73,8 @@ class WorkerSampler:
         return self.steps_wait()
 
     def steps_async(self, steps: int) -> None:
-        """Start `steps`, and return at once."""
-        self._start(steps, self._cores_are_short)
+        """Start `steps`, and return at once. Until `steps_wait`, the workers leave you a core."""
+        self._start(steps, gives_way=True)
 
     def steps_wait(self, timeout: float | None = None) -> Rollout:
         """Wait for the rollout. After a `multiprocessing.TimeoutError` it can be called again."""
@@ -125,12 +123,8 @@ class WorkerSampler:
         if self._pool.state.failed or not holds(self.envs, self._claim):
             self.resume(self.envs.reset(seed=self._reset_seed)[0])
         entropy = self._entropy, self._rollouts
-        order = RolloutOrder(int(steps), entropy, self._state, gives_way)
-        self._pool.steps_async(self._copy, order)
-
-
-def _fills_the_cores(pool: Pool) -> bool:
-    return pool.transport.on_this_machine and len(pool.transport.shares) >= system.usable_cores()
+        order = RolloutOrder(int(steps), entropy, self._state)
+        self._pool.steps_async(self._copy, order, gives_way)
 
 
 def _pool_of_bare(envs: VectorEnv) -> Pool:

@@ -210,6 +210,7 @@ class Pool:
     def _drain(self) -> None:
         """Let the workers finish what they were asked, unless that takes too long, and drop it."""
         finished = False
+        self.transport.take_back_cores()
         try:
             with ignoring(Exception):  # The reset deals with whatever failed.
                 patience = None if self.settings.worker_timeout else _DRAIN_SECONDS
@@ -300,13 +301,15 @@ class Pool:
     # Rollouts in the workers
 
     @exclusive
-    def steps_async(self, copy: PickledPolicy, order: RolloutOrder) -> None:
+    def steps_async(self, copy: PickledPolicy, order: RolloutOrder, gives_way: bool) -> None:
         began = perf_counter()
         self._prepare_to_step("steps_async", self._env_ids)
         plan = self.rollouts.plan(copy, order)
         try:
             self._results.slot = SCRATCH
             self.state.begin(ROLLOUT)
+            if gives_way:
+                self.transport.give_way()
             self._requests.broadcast(plan.orders, self.rollouts.accept, plan.deliveries)
             self.transport.finish_sending()
         except BaseException:
@@ -317,6 +320,7 @@ class Pool:
     @exclusive
     def steps_wait(self, timeout: float | None) -> Played:
         self.state.check_awaited(ROLLOUT)
+        self.transport.take_back_cores()
         self._finish(lambda batch: None, timeout, perf_counter())
         began = perf_counter()
         played = self.rollouts.take()

@@ -43,7 +43,6 @@ class Transport(abc.ABC):
     inherits_factories = False
     """Whether workers get the factories from `start`, so that these need not be pickled."""
     in_process = False
-    on_this_machine = True
 
     @abc.abstractmethod
     def start(self, worker: int, factories: Sequence[Any]) -> None:
@@ -55,6 +54,12 @@ class Transport(abc.ABC):
 
     def push(self, together: bool) -> None:  # noqa: B027
         """Get queued commands going, if `send` does not. `together`: replies may come as one."""
+
+    def give_way(self) -> None:  # noqa: B027
+        """The caller is about to work alongside the workers, and may need a core of theirs."""
+
+    def take_back_cores(self) -> None:  # noqa: B027
+        """The caller only waits from now on."""
 
     def finish_sending(self) -> None:  # noqa: B027
         """Before the caller turns away: deliver what only `wait` would otherwise get going."""

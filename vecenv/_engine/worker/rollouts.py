@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._base import system
 from vecenv._base.errors import name_envs, reraise_interrupt
 from vecenv._data.actions import ActionChecker
 from vecenv._data.failures import pack_error
@@ -36,14 +35,10 @@ class RolloutPlayer:
         self._group, self._actions, self._policy, self._regions = group, actions, policy, regions
         self._layout, self._own_process = layout, own_process
         self._env_ids = range(group.envs[0].env_id, group.envs[-1].env_id + 1)
-        self._may_give_way = own_process
 
     def play(self, order: RolloutOrder) -> RolloutPart:
         began, group = perf_counter(), self._group
         policy_before, env_before = self.policy_seconds, group.busy_seconds
-        if order.gives_way and self._may_give_way:
-            self._may_give_way = False
-            system.lower_group_priority()
         cut_short = [env.env_id for env in group.envs if env.given_up and not env.finished]
         timeline = self._timeline(order)
         began_episode = [not env.length for env in group.envs]

@@ -16,6 +16,7 @@ from vecenv._data.pickling import dumps
 from vecenv._data.records import Failure
 from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
 from vecenv._engine.transport.subprocess.board import ParentBoard
+from vecenv._engine.transport.subprocess.cores import Cores
 from vecenv._engine.transport.subprocess.launch import Launcher
 from vecenv._engine.transport.subprocess.main import WorkerOptions
 from vecenv._engine.transport.subprocess.process import WorkerProcess
@@ -58,16 +59,8 @@ class SubprocessTransport(Transport):
         self.inherits_factories = launcher.forks
         self._launcher = launcher
         self._timeout = worker_timeout
-        self._cores = system.allowed_cores()
-        usable = system.usable_cores()
-        # Under a quota below the mask, every container on the host would pick the same cores.
-        self._pin = len(shares) == len(self._cores) == usable if pin is None else pin
-        self._threads = 1 if self._pin else max(usable // len(shares), 1)
-        # Under a quota the parent polls on a core of its own, and that is charged too.
-        self._spin = len(shares) <= len(self._cores) and (
-            system.cpu_quota() >= min(len(shares) + 1, len(self._cores))
-        )
-        self._waiter = Waiter(self._spin)
+        self._cores = Cores(len(shares), pin)
+        self._waiter = Waiter(self._cores.spins)
         self._watchdog = Watchdog(worker_timeout, _CHECK_SECONDS)
         self._next_check = 0.0
         self._processes: dict[int, WorkerProcess] = {}
@@ -86,12 +79,13 @@ class SubprocessTransport(Transport):
 
     def start(self, worker: int, factories: Sequence[Any]) -> None:
         if old := self._processes.get(worker):
+            self._cores.take_back()
             self._ignore(old)
             old.close()
         if self._board:
             self._board.excuse(worker)
-        core = self._cores[worker % len(self._cores)] if self._pin else None
-        options = WorkerOptions(worker, core, self._spin, self._threads)
+        cores = self._cores
+        options = WorkerOptions(worker, cores.core_of(worker), cores.spins, cores.threads)
         process = WorkerProcess(worker, self.shares[worker], replaces=old is not None)
         try:
             board = self._board and self._board.files
@@ -106,6 +100,12 @@ class SubprocessTransport(Transport):
         process = self._processes[worker]
         if not process.write(message):
             self._watch(process, process.commands_fd, select.POLLOUT)
+
+    def give_way(self) -> None:
+        self._cores.give_way(self.pids())
+
+    def take_back_cores(self) -> None:
+        self._cores.take_back()
 
     def finish_sending(self) -> None:
         while unfinished := [p for p in self._processes.values() if not p.write(b"")]:
@@ -199,7 +199,7 @@ class SubprocessTransport(Transport):
             self.shares,
             self._launcher,
             shared_memory=False,
-            pin=self._pin,
+            pin=self._cores.pins,
             worker_timeout=self._timeout,
         )
 
