@@ -21,6 +21,7 @@ SECTIONS = (
     "recovery",
     "sb3",
     "sampling",
+    "rollouts",
     "resets",
     "scaling",
     "contention",

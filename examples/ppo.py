@@ -4,7 +4,8 @@ import argparse
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,6 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
-from torch.distributions import Categorical
 from tqdm import tqdm
 
 import vecenv
@@ -67,6 +67,15 @@ def make_envs(task: str, num_envs: int = NUM_ENVS, **keywords: Any) -> vecenv.Ve
     return vecenv.make(f"doom/{task}", num_envs, frame_skip=4, env_kwargs=options, **keywords)
 
 
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    torch.backends.mkldnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = True
+
+
 class Agent(nn.Module):
     """An actor and a critic on one body: a small CNN for pictures, an MLP for vectors."""
 
@@ -90,15 +99,18 @@ class Agent(nn.Module):
                 nn.init.zeros_(layer.bias)
         self.to(memory_format=torch.channels_last)  # A CPU's convolutions are faster that way.
 
-    def forward(self, observations: Tensor) -> tuple[Categorical, Tensor]:
+    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability of each action, and the value."""
         features = self.body(observations.float())
-        choices = Categorical(logits=self.actor(features), validate_args=False)
-        return choices, self.critic(features)[:, 0]
+        return self.actor(features).log_softmax(1), self.critic(features)[:, 0]
 
     def explore(self, observations: Tensor) -> PolicyOutput:
-        choices, values = self(observations)
-        actions = choices.sample()
-        return PolicyOutput(actions, {"log_probs": choices.log_prob(actions), "values": values})
+        # On a few rows, the overhead of oneDNN and of torch.distributions exceeds the arithmetic.
+        with torch.inference_mode(), without_onednn():
+            log_probs, values = self(observations)
+            actions = log_probs.exp().multinomial(1)
+            chosen = log_probs.gather(1, actions)[:, 0]
+        return PolicyOutput(actions[:, 0], {"log_probs": chosen, "values": values})
 
     def value(self, observations: Tensor) -> Tensor:
         return self(observations)[1]
@@ -132,12 +144,13 @@ def update(
             settings.minibatch_size, rng, advantages=advantages, targets=targets
         ):
             observations, actions, old = to_torch((batch.observations, batch.actions, batch.extras))
-            choices, new_values = agent(observations)
-            ratio = (choices.log_prob(actions) - old["log_probs"]).exp()
+            log_probs, new_values = agent(observations)
+            ratio = (log_probs.gather(1, actions[:, None])[:, 0] - old["log_probs"]).exp()
             clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
             gain = torch.min(ratio * old["advantages"], clipped * old["advantages"])
             value_error = (new_values - old["targets"]).square()
-            loss = 0.5 * value_error - gain - settings.entropy_weight * choices.entropy()
+            entropy = -(log_probs.exp() * log_probs).sum(1)
+            loss = 0.5 * value_error - gain - settings.entropy_weight * entropy
             optimizer.zero_grad()
             loss.mean().backward()
             nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
@@ -192,9 +205,11 @@ def main() -> None:
     if steps < 1 or arguments.episodes < 2 or arguments.seed < 0:
         parser.error("--steps must be at least 1, --episodes 2 and --seed 0")
     torch.set_num_threads(1)  # The other cores are for the envs.
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay to these, which are slow.
 
     began = time.perf_counter()
-    with make_envs(task, log_dir=out / "logs") as envs:
+    # Forked workers need not import torch again.
+    with make_envs(task, log_dir=out / "logs", context="fork") as envs:
         agent = train(envs, replace(TASKS[task], steps=steps), arguments.seed)
     print(f"Trained for {steps:,} steps in {time.perf_counter() - began:.0f} s", flush=True)
     torch.save(agent.state_dict(), out / "weights.pt")

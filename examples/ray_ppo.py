@@ -16,19 +16,6 @@ from vecenv.cluster import RaySampler
 from vecenv.torch import TorchPolicy
 
 
-class Explorer:
-    """Each node gets a copy of this, and then only weights."""
-
-    def __init__(self, agent: ppo.Agent) -> None:
-        self.agent = agent
-
-    def __call__(self, observations):
-        return TorchPolicy(self.agent.explore)(observations)
-
-    def set_weights(self, weights) -> None:
-        self.agent.load_state_dict(weights)
-
-
 def main() -> None:
     settings = ppo.TASKS["cartpole"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -44,7 +31,7 @@ def main() -> None:
     optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
     factories = [partial(gymnasium.make, "CartPole-v1")] * ppo.NUM_ENVS
     stride = settings.rollout_steps * ppo.NUM_ENVS
-    with RaySampler(factories, Explorer(agent), seed=arguments.seed) as sampler:
+    with RaySampler(factories, TorchPolicy(agent.explore), seed=arguments.seed) as sampler:
         for done in range(0, settings.steps, stride):
             version = sampler.set_weights(agent.state_dict())
             for part in sampler.steps(settings.rollout_steps):

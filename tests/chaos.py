@@ -33,8 +33,10 @@ import numpy as np
 import psutil
 
 import vecenv
+from tests.sampling.support import contents
 from tests.support import alive, assert_same, eventually
 from vecenv._vector.make import env_factory
+from vecenv.sampling import WorkerSampler
 
 
 def half_cheetah():
@@ -186,11 +188,33 @@ class Saboteur(threading.Thread):
             self._workers()
 
 
+class Dice:
+    """A recurrent policy whose actions depend on its draws, its state and its weights."""
+
+    def __init__(self, space):
+        self.space, self.weight = space, 0.0
+
+    def set_weights(self, weight):
+        self.weight = weight
+
+    def initial_state(self, rows):
+        return np.zeros(rows)
+
+    def __call__(self, observations, state):
+        state = (state + self.weight + np.random.random(len(state))) % 1
+        if isinstance(self.space, gymnasium.spaces.Discrete):
+            return (state * self.space.n).astype(int), state
+        return np.outer(state, self.space.high), state
+
+
 def calls(envs, seed):
     """Make an endless seeded series of calls, and yield the name and result of each."""
     rng = np.random.default_rng(seed)
     envs.action_space.seed(seed)
-    yield "first reset", envs.reset(seed=seed)
+    observations, infos = envs.reset(seed=seed)
+    yield "first reset", (observations, infos)
+    sampler = WorkerSampler(envs, Dice(envs.single_action_space), seed=seed)
+    sampler.resume(observations)
     while True:
         draw = rng.random()
         if draw < 0.002:
@@ -200,7 +224,10 @@ def calls(envs, seed):
         elif draw < 0.015:
             mask = np.arange(envs.num_envs) == rng.integers(envs.num_envs)
             yield "masked reset", envs.reset(options={"reset_mask": mask})
-        elif draw < 0.2:
+        elif draw < 0.1:
+            sampler.set_weights(draw)
+            yield "rollout", contents(sampler.steps(int(rng.integers(1, 12))))
+        elif draw < 0.25:
             yield "send and recv", step_first_ready(envs, envs.action_space.sample())
         else:
             yield "step", envs.step(envs.action_space.sample())
@@ -324,14 +351,15 @@ def check(workload, faults, seed, mode, board_path):
         results, episodes, history, report = suffer(
             factories, workload, board, faults, seed, groups, keywords
         )
-        with vecenv.VecEnv([plain] * workload.num_envs, num_workers=1, **keywords) as envs:
+        # As many workers, since each has its own generators for the policy.
+        with vecenv.VecEnv([plain] * workload.num_envs, num_workers=2, **keywords) as envs:
             pairs = zip(results, calls(envs, seed), strict=False)
             for number, (result, (name, expected)) in enumerate(pairs):
                 try:
                     assert_same(result, expected, f"call {number} ({name})")
                 except AssertionError as error:
                     earlier = [line for line in history if call_of(line) <= number]
-                    error.add_note("\n".join([f"Got {result[-1]} after:", *earlier[-4:]]))
+                    error.add_note("\n".join([f"Got {result!r:.300} after:", *earlier[-4:]]))
                     raise
             assert_same(episodes, episode_summary(envs), "episodes logged")
         del results, pairs, result, expected, envs  # arrays may keep shared memory mapped

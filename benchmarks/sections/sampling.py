@@ -1,7 +1,6 @@
 """Sampling, and overlap of inference with stepping."""
 
 import functools
-import itertools
 import time
 from typing import Any
 
@@ -13,7 +12,7 @@ from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.workloads import WORKLOADS, Workload
 from vecenv._bench.race import Contender, race, repeating
 from vecenv._bench.stepper import random_batches
-from vecenv.sampling import Sampler
+from vecenv.sampling import Sampler, WorkerSampler
 
 _ROLLOUT_STEPS = 32
 _STEADY = Workload("envs of 1 ms x16", functools.partial(Computing, 0.001, 0.001), 16)
@@ -25,18 +24,19 @@ def jobs(options: Options) -> list[Job]:
     return [*shares, *(functools.partial(_overlap, workload) for workload in overlapped)]
 
 
-def rollouts(sampler: Sampler, steps: int = _ROLLOUT_STEPS) -> Contender:
+def rollouts(sampler: Sampler | WorkerSampler, steps: int = _ROLLOUT_STEPS) -> Contender:
     return repeating(lambda: int(sampler.steps(steps).valid.sum()))
 
 
 def random_policy(envs: Any, seconds_per_row: float = 0) -> Any:
     """Hands out actions drawn beforehand, after waiting without a core as for a GPU."""
-    batches = itertools.cycle(random_batches(envs.single_action_space, envs.num_envs))
+    batches, calls = random_batches(envs.single_action_space, envs.num_envs), [0]
 
     def policy(observations: np.ndarray) -> np.ndarray:
         if seconds_per_row:
             time.sleep(seconds_per_row * len(observations))
-        return next(batches)[: len(observations)]
+        calls[0] += 1
+        return batches[calls[0] % len(batches)][: len(observations)]
 
     return policy
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import re
 
 import numpy as np
@@ -12,9 +13,10 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 import vecenv
 from tests.cluster.conftest import STORE_BYTES
 from tests.envs import Counter, Sleeper, cartpole, factories, with_fault
+from tests.sampling.support import Counting, Recalling, contents
 from tests.support import ROOT, assert_same, run_python
-from vecenv.cluster import RaySampler
-from vecenv.sampling import PolicyOutput, Sampler
+from vecenv.cluster import RaySampler, RayVecEnv
+from vecenv.sampling import PolicyOutput, Sampler, WorkerSampler
 
 
 def linear_policy():
@@ -136,3 +138,44 @@ def test_the_ppo_example_runs_on_the_users_cluster(cluster):
     assert result.returncode == 0, result.stderr
     assert "version 10: mean return" in result.stdout
     assert float(re.search(r"Trained: mean return (\S+)", result.stdout)[1]) > 40  # Random: 22.
+
+
+def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(lose_node, monkeypatch):
+    class Heavy(Counting):
+        def set_weights(self, weights):
+            self.threshold = weights[0]
+
+        def __call__(self, observations, state):
+            draws = np.random.random(len(observations))
+            return (draws > self.threshold).astype(int), super().__call__(observations, state)[1]
+
+    def run(envs, during_the_second):
+        sampler, played = WorkerSampler(envs, Heavy(), seed=1), []
+        for number in range(3):
+            sampler.set_weights(np.full(125_000, 0.3 + number / 10))
+            sampler.steps_async(3000 if number == 1 else 20)
+            if number == 1:
+                during_the_second()
+            played.append(contents(sampler.steps_wait()))
+        return played, envs.log().returns
+
+    with vecenv.VecEnv([cartpole] * 4, num_workers=4) as envs:
+        expected = run(envs, lambda: None)
+    with RayVecEnv([cartpole] * 4, num_nodes=2, max_restarts=1) as envs:
+        transport, sizes = envs._pool.transport, []
+
+        def exchange(node, together, send=transport._exchange):
+            sizes.append(len(pickle.dumps(node.outbox)))
+            send(node, together)
+
+        monkeypatch.setattr(transport, "_exchange", exchange)
+        assert_same(run(envs, lose_node), expected)
+        assert (envs.num_workers, envs.restart_count) == (4, 1)
+        assert 1_000_000 < max(sizes) < 1_100_000
+
+
+def test_memory_is_counted_from_a_nodes_first_env(cluster):
+    with RaySampler(factories(Counter, 4), Recalling(2), num_nodes=2) as sampler:
+        for part in sampler.steps(3):
+            (seen,) = part.rollout.extras.values()
+            assert (np.diff(seen, axis=0) == 1).all() and seen.shape == (3, 2)

@@ -8,9 +8,10 @@ import pytest
 from mpe2 import simple_adversary_v3
 
 from tests.multiagent.envs import Arena, PlainLoop
+from tests.sampling.support import Counting, contents
 from tests.support import ROOT, assert_same, run_python
 from vecenv.multiagent import AgentRows, MultiAgentVecEnv, TeamPolicy, by_agent, merge_agents
-from vecenv.sampling import Episode, PolicyOutput, Sampler, evaluate
+from vecenv.sampling import Episode, PolicyOutput, Sampler, WorkerSampler, evaluate
 
 AGENTS = Arena.possible_agents
 
@@ -192,3 +193,18 @@ def test_the_example_runs():
     labels, returns = zip(*re.findall(r"(\w+): team return (\S+)", result.stdout), strict=True)
     assert labels == ("steps", "steps", "Trained", "still", "Random")
     assert all(-300 < float(value) < 0 for value in returns)
+
+
+def test_a_recurrent_team_plays_alike_in_the_workers():
+    class Patient(Counting):
+        def __call__(self, observations, state):
+            return super().__call__(observations.astype(np.float32), state)
+
+    rollouts = []
+    for kind in (Sampler, WorkerSampler):
+        with MultiAgentVecEnv([Arena] * 3) as envs:
+            sampler = kind(envs.joint, TeamPolicy(envs, Patient()), seed=4)
+            rollouts.append([sampler.steps(15) for _ in range(2)][1])
+    assert_same(*map(contents, rollouts))
+    merged = merge_agents(rollouts[1])
+    assert_same((merged.extras["steps"] == 0)[merged.valid], merged.episode_starts[merged.valid])

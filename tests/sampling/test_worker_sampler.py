@@ -337,6 +337,16 @@ def test_calls_out_of_turn(recwarn):
     assert not recwarn
 
 
+def test_closing_stops_a_long_rollout_and_closes_the_envs(tmp_path):
+    def policy(observations):
+        time.sleep(0.01)
+        return zeros(observations)
+
+    with VecEnv(factories(Closer, 2, note=tmp_path / "note")) as envs:
+        WorkerSampler(envs, policy).steps_async(100_000)
+    assert (tmp_path / "note").read_text() == "closed closed "
+
+
 def failing(how):
     def policy(observations):
         if len(observations) == 1 and observations[0, 1] == 1:  # The second worker, at step 1.

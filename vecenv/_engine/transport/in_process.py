@@ -12,7 +12,7 @@ from vecenv._engine.transport.base import Awaited, Fault, Replies, Transport
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import globals_kept
 from vecenv._engine.worker.server import Server
-from vecenv._engine.worker.status import position_in, status_of
+from vecenv._engine.worker.status import STACK_AT, position_in, status_of
 
 
 class InProcessTransport(Transport):
@@ -73,4 +73,4 @@ class InProcessTransport(Transport):
         return ()
 
     def _new_server(self, factories: Sequence[Any]) -> Server:
-        return Server(status_of(bytearray(16)), self.memory_fd, factories, None, self._in_use)
+        return Server(status_of(bytearray(STACK_AT)), self.memory_fd, factories, None, self._in_use)

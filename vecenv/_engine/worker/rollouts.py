@@ -13,7 +13,7 @@ from vecenv._data.trees import copy_columns, snapshot, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.policy import PolicyCopy, Regions
-from vecenv._engine.worker.status import BEAT, IN_POLICY, LOADING_POLICY, NO_ENV, RUNNING
+from vecenv._engine.worker.status import BEAT, CLOSING, IN_POLICY, LOADING_POLICY, NO_ENV, RUNNING
 from vecenv._rollouts.buffer import ALL, Decisions
 from vecenv._rollouts.policy import Actor
 from vecenv._rollouts.records import OpenEpisodes, RolloutOrder, RolloutPart, RolloutTimes
@@ -99,6 +99,8 @@ class RolloutPlayer:
         is_array, has_rows = output.tree.is_array, not tree.is_array or tree.leaves[0].shape
         swap = SecondGenerators((*order.entropy, envs[0].index)).swap
         for t in range(order.steps):
+            if status[CLOSING]:
+                return
             self._step = t
             status[RUNNING] = IN_POLICY
             status[BEAT] += 1

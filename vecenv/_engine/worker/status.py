@@ -7,6 +7,8 @@ RUNNING = 0
 """Index of the env whose code is running, or one of the negative values below."""
 BEAT = 1
 """Index of a count that rises whenever the worker moves on without changing env."""
+CLOSING = 2
+"""Index of a flag that the parent sets, so that a rollout which nobody wants stops early."""
 NO_ENV, IN_POLICY, LOADING_POLICY = -1, -2, -3
 
 STACK_AT = 64
@@ -24,4 +26,4 @@ def position_in(page: Any) -> Position:
 
 
 def status_of(page: Any) -> memoryview:
-    return memoryview(page)[:16].cast("q")
+    return memoryview(page)[:STACK_AT].cast("q")

@@ -208,7 +208,7 @@ class SubprocessTransport(Transport):
         try:
             running = [process for process in self._processes.values() if not process.exited()]
             for process in running:
-                process.outbox += command(Command.CLOSE, min(timeout / 10, 1.0))
+                process.ask_to_close(patience=min(timeout / 10, 1.0))
             while running and time.monotonic() < deadline:
                 for process in running:
                     process.write(b"")
