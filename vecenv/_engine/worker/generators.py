@@ -8,13 +8,13 @@ import random
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from operator import call
 from typing import Any
 
 import numpy as np
 
-_Access = tuple[Callable[[], Any], Callable[[Any], Any]]
-"""How to get a generator's state, and how to set it."""
+_Access = memoryview | tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A part of a generator's state: its very bytes, or how to get it and how to set it."""
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _TWISTER = struct.Struct("624Ii")
 _SPARE_NORMAL = struct.Struct("id")
 
@@ -46,8 +46,11 @@ class SecondGenerators:
         accesses = [*_python_accesses(), *_numpy_accesses(self._bits)]
         if torch:
             accesses.append((torch.default_generator.get_state, torch.default_generator.set_state))
-        self._getters, self._setters = zip(*accesses, strict=True)
-        self._other = [*map(call, self._getters)]
+        self._memories: list[Any] = [
+            [a, a.tobytes()] for a in accesses if isinstance(a, memoryview)
+        ]
+        self._calls: list[Any] = [[*a, a[0]()] for a in accesses if not isinstance(a, memoryview)]
+        self._spare_normal = _PYTHON.gauss_next
         try:
             random.seed(repr(entropy))
             np.random.seed(random.getrandbits(32))
@@ -57,8 +60,16 @@ class SecondGenerators:
             self.swap()
 
     def swap(self) -> None:
-        other, self._other = self._other, [*map(call, self._getters)]
-        [*map(call, self._setters, other)]
+        spare_normal = _PYTHON.gauss_next
+        for part in self._memories:
+            memory, other = part
+            part[1] = memory.tobytes()
+            memory[:] = other
+        for part in self._calls:
+            get, set_to, other = part
+            part[2] = get()
+            set_to(other)
+        _PYTHON.gauss_next, self._spare_normal = self._spare_normal, spare_normal
 
 
 # The public way to swap takes longer than stepping several cheap envs. So the same bytes are copied
@@ -67,14 +78,12 @@ class SecondGenerators:
 
 @functools.cache
 def _python_accesses() -> list[_Access]:
-    shared = random.getstate.__self__  # type: ignore[attr-defined]
     size = _random.Random.__basicsize__ - object.__basicsize__
-    body = _memory(id(shared) + object.__basicsize__, size)
+    body = _memory(id(_PYTHON) + object.__basicsize__, size)
     *words, position = random.getstate()[1]
     if size > _TWISTER.size + 4 or struct.pack("i624I", position, *words) not in bytes(body):
         return [(random.getstate, random.setstate)]
-    spare = [functools.partial(how, shared, "gauss_next") for how in (getattr, setattr)]
-    return [_copying(body), (spare[0], spare[1])]
+    return [body]
 
 
 @functools.lru_cache(maxsize=1)
@@ -87,13 +96,9 @@ def _numpy_accesses(bits: Any) -> list[_Access]:
     if type(bits) is np.random.MT19937 and spare_at > 0:
         twister, state = _memory(bits.ctypes.state_address, _TWISTER.size), bits.state["state"]
         if twister == _TWISTER.pack(*state["key"], state["pos"]):
-            return [_copying(twister), _copying(_memory(id(shared) + spare_at, len(spare)))]
+            return [twister, _memory(id(shared) + spare_at, len(spare))]
     return [(functools.partial(np.random.get_state, legacy=False), np.random.set_state)]
 
 
 def _memory(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-
-
-def _copying(memory: memoryview) -> _Access:
-    return memory.tobytes, functools.partial(memory.__setitem__, slice(None))
