@@ -148,3 +148,8 @@ def test_policies_and_weights_reach_workers_as_cpu_tensors():
     assert policy.policy[0].weight.requires_grad
     torch.testing.assert_close(policy.policy.state_dict(), network.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(copies, extras, rtol=0, atol=0)
+
+
+def test_a_scripts_function_may_use_torchs_backends():
+    copy = pickle.loads(dumps_for_cpu(lambda: torch.backends.cudnn))
+    assert copy() is torch.backends.cudnn

@@ -6,6 +6,7 @@ own class each time, hides their file names, and counts on modules that no new p
 
 import contextlib
 import functools
+import importlib
 import io
 import linecache
 import marshal
@@ -62,6 +63,9 @@ class _Pickler(cloudpickle.Pickler):
             lines = [] if os.path.exists(name) else linecache.getlines(name)
             return _load_code, (marshal.dumps(value), lines)
         if issubclass(type(value), ModuleType):
+            # cloudpickle knows only plain modules, which `torch.backends.cudnn` is not.
+            if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+                return importlib.import_module, (value.__name__,)
             self._copy_if_unimportable(value.__name__)
         if not issubclass(type(value), type | FunctionType):
             return super().reducer_override(value)
