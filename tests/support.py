@@ -1,9 +1,12 @@
 """Helpers that tests of every part share."""
 
+import contextlib
 import importlib.util
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -27,6 +30,23 @@ def eventually(condition, seconds=5):
             return False
         time.sleep(0.01)
     return True
+
+
+@contextlib.contextmanager
+def signalled(handler, after=0.05):
+    """pytest-timeout owns SIGALRM."""
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    timer = threading.Timer(after, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, earlier)
+
+
+def alarm(number, frame):
+    raise TimeoutError("alarm")
 
 
 def run_python(*arguments, timeout=140, **options):

@@ -20,27 +20,10 @@ from gymnasium.error import AlreadyPendingCallError
 
 import vecenv
 from tests.envs import Counter, Sleeper, cartpole, factories, play
-from tests.support import ROOT, alive, assert_same, eventually, run_script
+from tests.support import ROOT, alarm, alive, assert_same, eventually, run_script, signalled
 from vecenv import VecEnv
 from vecenv._base.archive import read_archive, write_archive
 from vecenv.sampling import Sampler
-
-
-@contextlib.contextmanager
-def signalled(handler, after=0.05):
-    """pytest-timeout owns SIGALRM."""
-    earlier = signal.signal(signal.SIGUSR1, handler)
-    timer = threading.Timer(after, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.join()
-        signal.signal(signal.SIGUSR1, earlier)
-
-
-def alarm(number, frame):
-    raise TimeoutError("alarm")
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def test_a_policy_that_takes_no_state_is_given_none():
         def initial_state(self, rows):
             raise AssertionError
 
-        def forward(self, observations):
+        def forward(self, observations, state=None):
             return torch.zeros(len(observations), dtype=int)
 
         def greedy(self, observations, temperature=0):

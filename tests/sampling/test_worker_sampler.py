@@ -35,7 +35,7 @@ from tests.envs import (
 )
 from tests.sampling.support import Counting, contents, every_mode, lean, short_cartpole, sync, zeros
 from tests.strategies import any_space
-from tests.support import assert_not_loaded, assert_same, eventually
+from tests.support import alarm, assert_not_loaded, assert_same, eventually, signalled
 from vecenv import VecEnv
 from vecenv._data.trees import Tree
 from vecenv._vector.make import env_factory
@@ -75,7 +75,7 @@ class Drawing:
     bias = 0.0
 
     def set_weights(self, bias):
-        self.bias = bias
+        self.bias = bias + np.random.normal() / 100
 
     def __call__(self, observations):
         draws = np.random.normal(size=len(observations)) + random.gauss() + self.bias
@@ -237,6 +237,8 @@ def test_the_policys_draws_repeat_and_leave_the_envs_own_alone(bits):
         envs.reset(seed=0)
         sampler = kind(envs, policy, seed=seed)
         sampler.resume(envs.observations)
+        if kind is WorkerSampler:
+            sampler.set_weights(0.0)
         return [sampler.steps(5) for _ in range(2)]
 
     with VecEnv([make] * 2, num_workers=2) as envs:
@@ -280,6 +282,55 @@ def test_a_kill_in_the_middle_changes_no_bit(mode, shared_memory, tmp_path):
     options = {"autoreset_mode": mode, "shared_memory": shared_memory}
     faulty = with_fault(short_cartpole, 4, 3, "kill", at=60, marker=tmp_path / "marker")
     assert_same(run(faulty, 1), run([short_cartpole] * 4, 0))
+
+
+@pytest.mark.parametrize("how", ["kill", "raise"])
+def test_two_faults_at_different_steps_are_no_recurrence(how, tmp_path):
+    def twice():
+        once = Faulty(short_cartpole(), how, at=5, marker=tmp_path / "first")
+        return Faulty(once, how, at=15, marker=tmp_path / "second")
+
+    with VecEnv([twice], max_restarts=9, context="fork") as envs:
+        played = WorkerSampler(envs, lean, seed=0).steps(30)
+        assert envs.restart_count == 2
+    assert_same(contents(played), contents(Sampler(sync([short_cartpole]), lean, seed=0).steps(30)))
+
+
+@every_mode
+def test_a_crash_that_recurs_truncates_its_episode_alone(mode):
+    class Cursed(Counter):
+        def step(self, action):
+            if self.state.tolist() == [2, 1]:
+                misbehave("kill")
+            return super().step(action)
+
+    rollouts = []
+    for kind in (Cursed, Counter):
+        with VecEnv([kind, Counter], autoreset_mode=mode, max_restarts=9, context="fork") as envs:
+            rollouts.append(WorkerSampler(envs, zeros).steps(12))
+            assert envs.restart_count == 2 * (kind is Cursed)
+    played, unharmed = rollouts
+    assert played.next_observations[played.truncated].tolist() == [[2, 1]]
+    assert_same(played.observations[:4], unharmed.observations[:4])
+    assert_same(played.observations[:, 1], unharmed.observations[:, 1])
+
+
+def test_a_reset_keeps_the_workers_of_a_long_rollout(monkeypatch):
+    def policy(observations):
+        time.sleep(0.01)
+        return zeros(observations)
+
+    monkeypatch.setattr("vecenv._engine.pool.pool._DRAIN_SECONDS", 0.1)
+    with VecEnv([Counter]) as envs:
+        sampler, pids = WorkerSampler(envs, policy), envs.worker_pids
+        sampler.steps(1)
+        sampler.steps_async(30)
+        with pytest.warns(UserWarning, match="pending rollout"):
+            envs.reset()
+        with pytest.raises(TimeoutError, match="alarm"), signalled(alarm, after=0.1):
+            sampler.steps(100_000)
+        assert sampler.steps(5).observations[:, 0, 1].tolist() == [0, 1, 2, 3, 0]
+        assert envs.worker_pids == pids
 
 
 @every_mode

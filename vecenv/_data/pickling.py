@@ -64,9 +64,10 @@ class _Pickler(cloudpickle.Pickler):
             return _load_code, (marshal.dumps(value), lines)
         if issubclass(type(value), ModuleType):
             # cloudpickle knows only plain modules, which `torch.backends.cudnn` is not.
-            if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
-                return importlib.import_module, (value.__name__,)
-            self._copy_if_unimportable(value.__name__)
+            module = value.__name__
+            if type(value) is not ModuleType and id(sys.modules.get(module)) == id(value):
+                return importlib.import_module, (module,)
+            self._copy_if_unimportable(module)
         if not issubclass(type(value), type | FunctionType):
             return super().reducer_override(value)
         self._copy_if_unimportable(value.__module__ or "__main__")

@@ -146,6 +146,7 @@ class Failure(NamedTuple):
     error: PackedError
     env_id: int
     beat: int
+    step: int
 
 
 class Attribute(NamedTuple):

@@ -103,7 +103,8 @@ class Actor:
             raise ValueError(
                 f"The policy returned a {type(output).__name__} that is no batch of actions for "
                 f"{self._tree.space} ({error!r}). Return the actions alone, or "
-                "PolicyOutput(actions, extras)."
+                "PolicyOutput(actions, extras). To be recurrent, a policy needs "
+                "initial_state(rows), and a second argument with no default."
             ) from error
         if type(actions) is np.ndarray:
             _check_actions(actions, env_ids)

@@ -22,9 +22,8 @@ def initial_state_of(policy: Any) -> Callable[[int], Any] | None:
     initial_state = getattr(owner, "initial_state", None)
     if not (callable(initial_state) and callable(policy)) or has_memory(policy):
         return None
-    if owner is not policy:  # A network's other methods need not take its state.
-        return None if _takes(policy, 1) else initial_state
-    return None if _takes(getattr(policy, "forward", policy), 2) is False else initial_state
+    # One that can do without a state is called without, as it would be with no `initial_state`.
+    return initial_state if _takes(getattr(policy, "forward", policy), 1) is False else None
 
 
 def weight_setter(policy: Any) -> Callable[[Any], Any]:

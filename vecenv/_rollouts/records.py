@@ -10,6 +10,13 @@ from vecenv._data.records import EpisodeStart, PipedRows
 from vecenv._rollouts.policy import Decision
 
 
+class GiveUp(NamedTuple):
+    """This step of this env keeps crashing, so it truncates the episode instead."""
+
+    step: int
+    env_id: int
+
+
 class RolloutOrder(NamedTuple):
     """With the policy and the envs' journal, all that a new worker needs to repeat a rollout."""
 
@@ -18,6 +25,9 @@ class RolloutOrder(NamedTuple):
     """For the policy's generators."""
     state: Any
     """A recurrent policy's, or None for its initial one."""
+    weights_entropy: tuple[int, ...]
+    """For whatever the policy draws while it takes its weights."""
+    give_ups: tuple[GiveUp, ...] = ()
     for_journal: bool = False
     weights_number: int = 0
     """It rises whenever the weights change."""

@@ -123,7 +123,7 @@ class WorkerSampler:
         if self._pool.state.failed or not holds(self.envs, self._claim):
             self.resume(self.envs.reset(seed=self._reset_seed)[0])
         entropy = self._entropy, self._rollouts
-        order = RolloutOrder(int(steps), entropy, self._state)
+        order = RolloutOrder(int(steps), entropy, self._state, (self._entropy, self.version, -1))
         self._pool.steps_async(self._copy, order, gives_way)
 
 

@@ -102,9 +102,9 @@ class Pool:
         self._results = Results(state, buffers, journal, self.log, self._planner, manual)
         self._accept_step = partial(self._results.accept_step, None)
         self._profiler = Profiler(transport.shares)
-        self.recovery = Recovery(state, requests, builder, journal, settings.max_restarts)
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
-        self.rollouts = Rollouts(transport, builder, buffers, journal, self.log, fillers)
+        self.rollouts = rollouts = Rollouts(transport, builder, buffers, journal, self.log, fillers)
+        self.recovery = Recovery(state, requests, builder, journal, rollouts, settings.max_restarts)
         self._checkpoints = Checkpoints(self.recovery, buffers, self._actions.tree, about, settings)
 
     # Lock-step
@@ -213,7 +213,8 @@ class Pool:
         self.transport.take_back_cores()
         try:
             with ignoring(Exception):  # The reset deals with whatever failed.
-                patience = None if self.settings.worker_timeout else _DRAIN_SECONDS
+                steps = self.rollouts.steps if self.state.phase is ROLLOUT else 1
+                patience = None if self.settings.worker_timeout else _DRAIN_SECONDS * steps
                 finished = self._requests.wait(patience)
             self.state.discard_pending()
             self._results.clear()

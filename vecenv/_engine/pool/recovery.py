@@ -10,9 +10,11 @@ from vecenv._data.messages import Command, command, result_of
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.requests import Request, Requests
+from vecenv._engine.pool.rollouts import Rollouts
 from vecenv._engine.pool.state import PoolState
 from vecenv._engine.transport.base import Fault
 from vecenv._engine.worker.status import NO_ENV
+from vecenv._rollouts.records import GiveUp
 
 logger = logging.getLogger("vecenv")
 
@@ -34,6 +36,7 @@ class Recovery:
     requests: Requests
     builder: Builder
     journal: Journal
+    rollouts: Rollouts
     max_restarts: int
     restart_count: int = 0
 
@@ -64,6 +67,7 @@ class Recovery:
             else:
                 state.fail()
                 lost.append(worker)
+        self.rollouts.forget_policy()  # It may be what failed, as in a full object store.
         for worker in lost:  # Only now, as a later flush can lose a whole node.
             self._rebuild(worker, with_episodes=False)
         requests.in_sync = True
@@ -109,8 +113,9 @@ class Recovery:
         trouble = self._troubles.get(worker)
         if not trouble or trouble.request is not request:
             trouble = self._troubles[worker] = _Trouble(request)
-        env_id, beat = fault.position
-        key = (code, env_id, fault.cause, beat if code == Command.RESTORE else 0)
+        env_id, beat, step = fault.position
+        moment = beat if code == Command.RESTORE else step if code == Command.ROLLOUT else 0
+        key = (code, env_id, fault.cause, moment)
         trouble.counts[key] += 1
         recurred = trouble.counts[key] > (_BUILD_ATTEMPTS if code == Command.BUILD else 1)
         if fault.fatal and env_id == NO_ENV:
@@ -119,7 +124,7 @@ class Recovery:
 
         if self.restart_count >= self.max_restarts:
             note = f"All max_restarts={self.max_restarts} rebuilds are spent."
-        elif not recurred or (in_an_episode and self.journal.give_up(env_id)):
+        elif not recurred or (in_an_episode and self._give_up(worker, fault, code, request)):
             return
         else:
             note = "It happened again after the env was rebuilt and replayed."
@@ -128,6 +133,15 @@ class Recovery:
         if not fault.fatal:
             self._raised.add(worker)
         raise fault.error
+
+    def _give_up(
+        self, worker: int, fault: Fault, code: int | None, request: Request | None
+    ) -> bool:
+        """Truncate the episode that keeps crashing. False if that has been tried."""
+        env_id, _, step = fault.position
+        if code == Command.ROLLOUT and request:
+            return self.rollouts.give_up(request, worker, GiveUp(step, env_id))
+        return self.journal.give_up(env_id)
 
     def _on_replayed(self, replies: list[bytes]) -> None:
         lost = [env_id for env_id, info in result_of(replies[0]).items() if info is None]

@@ -19,7 +19,7 @@ from vecenv._engine.pool.requests import Request
 from vecenv._engine.transport.base import Transport
 from vecenv._rollouts.buffer import Boundaries
 from vecenv._rollouts.policy import Decision
-from vecenv._rollouts.records import RolloutOrder, RolloutPart, RolloutTimes
+from vecenv._rollouts.records import GiveUp, RolloutOrder, RolloutPart, RolloutTimes
 from vecenv._rollouts.rollout import Rollout
 
 
@@ -71,6 +71,7 @@ class Rollouts:
             self._timeline = self._areas.timeline(self._timeline_layout.total_bytes)
         deliveries = self._deliveries(copy)
         self._copy = copy
+        self._give_ups: list[GiveUp] = []
         self._order = order = order._replace(
             for_journal=self.journal.keeps_episodes,
             weights_number=self._weights_number,
@@ -85,6 +86,20 @@ class Rollouts:
         workers = range(len(shares))
         requests = [Request.to(worker, message) for message in deliveries for worker in workers]
         return RolloutPlan(requests, orders)
+
+    @property
+    def steps(self) -> int:
+        return self._order.steps
+
+    def give_up(self, request: Request, worker: int, give_up: GiveUp) -> bool:
+        """Amend a worker's order before it is sent again. False if it says so already."""
+        if give_up in self._give_ups:
+            return False
+        self._give_ups.append(give_up)
+        (order,) = result_of(request.messages[worker])
+        amended = order._replace(give_ups=(*order.give_ups, give_up))
+        request.messages[worker] = _command(Command.ROLLOUT, amended)
+        return True
 
     def take(self) -> Played:
         """The rollout that was accepted last, or else its policy's error."""
@@ -110,6 +125,10 @@ class Rollouts:
         )
         times = zip(*[part.times for part in parts], strict=True)
         return Played(rollout, RolloutTimes(*[sum(each) / len(parts) for each in times]))
+
+    def forget_policy(self) -> None:
+        """New workers go without, and the next rollout delivers it anew."""
+        self._delivered, self.builder.policy_set_up = _NOTHING, []
 
     def release(self) -> None:
         self._timeline = None
@@ -157,6 +176,11 @@ class Rollouts:
                 self.buffers.store(SCRATCH, part.latest)
             journal.note_rollout(share, part.starts, part.open_episodes)
         self.cut_short = {env_id for part in parts for env_id in part.cut_short}
+        for step, env_id in self._give_ups:
+            self.cut_short.add(env_id)
+            history = journal.records[env_id].history
+            if step == self.steps - 1 and history and history.finished:
+                journal.give_up(env_id)  # Its last action would crash a replay.
         journal.note_observations(SCRATCH, slice(None))
         # By step and env, as they would have come from `step`.
         self._ends = sorted([end for part in parts for end in part.ends])

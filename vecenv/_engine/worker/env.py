@@ -1,6 +1,7 @@
 """One env in a worker, and how its episodes begin."""
 
 import copy
+import zlib
 from typing import Any
 
 import gymnasium
@@ -74,6 +75,17 @@ class ManagedEnv:
         self.total_reward, self.length, self.finished = 0.0, 0, False
         self.step = self.env_step
         return result[1]
+
+    def leave_stream(self, origin: Any) -> None:
+        """A new stream, so that a fatal episode is not played again, and the same in every run."""
+        seed = zlib.crc32(repr(origin).encode())
+        self.set_generator_state(np.random.PCG64(seed).state, -1)
+
+    def truncate_next_step(self) -> None:
+        """The next step leaves the env alone, and ends the episode at its last observation."""
+        last = self.observation
+        reward = np.zeros(self.reward_shape) if self.reward_shape else 0.0
+        self.step = lambda action: (last, reward, False, True, {"restarted": True})
 
     def generator_state(self) -> tuple[Any, int]:
         return self.unwrapped.np_random.bit_generator.state, self.unwrapped.np_random_seed

@@ -1,6 +1,5 @@
 """Bringing an env back to where its record says it was."""
 
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,16 +68,13 @@ class Replayer:
         """The env's next step ends the episode as truncated, at its last observation."""
         for attribute in history.attributes():  # The replay may have stopped short of some.
             attribute.set_on(env.wrapped)
-        # A new stream, so that a fatal episode is not played again, and the same one in every run.
-        origin = repr((history.seed, history.generator, history.length, env.index))
-        env.set_generator_state(np.random.PCG64(zlib.crc32(origin.encode())).state, -1)
+        env.leave_stream((history.seed, history.generator, history.length, env.index))
         env.reset(None, env.task)  # Until then the env could not even render.
-        env.observation = last = self.observations.join(history.observation)
+        env.observation = self.observations.join(history.observation)
         env.total_reward, env.length = history.total_reward, history.length
         env.finished = history.finished
         env.flag_restart = history.finished or self.rules.autoreset_mode is AutoresetMode.SAME_STEP
-        reward = np.zeros(env.reward_shape) if env.reward_shape else 0.0
-        env.step = lambda action: (last, reward, False, True, {"restarted": True})
+        env.truncate_next_step()
 
 
 def _as_floats(reward: Any, shape: tuple[int, ...]) -> Any:

@@ -13,7 +13,15 @@ from vecenv._data.trees import copy_columns, snapshot, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.policy import PolicyCopy, Regions
-from vecenv._engine.worker.status import BEAT, CLOSING, IN_POLICY, LOADING_POLICY, NO_ENV, RUNNING
+from vecenv._engine.worker.status import (
+    BEAT,
+    CANCELLED,
+    IN_POLICY,
+    LOADING_POLICY,
+    NO_ENV,
+    RUNNING,
+    STEP,
+)
 from vecenv._rollouts.buffer import ALL, Decisions
 from vecenv._rollouts.policy import Actor
 from vecenv._rollouts.records import OpenEpisodes, RolloutOrder, RolloutPart, RolloutTimes
@@ -39,6 +47,7 @@ class RolloutPlayer:
     def play(self, order: RolloutOrder) -> RolloutPart:
         began, group = perf_counter(), self._group
         policy_before, env_before = self.policy_seconds, group.busy_seconds
+        group.status[STEP] = 0
         cut_short = [env.env_id for env in group.envs if env.given_up and not env.finished]
         timeline = self._timeline(order)
         began_episode = [not env.length for env in group.envs]
@@ -49,7 +58,7 @@ class RolloutPlayer:
         starts[:2] = began_episode, began_with_filler
         self._ends: list[tuple[Any, ...]] = []
         self._kept_actions: list[list[np.ndarray]] = []
-        self._step, error = 0, None
+        error = None
         try:
             with group.in_rollout():
                 self._play(order, self._load_actor(order), timeline, decisions, starts)
@@ -99,9 +108,9 @@ class RolloutPlayer:
         is_array, has_rows = output.tree.is_array, not tree.is_array or tree.leaves[0].shape
         swap = SecondGenerators((*order.entropy, envs[0].index)).swap
         for t in range(order.steps):
-            if status[CLOSING]:
+            if status[CANCELLED]:
                 return
-            self._step = t
+            status[STEP] = t
             status[RUNNING] = IN_POLICY
             status[BEAT] += 1
             observations = latest.copy() if is_array else to_batch(copy_columns(latest))
@@ -120,6 +129,11 @@ class RolloutPlayer:
                 self._kept_actions.append([*map(snapshot, columns)])
             # An env may keep or edit its row, but a number is a copy.
             actions = tree.rows([*map(snapshot, columns)], count) if has_rows else columns[0]
+            for give_up in order.give_ups:
+                if give_up.step == t:
+                    env = envs[give_up.env_id - first]
+                    env.leave_stream((order.entropy, give_up, env.index))
+                    env.truncate_next_step()
             group.step(SCRATCH, envs, actions)
             for column, values in copies:
                 column[t + 1] = values
@@ -131,9 +145,13 @@ class RolloutPlayer:
     def _load_actor(self, order: RolloutOrder) -> Actor:
         self._group.status[RUNNING] = LOADING_POLICY
         weights = order.weights and self._regions.view(order.weights)
-        actor = self._policy.actor(
-            self._actions.tree.space, self._env_ids, order.weights_number, weights
-        )
+        swap = SecondGenerators((*order.weights_entropy, self._group.envs[0].index)).swap
+        swap()
+        try:
+            space = self._actions.tree.space
+            actor = self._policy.actor(space, self._env_ids, order.weights_number, weights)
+        finally:
+            swap()
         if actor.memory:
             actor.memory.columns = order.state
         return actor
@@ -166,7 +184,7 @@ class RolloutPlayer:
 
     def _explained(self, error: Exception) -> Exception:
         status = self._group.status
-        doing = f"at step {self._step} of the rollout"
+        doing = f"at step {status[STEP]} of the rollout"
         if status[RUNNING] == LOADING_POLICY:
             doing = "while it loaded the policy or its weights"
         status[RUNNING] = NO_ENV

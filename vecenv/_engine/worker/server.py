@@ -127,8 +127,8 @@ class Server:
         self._serving_seconds += perf_counter() - began
         return reply
 
-    def explain(self, error: BaseException) -> int:
-        """Note on `error` which env raised it, return that env, and get ready to go on."""
+    def explain(self, error: BaseException) -> None:
+        """Note on `error` which env raised it, and get ready to go on."""
         env_id, self.status[RUNNING] = self.status[RUNNING], NO_ENV
         if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
             error.add_note(
@@ -137,7 +137,6 @@ class Server:
             )
         if env_id >= 0:
             error.add_note(f"Raised in env {env_id}.")
-        return env_id
 
     def recover(self) -> None:
         if self.attached:

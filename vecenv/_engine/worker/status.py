@@ -7,7 +7,9 @@ RUNNING = 0
 """Index of the env whose code is running, or one of the negative values below."""
 BEAT = 1
 """Index of a count that rises whenever the worker moves on without changing env."""
-CLOSING = 2
+STEP = 2
+"""Index of the step within a rollout."""
+CANCELLED = 3
 """Index of a flag that the parent sets, so that a rollout which nobody wants stops early."""
 NO_ENV, IN_POLICY, LOADING_POLICY = -1, -2, -3
 
@@ -19,10 +21,11 @@ PAGE_BYTES = 1 << 16
 class Position(NamedTuple):
     env_id: int
     beat: int
+    step: int = 0
 
 
 def position_in(page: Any) -> Position:
-    return Position(*struct.unpack_from("qq", page))
+    return Position(*struct.unpack_from("qqq", page))
 
 
 def status_of(page: Any) -> memoryview:

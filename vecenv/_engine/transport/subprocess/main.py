@@ -21,7 +21,7 @@ from vecenv._data.records import Failure
 from vecenv._engine.transport.subprocess.board import BoardFiles
 from vecenv._engine.transport.subprocess.connection import Connection
 from vecenv._engine.worker.server import Server
-from vecenv._engine.worker.status import BEAT, PAGE_BYTES, STACK_AT, status_of
+from vecenv._engine.worker.status import PAGE_BYTES, STACK_AT, position_in, status_of
 
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack to its status page, even while an env holds the GIL."""
@@ -108,9 +108,9 @@ def _serve(server: Server, connection: Connection) -> None:
         except SystemExit:
             raise
         except BaseException as error:
-            beat = server.status[BEAT]
-            env_id = server.explain(error)
+            position = position_in(server.status)
+            server.explain(error)
             server.recover()
-            connection.send_failure(frame(FAILED, dumps(Failure(pack_error(error), env_id, beat))))
+            connection.send_failure(frame(FAILED, dumps(Failure(pack_error(error), *position))))
         else:
             connection.send(reply)

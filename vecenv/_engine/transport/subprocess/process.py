@@ -14,7 +14,7 @@ from typing import Any
 
 from vecenv._base import system
 from vecenv._base.errors import WorkerCrash, WorkerTimeout, name_envs
-from vecenv._data.messages import PLAIN_STEP_REPLY, READ_BYTES, Command, command, take_message
+from vecenv._data.messages import PLAIN_STEP_REPLY, READ_BYTES, take_message
 from vecenv._engine.transport.base import Fault
 from vecenv._engine.transport.subprocess.board import BoardFiles
 from vecenv._engine.transport.subprocess.launch import Launcher, Process
@@ -79,10 +79,9 @@ class WorkerProcess:
     def position(self) -> status.Position:
         return status.position_in(self._page)
 
-    def ask_to_close(self, patience: float) -> None:
+    def cancel_rollouts(self, cancelled: bool) -> None:
         with status.status_of(self._page) as words:
-            words[status.CLOSING] = True
-        self.outbox += command(Command.CLOSE, patience)
+            words[status.CANCELLED] = cancelled
 
     def exited(self) -> bool:
         return self._process is None or self._process.exit_code(wait=False) is not None

@@ -182,6 +182,7 @@ class SubprocessTransport(Transport):
         token = secrets.token_bytes(16)
         echo, tail = frame(Command.ECHO, dumps(token)), b""
         self._ignore(process)
+        process.cancel_rollouts(True)
         process.write(command(Command.ECHO, token))
         clock = AwakeClock(limit, _CHECK_SECONDS)
         while echo not in tail:
@@ -189,6 +190,7 @@ class SubprocessTransport(Transport):
                 return False
             if process.poll_replies(1000 * _CHECK_SECONDS if process.write(b"") else 1):
                 tail = tail[-len(echo) :] + self._skim(process)
+        process.cancel_rollouts(False)
         process.inbox.clear()
         process.messages_after(tail.partition(echo)[2])
         self._watch(process, process.replies_fd, select.POLLIN)
@@ -208,7 +210,8 @@ class SubprocessTransport(Transport):
         try:
             running = [process for process in self._processes.values() if not process.exited()]
             for process in running:
-                process.ask_to_close(patience=min(timeout / 10, 1.0))
+                process.cancel_rollouts(True)
+                process.outbox += command(Command.CLOSE, min(timeout / 10, 1.0))
             while running and time.monotonic() < deadline:
                 for process in running:
                     process.write(b"")
@@ -235,7 +238,7 @@ class SubprocessTransport(Transport):
             if message[CODE_AT] == FAILED:
                 self._ignore(process)
                 failure: Failure = result_of(message)
-                position = Position(failure.env_id, failure.beat)
+                position = Position(failure.env_id, failure.beat, failure.step)
                 return [*replies, Fault.raised(failure.error.unpack(), position)]
             if message[CODE_AT] == LOG:
                 self._on_log(message)
