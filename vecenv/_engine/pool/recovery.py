@@ -67,7 +67,8 @@ class Recovery:
             else:
                 state.fail()
                 lost.append(worker)
-        self.rollouts.forget_policy()  # It may be what failed, as in a full object store.
+        if lost:  # The policy may be what failed, as in a full object store.
+            self.rollouts.forget_policy()
         for worker in lost:  # Only now, as a later flush can lose a whole node.
             self._rebuild(worker, with_episodes=False)
         requests.in_sync = True

@@ -96,12 +96,8 @@ class RolloutPlayer:
         starts: np.ndarray,
     ) -> None:
         group, output, envs = self._group, self._group.output, self._group.envs
-        status, ends, check, tree = (
-            group.status,
-            group.ends,
-            self._actions.check,
-            self._actions.tree,
-        )
+        status, ends = group.status, group.ends
+        check, tree = self._actions.check, self._actions.tree
         env_ids, first, count = np.array(self._env_ids), self._env_ids.start, len(envs)
         latest, lag = output.tree.join(output.slots[SCRATCH]), 1 + group.has_fillers
         copies = [*zip(timeline, [*output.slots[SCRATCH], output.reward_array], strict=True)]
@@ -121,9 +117,8 @@ class RolloutPlayer:
             finally:
                 swap()
             self.policy_seconds += perf_counter() - began
-            columns = check(
-                decision.actions if tree.is_array else to_batch(decision.actions), count
-            )
+            batch = decision.actions if tree.is_array else to_batch(decision.actions)
+            columns = check(batch, count)
             decisions.write(t, ALL, decision)
             if order.for_journal:
                 self._kept_actions.append([*map(snapshot, columns)])
