@@ -28,5 +28,10 @@ def position_in(page: Any) -> Position:
     return Position(*struct.unpack_from("qqq", page))
 
 
+def set_in(page: Any, index: int, value: int) -> None:
+    """For the parent, where a view that an interrupt left open would stop the page's closing."""
+    struct.pack_into("q", page, 8 * index, value)
+
+
 def status_of(page: Any) -> memoryview:
     return memoryview(page)[:STACK_AT].cast("q")

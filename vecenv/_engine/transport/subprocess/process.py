@@ -70,8 +70,7 @@ class WorkerProcess:
             page = theirs.enter_context(io.FileIO(system.nameless_file())).fileno()
             os.ftruncate(page, status.PAGE_BYTES)
             self._page = mmap.mmap(page, status.PAGE_BYTES)
-            with status.status_of(self._page) as words:
-                words[status.RUNNING] = status.NO_ENV
+            status.set_in(self._page, status.RUNNING, status.NO_ENV)
             descriptors = Descriptors(commands, replies, lifeline, page, memory, board)
             self._process = launcher.launch(descriptors, options, factories)
             self.pid = self._process.pid
@@ -80,8 +79,7 @@ class WorkerProcess:
         return status.position_in(self._page)
 
     def cancel_rollouts(self, cancelled: bool) -> None:
-        with status.status_of(self._page) as words:
-            words[status.CANCELLED] = cancelled
+        status.set_in(self._page, status.CANCELLED, cancelled)
 
     def exited(self) -> bool:
         return self._process is None or self._process.exit_code(wait=False) is not None
