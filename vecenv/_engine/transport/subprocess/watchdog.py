@@ -6,7 +6,7 @@ from vecenv._engine.transport.base import AwakeClock, Fault
 from vecenv._engine.transport.subprocess.process import WorkerProcess
 from vecenv._engine.worker.status import LOADING_POLICY, NO_ENV
 
-_LOADING_SECONDS = 120
+_LOADING_SECONDS = 30
 
 
 class Watchdog:
