@@ -38,17 +38,18 @@ def dumps(value: Any) -> bytes:
 
 def dumps_with_code(value: Any, renew_classes: bool = False) -> bytes:
     """A class that the receiver already has stays as it is there, unless `renew_classes`."""
-    file = io.BytesIO()
-    with contextlib.ExitStack() as afterwards:
-        _Pickler(file, renew_classes, afterwards).dump(value)
-    return file.getvalue()
+    return _dump(_Pickler, value, renew_classes)
 
 
 def dumps_for_cpu(value: Any) -> bytes:
     """`dumps_with_code`, for a receiver that has no GPU. It never imports torch."""
+    return _dump(_CpuPickler if "torch" in sys.modules else _Pickler, value, renew_classes=False)
+
+
+def _dump(pickler: type["_Pickler"], value: Any, renew_classes: bool) -> bytes:
     file = io.BytesIO()
     with contextlib.ExitStack() as afterwards:
-        (_CpuPickler if "torch" in sys.modules else _Pickler)(file, False, afterwards).dump(value)
+        pickler(file, renew_classes, afterwards).dump(value)
     return file.getvalue()
 
 

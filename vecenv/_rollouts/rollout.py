@@ -193,8 +193,8 @@ def _shuffled(items: np.ndarray, size: int | None, rng: Any) -> list[np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Minibatch:
-    """Transitions of a rollout, one per row. Row i is `(steps[i], env_ids[i])` there."""
+class _Transitions:
+    """What `Rollout._rows` cuts out."""
 
     observations: Any
     actions: Any
@@ -204,6 +204,12 @@ class Minibatch:
     extras: dict[str, np.ndarray]
     steps: np.ndarray
     env_ids: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Minibatch(_Transitions):
+    """Transitions of a rollout, one per row. Row i is `(steps[i], env_ids[i])` there."""
+
     _rollout: Rollout
 
     def __len__(self) -> int:
@@ -215,21 +221,13 @@ class Minibatch:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SequenceBatch:
+class SequenceBatch(_Transitions):
     """Chunks of a rollout, as arrays of shape (length, chunks, ...).
 
     `state` has a row for each chunk: the policy's state before its first step. `valid` is false on
     fillers, and on the padding of a chunk that reaches past the rollout's end.
     """
 
-    observations: Any
-    actions: Any
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    extras: dict[str, np.ndarray]
-    steps: np.ndarray
-    env_ids: np.ndarray
     state: Any
     episode_starts: np.ndarray
     valid: np.ndarray

@@ -23,8 +23,8 @@ class NodeLost(WorkerCrash):
 
 
 @contextlib.contextmanager
-def explaining(place: Placement | None = None) -> Iterator[None]:
-    """For calls that store or fetch: `ray.put`, or `.remote` and `ray.get` of `place`'s actor."""
+def explaining(place: Placement) -> Iterator[None]:
+    """For `.remote` and `ray.get` of `place`'s actor, which store and fetch."""
     check_connected()
     try:
         yield
@@ -32,18 +32,18 @@ def explaining(place: Placement | None = None) -> Iterator[None]:
         raise _explained(error, place) from error
 
 
-def _explained(error: exceptions.RayError, place: Placement | None) -> BaseException:
+def _explained(error: exceptions.RayError, place: Placement) -> BaseException:
     # A task's error also has the type of its cause, which may be some other actor's death.
     in_task = isinstance(error, exceptions.RayTaskError)
     cause: BaseException = error.cause if isinstance(error, exceptions.RayTaskError) else error
-    kind, env_ids = type(cause).__name__, place.env_ids if place else ()
-    if place and not in_task:
+    kind, env_ids = type(cause).__name__, place.env_ids
+    if not in_task:
         # A large reply waits in its node's store, and dies with the node.
         reply_lost = isinstance(error, exceptions.ObjectLostError)
         if isinstance(error, _DEATHS) or (reply_lost and not place.node.answers()):
             message = f"Ray node {place}, which ran {name_envs(env_ids)}, was lost ({kind})."
             return NodeLost(message, env_ids)
-    where = f" in a call to node {place}" if place else ""
+    where = f" in a call to node {place}"
     if isinstance(cause, _NO_ROOM):
         return VecEnvError(
             f"Ray's object store is full ({kind}){where}. Free what `ray memory` lists or the disk "

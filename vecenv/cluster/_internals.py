@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from vecenv._base.errors import VecEnvError
+from vecenv._engine.transport.subprocess.environment import swapped_environment
 
 NO_TPU = {"TPU": 0.0}
 """On a TPU host, Ray would ask the cloud's metadata server for the chips' type."""
@@ -42,9 +43,8 @@ def loopback_only() -> Iterator[None]:
     environment = {"RAY_USAGE_STATS_ENABLED": "0", _CLUSTER_SWITCH: "0"}
     if resources := os.environ.get("RAY_OVERRIDE_RESOURCES"):  # It outranks ray.init's.
         environment["RAY_OVERRIDE_RESOURCES"] = json.dumps(json.loads(resources) | NO_TPU)
-    with contextlib.ExitStack() as undo:
-        undo.callback(_restore_environment, dict(os.environ))  # ray.init sets variables too.
-        os.environ.update(environment)
+    # This also takes back the variables that ray.init sets.
+    with swapped_environment({**os.environ, **environment}), contextlib.ExitStack() as undo:
         for owner, name, stand_in in (
             (_private("ray_constants"), "ENABLE_RAY_CLUSTER", False),
             # With the dashboard and usage statistics off, this server still probes three clouds'
@@ -65,12 +65,6 @@ def resource_reader() -> Callable[[], dict[str, dict[str, float]]]:
             "changed. Upgrade vecenv, or install an earlier Ray."
         )
     return _private(name)
-
-
-def _restore_environment(saved: dict[str, str]) -> None:
-    for name in os.environ.keys() - saved.keys():
-        del os.environ[name]
-    os.environ.update(saved)
 
 
 def _private(name: str) -> Any:

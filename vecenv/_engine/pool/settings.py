@@ -119,10 +119,9 @@ def split_evenly(whole: range, parts: int) -> list[range]:
 
 def _checked_keywords(keywords: Any) -> tuple[str, ...]:
     """They become the names of columns in a CSV file."""
-    listed = (
-        [keywords] if isinstance(keywords, str) or not isinstance(keywords, Iterable) else keywords
-    )
-    for keyword in (listed := list(listed)):
+    several = isinstance(keywords, Iterable) and not isinstance(keywords, str)
+    listed = list(keywords) if several else [keywords]
+    for keyword in listed:
         if not (isinstance(keyword, str) and _COLUMN_NAME.fullmatch(keyword)):
             raise ValueError(
                 f"info_keywords has {keyword!r}. Each must be a string that begins with a letter, "
