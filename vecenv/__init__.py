@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
+
 if TYPE_CHECKING:
     from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout
     from vecenv._bench.tuning import tune
@@ -38,6 +40,11 @@ _HOMES = {
     "tune": "_bench.tuning",
 }
 _SUBMODULES = ("cluster", "doom", "multiagent", "sampling", "sb3", "torch")
+
+# With no wrapper around it, a vector env can skip frames in one call to the engine.
+gymnasium.register(
+    "vecenv/Doom-v0", "vecenv.doom:DoomEnv", order_enforce=False, disable_env_checker=True
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -43,6 +43,16 @@ def episode(env, seed, steps=1000, action=None):
     return results
 
 
+def play(envs, steps, seed=None):
+    envs.action_space.seed(0)
+    first = [] if seed is None else [envs.reset(seed=seed)]
+    return first + [envs.step(envs.action_space.sample()) for _ in range(steps)]
+
+
+def ends(results):
+    return sum(int((step[2] | step[3]).sum()) for step in results if len(step) == 5)
+
+
 def engines(owner_pid=None):
     """By command line, as the script that launches an engine has the same process name."""
     found = []

@@ -1,3 +1,6 @@
+import shutil
+import zipfile
+
 import pytest
 
 from tests.doom.support import SCENARIOS, write_config
@@ -95,6 +98,11 @@ def test_a_doubtful_setting_is_refused_with_its_line(tmp_path, setting):
         ("doom_scenario_path = gone.wad", FileNotFoundError, "gone.wad is missing"),
         ("doom_scenario_path = cut.wad", ValueError, "cut short"),
         ("doom_map = map99", ValueError, "Set doom_map to one of MAP01"),
+        ("vizdoom_path = gone", FileNotFoundError, "engine .*gone is missing"),
+        ("game_args = -file gone.wad +freelook 1", FileNotFoundError, "gone.wad, which game_args"),
+        ("game_args = -file cut.wad", ValueError, "cut short"),
+        ("game_args = -host 2 -deathmatch", ValueError, "'-host 2' .* several engines"),
+        ("game_args = -join 127.0.0.1", ValueError, "'-join' .* several engines"),
         ("available_buttons = { }", ValueError, "no buttons"),
     ],
 )
@@ -108,7 +116,7 @@ def test_a_game_that_cannot_start_says_why(tmp_path, setting, kind, message):
     ("scenario", "kind", "message"),
     [
         ("basik", ValueError, "Did you mean 'basic'"),
-        ("cig", ValueError, "needs several players"),
+        ("multi_duel", ValueError, "needs several players.*bots=1"),
         ("maps/mine.cfg", FileNotFoundError, "no Doom config file"),
         ("mine.wad", ValueError, "doom_scenario_path = mine.wad"),
         ("doom2", FileNotFoundError, "does not include the commercial"),
@@ -118,3 +126,52 @@ def test_a_game_that_cannot_start_says_why(tmp_path, setting, kind, message):
 def test_a_wrong_scenario_names_the_fix(scenario, kind, message):
     with pytest.raises(kind, match=message):
         DoomEnv(scenario, actions="single")
+
+
+IN_BASIC = {"POSITION_X": -384}
+
+
+def play_from(folder, settings):
+    """The player's place, which tells the scenario `basic` from Freedoom's first map."""
+    common = "available_buttons = { ATTACK }\navailable_game_variables = { POSITION_X }"
+    (folder / "my.cfg").write_text(f"{settings}\n{common}")
+    with DoomEnv(folder / "my.cfg") as env:
+        env.reset(seed=0)
+        return env.get_game_variables()
+
+
+@pytest.mark.parametrize(
+    ("settings", "from_inside"),
+    [
+        ("game_args += -file mine.wad", True),
+        ("game_args += -file mine.wad", False),
+        ("game_args = +freelook 1 -FILE mine -nomusic", True),
+        ("game_args = -file mi*.wad", False),
+        ("game_args = -file packed.pk3", False),
+        ('game_args = -file "my other.wad"', False),
+        ("doom_scenario_path = mine\ndoom_game_path = freedoom2\ngame_args =", False),
+    ],
+)
+def test_the_wad_that_is_named_is_played(tmp_path, monkeypatch, settings, from_inside):
+    folder = tmp_path / "my project; v2"
+    folder.mkdir()
+    for name in ("mine.wad", "my other.wad"):
+        shutil.copy(SCENARIOS / "basic.wad", folder / name)
+    with zipfile.ZipFile(folder / "packed.pk3", "w") as archive:
+        archive.write(folder / "mine.wad", "maps/map01.wad")
+    if from_inside:
+        monkeypatch.chdir(folder)
+    assert play_from(folder, settings) == IN_BASIC
+
+
+def test_a_map_that_no_added_file_holds_is_refused(tmp_path):
+    shutil.copy(SCENARIOS / "basic.wad", tmp_path)
+    with pytest.raises(ValueError, match="no map 'map99'"):
+        play_from(tmp_path, "game_args = -file basic.wad\ndoom_map = map99")
+
+
+def test_a_map_of_the_game_beneath_is_played_with_a_warning(tmp_path):
+    shutil.copy(SCENARIOS / "basic.wad", tmp_path)
+    with pytest.warns(UserWarning, match="no map 'map02'.*one of MAP01"):
+        place = play_from(tmp_path, "doom_scenario_path = basic\ndoom_map = map02")
+    assert place != IN_BASIC

@@ -16,18 +16,18 @@ from tests.doom.support import (
     raw_game,
     write_config,
 )
-from tests.support import assert_same
+from tests.support import assert_same, run_script
 from vecenv.doom._scenarios import bundled_scenarios
 
 COMMERCIAL = ("doom", "doom2")
-MANY_BUTTONS = ("deathmatch", "freedoom1", "freedoom2", "oblige")
+DUELS = ("multi", "multi_duel")
+CUES = {"basic_audio": ["audio"], "basic_notifications": ["notifications"]}
 ALL_VARIABLES = list(vizdoom.GameVariable.__members__)
 
 
-@pytest.mark.parametrize("name", [n for n in bundled_scenarios() if n not in COMMERCIAL])
+@pytest.mark.parametrize("name", [n for n in bundled_scenarios() if n not in COMMERCIAL + DUELS])
 def test_every_scenario_passes_check_env_and_forgets_earlier_episodes(doom, name):
-    actions = "single" if name in MANY_BUTTONS else "combinations"
-    env = doom(name, actions=actions, buffers=["gamevariables"], variables=ALL_VARIABLES)
+    env = doom(name, buffers=["gamevariables", *CUES.get(name, [])], variables=ALL_VARIABLES)
     first = episode(env, seed=0, steps=30)
     assert first[-1][0]["screen"].std() > 3
     check_env(env, skip_render_check=True)
@@ -109,6 +109,40 @@ def test_rewards_are_scaled_and_then_shaped(doom):
     assert shots.sum() >= 1
     expected = [step[1] / 2 - 2 * fired for step, fired in zip(plain, shots, strict=True)]
     assert [step[1] for step in results[1:]] == expected
+
+
+def test_gains_and_losses_have_their_own_weights(doom):
+    env = doom("health_gathering", shaping={"HEALTH": (1, 100)}, reward_scale=0, frame_skip=4)
+    env.reset(seed=1)
+    health, signs = env.get_game_variables()["HEALTH"], set()
+    for action in np.random.default_rng(0).choice([1, 1, 3], size=500):
+        _, reward, terminated, _, _ = env.step(action)
+        change = env.get_game_variables()["HEALTH"] - health
+        assert reward == change * (1 if change > 0 else 100)
+        health += change
+        signs.add(np.sign(change))
+        if terminated:
+            break
+    assert signs == {-1, 0, 1}
+
+
+def test_the_gymnasium_id_needs_no_import():
+    script = """
+        import gymnasium
+
+        with gymnasium.make("vecenv:vecenv/Doom-v0", scenario="basic", frame_skip=5) as env:
+            env.reset(seed=0)
+            print(type(env).__name__, env.step(0)[1], env.metadata["render_fps"])
+    """
+    assert run_script(script).split() == ["DoomEnv", "-5.0", "7.0"]
+
+
+def test_game_is_the_running_game(doom):
+    env = doom(frame_skip=3)
+    for _ in range(2):
+        episode(env, seed=0, steps=2, action=IDLE)
+        assert env.game.get_total_reward() == -6
+        kill_engine()
 
 
 def test_reset_comes_first(doom):

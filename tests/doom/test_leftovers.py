@@ -6,9 +6,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+import vizdoom
 
 import vecenv
-from tests.doom.support import engines, write_config
+from tests.doom.support import SCENARIOS, engines, write_config
 from tests.support import ROOT, alive, eventually
 
 SCRIPT = """
@@ -21,8 +22,7 @@ if input() == "raise":
 """
 
 
-def shared_files(engine):
-    arguments = engine.cmdline()
+def shared_files(arguments):
     instance = arguments[arguments.index("+viz_instance_id") + 1]
     return [Path(f"/dev/shm/ViZDoom{kind}{instance}") for kind in ("SM", "MQCtr", "MQDoom")]
 
@@ -50,7 +50,7 @@ def test_nothing_outlives_a_script_that_never_closes(tmp_path, env, workers, end
         else:
             assert owner.stdout.readline() == "ready\n"
         family = psutil.Process(owner.pid).children(recursive=True)
-        files = shared_files(engines(owner.pid)[0])
+        files = shared_files(engines(owner.pid)[0].cmdline())
         if ending in ("end", "raise"):
             owner.communicate(ending)
         else:
@@ -62,6 +62,16 @@ def test_nothing_outlives_a_script_that_never_closes(tmp_path, env, workers, end
 
     assert eventually(lambda: not left()), left()
     assert os.listdir() == [temporary.name]
+
+
+def test_an_engine_that_fails_to_start_leaves_nothing(tmp_path):
+    noting = tmp_path / "engine"
+    noting.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/arguments\nexec {vizdoom.exe_path} "$@"')
+    noting.chmod(0o700)
+    settings = f"vizdoom_path = engine\ndoom_scenario_path = {SCENARIOS}/cig.wad"
+    with pytest.raises(ValueError, match="If it is a deathmatch map, pass bots=n"):
+        vecenv.make(write_config(tmp_path / "my.cfg", settings), 1)
+    assert not any(map(Path.exists, shared_files((tmp_path / "arguments").read_text().split())))
 
 
 def test_eight_games_start_at_once_from_a_read_only_folder(tmp_path, monkeypatch):
@@ -76,6 +86,6 @@ def test_eight_games_start_at_once_from_a_read_only_folder(tmp_path, monkeypatch
     with vecenv.make("../mes scénarios/niveau été.cfg", 8, num_workers=8) as envs:
         envs.reset(seed=0)
         assert envs.step([0] * 8)[1].tolist() == [-1] * 8
-        files = [file for engine in engines() for file in shared_files(engine)]
+        files = [file for engine in engines() for file in shared_files(engine.cmdline())]
         assert len(files) == 24 and not any(map(Path.exists, files))
     assert [path.stat().st_mtime_ns for path in (here, folder)] == times

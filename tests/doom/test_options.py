@@ -1,10 +1,12 @@
+import zlib
+
 import cv2
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
-from tests.doom.support import ATTACK, IDLE, LEFT, RIGHT, episode, raw_game
+from tests.doom.support import ATTACK, IDLE, LEFT, RIGHT, episode, raw_game, write_config
 from tests.support import assert_same
 from vecenv.doom import DoomEnv
 
@@ -97,6 +99,13 @@ def test_a_started_game_cannot_change_its_screen():
         ("single", spaces.Discrete(4), {0: "000", 1: "100", 3: "001"}),
         ("multibinary", spaces.MultiBinary(3), {(1, 0, 1): "101", (False, True, False): "010"}),
         ([["attack", "MOVE_LEFT"], [], [0, 1, 0]], spaces.Discrete(3), {0: "101", 2: "010"}),
+        (["ATTACK", {"MOVE_LEFT": 1}, ["JUMP"]], spaces.Discrete(3), {1: "1000", 2: "0001"}),
+        ("groups", spaces.MultiDiscrete([3, 2]), {(0, 0): "000", (2, 1): "011", (1, 0): "100"}),
+        (
+            {"fire": [["ATTACK", "USE"]], "turn": [{"TURN_LEFT_RIGHT_DELTA": 5}, "ATTACK"]},
+            spaces.MultiDiscrete([2, 3]),
+            {(0, 1): "00005", (1, 2): "00110"},
+        ),
     ],
 )
 def test_actions_press_these_buttons(doom, actions, space, pressed):
@@ -107,7 +116,7 @@ def test_actions_press_these_buttons(doom, actions, space, pressed):
     for action, bits in pressed.items():
         env.step(action)
         assert game.get_last_action() == list(map(float, bits))
-    for wrong in (-1, 8, 0.5, [1, 0], [2, 0, 0], None):
+    for wrong in (-1, 8, 0.5, [1, 3], [-1, 0], [2, 0, 0], None):
         with pytest.raises(ValueError, match="Doom action"):
             env.step(wrong)
     assert env.step(next(iter(pressed)))[1] == -1
@@ -123,6 +132,56 @@ def test_delta_buttons_take_floats(doom):
         before = env.get_game_variables()["ANGLE"]
         env.step(turn)
     assert (before - env.get_game_variables()["ANGLE"]) % 360 == pytest.approx(10, abs=0.1)
+
+
+def test_a_delta_buttons_limit_bounds_its_actions(doom, tmp_path):
+    settings = "available_buttons = { TURN_LEFT_RIGHT_DELTA }\n"
+    config = write_config(
+        tmp_path / "my.cfg", f"{settings}button_max_value = TURN_LEFT_RIGHT_DELTA 5"
+    )
+    assert doom(config, actions="multibinary").action_space["continuous"] == spaces.Box(-5, 5, (1,))
+    env, turns = doom(config), []
+    env.reset(seed=0)
+    for choice in range(5):
+        env.step([choice])
+        turns += env.game.get_last_action()
+    assert turns == [0, -5, -1, 1, 5]
+
+
+def test_many_buttons_are_grouped_unless_told_otherwise(doom):
+    # Attack, speed, strafe, three opposing pairs, the weapons, and three deltas.
+    assert doom("deathmatch").action_space.nvec.tolist() == [2, 2, 2, 3, 3, 3, 9, 5, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("options", "checksum"),
+    [
+        ({}, 3961046830),
+        ({"resolution": "320x240", "color": True}, 3612943131),
+        ({"resize": "fast"}, 3495777351),
+        ({"resize": "fast", "resolution": "320x240", "crop": (1, 0, 0, 3)}, 3084074334),
+    ],
+)
+def test_pixels_never_change(doom, options, checksum):
+    """Checkpoints are verified against them."""
+    assert zlib.crc32(np.stack(frames(doom(**options)))) == checksum
+
+
+@pytest.mark.parametrize(
+    ("resolution", "color"), [("160x120", False), ("640x480", False), ("320x240", True)]
+)
+def test_fast_frames_are_close_to_the_default(doom, resolution, color):
+    options = {"resolution": resolution, "color": color, "buffers": ["depth", "automap", "labels"]}
+    fast, default = (frames(doom(resize=way, **options))[-1] for way in ("fast", "area"))
+    assert_same(fast["labels"], default["labels"])
+    for name in default:
+        assert abs(fast[name].astype(int) - default[name]).mean() < 3
+
+
+def test_fast_frames_have_the_engines_grays_and_colours(doom, screens):
+    env = doom(resize="fast", size=None, channels_first=False)
+    assert_same(frames(env), screens[False])
+    assert_same(env.render(), screens[True][-1])
 
 
 @pytest.mark.parametrize(
@@ -142,9 +201,26 @@ def test_delta_buttons_take_floats(doom):
         ({"reward_scale": "0.01"}, "finite number"),
         ({"actions": "singel"}, "Did you mean 'single'"),
         ({"actions": []}, "list of button lists"),
-        ({"actions": [["JUMP"]]}, "MOVE_LEFT, MOVE_RIGHT, ATTACK"),
+        ({"actions": [["JUMPP"]]}, "'JUMPP'. Did you mean 'JUMP'.*choices are ATTACK, USE"),
+        ({"actions": {"fire": "ATTACK"}}, r"actions\['fire'\] is a list"),
+        ({"actions": {"fire": [{"ATTACK": 0.5}]}}, "ATTACK the value 0.5"),
+        ({"actions": [{"TURN_LEFT_RIGHT_DELTA": "5"}]}, "finite number"),
+        ({"skill": 6}, "no skill 6. The choices are 1"),
+        ({"skill": "3"}, "no skill '3'"),
+        ({"map": "MAP02"}, "no map 'MAP02'.*choices are MAP01.$"),
+        ({"scenario": "freedoom2", "map": 3}, "no map 3.*choices are MAP01 to MAP32"),
+        ({"frame_skip": 0}, "frame_skip must be a whole number"),
+        ({"resize": "linear"}, "resize is 'area' or 'fast'"),
+        (
+            {"log_variables": ["FRAGS"]},
+            "log_variables has the unknown name 'FRAGS'.*USER1 to USER60",
+        ),
+        ({"shaping": {"HEALTH": (1, 2, 3)}}, "one for gains and one for losses"),
+        ({"bots": 16}, "bots is a whole number from 0 to 15"),
+        ({"bots": 2}, "not a deathmatch map"),
+        ({"scenario": "cig", "demo_dir": "demos"}, "without its bots"),
         ({"actions": [[1, 0]]}, "each of this game's 3 buttons"),
-        ({"scenario": "deathmatch"}, "Choose actions='single', actions='multibinary'"),
+        ({"scenario": "deathmatch", "actions": "combinations"}, "Choose actions='groups'"),
         ({"render_mode": "human"}, "VecEnv.show"),
     ],
 )

@@ -57,7 +57,7 @@ def test_no_call_can_tell(tmp_path, seeding):
         for name, call in CALLS.items():
             finish_episode(ahead)
             finish_episode(plain)
-            assert eventually(lambda: ahead.get_attr("_prepared_seed") != (None,))
+            assert eventually(lambda: ahead.get_attr("_prepared") != (None,))
             assert_same(call(ahead), call(plain), name)
             for _ in range(3):
                 assert_same(ahead.step([LEFT]), plain.step([LEFT]), f"step after {name}")
@@ -71,7 +71,7 @@ def test_an_engine_that_dies_while_it_waits_is_replaced(tmp_path):
         for kill in (False, True):
             envs.reset(seed=0)
             finish_episode(envs)
-            assert eventually(lambda: envs.get_attr("_prepared_seed") != (None,))
+            assert eventually(lambda: envs.get_attr("_prepared") != (None,))
             if kill:
                 kill_engine(envs.worker_pids[0])
             runs.append([envs.get_game_variables(0), envs.step([LEFT]), envs.step([LEFT])])

@@ -8,19 +8,22 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 import vecenv
-from tests.doom.support import IDLE, LEFT, episode, kill_engine, raw_game, write_config
+from tests.doom.support import (
+    ATTACK,
+    IDLE,
+    LEFT,
+    SCENARIOS,
+    ends,
+    episode,
+    kill_engine,
+    play,
+    raw_game,
+    write_config,
+)
 from tests.support import assert_same
 from vecenv.doom import DoomEnv
-
-
-def play(envs, steps, seed=None):
-    envs.action_space.seed(0)
-    first = [] if seed is None else [envs.reset(seed=seed)]
-    return first + [envs.step(envs.action_space.sample()) for _ in range(steps)]
-
-
-def ends(results):
-    return sum(int((step[2] | step[3]).sum()) for step in results if len(step) == 5)
+from vecenv.sampling import Sampler, WorkerSampler
+from vecenv.sb3 import SB3VecEnv
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +151,80 @@ def test_max_pool_takes_the_brighter_of_the_last_two_frames(doom):
     with vecenv.make("doom/basic", 1, frame_skip=4, max_pool=True, num_workers=0) as envs:
         envs.reset(seed=0)
         assert_same(envs.step([LEFT])[0][0], np.maximum(singly[3][0], singly[4][0]))
+
+
+def test_set_attr_takes_effect_or_is_refused():
+    with vecenv.make("doom/basic", 1, wrappers=[gymnasium.Wrapper], max_restarts=1) as envs:
+        envs.reset(seed=0)
+        envs.set_attr("reward_scale", 0.5)
+        assert envs.step([IDLE])[1] == -0.5
+        envs.set_attr("shaping", {"AMMO2": 100})
+        assert min(envs.step([ATTACK])[1] for _ in range(9)) < -100
+        assert envs.get_attr("reward_scale") == (0.5,)
+        for name, value, message in [
+            ("frame_stack", 4, "frame_stack is fixed"),
+            ("reward_scale", "2", "finite number"),
+            ("skill", 0, "no skill 0"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                envs.set_attr(name, value)
+        kill_engine(envs.worker_pids[0])
+        assert envs.step([IDLE])[1] == -0.5 and envs.restart_count == 1
+
+
+def test_logs_name_the_scenario_and_hold_the_chosen_variables(short, tmp_path):
+    options = {"log_variables": ["ammo2", "HEALTH"], "scenario": short}
+    with vecenv.make(
+        "vecenv/Doom-v0", 1, env_kwargs=options, frame_skip=30, log_dir="logs"
+    ) as envs:
+        envs.reset(seed=0)
+        envs.step([IDLE])
+        assert envs.log().extras["AMMO2"].tolist() == [50]
+    header, columns, row = (tmp_path / "logs/0.monitor.csv").read_text().splitlines()
+    assert '"env_id": "doom/short"' in header
+    assert columns == "r,l,t,kills,scenario_return,AMMO2,HEALTH"
+    assert row.endswith(",0.0,-30.0,50.0,100.0")
+
+
+EVERY_OPTION = {
+    "skill": 2,
+    "frame_skip": 2,
+    "frame_stack": 2,
+    "resize": "fast",
+    "actions": {
+        "walk": ["MOVE_FORWARD"],
+        "turn": [{"TURN_LEFT_RIGHT_DELTA": 5}],
+        "fire": ["ATTACK"],
+    },
+    "buffers": ["audio", "notifications"],
+    "shaping": {"AMMO2": (1, 2)},
+    "log_variables": ["ANGLE"],
+}
+
+
+@pytest.mark.parametrize("more", [{"demo_dir": "demos"}, {"bots": 2}], ids=["demos", "bots"])
+def test_every_option_heals_resumes_and_is_sampled(tmp_path, more):
+    settings = f"doom_scenario_path = {SCENARIOS}/cig.wad\n" * ("bots" in more)
+    config = write_config(tmp_path / "my.cfg", f"{settings}episode_timeout = 40")
+    factory = functools.partial(DoomEnv, config, **EVERY_OPTION, **more)
+
+    def policy(observations):
+        return np.ones((len(observations["screen"]), 3), int)
+
+    with vecenv.VecEnv([factory], frame_skip=2, max_restarts=1) as envs:
+        play(envs, 14, seed=0)
+        envs.save_state("saved")
+        expected = play(envs, 4) + play(envs, 8)
+        envs.load_state("saved")
+        results = play(envs, 4)
+        kill_engine(envs.worker_pids[0])
+        assert_same(results + play(envs, 8), expected)
+        assert envs.restart_count == 1 and ends(expected) == 1
+        rollouts = [kind(envs, policy, seed=0).steps(12) for kind in (Sampler, WorkerSampler)]
+    assert_same(rollouts[0].observations, rollouts[1].observations)
+    assert rollouts[0].observations["audio"].shape == (12, 1, 4 * 1260, 2)
+    with contextlib.closing(SB3VecEnv([factory], frame_skip=2)) as envs:
+        envs.seed(0)
+        envs.reset()
+        observations, *_ = envs.step(np.ones((1, 3), int))
+    assert_same(observations["audio"], rollouts[0].observations["audio"][1])

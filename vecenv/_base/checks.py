@@ -1,6 +1,7 @@
 """Checks of arguments that several packages take."""
 
-from numbers import Integral
+import math
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -8,6 +9,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def finite(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} is a finite number, not {value!r}.")
+    return float(value)
 
 
 def check_count(name: str, value: Any) -> None:

@@ -42,6 +42,9 @@ class Description(NamedTuple):
     metadata: dict[str, Any]
     render_mode: str | None
     name: str
+    """What a checkpoint must agree in."""
+    title: str
+    """What monitor files say."""
     extra_names: list[str]
     spec: bytes
     """Env 0's, still pickled, because unpickling imports whatever it refers to."""

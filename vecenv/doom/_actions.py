@@ -2,17 +2,25 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import vizdoom
 from gymnasium import spaces
 
-from vecenv.doom._names import hint, member
+from vecenv.doom._buttons import Buttons, Press, default_groups, is_list
+from vecenv.doom._names import hint
 
-_MODES = ("combinations", "single", "multibinary")
+_MODES = ("combinations", "single", "multibinary", "groups")
 _MOST_COMBINED_BUTTONS = 8
+
+
+class _Unchosen(str):
+    """A default that can be told from the same word given by the caller."""
+
+
+DEFAULT_ACTIONS = _Unchosen("combinations")
 
 
 class ButtonTable:
@@ -31,20 +39,48 @@ class ButtonTable:
             ) from None
 
 
+class ButtonGroups:
+    """A MultiDiscrete space: from each group one entry, or none for 0."""
+
+    def __init__(self, groups: Sequence[Sequence[Press]], available: list[vizdoom.Button]) -> None:
+        self._width = len(available)
+        self._is_delta = list(map(vizdoom.is_delta_button, available))
+        self._groups = [
+            {
+                number: [(available.index(button), value) for button, value in press.items()]
+                for number, press in enumerate([{}, *group])
+            }
+            for group in groups
+        ]
+        self.space = spaces.MultiDiscrete([len(group) for group in self._groups])
+
+    def buttons(self, action: Any) -> list[float]:
+        values = [0.0] * self._width
+        try:
+            for group, choice in zip(self._groups, action, strict=True):
+                for column, value in group[operator.index(choice)]:
+                    held = values[column]
+                    values[column] = held + value if self._is_delta[column] else held or value
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(f"The Doom action {action!r} is not in {self.space}.") from None
+        return values
+
+
 class ButtonVector:
     """One value for each button: bits for the binary ones, floats for the delta ones."""
 
-    def __init__(self, available: Sequence[vizdoom.Button]) -> None:
+    def __init__(self, game: vizdoom.DoomGame) -> None:
+        available = game.get_available_buttons()
         self._is_delta = np.array([vizdoom.is_delta_button(button) for button in available])
-        deltas = int(self._is_delta.sum())
-        limit = float(np.finfo(np.float32).max)
+        unlimited = float(np.finfo(np.float32).max) / 2  # Half, so that sampling does not overflow.
+        deltas = filter(vizdoom.is_delta_button, available)
+        limits = np.array([game.get_button_max_value(b) or unlimited for b in deltas], np.float32)
         self._parts: dict[str, spaces.Space[Any]] = {}
-        if deltas < len(available):
-            self._parts["binary"] = spaces.MultiBinary(len(available) - deltas)
-        if deltas:
-            # Half the range, so that sampling does not overflow.
-            self._parts["continuous"] = spaces.Box(-limit / 2, limit / 2, (deltas,), np.float32)
-        self.space = spaces.Dict(self._parts) if deltas else self._parts["binary"]
+        if len(limits) < len(available):
+            self._parts["binary"] = spaces.MultiBinary(len(available) - len(limits))
+        if len(limits):
+            self._parts["continuous"] = spaces.Box(-limits, limits)
+        self.space = spaces.Dict(self._parts) if len(limits) else self._parts["binary"]
 
     def buttons(self, action: Any) -> list[float]:
         values = np.zeros(len(self._is_delta))
@@ -67,51 +103,37 @@ def can_combine(available: Sequence[vizdoom.Button]) -> bool:
     return len(available) <= _MOST_COMBINED_BUTTONS and not has_delta
 
 
-def make_controls(actions: Any, available: Sequence[vizdoom.Button]) -> ButtonTable | ButtonVector:
+def make_controls(
+    actions: Any, game: vizdoom.DoomGame
+) -> ButtonTable | ButtonGroups | ButtonVector:
+    """The game gains any button that `actions` names and that it lacks."""
+    buttons = Buttons(game)
+    if isinstance(actions, Mapping) and actions:
+        groups = [buttons.group(name, entries) for name, entries in actions.items()]
+        return ButtonGroups(groups, game.get_available_buttons())
+    if is_list(actions) and len(actions):
+        return ButtonTable(buttons.rows([buttons.press(entry) for entry in actions]))
+    if not isinstance(actions, str):
+        raise ValueError(
+            f"actions is one of {_MODES}, a list of button lists or a dict of groups, "
+            f"not {actions!r}."
+        )
+    if actions not in _MODES:
+        raise ValueError(f"actions={actions!r} is unknown. {hint(actions, _MODES)}")
+    available = game.get_available_buttons()
     if not available:
         raise ValueError("This Doom game has no buttons. List some under available_buttons.")
-    if not isinstance(actions, str):
-        if not _is_list(actions) or len(actions) == 0:
-            raise ValueError(
-                f"actions is one of {_MODES} or a list of button lists, not {actions!r}."
-            )
-        return ButtonTable([_row(entry, available) for entry in actions])
     if actions == "multibinary":
-        return ButtonVector(available)
+        return ButtonVector(game)
     if actions == "single":
-        binary = [[button] for button in available if vizdoom.is_binary_button(button)]
-        return ButtonTable([_row(entry, available) for entry in [[], *binary]])
-    if actions != "combinations":
-        raise ValueError(f"actions={actions!r} is unknown. {hint(actions, _MODES)}")
-    if not can_combine(available):
-        raise ValueError(
-            f"actions='combinations' takes at most {_MOST_COMBINED_BUTTONS} buttons and no delta "
-            f"buttons, and this game has {len(available)}: {_listed(available)}. Choose "
-            "actions='single', actions='multibinary' or a list of button lists."
-        )
-    return ButtonTable(list(itertools.product((0, 1), repeat=len(available))))
-
-
-def _row(entry: Any, available: Sequence[vizdoom.Button]) -> list[float]:
-    """Button values from a list of the pressed buttons, or from a value for each."""
-    if _is_list(entry):
-        if all(isinstance(item, str | vizdoom.Button) for item in entry):
-            pressed = [member(vizdoom.Button, item, "actions") for item in entry]
-            if all(button in available for button in pressed):
-                return [float(button in pressed) for button in available]
-        elif len(entry) == len(available):
-            values = np.asarray(entry)
-            if values.ndim == 1 and values.dtype.kind in "biuf" and np.isfinite(values).all():
-                return values.tolist()
+        binary = [{button: 1.0} for button in available if vizdoom.is_binary_button(button)]
+        return ButtonTable(buttons.rows([{}, *binary]))
+    if actions == "combinations" and can_combine(available):
+        return ButtonTable(list(itertools.product((0, 1), repeat=len(available))))
+    if actions == "groups" or isinstance(actions, _Unchosen):
+        return ButtonGroups(default_groups(game), available)
     raise ValueError(
-        f"actions holds {entry!r}. Each entry lists the names of the buttons to press, or a number "
-        f"for each of this game's {len(available)} buttons: {_listed(available)}."
+        f"actions='combinations' takes at most {_MOST_COMBINED_BUTTONS} buttons and no delta "
+        f"buttons, and this game has {len(available)}: {buttons}. Choose actions='groups', "
+        "actions='single', actions='multibinary' or a list of button lists."
     )
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
-def _listed(buttons: Sequence[vizdoom.Button]) -> str:
-    return ", ".join(button.name for button in buttons)

@@ -7,6 +7,7 @@ import gymnasium
 from vecenv.doom._actions import can_combine
 from vecenv.doom._env import DoomEnv
 from vecenv.doom._launch import Launcher
+from vecenv.doom._sound import lengthen_audio
 
 
 def adopt(made: Any) -> gymnasium.Env[Any, Any]:
@@ -22,6 +23,8 @@ def adopt(made: Any) -> gymnasium.Env[Any, Any]:
 
 
 class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):
+    _never_pooled = ("audio",)
+
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         self._game = env.get_wrapper_attr("game")
@@ -33,9 +36,21 @@ class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):
         if not self._launcher.engine_died():
             with self._launcher.changing_episode():
                 return self.env.reset(seed=seed, options=options)
-        self._game.close()
+        self._launcher.close()
+        self._launcher.settle_map()
         with self._launcher.starting():
             return self.env.reset(seed=seed, options=options)
+
+    def _cover_frames(self, frames: int, outermost_space: Any) -> None:
+        """The engine's buffers hold the latest tics, so longer ones tell of the skipped frames."""
+        game = self._game
+        has_audio = game.is_audio_buffer_enabled()
+        if not (has_audio or game.is_notifications_buffer_enabled()):
+            return
+        game.close()  # If a factory has started it. The next reset starts it again.
+        game.set_notifications_buffer_size(game.get_notifications_buffer_size() * frames)
+        if has_audio and lengthen_audio(self.unwrapped.observation_space, outermost_space, frames):
+            game.set_audio_buffer_size(game.get_audio_buffer_size() * frames)
 
     def get_game_variables(self) -> dict[str, float]:
         if not self._game.is_running():

@@ -1,28 +1,36 @@
-"""DoomEnv: episodes, rewards and the engine's life."""
+"""DoomEnv: its options, and the course of an episode."""
 
 import contextlib
 import copy
+import functools
+import inspect
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 import vizdoom
-from gymnasium import spaces
 from gymnasium.utils import seeding
 
-from vecenv.doom._actions import make_controls
-from vecenv.doom._frames import FrameOptions, Frames
-from vecenv.doom._launch import ENGINE_ERRORS, Launcher
-from vecenv.doom._names import hint
-from vecenv.doom._scenarios import find_scenario, load_scenario
-from vecenv.doom._screen import configure_screen, to_rgb
-from vecenv.doom._variables import Shaping, Variables, finite
+from vecenv._base.checks import finite, whole_number
+from vecenv.doom._actions import DEFAULT_ACTIONS, make_controls
+from vecenv.doom._demos import Demos
+from vecenv.doom._frames import FrameOptions
+from vecenv.doom._game import Game, Level, Start
+from vecenv.doom._launch import ENGINE_ERRORS
+from vecenv.doom._observer import Observer
+from vecenv.doom._rewards import Rewards
+from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
+from vecenv.doom._variables import Variables, by_name
 
-_BUFFERS = ("depth", "labels", "automap", "gamevariables")
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
+_KILLS = {"kills": vizdoom.GameVariable.KILLCOUNT}
+_MATCH_FIGURES = {
+    "frags": vizdoom.GameVariable.FRAGCOUNT,
+    "deaths": vizdoom.GameVariable.DEATHCOUNT,
+}
 
 
 class _Ending(NamedTuple):
@@ -33,7 +41,7 @@ class _Ending(NamedTuple):
 
 
 class DoomEnv(gymnasium.Env[Any, Any]):
-    """One single-player game of ViZDoom. docs/doom.md has the details.
+    """One game of ViZDoom. docs/doom.md has the details.
 
     Args:
         scenario: A bundled name such as "basic", a .cfg path, or a `DoomGame` to take over.
@@ -44,16 +52,26 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         channels_first: (channels, height, width) in place of (height, width, channels).
         frame_stack: How many steps' frames to join along the channels, oldest first.
         normalize: float32 from 0 to 1 in place of uint8.
-        buffers: Any of "depth", "labels", "automap" and "gamevariables". The observation
-            becomes a dict of these and "screen".
-        actions: "combinations", "single", "multibinary" or a list of button lists.
+        buffers: Any of "depth", "labels", "automap", "gamevariables", "audio" and
+            "notifications". The observation becomes a dict of these and "screen".
+        actions: "combinations", "single", "multibinary", "groups", a list of entries, or a dict
+            of groups of entries. Unless it is given, a game with many buttons gets "groups".
         reward_scale: Multiplies the scenario's reward.
-        shaping: Reward to add for each unit that a game variable rises, by name.
+        shaping: Reward to add for each unit that a game variable changes, by name: a weight, or
+            one for gains and one for losses.
         variables: Game variables to add to the scenario's.
         render_mode: "rgb_array" or None.
+        skill: From 1, the easiest, to 5. Also an option of `reset`, for that episode.
+        map: A name such as "MAP02". Also an option of `reset`.
+        frame_skip: The tics that a step lasts.
+        bots: How many bots to fight in a deathmatch. "cig" has 7 unless told otherwise.
+        log_variables: Game variables whose last values join each episode's extras.
+        demo_dir: A folder for one .lmp file of each episode.
+        resize: "area", or "fast" for cheaper frames with slightly other pixels.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
+    _never_pooled = ("audio",)
 
     def __init__(
         self,
@@ -67,11 +85,18 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         frame_stack: int = 1,
         normalize: bool = False,
         buffers: Iterable[str] = (),
-        actions: str | Sequence[Sequence[Any]] = "combinations",
+        actions: str | Sequence[Any] | Mapping[str, Sequence[Any]] = DEFAULT_ACTIONS,
         reward_scale: float = 1.0,
-        shaping: Mapping[Any, float] | None = None,
+        shaping: Mapping[Any, float | tuple[float, float]] | None = None,
         variables: Iterable[str | vizdoom.GameVariable] = (),
         render_mode: str | None = "rgb_array",
+        skill: int | None = None,
+        map: str | None = None,
+        frame_skip: int = 1,
+        bots: int | None = None,
+        log_variables: Iterable[str | vizdoom.GameVariable] = (),
+        demo_dir: str | os.PathLike[str] | None = None,
+        resize: str = "area",
     ) -> None:
         if render_mode not in ("rgb_array", None):
             raise ValueError(
@@ -79,64 +104,105 @@ class DoomEnv(gymnasium.Env[Any, Any]):
                 "VecEnv.show() or gymnasium.wrappers.HumanRendering."
             )
         self.render_mode = render_mode
-        self._config = None
+        self._tics_per_step = whole_number("frame_skip", frame_skip, 1)
+        if frame_skip > 1:
+            self.metadata = {**self.metadata, "render_fps": vizdoom.DEFAULT_TICRATE / frame_skip}
+        config = None
         if not isinstance(scenario, vizdoom.DoomGame):
-            self._config = find_scenario(scenario)
-            scenario = load_scenario(self._config)
-        game = self._game = scenario
+            config = find_scenario(scenario)
+            scenario = load_scenario(config)
+        name = config.stem if config else "game"
+        self._log_title = f"doom/{name}"
+        self._timeout = scenario.get_episode_timeout()
+        bots = bots_for(config, bots)
 
-        controls = make_controls(actions, game.get_available_buttons())
-        self.action_space = controls.space
-        self._buttons = controls.buttons
-        self._reward_scale = finite(reward_scale, "reward_scale")
-        self._shaping = None if shaping is None else Shaping(shaping)
-        self._variables = Variables(game, _as_list(variables))
-        options = FrameOptions(size, crop, color, channels_first, frame_stack, normalize)
-        self._set_up_observations(_as_list(buffers), resolution, options)
+        controls = make_controls(actions, scenario)
+        self.action_space, self._buttons = controls.space, controls.buttons
+        self._rewards = Rewards(scenario, has_bots=bool(bots))
+        self.reward_scale, self.shaping = reward_scale, shaping
+        listed = [*scenario.get_available_game_variables(), *_as_list(variables)]
+        self._variables = Variables(by_name(listed, "variables"))
+        self._logged = Variables(
+            _KILLS
+            | (_MATCH_FIGURES if bots is not None else {})
+            | by_name(_as_list(log_variables), "log_variables")
+        )
+        options = FrameOptions(size, crop, color, channels_first, frame_stack, normalize, resize)
+        buffers = _as_list(buffers)
+        self._observer = Observer(buffers, resolution, options, self._variables, frame_skip)
+        warn_of_missing_cue(config, buffers)
+        self._demos = None if demo_dir is None else Demos(demo_dir, name)
+        self._game = Game(scenario, config, self._observer.configure, bots, self._demos)
+        self.observation_space = self._observer.make_space(scenario)
 
-        # The engine's own timeout hides the last frame, so the tics are counted here.
-        self._timeout = game.get_episode_timeout()
         self._tics_left: float = 0
         self._state: Any = None
-        self._scenario_return = 0.0
-        self._prepared_seed: int | None = None
+        self._is_shared = config is None
+        """Whoever holds the game could see an early reset in it, or change it after one."""
+        self._prepared: Start | None = None
         self._ending: _Ending | None = None
-        self._launcher = Launcher(game)
-        if game.is_running():
-            game.set_episode_timeout(0)
-        else:
-            self._start_engine()
+        self._steps_in_agent_step: int | None = None
+        """None unless a vector env has said that an agent step begins."""
+        self._stacks_agent_steps = True
+        self.skill, self.map = self._game.start(skill, map)
+
+    @functools.cached_property
+    def game(self) -> vizdoom.DoomGame:
+        """The `DoomGame`, for reading. If its engine dies, `reset` may bring another."""
+        self._is_shared = True
+        return self._game.doom
+
+    @property
+    def reward_scale(self) -> float:
+        return self._rewards.scale
+
+    @reward_scale.setter
+    def reward_scale(self, scale: float) -> None:
+        self._rewards.scale = finite(scale, "reward_scale")
+
+    @property
+    def shaping(self) -> Mapping[Any, Any] | None:
+        return copy.deepcopy(self._shaping)
+
+    @shaping.setter
+    def shaping(self, weights: Mapping[Any, Any] | None) -> None:
+        self._rewards.shape({} if weights is None else weights)
+        self._shaping = None if weights is None else dict(weights)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        """What `set_attr` calls. It refuses to set an option that would have no effect."""
+        if name in ("skill", "map"):
+            self._level_for({name: value})
+        elif name in inspect.signature(DoomEnv).parameters and not hasattr(self, name):
+            raise ValueError(
+                f"A DoomEnv's {name} is fixed when it is made, so pass it in env_kwargs. "
+                "Only reward_scale, shaping, skill and map can be set later."
+            )
+        return super().set_wrapper_attr(name, value, force=force)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        level = self._level_for(options)
         super().reset(seed=seed)
-        game_seed = _draw_game_seed(self.np_random)
-        prepared, self._prepared_seed = self._prepared_seed, None
+        start = Start(_draw_game_seed(self.np_random), level)
+        prepared, self._prepared = self._prepared, None
         self._tics_left = 0
-        if self._launcher.engine_died():
-            self._replace_engine()
-            prepared = None
-        if prepared != game_seed:
-            try:
-                self._new_episode(game_seed)
-            except ENGINE_ERRORS:
-                self._replace_engine()
-                self._new_episode(game_seed)
-        state = self._game.get_state()
+        if prepared != start or not self._game.is_alive():
+            self._begin_in_engine(start)
+        game = self._game.doom
+        state = game.get_state()
         if state is None:
             raise RuntimeError(
                 "The Doom episode ended before its first frame. Lower episode_start_time."
             )
         self._state, self._ending = state, None
         self._tics_left = self._timeout or math.inf
-        self._scenario_return = 0.0
-        self._variables.begin_episode(self._game)
-        if self._shaping:
-            self._shaping.begin_episode(self._game)
-        for frames in (self._screen, *self._other_frames.values()):
-            frames.forget()
-        return self._observe(), {}
+        self._steps_in_agent_step = None
+        for part in (self._variables, self._logged, self._rewards):
+            part.begin_episode(game)
+        self._observer.forget()
+        return self._observer.observe(state), {}
 
     def step(self, action: Any) -> _Step:
         return self._step_repeated(action, 1)
@@ -147,7 +213,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             return None
         if self._state is None:
             raise gymnasium.error.ResetNeeded("Call reset() before render().")
-        return to_rgb(self._state.screen_buffer, self._screen_format)
+        return self._observer.screen.to_rgb(self._state.screen_buffer)
 
     def close(self) -> None:
         self._tics_left = 0
@@ -160,105 +226,90 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         return dict(self._ending.variables) if self._ending else self._variables.read()
 
     def _step_repeated(self, action: Any, repeats: int) -> _Step:
-        """Hold an action for `repeats` tics, of which the engine draws only the last."""
+        """Hold an action for `repeats` steps. The engine draws only the last tic."""
         if not self._tics_left:
             raise gymnasium.error.ResetNeeded("No Doom episode is running. Call reset() first.")
-        if repeats > self._tics_left:
-            repeats = int(self._tics_left)
-        reward = self._game.make_action(self._buttons(action), repeats)
-        state = self._game.get_state()
+        tics = repeats * self._tics_per_step
+        if tics > self._tics_left:
+            tics = int(self._tics_left)
+        reward = self._rewards.pay(self._game.hold(self._buttons(action), tics))
+        game = self._game.doom
+        state = game.get_state()
         if state is None:
             self._tics_left = 0
         else:
-            self._tics_left -= repeats
+            self._tics_left -= tics
             self._state = state
-        self._scenario_return += reward
-        reward *= self._reward_scale
-        if self._shaping:
-            reward += self._shaping.reward()
-        terminated = state is None
-        return self._observe(), reward, terminated, not (terminated or self._tics_left), {}
+        same_step = bool(self._steps_in_agent_step)
+        if self._steps_in_agent_step is not None:
+            self._steps_in_agent_step += 1
+        observation = self._observer.observe(self._state, same_step, state is None)
+        info = {"demo": str(self._demos.current)} if self._demos and not self._tics_left else {}
+        terminated = state is None and not _match_ran_out_of_time(game)
+        return observation, reward, terminated, not (terminated or self._tics_left), info
+
+    def _begin_agent_step(self, max_pool: bool) -> None:
+        """The steps from here to the next call are one to the agent, and stack one frame."""
+        if self._stacks_agent_steps:
+            self._observer.close_step(max_pool)
+            self._steps_in_agent_step = 0
+
+    def _cover_frames(self, frames: int, outermost_space: Any) -> None:
+        """Of every `frames` steps, only the last one's observation will be kept."""
+        if self._observer.cover_frames(frames, outermost_space):
+            self._game.restart()
+
+    @contextlib.contextmanager
+    def _as_in_old_checkpoints(self) -> Iterator[None]:
+        """Some were saved with a frame in the stack for every skipped one."""
+        self._stacks_agent_steps = False
+        try:
+            yield
+        finally:
+            self._stacks_agent_steps = True
 
     def _episode_extras(self) -> dict[str, float]:
         """Figures of the episode that just ended, for the logs."""
         if self._ending:
             return dict(self._ending.extras)
-        kills = self._game.get_game_variable(vizdoom.GameVariable.KILLCOUNT)
-        return {"kills": kills, "scenario_return": self._scenario_return}
+        started = self._state is not None
+        figures = self._logged.read() if started else dict.fromkeys(self._logged.names, 0.0)
+        kills = figures.pop("kills")
+        return {"kills": kills, "scenario_return": self._rewards.scenario_return, **figures}
 
     def _prepare_reset(self, seed: int | None) -> None:
         """Do the engine's part of a coming `reset(seed=seed)`, with no effect that callers see."""
-        # Whoever gave us a game could see an early reset in it, or change it after one.
-        if self._tics_left or self._state is None or self._config is None:
+        if self._tics_left or self._state is None or self._is_shared:
             return
         generator = copy.deepcopy(self.np_random) if seed is None else seeding.np_random(seed)[0]
-        game_seed = _draw_game_seed(generator)
-        if game_seed == self._prepared_seed:
+        start = Start(_draw_game_seed(generator), self._game.level)
+        if start == self._prepared:
             return
-        self._prepared_seed = None
-        with contextlib.suppress(*ENGINE_ERRORS):  # The reset itself replaces a dead engine.
+        self._prepared = None
+        with contextlib.suppress(*ENGINE_ERRORS):  # The reset itself will try again.
             self._ending = _Ending(self.get_game_variables(), self._episode_extras())
-            self._new_episode(game_seed)
-            self._prepared_seed = game_seed
+            self._begin_in_engine(start)
+            self._prepared = start
 
-    def _set_up_observations(
-        self, buffers: list[str], resolution: Any, options: FrameOptions
-    ) -> None:
-        for name in buffers:
-            if name not in _BUFFERS:
-                raise ValueError(f"buffers has the unknown name {name!r}. {hint(name, _BUFFERS)}")
-        images = [name for name in buffers if name != "gamevariables"]
-        self._screen_settings = (resolution, options.color, images)
-        configure_screen(self._game, *self._screen_settings)
-        self._screen_format = self._game.get_screen_format().name
-        size = (self._game.get_screen_height(), self._game.get_screen_width())
-        self._screen = Frames("screen", size, self._screen_format, options)
-        self._other_frames = {n: Frames(n, size, self._screen_format, options) for n in images}
-        parts: dict[str, Any] = {name: frames.space for name, frames in self._other_frames.items()}
-        if "gamevariables" in buffers:
-            if not self._variables.names:
-                raise ValueError(
-                    "buffers asks for 'gamevariables', and this scenario lists none. "
-                    "Add some, as in variables=['HEALTH']."
-                )
-            limit = float(np.finfo(np.float32).max) / 2
-            shape = (len(self._variables.names),)
-            parts["gamevariables"] = spaces.Box(-limit, limit, shape, np.float32)
-        self._buffers = tuple(parts)
-        self.observation_space = (
-            spaces.Dict({"screen": self._screen.space, **parts}) if parts else self._screen.space
+    def _begin_in_engine(self, start: Start) -> None:
+        earlier = self._game.doom
+        try:
+            self._game.begin_episode(start)
+        finally:
+            if vars(self).get("game") is earlier:
+                self.game = self._game.doom
+
+    def _level_for(self, options: Any) -> Level:
+        chosen = options if isinstance(options, Mapping) else {}
+        skill, map_name = chosen.get("skill"), chosen.get("map")
+        return self._game.checked_level(
+            self.skill if skill is None else skill, self.map if map_name is None else map_name
         )
 
-    def _observe(self) -> Any:
-        screen = self._screen.observe(self._state.screen_buffer)
-        if not self._buffers:
-            return screen
-        observation = {"screen": screen}
-        for name, frames in self._other_frames.items():
-            observation[name] = frames.observe(getattr(self._state, f"{name}_buffer"))
-        if "gamevariables" in self._buffers:
-            values = list(self._variables.read().values())
-            observation["gamevariables"] = np.array(values, np.float32)
-        return observation
 
-    def _start_engine(self) -> None:
-        self._game.set_episode_timeout(0)
-        self._game.set_mode(vizdoom.Mode.PLAYER)
-        with self._launcher.starting():
-            self._game.init()
-
-    def _replace_engine(self) -> None:
-        self._game.close()
-        if self._config:  # The old object may be beyond repair.
-            self._game = load_scenario(self._config)
-            configure_screen(self._game, *self._screen_settings)
-            self._launcher = Launcher(self._game)
-        self._start_engine()
-
-    def _new_episode(self, game_seed: int) -> None:
-        self._game.set_seed(game_seed)
-        with self._launcher.changing_episode():
-            self._game.new_episode()
+def _match_ran_out_of_time(game: vizdoom.DoomGame) -> bool:
+    died_for_good = game.is_player_dead() and not game.is_multiplayer_game()
+    return game.is_episode_timeout_reached() and not died_for_good
 
 
 def _draw_game_seed(generator: np.random.Generator) -> int:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv._base.opencv import load_cv2
-from vecenv.doom._screen import to_rgb
+from vecenv.doom._screen import Screen
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class FrameOptions:
     channels_first: bool
     frame_stack: int
     normalize: bool
+    resize: str
 
     def __post_init__(self) -> None:
         if self.size is not None and not _are_integers(self.size, count=2, least=1):
@@ -30,29 +31,32 @@ class FrameOptions:
             )
         if not _are_integers([self.frame_stack], count=1, least=1):
             raise ValueError(f"frame_stack is an integer of 1 or more, not {self.frame_stack!r}.")
+        if self.resize not in ("area", "fast"):
+            raise ValueError(f"resize is 'area' or 'fast', not {self.resize!r}.")
         for name in ("color", "channels_first", "normalize"):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"{name} is True or False, not {getattr(self, name)!r}.")
 
 
+class _Resize(NamedTuple):
+    width_height: tuple[int, int]
+    interpolation: int
+    window: Any = None
+
+
 class Frames:
     """Crops, resizes and stacks the frames of one buffer."""
 
-    def __init__(
-        self, buffer: str, screen_size: tuple[int, int], screen_format: str, options: FrameOptions
-    ) -> None:
+    def __init__(self, buffer: str, screen: Screen, options: FrameOptions) -> None:
         self._cv2 = load_cv2()
         is_picture = buffer in ("screen", "automap")
         self._color = is_picture and options.color
-        native = screen_format == ("RGB24" if options.color else "GRAY8")
-        self._foreign_format = screen_format if is_picture and not native else None
+        self._convert = screen.converter(options.color) if is_picture else None
         # Labels are object numbers: averaging or scaling them would invent objects.
-        self._interpolation = (
-            self._cv2.INTER_NEAREST if buffer == "labels" else self._cv2.INTER_AREA
-        )
+        resize = "nearest" if buffer == "labels" else options.resize
         self._normalize = options.normalize and buffer != "labels"
 
-        height, width = screen_size
+        height, width = screen.height, screen.width
         top, bottom, left, right = options.crop or (0, 0, 0, 0)
         cropped = (height - top - bottom, width - left - right)
         if min(cropped) < 1:
@@ -62,10 +66,11 @@ class Frames:
             )
         self._window = np.s_[top : height - bottom, left : width - right] if options.crop else None
         height, width = map(int, options.size or cropped)
-        self._width_height = (width, height)
+        self._resizes = _resizes(self._cv2, resize, cropped[::-1], (width, height))
 
         self._depth = options.frame_stack
         self._history: list[np.ndarray] = []
+        self._replaced: np.ndarray | None = None
         self._axis = 0 if options.channels_first else 2
         channels = (3 if self._color else 1) * self._depth
         shape = (channels, height, width) if options.channels_first else (height, width, channels)
@@ -77,17 +82,22 @@ class Frames:
         )
 
     def forget(self) -> None:
-        self._history = []
+        self._history, self._replaced = [], None
 
-    def observe(self, image: np.ndarray) -> np.ndarray:
-        """Add a frame, and return the observation as a new array."""
-        if self._foreign_format:
-            image = to_rgb(image, self._foreign_format)
-            if not self._color:
-                image = self._cv2.cvtColor(image, self._cv2.COLOR_RGB2GRAY)
-        if self._window:
-            image = image[self._window]
-        frame = self._cv2.resize(image, self._width_height, interpolation=self._interpolation)
+    def close_step(self, max_pool: bool) -> None:
+        """Keep the frame that the agent saw, which the vector env may have pooled from two."""
+        if max_pool and self._replaced is not None:
+            self._history[-1] = np.maximum(self._replaced, self._history[-1])
+        self._replaced = None
+
+    def observe(self, image: np.ndarray, same_step: bool) -> np.ndarray:
+        """Add a frame or replace the newest, and return the observation as a new array."""
+        if self._convert:
+            image = self._convert(image)
+        frame = image[self._window] if self._window else image
+        for width_height, interpolation, window in self._resizes:
+            source = frame[window] if window else frame
+            frame = self._cv2.resize(source, width_height, interpolation=interpolation)
         if not self._color:
             frame = frame.reshape(self._gray_shape)
         elif self._axis == 0:
@@ -96,8 +106,25 @@ class Frames:
             frame = np.divide(frame, 255, dtype=np.float32)
         if self._depth == 1:
             return frame
-        self._history = [*self._history[1:], frame] if self._history else [frame] * self._depth
+        if same_step:
+            self._replaced, self._history[-1] = self._history[-1], frame
+        else:
+            self._history = [*self._history[1:], frame] if self._history else [frame] * self._depth
         return np.concatenate(self._history, self._axis)
+
+
+def _resizes(cv2: Any, way: str, source: tuple[int, ...], target: tuple[int, int]) -> list[_Resize]:
+    """OpenCV averages areas slowly, unless it halves. The fast way does the rest bilinearly."""
+    if way != "fast":
+        return [_Resize(target, cv2.INTER_AREA if way == "area" else cv2.INTER_NEAREST)]
+    resizes = []
+    width, height = source
+    while width >= 2 * target[0] and height >= 2 * target[1]:
+        is_even = width % 2 == height % 2 == 0
+        width, height = width // 2, height // 2
+        window = None if is_even else np.s_[: 2 * height, : 2 * width]
+        resizes.append(_Resize((width, height), cv2.INTER_AREA, window))
+    return [*resizes, _Resize(target, cv2.INTER_LINEAR)]
 
 
 def _are_integers(values: Any, count: int, least: int) -> bool:

@@ -5,18 +5,23 @@ none of them once it is up, so they exist only during start-up, and a janitor co
 """
 
 import contextlib
+import ctypes
+import functools
 import os
 import secrets
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import vizdoom
 
-from vecenv.doom._wads import resolve_files, settle_map
+from vecenv.doom._files import GameFiles
 
 ENGINE_ERRORS = (
     vizdoom.MessageQueueException,
@@ -26,6 +31,7 @@ ENGINE_ERRORS = (
     vizdoom.ViZDoomUnexpectedExitException,
 )
 
+_LIFE_CHECK_SECONDS = 0.1
 _SHELL = "/bin/sh"
 _SHARED_PREFIXES = ("/dev/shm/ViZDoomSM", "/dev/shm/ViZDoomMQCtr", "/dev/shm/ViZDoomMQDoom")
 
@@ -61,34 +67,54 @@ sweep "$@"
 
 
 class Launcher:
-    """Starts the engine of one game, as often as needed."""
+    """Starts the engine of one game, as often as needed. `home` is the folder of its .cfg file."""
 
-    def __init__(self, game: vizdoom.DoomGame) -> None:
-        self._game = game
+    def __init__(self, game: vizdoom.DoomGame, home: Path | None = None) -> None:
+        self._game, self._home = game, home
         self._executable = os.path.abspath(game.get_vizdoom_path() or vizdoom.exe_path)
         self._pid: int | None = None
-        self._spoilt = False
-        self._unlink_shared_files()
+        self._spoilt = self._abandoned = False
+        if game.is_running():
+            _unlink_shared_files(game.get_instance_id())
+
+    @functools.cached_property
+    def files(self) -> GameFiles:
+        return GameFiles(self._game, self._home)
+
+    def settle_map(self) -> None:
+        self._game.set_doom_map(self.files.wads.configured_map(self._game.get_doom_map()))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Surround the code that calls `game.init()`."""
         if self._spoilt:
             raise RuntimeError(
-                "This DoomGame's engine died during a reset, after which ViZDoom cannot start "
+                "This DoomGame's engine died during a reset or a demo, after which ViZDoom cannot start "
                 "episodes in it. Build the env again; VecEnv does so with max_restarts above 0."
             )
-        resolve_files(self._game)
-        settle_map(self._game)
+        if not (os.path.isfile(self._executable) and os.access(self._executable, os.X_OK)):
+            raise FileNotFoundError(
+                f"The engine {self._executable} is missing or cannot be run. Correct vizdoom_path, "
+                "or remove it to use the engine that comes with ViZDoom."
+            )
+        self.files.keep_relative_paths(self._game)
         self._pid = None
         folder = Path(tempfile.gettempdir(), f"vecenv-doom-{secrets.token_hex(8)}")
         with _janitor(folder):
             try:
                 folder.mkdir(mode=0o700)
-                with self._running_in(folder):
+                with self._with_engine_arguments(), self._running_in(folder):
                     yield
+            except vizdoom.ViZDoomNoOpenALSoundException as error:
+                raise RuntimeError(
+                    "Doom's audio needs OpenAL, which the engine could not load. Install it "
+                    "(Debian, Ubuntu: apt-get install libopenal1), or do without the audio buffer."
+                ) from error
             finally:
-                self._unlink_shared_files()
+                if self._game.is_running():
+                    _unlink_shared_files(self._game.get_instance_id())
+                elif noted := _noted_in(folder):  # It failed, and may have made them first.
+                    _unlink_shared_files(noted.instance_id)
                 shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -100,6 +126,36 @@ class Launcher:
             self._spoilt = True
             raise
 
+    def while_recording(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """ViZDoom waits for ever for an engine that dies recording, so another thread waits."""
+        result: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(call(*arguments))
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, name="vecenv-doom-demo", daemon=True).start()
+        while not wait([result], _LIFE_CHECK_SECONDS).done:
+            if self.engine_died():
+                self._abandon()
+                raise vizdoom.ViZDoomErrorException("The Doom engine died during a demo.")
+        return result.result()
+
+    def close(self) -> None:
+        if self._abandoned:
+            return
+        if self._game.is_running() and self.engine_died() and self._game.is_recording_episode():
+            self._abandon()
+        else:
+            self._game.close()
+
+    def _abandon(self) -> None:
+        """Closing this game would never end, and its destructor closes it."""
+        self._spoilt = self._abandoned = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._game))
+
     def engine_died(self) -> bool:
         """Whether the engine is known to be gone. ViZDoom itself notices only at its next tic."""
         try:
@@ -108,6 +164,17 @@ class Launcher:
         except (ProcessLookupError, PermissionError):
             return True
         return self._spoilt or not self._game.is_running()
+
+    @contextlib.contextmanager
+    def _with_engine_arguments(self) -> Iterator[None]:
+        given = self._game.get_game_args()
+        # OpenAL 1.19 aborts on the engine's effects, which only echo in maps that ask for it.
+        sound = "+snd_efx 0" if self._game.is_audio_buffer_enabled() else ""
+        self._game.set_game_args(f"{sound} {self.files.engine_arguments(given)}".strip())
+        try:
+            yield
+        finally:
+            self._game.set_game_args(given)
 
     @contextlib.contextmanager
     def _running_in(self, folder: Path) -> Iterator[None]:
@@ -120,16 +187,29 @@ class Launcher:
         if os.path.exists(_SHELL) and os.access(script, os.X_OK):
             self._game.set_vizdoom_path(str(script))
             yield
-            self._pid = int((folder / "instance").read_text().split()[1])
+            noted = _noted_in(folder)
+            self._pid = noted.pid if noted else None
         else:  # No shell, or a temporary folder that is mounted noexec.
             self._game.set_vizdoom_path(self._executable)
             with contextlib.chdir(folder):
                 yield
 
-    def _unlink_shared_files(self) -> None:
-        if self._game.is_running():
-            for prefix in _SHARED_PREFIXES:
-                Path(prefix + self._game.get_instance_id()).unlink(missing_ok=True)
+
+class _Instance(NamedTuple):
+    instance_id: str
+    pid: int
+
+
+def _noted_in(folder: Path) -> _Instance | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        instance_id, pid = (folder / "instance").read_text().split()
+        return _Instance(instance_id, int(pid))
+    return None
+
+
+def _unlink_shared_files(instance_id: str) -> None:
+    for prefix in _SHARED_PREFIXES:
+        Path(prefix + instance_id).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

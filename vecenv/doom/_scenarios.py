@@ -3,15 +3,19 @@
 import io
 import os
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import vizdoom
 
 from vecenv._base.text import decode
 from vecenv.doom._names import hint
 
-_MULTIPLAYER = ("cig", "multi", "multi_duel")
+_DUELS = ("multi", "multi_duel")
+_CIG_BOTS = 7
+_CUES = {"basic_audio": "audio", "basic_notifications": "notifications"}
 _COMMENT = re.compile(r"(^|\s)#.*")
 _PATH_SETTERS = {
     "doomconfigpath": "set_doom_config_path",
@@ -22,9 +26,8 @@ _PATH_SETTERS = {
 
 
 def bundled_scenarios() -> dict[str, Path]:
-    """ViZDoom's single-player scenarios, by name."""
     paths = sorted(Path(vizdoom.scenarios_path).absolute().glob("*.cfg"))
-    return {path.stem: path for path in paths if path.stem not in _MULTIPLAYER}
+    return {path.stem: path for path in paths}
 
 
 def find_scenario(name_or_path: str | os.PathLike[str]) -> Path:
@@ -47,17 +50,38 @@ def find_scenario(name_or_path: str | os.PathLike[str]) -> Path:
     name = text.removesuffix(".cfg")
     if name in bundled:
         return bundled[name]
-    if name in _MULTIPLAYER:
-        raise ValueError(
-            f"The Doom scenario {name!r} needs several players. "
-            f"The single-player ones are {', '.join(bundled)}."
-        )
     if path.suffix or os.sep in text:
         raise FileNotFoundError(
             f"There is no Doom config file {path}. Pass the path of a .cfg file, or the name of a "
             f"bundled scenario: {', '.join(bundled)}."
         )
     raise ValueError(f"There is no Doom scenario {text!r}. {hint(text, bundled)}")
+
+
+def bots_for(config: Path | None, bots: Any) -> Any:
+    """How many bots join the match, or None if this is no deathmatch."""
+    name = _bundled_name(config)
+    if name == "cig":
+        return _CIG_BOTS if bots is None else bots
+    if name in _DUELS and not bots:
+        raise ValueError(
+            f"The Doom scenario {name!r} needs several players, and a game here has one engine. "
+            "Pass bots=1 to play it against a bot."
+        )
+    return None if bots == 0 and not isinstance(bots, bool) else bots
+
+
+def warn_of_missing_cue(config: Path | None, buffers: Collection[str]) -> None:
+    name = _bundled_name(config)
+    if name in _CUES and _CUES[name] not in buffers:
+        warnings.warn(
+            f"The screen alone cannot solve {name}. For its cue, pass buffers=[{_CUES[name]!r}].",
+            stacklevel=3,
+        )
+
+
+def _bundled_name(config: Path | None) -> str | None:
+    return config.stem if config and config.parent.samefile(vizdoom.scenarios_path) else None
 
 
 def load_scenario(path: Path) -> vizdoom.DoomGame:
@@ -69,11 +93,13 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
     game = vizdoom.DoomGame()
     for line_number, setting in _settings(decode(path.read_bytes())):
         key, _, value = setting.partition("=")
-        setter = _PATH_SETTERS.get(key.strip().lower().replace("_", ""))
+        key = key.strip().lower().replace("_", "")
+        setter = _PATH_SETTERS.get(key)
+        needs_value = not key.startswith("gameargs")
         value = value.strip().strip("\"'")
         if setter and value:
             getattr(game, setter)(str(path.parent / Path(value.replace("\\", "/")).expanduser()))
-        elif not value or not game.set_config(setting.replace("\N{NO-BREAK SPACE}", " ")):
+        elif (needs_value and not value) or not game.set_config(setting.replace("\xa0", " ")):
             raise ValueError(
                 f"{path}, line {line_number}: ViZDoom does not understand "
                 f"{' '.join(setting.split())!r}. Correct or remove that setting."

@@ -1,11 +1,12 @@
 """The engine's screen settings, and its pixel formats."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import vizdoom
 
+from vecenv._base.opencv import load_cv2
 from vecenv.doom._names import member
 
 _PLANAR = ("CRCGCB", "CBCGCR")
@@ -21,34 +22,61 @@ _RGB_CHANNELS = {
 }
 
 
+class Screen:
+    """The size of the engine's pictures, and how to get colour or gray from their pixels."""
+
+    def __init__(self, game: vizdoom.DoomGame, palette: bytes | None) -> None:
+        self.height, self.width = game.get_screen_height(), game.get_screen_width()
+        self._format = game.get_screen_format().name
+        self._cv2 = load_cv2()
+        self._colors = None if palette is None else np.frombuffer(palette, np.uint8).reshape(-1, 3)
+
+    def to_rgb(self, image: np.ndarray) -> np.ndarray:
+        """A new (height, width, 3) array."""
+        if self._colors is not None:
+            return self._colors.take(image, axis=0)
+        if self._format == "GRAY8":
+            return np.stack([image] * 3, axis=-1)
+        if self._format in _PLANAR:
+            image = image.transpose(1, 2, 0)
+        return image[..., _RGB_CHANNELS[self._format]].copy()
+
+    def converter(self, color: bool) -> Callable[[np.ndarray], np.ndarray] | None:
+        """None if the pictures come as they are wanted."""
+        cv2 = self._cv2
+        if self._format == ("RGB24" if color else "GRAY8"):
+            return None
+        if color:
+            return self.to_rgb
+        if self._colors is None:
+            return lambda image: cv2.cvtColor(self.to_rgb(image), cv2.COLOR_RGB2GRAY)
+        red, green, blue = self._colors.T
+        grays = (0.21 * red + 0.72 * green + 0.07 * blue).astype(np.uint8)  # As the engine's.
+        return lambda image: cv2.LUT(image, grays)
+
+
 def configure_screen(
-    game: vizdoom.DoomGame, resolution: Any, color: bool, buffers: Collection[str]
-) -> None:
-    """Have the engine draw what the observation needs, and nothing else."""
+    game: vizdoom.DoomGame,
+    resolution: Any,
+    color: bool,
+    palette: bytes | None,
+    buffers: Collection[str],
+) -> Screen:
+    """With a `palette`, the engine hands over its colour numbers, which is the least work."""
     if game.is_running():
         _check_started(game, resolution, buffers)
-        return
+        return Screen(game, None)
     game.set_screen_resolution(_resolution("160x120" if resolution is None else resolution))
-    game.set_screen_format(vizdoom.ScreenFormat.RGB24 if color else vizdoom.ScreenFormat.GRAY8)
+    screen_format = "DOOM_256_COLORS8" if palette else "RGB24" if color else "GRAY8"
+    game.set_screen_format(vizdoom.ScreenFormat.__members__[screen_format])
     game.set_window_visible(False)
-    # The weapon's sway carries over into the next episode, whose frames would then depend on more
-    # than its seed. The game's own arguments come last, so they can bring it back.
-    game.set_game_args(f"+movebob 0 {game.get_game_args()}")
     game.set_sound_enabled(False)
     game.set_render_all_frames(False)
     game.set_objects_info_enabled(False)
     game.set_sectors_info_enabled(False)
     for name in ("audio", "automap", "depth", "labels", "notifications"):
         getattr(game, f"set_{name}_buffer_enabled")(name in buffers)
-
-
-def to_rgb(image: np.ndarray, screen_format: str) -> np.ndarray:
-    """A new (height, width, 3) array."""
-    if screen_format == "GRAY8":
-        return np.stack([image] * 3, axis=-1)
-    if screen_format in _PLANAR:
-        image = image.transpose(1, 2, 0)
-    return image[..., _RGB_CHANNELS[screen_format]].copy()
+    return Screen(game, palette)
 
 
 def _resolution(value: Any) -> vizdoom.ScreenResolution:

@@ -1,85 +1,97 @@
-"""The files that a game needs, checked before its engine starts."""
+"""What a game's WADs hold: its maps and its palette."""
 
-import os
+import re
 import struct
+import warnings
+import zipfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import vizdoom
+from vecenv.doom._names import hint
 
 _HEADER = struct.Struct("<4sII")
-_DIRECTORY_ENTRY = struct.Struct("<8x8s")
+_DIRECTORY_ENTRY = struct.Struct("<I4x8s")
+_PALETTE_BYTES = 3 * 256
+_MAP_IN_FOLDER = re.compile(r"maps/([^/]+)\.(?:wad|map)", re.IGNORECASE)
 
 
-def resolve_files(game: vizdoom.DoomGame) -> None:
-    """Make the game's paths absolute, since its engine will run in another folder."""
-    game.set_doom_game_path(str(_find_game_wad(game.get_doom_game_path())))
-    if scenario := game.get_doom_scenario_path():
-        if not os.path.isfile(scenario):
-            raise FileNotFoundError(
-                f"The scenario's WAD {os.path.abspath(scenario)} is missing. "
-                "Put it there, or correct doom_scenario_path."
+class _Contents(NamedTuple):
+    maps: list[str]
+    palette: bytes | None = None
+    complete: bool = True
+    """False for an archive that may hold more than could be listed."""
+
+
+class Wads:
+    """The game's own WAD, and the scenario's files that are loaded over it."""
+
+    def __init__(self, base: Path, additions: Sequence[Path]) -> None:
+        self._contents = [_read(path) for path in (base, *additions)]
+        self._base_maps = self._contents[0].maps
+        self._added_maps = [name for contents in self._contents[1:] for name in contents.maps]
+        self._complete = all(contents.complete for contents in self._contents)
+
+    @property
+    def palette(self) -> bytes | None:
+        """The red, green and blue of each colour, if it is certain which file gives them."""
+        palettes = [contents.palette for contents in self._contents if contents.palette]
+        return palettes[-1] if palettes and self._complete else None
+
+    def chosen_map(self, name: Any) -> str:
+        """A scenario with maps of its own is not played on those of the game beneath it."""
+        choices = self._added_maps or self._base_maps
+        if not (isinstance(name, str) and name.upper() in choices):
+            raise ValueError(f"This scenario has no map {name!r}. {hint(name, choices)}")
+        return name.upper()
+
+    def configured_map(self, name: str) -> str:
+        """The map that `doom_map` stands for. The engine would wait for ever for a missing one."""
+        maps, wanted = [*self._added_maps, *self._base_maps], name.upper()
+        if not self._complete and wanted not in self._added_maps:
+            return wanted
+        if wanted == "MAP01" and wanted not in maps and "E1M1" in maps:
+            wanted = "E1M1"  # ViZDoom's default map has this name in the first Doom.
+        if wanted not in maps:
+            listed = ", ".join(dict.fromkeys(maps))
+            raise ValueError(f"The game has no map {name!r}. Set doom_map to one of {listed}.")
+        if self._added_maps and wanted not in self._added_maps:
+            warnings.warn(
+                f"The scenario has no map {name!r}, so that of the game beneath it is played. "
+                f"For one of its own, set doom_map to one of {', '.join(self._added_maps)}.",
+                stacklevel=2,
             )
-        game.set_doom_scenario_path(os.path.abspath(scenario))
-    config = game.get_doom_config_path()
-    game.set_doom_config_path(os.path.abspath(config) if config else os.devnull)
-    arguments = game.get_game_args().split()
-    game.clear_game_args()
-    for argument in arguments:
-        names_a_file = Path(argument).suffix and os.path.isfile(argument)
-        game.add_game_args(os.path.abspath(argument) if names_a_file else argument)
+        return wanted
 
 
-def settle_map(game: vizdoom.DoomGame) -> None:
-    """Refuse a map that no WAD holds: the engine would wait for it for ever."""
-    if "-file" in game.get_game_args().split():
-        return
-    maps: list[str] = []
-    for path in filter(None, (game.get_doom_scenario_path(), game.get_doom_game_path())):
-        found = _maps_in(Path(path))
-        if found is None:
-            return
-        maps += found
-    wanted = game.get_doom_map().upper()
-    if wanted == "MAP01" and wanted not in maps and "E1M1" in maps:
-        game.set_doom_map("E1M1")  # ViZDoom's default map has this name in the first Doom.
-    elif wanted not in maps:
-        raise ValueError(
-            f"The game has no map {game.get_doom_map()!r}. "
-            f"Set doom_map to one of {', '.join(dict.fromkeys(maps))}."
-        )
-
-
-def _find_game_wad(configured: str) -> Path:
-    names = [Path(configured).name] if configured else ["doom2.wad", "freedoom2.wad"]
-    candidates = [Path(configured)] + [
-        Path(folder, spelling)
-        for name in names
-        for folder in (os.curdir, vizdoom.install_path)
-        for spelling in (name, name.upper())
-    ]
-    for candidate in candidates:
-        if os.path.isfile(candidate):
-            return candidate.absolute()
-    raise FileNotFoundError(
-        f"The game WAD {names[-1]} is missing. ViZDoom does not include the commercial Doom games: "
-        f"put your copy in the working directory or in {vizdoom.install_path}, correct "
-        "doom_game_path, or play the free scenarios 'freedoom1' and 'freedoom2'."
-    )
-
-
-def _maps_in(path: Path) -> list[str] | None:
-    """The names of a WAD's maps, or None for another kind of archive."""
-    if path.suffix.lower() != ".wad":
-        return None
+def _read(path: Path) -> _Contents:
+    if path.is_dir():
+        return _folder_contents(file.relative_to(path).as_posix() for file in path.rglob("*"))
     with path.open("rb") as file:
         magic, count, offset = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
         size = count * _DIRECTORY_ENTRY.size
-        if magic not in (b"IWAD", b"PWAD") or offset + size > path.stat().st_size:
-            raise ValueError(f"{path} is cut short or is not a WAD file. Copy it again.")
-        file.seek(offset)
-        directory = file.read(size)
-    lumps = [
-        name.partition(b"\0")[0].decode("latin-1").upper()
-        for (name,) in _DIRECTORY_ENTRY.iter_unpack(directory)
-    ]
-    return [lumps[i - 1] for i, name in enumerate(lumps) if name in ("THINGS", "TEXTMAP")]
+        if magic in (b"IWAD", b"PWAD") and offset + size <= path.stat().st_size:
+            file.seek(offset)
+            entries = list(_DIRECTORY_ENTRY.iter_unpack(file.read(size)))
+            lumps = [name.partition(b"\0")[0].decode("latin-1").upper() for _, name in entries]
+            maps = [lumps[i - 1] for i, name in enumerate(lumps) if name in ("THINGS", "TEXTMAP")]
+            if "PLAYPAL" not in lumps:
+                return _Contents(maps)
+            file.seek(entries[lumps.index("PLAYPAL")][0])
+            return _Contents(maps, file.read(_PALETTE_BYTES))
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return _folder_contents(archive.namelist())
+    if path.suffix.lower() in (".wad", ".pk3", ".zip"):
+        raise ValueError(f"{path} is cut short or is not a WAD file. Copy it again.")
+    return _Contents([], complete=False)
+
+
+def _folder_contents(names: Iterable[str]) -> _Contents:
+    maps, complete = [], True
+    for name in sorted(map(str.upper, names)):
+        if match := _MAP_IN_FOLDER.fullmatch(name):
+            maps.append(match[1])
+        elif name.endswith(".WAD") or name.startswith("PLAYPAL"):
+            complete = False
+    return _Contents(maps, complete=complete)

@@ -50,7 +50,7 @@ class MonitorFiles:
         self._folder = Path(settings.log_dir).absolute()
         self._extra_names = description.extra_names
         self._started = time.time()
-        header = {"t_start": self._started, "env_id": description.name}
+        header = {"t_start": self._started, "env_id": description.title}
         columns = ",".join(["r", "l", "t", *self._extra_names])
         top = f"#{json.dumps(header | settings.that_decide_results())}\n{columns}\r\n"
         first = settings.env_index_offset

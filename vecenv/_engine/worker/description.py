@@ -14,6 +14,8 @@ from vecenv._engine.worker.env import ManagedEnv
 def describe(envs: list[ManagedEnv], info_keywords: tuple[str, ...]) -> Description:
     first = envs[0]
     spec = first.unwrapped.spec
+    title = getattr(first.unwrapped, "_log_title", None)
+    name = spec.id if spec and not title else type(first.unwrapped).__name__
     extra_names = list(first.episode_extras()) if first.episode_extras else []
     if taken := sorted(set(extra_names) & set(info_keywords)):
         raise ValueError(f"These envs log {taken} themselves. Take that out of info_keywords.")
@@ -24,7 +26,8 @@ def describe(envs: list[ManagedEnv], info_keywords: tuple[str, ...]) -> Descript
         first.reward_shape,
         dict(first.wrapped.metadata),
         first.wrapped.render_mode,
-        spec.id if spec else type(first.unwrapped).__name__,
+        name,
+        title or name,
         [*extra_names, *info_keywords],
         _pickled_spec(first),
     )

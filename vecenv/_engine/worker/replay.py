@@ -31,6 +31,10 @@ class Replayer:
         if record.history is None:
             return {}
         info = self._replay(env, record.history) if record.history.replayable else None
+        as_of_old = getattr(env.unwrapped, "_as_in_old_checkpoints", None)
+        if info is None and record.history.replayable and as_of_old:
+            with as_of_old():
+                info = self._replay(env, record.history)
         if info is None:
             self._give_up(env, record.history)
         return snapshot(info)

@@ -1,7 +1,7 @@
 """Frame skip."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import gymnasium
@@ -14,14 +14,33 @@ Step = Callable[[Any], tuple[Any, ...]]
 
 def skipping_step(env: Any, frames: int, max_pool: bool) -> Step:
     """`env.step`, repeated `frames` times or until the episode ends, with the rewards summed."""
-    if frames == 1:
-        return env.step
-    if hasattr(type(env), "_step_repeated") and not max_pool and not _overrides_step(type(env)):
-        step_repeated = env._step_repeated
-        return lambda action: step_repeated(action, frames)
+    if frames > 1 and env.has_wrapper_attr("_cover_frames"):
+        env.get_wrapper_attr("_cover_frames")(frames, env.observation_space)
+    if hasattr(type(env), "_step_repeated") and not _overrides_step(type(env)):
+        if frames == 1:
+            return env.step
+        if not max_pool:
+            step_repeated = env._step_repeated
+            return lambda action: step_repeated(action, frames)
+    step = env.step if frames == 1 else _repeating(env, frames, max_pool)
+    begin_agent_step = getattr(env.unwrapped, "_begin_agent_step", None)
+    if begin_agent_step is None or env.has_wrapper_attr("_skips_for_engine"):
+        return step
+
+    def agent_step(action: Any) -> tuple[Any, ...]:
+        begin_agent_step(max_pool and frames > 1)
+        return step(action)
+
+    return agent_step
+
+
+def _repeating(env: Any, frames: int, max_pool: bool) -> Step:
     tree = Tree(env.observation_space)
     if max_pool and not any(isinstance(leaf.space, gymnasium.spaces.Box) for leaf in tree.leaves):
         raise ValueError(f"max_pool needs Box observations, but the space is {tree.space}.")
+    unpooled = (
+        env.get_wrapper_attr("_never_pooled") if env.has_wrapper_attr("_never_pooled") else ()
+    )
 
     def step(action: Any) -> tuple[Any, ...]:
         total: Any = 0.0
@@ -36,7 +55,7 @@ def skipping_step(env: Any, frames: int, max_pool: bool) -> Step:
             if max_pool:
                 previous = copy.deepcopy(observation)
         if previous is not None:
-            observation = max_pooled(tree, previous, observation)
+            observation = max_pooled(tree, previous, observation, unpooled)
         return observation, total, terminated, truncated, info
 
     return step
@@ -52,11 +71,13 @@ def _overrides_step(kind: type) -> bool:
     return "_step_repeated" not in vars(owner)
 
 
-def max_pooled(tree: Tree, older: Any, newer: Any) -> Any:
+def max_pooled(tree: Tree, older: Any, newer: Any, unpooled: Collection[str] = ()) -> Any:
     parts = []
     for leaf in tree.leaves:
         part = leaf.pick(newer, "observation")
-        if isinstance(leaf.space, gymnasium.spaces.Box):
+        if isinstance(leaf.space, gymnasium.spaces.Box) and not any(
+            k in unpooled for k in leaf.path
+        ):
             part = np.maximum(leaf.pick(older, "observation"), part)
         parts.append(part)
     return tree.join(parts)

@@ -1,0 +1,59 @@
+"""Skills and maps."""
+
+import os
+import signal
+
+import pytest
+
+import vecenv
+from tests.doom.support import IDLE, episode, play
+from tests.support import assert_same
+
+
+def idle_life(env, **options):
+    env.reset(seed=0, options=options)
+    return next(step for step in range(1000) if env.step(IDLE)[2])
+
+
+def test_a_higher_skill_shortens_an_idle_players_life(doom):
+    lives = {skill: idle_life(doom("deadly_corridor", skill=skill)) for skill in (1, 3, 5)}
+    assert lives[1] > lives[3] > lives[5]
+    env = doom("deadly_corridor", skill=3)
+    assert {skill: idle_life(env, skill=skill, other=1) for skill in (5, 3, 1)} == lives
+    assert idle_life(env) == lives[3]
+    env.set_wrapper_attr("skill", 5)
+    assert idle_life(env) == lives[5]
+
+
+def test_a_map_is_the_same_however_it_was_reached(doom):
+    expected = episode(doom("freedoom2", map="map03", skill=4), seed=0, steps=20)
+    env = doom("freedoom2")
+    first = episode(env, seed=0, steps=20)
+    assert_same(env.reset(seed=0, options={"map": "MAP03", "skill": 4}), expected[0])
+    assert (first[0][0] != expected[0][0]).any()
+    assert_same(episode(env, seed=0, steps=20), first)
+
+
+def test_a_wrong_reset_option_leaves_the_episode_running(doom):
+    env = doom()
+    env.reset(seed=0)
+    for options, message in [({"map": "MAP02"}, "no map 'MAP02'"), ({"skill": 0}, "no skill 0")]:
+        with pytest.raises(ValueError, match=message):
+            env.reset(options=options)
+    assert env.step(IDLE)[1] == -1
+
+
+def test_a_curriculum_holds_over_episodes_and_a_kill():
+    runs = []
+    keywords = {"frame_skip": 16, "num_workers": 1, "max_restarts": 1}
+    with vecenv.make("doom/deadly_corridor", 2, **keywords) as envs:
+        for kill in (False, True):
+            envs.reset_task([{"skill": 1}, {"skill": 5}], seed=0)
+            results = play(envs, 30)
+            if kill:
+                os.kill(envs.worker_pids[0], signal.SIGKILL)
+            runs.append(results + play(envs, 30))
+        assert envs.restart_count == 1
+    assert_same(*runs)
+    easy, hard = sum(step[2].astype(int) for step in runs[0])
+    assert hard > easy > 0

@@ -1,0 +1,107 @@
+"""Reading the entries of `actions`, and sorting a scenario's buttons into groups."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import vizdoom
+
+from vecenv._base.checks import finite
+from vecenv.doom._names import member
+
+Press = dict[vizdoom.Button, float]
+"""The value of each button that an entry holds."""
+
+_RIVALS = (
+    ("MOVE_FORWARD", "MOVE_BACKWARD"),
+    ("MOVE_LEFT", "MOVE_RIGHT"),
+    ("MOVE_UP", "MOVE_DOWN"),
+    ("TURN_LEFT", "TURN_RIGHT"),
+    ("LOOK_UP", "LOOK_DOWN"),
+    ("SELECT_NEXT_ITEM", "SELECT_PREV_ITEM"),
+    ("SELECT_NEXT_WEAPON", "SELECT_PREV_WEAPON", *(f"SELECT_WEAPON{slot}" for slot in range(10))),
+)
+# Degrees in a tic, or speeds, of which 50 is running.
+_LARGEST_DELTAS = {"TURN_LEFT_RIGHT_DELTA": 10.0, "LOOK_UP_DOWN_DELTA": 2.5}
+_LARGEST_SPEED = 50.0
+_DELTA_FRACTIONS = (-1, -0.2, 0.2, 1)
+
+
+class Buttons:
+    def __init__(self, game: vizdoom.DoomGame) -> None:
+        self._game = game
+        self._own = game.get_available_buttons()
+
+    def __str__(self) -> str:
+        return ", ".join(button.name for button in self._own)
+
+    def group(self, name: Any, entries: Any) -> list[Press]:
+        if not (is_list(entries) and len(entries)):
+            raise ValueError(
+                f"actions[{name!r}] is a list of the group's entries, such as "
+                f"['TURN_LEFT', 'TURN_RIGHT'], not {entries!r}."
+            )
+        return list(map(self.press, entries))
+
+    def press(self, entry: Any) -> Press:
+        """From a name, a list of names, {name: value}, or a number for each of the own buttons."""
+        if isinstance(entry, str | vizdoom.Button):
+            return self._named({entry: 1})
+        if isinstance(entry, Mapping):
+            return self._named(entry)
+        if is_list(entry):
+            if all(isinstance(item, str | vizdoom.Button | Mapping) for item in entry):
+                return {b: value for item in entry for b, value in self.press(item).items()}
+            values = np.asarray(entry, object)
+            if len(entry) == len(self._own) and all(map(_is_finite, values)):
+                return dict(zip(self._own, map(float, entry), strict=True))
+        raise ValueError(
+            f"actions holds {entry!r}. An entry is a button's name, a list of names, a dict of "
+            f"names and values, or a number for each of this game's {len(self._own)} buttons: "
+            f"{self}."
+        )
+
+    def rows(self, presses: Sequence[Press]) -> list[list[float]]:
+        available = self._game.get_available_buttons()
+        return [[press.get(button, 0.0) for button in available] for press in presses]
+
+    def _named(self, values: Mapping[Any, Any]) -> Press:
+        press = {}
+        for name, value in values.items():
+            button = member(vizdoom.Button, name, "actions")
+            press[button] = finite(value, f"In actions, the value of {button.name}")
+            if vizdoom.is_binary_button(button) and value not in (0, 1):
+                raise ValueError(
+                    f"actions gives {button.name} the value {value!r}, but it is pressed (1) or "
+                    "not (0). Only the buttons whose names end in _DELTA take other values."
+                )
+            if button not in self._game.get_available_buttons():
+                if self._game.is_running():
+                    raise ValueError(
+                        f"The DoomGame is already started, so {button.name} cannot be added to "
+                        f"its buttons ({self}). Leave out its init() call."
+                    )
+                self._game.add_available_button(button)
+        return press
+
+
+def default_groups(game: vizdoom.DoomGame) -> list[list[Press]]:
+    """Groups and their entries come in the order of the game's buttons."""
+    groups: dict[Any, list[Press]] = {}
+    for button in game.get_available_buttons():
+        if vizdoom.is_delta_button(button):
+            usual = _LARGEST_DELTAS.get(button.name, _LARGEST_SPEED)
+            largest = game.get_button_max_value(button) or usual
+            groups[button] = [{button: fraction * largest} for fraction in _DELTA_FRACTIONS]
+        else:
+            rivals = next((names for names in _RIVALS if button.name in names), button)
+            groups.setdefault(rivals, []).append({button: 1.0})
+    return list(groups.values())
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float | np.number | np.bool_) and bool(np.isfinite(value))

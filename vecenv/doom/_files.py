@@ -1,0 +1,158 @@
+"""Finding the files that a game names, for an engine that runs in another folder."""
+
+import functools
+import glob
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import vizdoom
+
+from vecenv.doom._wads import Wads
+
+_ARGUMENT = re.compile(r'"[^"]*"|\S+')
+_FLAG = re.compile(r"[-+][A-Za-z]")
+_FLAGS_OF_PATHS = {
+    *("-bex", "-deh", "-loadgame", "-playdemo", "-record", "-savedir", "-shotdir"),
+    *("+exec", "+logfile", "+viz_bots_path"),
+}
+# ViZDoom splits arguments at spaces, and drops console commands that are too long.
+_HARMLESS_PATH = re.compile(r"[\w./+-]{1,80}", re.ASCII)
+
+
+class GameFiles:
+    """Checks that a game's files exist, and gives them names that hold in any folder.
+
+    Relative paths in its arguments are tried in the working directory, as ViZDoom does, and then
+    in `home`, the folder of its .cfg file.
+    """
+
+    def __init__(self, game: vizdoom.DoomGame, home: Path | None = None) -> None:
+        self._here = Path.cwd()
+        self._folders = [self._here, home, vizdoom.install_path, os.environ.get("DOOMWADDIR")]
+        self._descriptors: dict[Path, int] = {}
+        weakref.finalize(self, _close_all, self._descriptors)
+
+        base = _find_game_wad(game.get_doom_game_path())
+        game.set_doom_game_path(str(base))
+        additions = []
+        if scenario := game.get_doom_scenario_path():
+            additions.append(_find_scenario_wad(scenario))
+            game.set_doom_scenario_path(str(additions[0]))
+        config = game.get_doom_config_path()
+        game.set_doom_config_path(os.path.abspath(config) if config else os.devnull)
+        for flag, argument in _flagged(game.get_game_args()):
+            if flag == "-file":
+                additions += self._find_additions(argument)
+        self.wads = Wads(base, additions)
+
+    def engine_arguments(self, arguments: str) -> str:
+        rewritten: list[str] = []
+        for flag, argument in _flagged(arguments):
+            path = self._here / argument.strip('"')
+            if flag == "-file":
+                rewritten += map(self.engine_path, self._find_additions(argument))
+            elif flag in _FLAGS_OF_PATHS or (path.suffix and os.path.isfile(path)):
+                rewritten.append(self.engine_path(path))
+            else:
+                rewritten.append(argument)
+        return " ".join(rewritten)
+
+    def engine_path(self, path: Path) -> str:
+        """The path itself if the engine can take it, or else a way there through a descriptor."""
+        path = self._here / path
+        if _HARMLESS_PATH.fullmatch(str(path)):
+            return str(path)
+        anchor = path if path.exists() and not _HARMLESS_PATH.fullmatch(path.name) else path.parent
+        if anchor not in self._descriptors:
+            self._descriptors[anchor] = os.open(anchor, os.O_RDONLY)
+        return str(
+            Path(f"/proc/{os.getpid()}/fd/{self._descriptors[anchor]}", path.relative_to(anchor))
+        )
+
+    def keep_relative_paths(self, game: vizdoom.DoomGame) -> None:
+        """Have `game.new_episode("demo.lmp")` and its kin mean the owner's working directory."""
+        _translate_path_arguments()
+        _FILES_OF_GAMES[game] = self
+
+    def _find_additions(self, argument: str) -> list[Path]:
+        name = os.path.expanduser(argument.strip('"').replace("\\", "/"))
+        for folder in filter(None, self._folders):
+            for pattern in (glob.escape(name), glob.escape(f"{name}.wad"), name):
+                if found := sorted(glob.glob(pattern, root_dir=folder)):
+                    return [Path(folder, match).absolute() for match in found]
+        raise FileNotFoundError(
+            f"The file {name}, which game_args gives after -file, is missing. Put it beside the "
+            f".cfg file or in {self._here}, or correct it. A path with spaces needs double quotes."
+        )
+
+
+_FILES_OF_GAMES: weakref.WeakKeyDictionary[Any, GameFiles] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _translate_path_arguments() -> None:
+    """On the class, as a DoomGame takes no attributes. Games that are not ours see no change."""
+
+    def translating(method: Any, keyword: str) -> Any:
+        @functools.wraps(method)
+        def call(game: Any, *arguments: Any, **keywords: Any) -> Any:
+            if keyword in keywords:
+                arguments = (keywords.pop(keyword), *arguments)
+            files = _FILES_OF_GAMES.get(game)
+            if files and arguments and arguments[0] and not os.path.isabs(arguments[0]):
+                arguments = (files.engine_path(Path(arguments[0]).absolute()), *arguments[1:])
+            return method(game, *arguments, **keywords)
+
+        return call
+
+    for name in ("new_episode", "replay_episode", "save", "load"):
+        keyword = "recording_file_path" if name == "new_episode" else "file_path"
+        setattr(vizdoom.DoomGame, name, translating(getattr(vizdoom.DoomGame, name), keyword))
+
+
+def _flagged(arguments: str) -> Iterator[tuple[str | None, str]]:
+    """Each argument, with the flag whose value it is."""
+    flag = None
+    for argument in _ARGUMENT.findall(arguments):
+        is_flag = _FLAG.match(argument)
+        yield None if is_flag else flag, argument
+        if is_flag:
+            flag = argument.lower()
+
+
+def _close_all(descriptors: dict[Path, int]) -> None:
+    for descriptor in descriptors.values():
+        os.close(descriptor)
+
+
+def _find_scenario_wad(configured: str) -> Path:
+    for candidate in (configured, f"{configured}.wad"):
+        if os.path.isfile(candidate):
+            return Path(candidate).absolute()
+    raise FileNotFoundError(
+        f"The scenario's WAD {os.path.abspath(configured)} is missing. "
+        "Put it there, or correct doom_scenario_path."
+    )
+
+
+def _find_game_wad(configured: str) -> Path:
+    names = [Path(configured).name] if configured else ["doom2.wad", "freedoom2.wad"]
+    candidates = [configured] + [
+        os.path.join(folder, spelling)
+        for name in names
+        for folder in (os.curdir, vizdoom.install_path)
+        for spelling in (name, name.upper())
+    ]
+    for candidate in candidates:
+        for path in (candidate, f"{candidate}.wad"):
+            if os.path.isfile(path):
+                return Path(path).absolute()
+    raise FileNotFoundError(
+        f"The game WAD {names[-1]} is missing. ViZDoom does not include the commercial Doom games: "
+        f"put your copy in the working directory or in {vizdoom.install_path}, correct "
+        "doom_game_path, or play the free scenarios 'freedoom1' and 'freedoom2'."
+    )

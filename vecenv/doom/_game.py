@@ -1,0 +1,186 @@
+"""A DoomGame whose engine begins any episode that is asked for, and is replaced if it dies."""
+
+import re
+from collections.abc import Callable
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import vizdoom
+
+from vecenv.doom._demos import Demos
+from vecenv.doom._launch import ENGINE_ERRORS, Launcher
+from vecenv.doom._scenarios import load_scenario
+
+_MOST_BOTS = 15
+_DEATHMATCH = "-deathmatch +sv_forcerespawn 1 +sv_respawnprotect 1 +sv_spawnfarthest 1"
+_NETWORK_GAME = re.compile(r"(?<!\S)(-join|-host\s+(?!1\b)\d+)(?!\S)", re.IGNORECASE)
+
+
+class Level(NamedTuple):
+    skill: int
+    map: str
+
+
+class Start(NamedTuple):
+    """All that an episode depends on, besides its actions."""
+
+    seed: int
+    level: Level
+
+
+class Game:
+    """`configure` readies a DoomGame for its start. `bots` is None unless this is a match."""
+
+    def __init__(
+        self,
+        doom: vizdoom.DoomGame,
+        config: Path | None,
+        configure: Callable[[vizdoom.DoomGame, Launcher], None],
+        bots: int | None,
+        demos: Demos | None,
+    ) -> None:
+        if bots is not None and not _is_whole(bots, 0, _MOST_BOTS):
+            raise ValueError(f"bots is a whole number from 0 to {_MOST_BOTS}, not {bots!r}.")
+        if bots and demos:
+            raise ValueError(
+                "ViZDoom plays a demo back without its bots, so it would show another match. "
+                "Leave out demo_dir, and film the match with VideoRecorder."
+            )
+        if bots and doom.is_running():
+            raise ValueError(
+                "bots needs a DoomGame that is not started. Leave out its init() call."
+            )
+        self._config, self._configure, self._bots, self._demos = config, configure, bots, demos
+        self._first_map: str | None = None
+        """The scenario's own choice, which may be a map of the game beneath it."""
+        self._take(doom)
+        self.level = Level(doom.get_doom_skill(), doom.get_doom_map().upper())
+        """What the engine is set to."""
+
+    def checked_level(self, skill: Any, map_name: Any) -> Level:
+        if not _is_whole(skill, 1, 5):
+            raise ValueError(
+                f"There is no skill {skill!r}. The choices are 1 (the easiest), 2, 3, 4 and 5."
+            )
+        if not (isinstance(map_name, str) and map_name.upper() == self._first_map):
+            map_name = self.launcher.files.wads.chosen_map(map_name)
+        return Level(int(skill), map_name.upper())
+
+    def start(self, skill: Any, map_name: Any) -> Level:
+        """Start the engine. None stands for the scenario's own skill or map."""
+        if map_name is None:
+            if not self.doom.is_running():
+                self.launcher.settle_map()
+            map_name = self._first_map = self.doom.get_doom_map().upper()
+        level = self.checked_level(self.level.skill if skill is None else skill, map_name)
+        if not self.doom.is_running():
+            self.level = level
+            self._launch()
+        return level
+
+    def begin_episode(self, start: Start) -> None:
+        if not self.is_alive():
+            self._replace()
+        try:
+            self._begin(start)
+        except ENGINE_ERRORS:
+            self._replace()
+            self._begin(start)
+
+    def hold(self, buttons: list[float], tics: int) -> float:
+        """Play some tics, and return the scenario's reward."""
+        if not self._demos:
+            return self.doom.make_action(buttons, tics)
+        self._demos.add_step(buttons, tics)
+        return self.launcher.while_recording(self.doom.make_action, buttons, tics)
+
+    def is_alive(self) -> bool:
+        return not self.launcher.engine_died()
+
+    def restart(self) -> None:
+        """For settings that an engine reads only once."""
+        self.close()
+        self._configure(self.doom, self.launcher)
+        self._launch()
+
+    def close(self) -> None:
+        self.launcher.close()
+        if self._demos:
+            self._demos.collect(still_recording=False)
+
+    def _take(self, doom: vizdoom.DoomGame) -> None:
+        self.doom = doom
+        # The engine's own timeout hides the last frame, so the env counts the tics.
+        doom.set_episode_timeout(0)
+        if not doom.is_running():
+            arguments = doom.get_game_args()
+            if network := _NETWORK_GAME.search(arguments):
+                raise ValueError(
+                    f"{network[0]!r} makes this a game between several engines, which vecenv does "
+                    "not play. Remove it from game_args, and pass bots=n for opponents."
+                )
+            # The weapon's sway carries over into the next episode, whose frames would then depend
+            # on more than its seed. The game's own arguments come last, so that they prevail.
+            rules = "" if self._bots is None else _DEATHMATCH
+            doom.set_game_args(f"+movebob 0 {rules} {arguments}")
+            doom.set_mode(vizdoom.Mode.PLAYER)
+        self.launcher = Launcher(doom, self._config and self._config.parent)
+        self._configure(doom, self.launcher)
+
+    def _replace(self) -> None:
+        self.close()
+        if self._config:  # The old object may be beyond repair.
+            buttons = self.doom.get_available_buttons()
+            self._take(load_scenario(self._config))
+            self.doom.set_available_buttons(buttons)
+        self._launch()
+
+    def _launch(self) -> None:
+        self.doom.set_doom_skill(self.level.skill)
+        self.doom.set_doom_map(self.level.map)
+        try:
+            with self.launcher.starting():
+                self.doom.init()
+        except vizdoom.ViZDoomErrorException as error:
+            if "deathmatch start" in str(error):
+                advice = "is not a deathmatch map. Leave out bots, or play one such as 'cig'"
+            elif "player 1 start" in str(error):
+                advice = "has no start for a single player. If it is a deathmatch map, pass bots=n"
+            else:
+                raise
+            raise ValueError(f"{self.level.map} of this scenario {advice}.") from error
+
+    def _begin(self, start: Start) -> None:
+        if self._bots:  # A match repeats from an engine's start, but not from `new_episode`.
+            self.close()
+            self.level = start.level
+            self.doom.set_seed(start.seed)
+            self._launch()
+            for _ in range(self._bots):
+                self.doom.send_game_command("addbot")
+            return
+        with self.launcher.changing_episode():
+            if self._demos:
+                self.launcher.while_recording(self._new_episode, start, self._demos.begin(start))
+                self._demos.collect(still_recording=True)
+            else:
+                self._new_episode(start, None)
+
+    def _new_episode(self, start: Start, demo: Path | None) -> None:
+        if start.level.skill != self.level.skill:
+            # On a running game, `set_doom_skill` gives skill 1 whatever is asked.
+            self.doom.send_game_command(f"skill {start.level.skill - 1}")
+            if demo:  # It notes the skill of the episode before its own.
+                self.doom.new_episode()
+        if start.level.map != self.level.map:
+            self.doom.set_doom_map(start.level.map)
+        self.level = start.level
+        self.doom.set_seed(start.seed)
+        self.doom.new_episode(self.launcher.files.engine_path(demo) if demo else "")
+
+
+def _is_whole(value: Any, least: int, most: int) -> bool:
+    return (
+        isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
+    )

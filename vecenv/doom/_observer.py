@@ -1,0 +1,110 @@
+"""From the engine's state to an observation."""
+
+import string
+from typing import Any
+
+import numpy as np
+import vizdoom
+from gymnasium import spaces
+
+from vecenv.doom._frames import FrameOptions, Frames
+from vecenv.doom._launch import Launcher
+from vecenv.doom._names import hint
+from vecenv.doom._screen import Screen, configure_screen
+from vecenv.doom._sound import audio_space, lengthen_audio
+from vecenv.doom._variables import Variables
+
+_IMAGES = ("depth", "labels", "automap")
+_BUFFERS = (*_IMAGES, "gamevariables", "audio", "notifications")
+_MOST_CHARACTERS = 32_768
+
+
+class Observer:
+    def __init__(
+        self,
+        buffers: list[str],
+        resolution: Any,
+        options: FrameOptions,
+        variables: Variables,
+        tics: int,
+    ) -> None:
+        for name in buffers:
+            if name not in _BUFFERS:
+                raise ValueError(f"buffers has the unknown name {name!r}. {hint(name, _BUFFERS)}")
+        if "gamevariables" in buffers and not variables.names:
+            raise ValueError(
+                "buffers asks for 'gamevariables', and this scenario lists none. "
+                "Add some, as in variables=['HEALTH']."
+            )
+        self._buffers, self._resolution, self._options = buffers, resolution, options
+        self._variables = variables
+        self._audio_tics = self._notification_tics = tics
+
+    def configure(self, game: vizdoom.DoomGame, launcher: Launcher) -> None:
+        """Have the engine make what the observation needs, and nothing else."""
+        enabled = [name for name in self._buffers if name != "gamevariables"]
+        options = self._options
+        wants_palette = options.resize == "fast" and not (options.color or game.is_running())
+        palette = launcher.files.wads.palette if wants_palette else None
+        self.screen: Screen = configure_screen(
+            game, self._resolution, options.color, palette, enabled
+        )
+        for name, tics in (("audio", self._audio_tics), ("notifications", self._notification_tics)):
+            if not game.is_running():
+                getattr(game, f"set_{name}_buffer_size")(tics)
+            elif name in enabled and getattr(game, f"get_{name}_buffer_size")() != tics:
+                raise ValueError(
+                    f"The DoomGame is already started, and its {name} buffer does not hold the "
+                    f"{tics} tics of a step. Leave out its init() call."
+                )
+
+    def make_space(self, game: vizdoom.DoomGame) -> spaces.Space[Any]:
+        images = [name for name in self._buffers if name in _IMAGES]
+        self._frames = {n: Frames(n, self.screen, self._options) for n in ("screen", *images)}
+        self._screen_frames = self._frames["screen"]
+        parts: dict[str, Any] = {name: frames.space for name, frames in self._frames.items()}
+        if "gamevariables" in self._buffers:
+            limit = float(np.finfo(np.float32).max) / 2
+            shape = (len(self._variables.names),)
+            parts["gamevariables"] = spaces.Box(-limit, limit, shape, np.float32)
+        if "audio" in self._buffers:
+            parts["audio"] = audio_space(game, self._audio_tics)
+        if "notifications" in self._buffers:
+            parts["notifications"] = spaces.Text(
+                _MOST_CHARACTERS, min_length=0, charset=string.printable
+            )
+        self._space = spaces.Dict(parts) if self._buffers else parts["screen"]
+        return self._space
+
+    def cover_frames(self, frames: int, outermost_space: Any) -> bool:
+        """Let the last of `frames` steps tell of them all. True if the engine must start anew."""
+        self._notification_tics *= frames
+        if "audio" in self._buffers and lengthen_audio(self._space, outermost_space, frames):
+            self._audio_tics *= frames
+        return "audio" in self._buffers or "notifications" in self._buffers
+
+    def forget(self) -> None:
+        for frames in self._frames.values():
+            frames.forget()
+
+    def close_step(self, max_pool: bool) -> None:
+        for frames in self._frames.values():
+            frames.close_step(max_pool)
+
+    def observe(self, state: Any, same_step: bool = False, stale: bool = False) -> Any:
+        """`same_step` replaces the newest stacked frame. A `stale` state has been heard before."""
+        if not self._buffers:
+            return self._screen_frames.observe(state.screen_buffer, same_step)
+        observation: dict[str, Any] = {
+            name: frames.observe(getattr(state, f"{name}_buffer"), same_step)
+            for name, frames in self._frames.items()
+        }
+        if "gamevariables" in self._buffers:
+            values = list(self._variables.read().values())
+            observation["gamevariables"] = np.array(values, np.float32)
+        if "audio" in self._buffers:
+            audio = state.audio_buffer
+            observation["audio"] = np.zeros_like(audio) if stale else audio.copy()
+        if "notifications" in self._buffers:
+            observation["notifications"] = "" if stale else state.notifications_buffer
+        return observation
