@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+import shutil
 import sys
 import time
 import traceback
@@ -13,6 +15,7 @@ from benchmarks import results
 from benchmarks.engines import ENGINES
 from benchmarks.isolation import run_isolated
 from benchmarks.section import Options, report_figures
+from benchmarks.turbo import PEER, why_unusable
 from benchmarks.workloads import WORKLOADS
 
 SECTIONS = (
@@ -23,6 +26,7 @@ SECTIONS = (
     "sampling",
     "rollouts",
     "resets",
+    "doom",
     "scaling",
     "contention",
     "multiagent",
@@ -33,7 +37,9 @@ _HERE = Path(__file__).parent
 
 def main() -> int:
     arguments = _parse_arguments()
-    options = Options(arguments.rounds, arguments.workloads, arguments.engines)
+    options = Options(
+        arguments.rounds, arguments.workloads, arguments.engines, arguments.turbo_python
+    )
     names = arguments.sections or SECTIONS
     failed = (
         [] if arguments.saved else [n for n in names if not _measure(n, options, arguments.out)]
@@ -59,6 +65,12 @@ def _parse_arguments() -> argparse.Namespace:
     add("-e", "--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="in throughput")
     add("-r", "--rounds", type=int, default=15, help="slices of 0.3 s per engine; default: 15")
     add("-o", "--out", type=Path, default=_HERE / "results.json", help="the JSON file")
+    add(
+        "--turbo-python",
+        metavar="PATH",
+        type=_interpreter_with_peer,
+        help=f"a Python that has {PEER}, for the doom section to race",
+    )
     add("--saved", action="store_true", help="report from the JSON file, without measuring")
     add(
         "--chart",
@@ -75,6 +87,14 @@ def _parse_arguments() -> argparse.Namespace:
     if arguments.saved and not arguments.out.exists():
         parser.error(f"{arguments.out} does not exist; run without --saved to measure")
     return arguments
+
+
+def _interpreter_with_peer(name: str) -> str:
+    # Jobs run in another folder. Links stay: following one would leave its virtual environment.
+    python = os.path.abspath(shutil.which(name) or os.path.expanduser(name))
+    if problem := why_unusable(python):
+        raise argparse.ArgumentTypeError(problem)
+    return python
 
 
 def _section(name: str) -> ModuleType:

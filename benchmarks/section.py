@@ -17,6 +17,7 @@ class Options:
     rounds: int
     workloads: Sequence[str]
     engines: Sequence[str]
+    turbo_python: str | None = None
 
     def picked(self, *workloads: str) -> list[str]:
         return [name for name in workloads if name in self.workloads]
