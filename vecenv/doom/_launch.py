@@ -89,8 +89,8 @@ class Launcher:
         """Surround the code that calls `game.init()`."""
         if self._spoilt:
             raise RuntimeError(
-                "This DoomGame's engine died during a reset or a demo, after which ViZDoom cannot start "
-                "episodes in it. Build the env again; VecEnv does so with max_restarts above 0."
+                "This DoomGame's engine died during a reset or a demo, after which ViZDoom cannot "
+                "use it. Build the env again; VecEnv does so with max_restarts above 0."
             )
         if not (os.path.isfile(self._executable) and os.access(self._executable, os.X_OK)):
             raise FileNotFoundError(
