@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ PEER = "env-vizdoom-turbo"
 _PLAYER = Path(__file__).with_name("turbo_player.py")
 # Keeps PYTHONPATH and the script's folder, which hold our modules, out of its imports.
 _ISOLATED = "-I"
-_SECONDS_TO_CLOSE = 30
+_SECONDS_TO_ANSWER, _SECONDS_TO_CLOSE = 60, 30
 
 
 def why_unusable(python: str) -> str | None:
@@ -43,6 +44,9 @@ def turbo(python: str, workload: dict[str, Any]) -> Iterator[tuple[Contender, st
 
         def answer() -> str:
             assert player.stdout
+            if not select.select([player.stdout], [], [], _SECONDS_TO_ANSWER)[0]:
+                player.kill()
+                raise RuntimeError(f"{PEER} has not answered for {_SECONDS_TO_ANSWER} s.")
             if line := player.stdout.readline():
                 return line.strip()
             raise RuntimeError(f"{PEER}'s process ended with exit code {player.wait()}.")

@@ -20,11 +20,6 @@ import numpy as np
 import vizdoom
 
 _BATCHES_DRAWN = 512
-_PRESET = {
-    "use_restricted_actions": "discrete",
-    "game_variables": ["KILLCOUNT"],
-    "info_filter": {"mode": "all", "keys": ["killcount"]},
-}
 
 
 def main() -> None:
@@ -34,7 +29,7 @@ def main() -> None:
     workload = json.loads(sys.argv[1])
     with contextlib.closing(_make(**workload)) as envs:
         _unlink_shared_files(envs)
-        _check_fast_paths(envs, workload)
+        _check_native_path(envs, workload)
         envs.reset(seed=0)
         envs.action_space.seed(0)
         batches = itertools.cycle([envs.action_space.sample() for _ in range(_BATCHES_DRAWN)])
@@ -43,9 +38,9 @@ def main() -> None:
             print(*_play(envs, batches, float(line)), file=answers)
 
 
-def _make(config: str, resolution: str, preset: bool, **keywords: Any) -> Any:
+def _make(config: str, resolution: str, **keywords: Any) -> Any:
     """Its defaults give gray frames of 84x84, resized by area, as DoomEnv's do."""
-    keywords |= _PRESET if preset else _like_doom_env(config, resolution)
+    keywords |= _like_doom_env(config, resolution)
     return env_vizdoom_turbo.EnvViZDoomTurboVecEnv(config, **keywords)
 
 
@@ -68,12 +63,10 @@ def _unlink_shared_files(envs: Any) -> None:
             path.unlink()
 
 
-def _check_fast_paths(envs: Any, workload: dict[str, Any]) -> None:
+def _check_native_path(envs: Any, workload: dict[str, Any]) -> None:
     """It falls back in silence, and a race against a slower path would flatter vecenv."""
     if workload["resolution"] == "320x240" and envs._native_stepper is None:
         sys.exit("env-vizdoom-turbo is not using its native path at 320x240.")
-    if workload["preset"] and not envs._optimized_profile:
-        sys.exit("env-vizdoom-turbo does not recognise the settings of its preset.")
 
 
 def _play(envs: Any, batches: Iterator[np.ndarray], seconds: float) -> tuple[int, float]:

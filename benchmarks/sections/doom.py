@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import vecenv
 from benchmarks.engines import lock_step
@@ -12,40 +12,26 @@ from vecenv._base.system import usable_cores
 from vecenv._bench.race import race
 from vecenv.doom._scenarios import find_scenario
 
-_FAST_FRAMES: dict[str, Any] = {"resize": "fast"}
-_OURS = {"vecenv": {}, "vecenv, fast frames": _FAST_FRAMES}
+_OURS: dict[str, dict[str, Any]] = {"vecenv": {}, "vecenv, fast frames": {"resize": "fast"}}
 _GAMES, _FRAME_SKIP, _FRAME_STACK = 32, 4, 4
-
-
-class _Course(NamedTuple):
-    scenario: str
-    resolution: str
-    # The one set-up for which the peer switches on further shortcuts in its engine.
-    preset: bool = False
-
-
-_COURSES = {
-    "`defend_the_center`, 160x120": _Course("defend_the_center", "160x120"),
-    "`defend_the_center`, 320x240": _Course("defend_the_center", "320x240"),
-    "`basic`, 320x240, the peer's preset": _Course("basic", "320x240", preset=True),
-}
+_SCENARIO = "defend_the_center"
+_RESOLUTIONS = ("160x120", "320x240")
 
 
 def jobs(options: Options) -> list[Job]:
-    return [functools.partial(_measure, title) for title in _COURSES]
+    return [functools.partial(_measure, resolution) for resolution in _RESOLUTIONS]
 
 
-def _measure(title: str, options: Options) -> Rows:
+def _measure(resolution: str, options: Options) -> Rows:
     """One row for the whole race, so that merging never pairs rates from different runs."""
-    course = _COURSES[title]
     with contextlib.ExitStack() as stack:
         ours = {
-            name: stack.enter_context(lock_step(_make(course, keywords)))
+            name: stack.enter_context(lock_step(_make(resolution, keywords)))
             for name, keywords in _OURS.items()
         }
         peers, version = {}, None
         if options.turbo_python:
-            for name, workload in _peer_workloads(course).items():
+            for name, workload in _peer_workloads(resolution).items():
                 peers[name], version = stack.enter_context(turbo(options.turbo_python, workload))
         standings = race(ours | peers, options.rounds)
     row: dict[str, Any] = {"steps_per_second": {name: standings.rate(name) for name in ours}}
@@ -54,25 +40,21 @@ def _measure(title: str, options: Options) -> Rows:
         row["steps_per_second"][PEER] = standings.rate(best)
         row["ratios"] = {name: standings.ratio(name, best) for name in ours}
         row["peer"] = {"version": version, "setting": best}
-    return {title: row}
+    return {f"`{_SCENARIO}`, {resolution}": row}
 
 
-def _make(course: _Course, keywords: dict[str, Any]) -> Any:
-    settings = {"resolution": course.resolution, "frame_stack": _FRAME_STACK, **keywords}
-    if course.preset:
-        settings |= {"actions": "single", "variables": ["KILLCOUNT"]}
-    name = f"doom/{course.scenario}"
-    return vecenv.make(name, _GAMES, frame_skip=_FRAME_SKIP, env_kwargs=settings)
+def _make(resolution: str, keywords: dict[str, Any]) -> Any:
+    settings = {"resolution": resolution, "frame_stack": _FRAME_STACK, **keywords}
+    return vecenv.make(f"doom/{_SCENARIO}", _GAMES, frame_skip=_FRAME_SKIP, env_kwargs=settings)
 
 
-def _peer_workloads(course: _Course) -> dict[str, dict[str, Any]]:
-    """Its best thread count depends on the machine. The preset demands one thread per game."""
-    counts = [_GAMES] if course.preset else [_GAMES, min(usable_cores(), _GAMES)]
+def _peer_workloads(resolution: str) -> dict[str, dict[str, Any]]:
+    """Its best thread count depends on the machine."""
+    counts = [_GAMES, min(usable_cores(), _GAMES)]
     workload = {
-        # Its own defend_the_center.cfg draws screen flashes, and the preset takes no other file.
-        "config": course.scenario if course.preset else str(find_scenario(course.scenario)),
-        "resolution": course.resolution,
-        "preset": course.preset,
+        # Its own defend_the_center.cfg draws screen flashes.
+        "config": str(find_scenario(_SCENARIO)),
+        "resolution": resolution,
         "num_envs": _GAMES,
         "frame_skip": _FRAME_SKIP,
         "frame_stack": _FRAME_STACK,
