@@ -91,7 +91,7 @@ def test_the_peer_is_raced_reported_and_leaves_nothing(python, monkeypatch):
 
 
 def test_a_peer_off_its_native_path_is_not_raced(python, capfd):
-    workload = {"config": "basic", "resolution": "320x240", "preset": False, "num_envs": 1}
+    workload = {"config": "basic", "resolution": "320x240", "num_envs": 1}
     with pytest.raises(RuntimeError, match="exit code 1"), turbo(python, workload):
         pass
     assert "not using its native path" in capfd.readouterr().err
