@@ -12,7 +12,10 @@ import pytest
 import vecenv
 from tests.support import ROOT, run_script
 
-MODULES = ["", ".cluster", ".doom", ".multiagent", ".multiagent.sb3", ".sampling", ".sb3", ".torch"]
+MODULES = [
+    *("", ".cluster", ".doom", ".multiagent", ".multiagent.sb3"),
+    *(".sampling", ".sb3", ".torch", ".train"),
+]
 PINNED = ROOT / "tests/public-api.txt"
 
 ENGINE = ["_data", "_rollouts", "_engine.worker", "_engine.transport", "_engine.pool"]
@@ -28,7 +31,8 @@ MAY_IMPORT = {
     "multiagent": [*ENGINE, "_vector", "sampling"],
     "cluster": [*ENGINE, "_vector", "sampling"],
     "_bench": ["_vector"],
-    "_cli": ["", "_bench", "_media", "_vector"],
+    "train": ["", "sampling", "torch"],
+    "_cli": ["", "_bench", "_media", "_vector", "sampling", "train"],
 }
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -94,6 +98,7 @@ def test_importing_and_stepping_load_nothing_heavy():
         ("cluster", "ray", "ray"),
         ("sb3", "stable_baselines3", "sb3"),
         ("torch", "torch", "torch"),
+        ("train", "tensorboard", "train"),
         ("multiagent.sb3", "stable_baselines3", "sb3"),
     ],
 )
@@ -156,6 +161,13 @@ def test_no_package_imports_the_private_parts_of_another():
         if any(part.startswith("_") for part in name.split(".")[2:])
     ]
     assert not trespasses
+
+
+def test_the_trainer_needs_only_public_names():
+    pinned = {re.match(r"[\w.]+", line)[0] for line in PINNED.read_text().splitlines()}
+    modules = [module for module in SOURCES if layer_of(module) == "train"]
+    used = {name for module in modules for name in imports_of(module) if name.startswith("vecenv.")}
+    assert used & pinned and {layer_of(name) for name in used - pinned} == {"train"}
 
 
 def test_the_version_is_the_packages():

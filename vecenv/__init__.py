@@ -39,7 +39,7 @@ _HOMES = {
     "tile_images": "_media.tiling",
     "tune": "_bench.tuning",
 }
-_SUBMODULES = ("cluster", "doom", "multiagent", "sampling", "sb3", "torch")
+_SUBMODULES = ("cluster", "doom", "multiagent", "sampling", "sb3", "torch", "train")
 
 # With no wrapper around it, a vector env can skip frames in one call to the engine.
 gymnasium.register(

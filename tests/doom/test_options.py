@@ -56,6 +56,25 @@ def test_render_gives_the_whole_screen(doom):
     assert doom(render_mode=None).render() is None
 
 
+@pytest.mark.parametrize("scenario", ["deadly_corridor", "cig"])
+def test_a_large_picture_shows_the_episode_that_the_agent_plays(doom, scenario):
+    options = {"frame_skip": 4, "skill": 2, "actions": ["MOVE_FORWARD", ["ATTACK", "JUMP"]]}
+    env = doom(scenario, render_resolution="320x240", **options)
+    large = doom(scenario, resolution="320x240", color=True, **options)
+    assert_same(episode(env, seed=1, steps=40), episode(doom(scenario, **options), 1, steps=40))
+    episode(large, seed=1, steps=40)
+    assert_same(env.render(), large.render())
+
+
+def test_a_large_picture_that_cannot_follow_is_the_agents_own(doom):
+    env = doom(render_resolution="320x240")
+    env.reset(seed=0)
+    env.game.make_action([1, 0, 0], 10)
+    with pytest.warns(UserWarning, match="cannot follow"):
+        env.step(IDLE)
+    assert env.render().shape == (240, 320, 3) and np.ptp(env.render(), axis=2).max() == 0
+
+
 def test_buffers(doom):
     buffers = ["depth", "labels", "automap", "gamevariables"]
     env = doom(buffers=buffers, variables=["health"], color=True, normalize=True, frame_stack=2)

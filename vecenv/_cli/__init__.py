@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import gymnasium
 
-_SUBCOMMANDS = ("bench", "tune", "watch", "plot")
+_SUBCOMMANDS = ("train", "eval", "watch", "bench", "tune", "plot")
 _USER_ERRORS = (ValueError, TypeError, RuntimeError, OSError, ImportError, gymnasium.error.Error)
 _INTERRUPTED = 130
 
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="vecenv", description="Measure, tune and watch vector envs, and plot their logs."
+        prog="vecenv", description="Train, score and watch agents, and measure vector envs."
     )
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

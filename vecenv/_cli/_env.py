@@ -1,4 +1,4 @@
-"""The ENV argument of the subcommands."""
+"""Finding the env and the wrappers that a command names."""
 
 import functools
 import importlib
@@ -37,6 +37,25 @@ def resolve_env(text: str) -> str | Callable[..., Any]:
             f"{text} is a {type(factory).__name__}. Name a function or class that builds the env."
         )
     return factory
+
+
+def resolve_wrapper(text: str) -> Callable[[Any], Any]:
+    module_name, _, name = text.partition(":")
+    if not module_name or not name or module_name.startswith("."):
+        raise ValueError(
+            f"Cannot read the wrapper {text!r}. Write module:function, as in "
+            "gymnasium.wrappers:FlattenObservation."
+        )
+    module = _import_from_working_directory(module_name)
+    wrapper = functools.reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), module
+    )
+    if not callable(wrapper):
+        raise ValueError(
+            f"Module {module_name} has no function or class {name!r}. Name one that takes an env "
+            "and returns an env."
+        )
+    return wrapper
 
 
 def _with_registering_module(env_id: str) -> str:

@@ -1,28 +1,37 @@
-"""`vecenv watch`: show or record a grid of envs under random actions."""
+"""`vecenv watch`: show or record a grid of envs under a trained agent or random actions."""
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 import vecenv
 from vecenv._cli._env import ENV_HELP, resolve_env
+from vecenv._cli._options import add_env_options, env_keywords
+from vecenv._cli._trained import add_agent_options, envs_to_show, open_run
 from vecenv._media.animation import Animation
 from vecenv._media.encoder import check_video_path, playback_fps
+from vecenv.sampling import Sampler
 
 _VIDEO_SECONDS = 10
+_Begin = Callable[[Any, argparse.Namespace], Callable[[], Any]]
+"""Resets the envs, and returns what takes one step."""
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "show or record a grid of envs that take random actions"
+    summary = "show or record a trained agent, or random play"
     parser = subparsers.add_parser("watch", help=summary, description=summary)
     add = parser.add_argument
-    add("env", metavar="ENV", help=ENV_HELP)
+    add("env", metavar="RUN|ENV", help=f"the folder of a run, or {ENV_HELP}")
     add("--out", type=Path, metavar="FILE", help="write an .mp4, .webm or .gif; open no window")
-    add("--num-envs", type=int, default=4, metavar="N", help="envs in the grid (default: 4)")
-    add("--frame-skip", type=int, default=1, metavar="K", help="frames per action (default: 1)")
+    add("--num-envs", type=int, metavar="N", help="envs in the grid (default: 4; 1 for a run)")
+    add("--frame-skip", type=int, metavar="K", help="frames per action (default: 1, or the run's)")
     add(
         "--seconds",
         type=float,
@@ -31,6 +40,8 @@ def add_parser(subparsers: Any) -> None:
     )
     add("--speedup", type=float, default=1.0, metavar="X", help="times real time (default: 1)")
     add("--seed", type=int, help="seed of the envs and the actions")
+    add_agent_options(parser)
+    add_env_options(parser)
     parser.set_defaults(run=run)
 
 
@@ -41,38 +52,71 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{name} must be a positive number, not {value:g}.")
     if arguments.out:
         check_video_path(arguments.out)
-    env = resolve_env(arguments.env)
-    with vecenv.make(
-        env,
-        arguments.num_envs,
-        frame_skip=arguments.frame_skip,
-        render_mode="rgb_array" if isinstance(env, str) else None,
-    ) as envs:
+    is_run = Path(arguments.env, "run.json").exists()
+    with (_envs_of_run if is_run else _envs_for_random_play)(arguments) as envs:
         if envs.render_mode != "rgb_array":
             raise ValueError(
                 f"{arguments.env} has render_mode={envs.render_mode!r}. "
                 "To be watched, it must build its env with render_mode='rgb_array'."
             )
-        fps = playback_fps(envs.metadata, arguments.frame_skip) * arguments.speedup
-        envs.action_space.seed(arguments.seed)
-        (_record if arguments.out else _show)(envs, arguments, fps)
+        fps = playback_fps(envs.metadata, envs.frame_skip) * arguments.speedup
+        (_record if arguments.out else _show)(envs, arguments, fps, _agent if is_run else _random)
 
 
-def _record(envs: Any, arguments: argparse.Namespace, fps: float) -> None:
+def _envs_of_run(arguments: argparse.Namespace) -> vecenv.VecEnv:
+    saved = open_run(arguments.env, arguments)
+    if arguments.frame_skip is not None:
+        settings = dataclasses.replace(saved.settings, frame_skip=arguments.frame_skip)
+        saved = dataclasses.replace(saved, settings=settings)
+    return envs_to_show(saved, 1 if arguments.num_envs is None else arguments.num_envs)
+
+
+def _envs_for_random_play(arguments: argparse.Namespace) -> vecenv.VecEnv:
+    env = resolve_env(arguments.env)
+    try:
+        return vecenv.make(
+            env,
+            4 if arguments.num_envs is None else arguments.num_envs,
+            frame_skip=1 if arguments.frame_skip is None else arguments.frame_skip,
+            render_mode="rgb_array" if isinstance(env, str) else None,
+            **env_keywords(arguments),
+        )
+    except gymnasium.error.Error as error:
+        if Path(arguments.env).is_dir():
+            error.add_note(f"The folder {arguments.env} is no run either: it has no run.json.")
+        raise
+
+
+def _random(envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
+    envs.unwrapped.action_space.seed(arguments.seed)
+    envs.reset(seed=arguments.seed)
+    return lambda: envs.step(envs.action_space.sample())
+
+
+def _agent(envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
+    from vecenv.train import load_policy, seed_actions
+
+    seed_actions(arguments.seed)
+    sampler = Sampler(envs, load_policy(arguments.env, arguments.weights, greedy=arguments.greedy))
+    sampler.resume(envs.reset(seed=arguments.seed)[0])
+    return lambda: sampler.steps(1)
+
+
+def _record(envs: Any, arguments: argparse.Namespace, fps: float, begin: _Begin) -> None:
     frames = math.ceil((arguments.seconds or _VIDEO_SECONDS) * fps)
     with vecenv.VideoRecorder(envs, arguments.out, length=frames, fps=fps) as recorder:
-        recorder.reset(seed=arguments.seed)
+        step = begin(recorder, arguments)
         while recorder.recording:
-            recorder.step(envs.action_space.sample())
+            step()
     print(f"Wrote {frames} frames to {arguments.out}")
 
 
-def _show(envs: Any, arguments: argparse.Namespace, fps: float) -> None:
+def _show(envs: Any, arguments: argparse.Namespace, fps: float, begin: _Begin) -> None:
     frames = range(math.ceil(arguments.seconds * fps)) if arguments.seconds else itertools.count()
-    envs.reset(seed=arguments.seed)
+    step = begin(envs, arguments)
     with contextlib.closing(Animation(arguments.env, fps)) as window:
         for _ in frames:
             window.show(envs.render_tiled())
             if window.dismissed:
                 break
-            envs.step(envs.action_space.sample())
+            step()

@@ -37,6 +37,20 @@ def make(
     >>> observations.shape
     (4, 4)
     """
+    return VecEnv(
+        factories_for(env, num_envs, env_kwargs, wrappers, render_mode, keywords), **keywords
+    )
+
+
+def factories_for(
+    env: Any,
+    num_envs: int,
+    env_kwargs: dict[str, Any] | None,
+    wrappers: Iterable[Callable[[Any], Any]],
+    render_mode: str | None,
+    keywords: dict[str, Any],
+) -> list[Callable[[], Any]]:
+    """What `make` gives to a vector env that takes these `keywords`."""
     count = whole_number("num_envs", num_envs, 1)
     if unknown := sorted(keywords.keys() - inspect.signature(VecEnv).parameters.keys()):
         example = ", ".join(f"{name!r}: ..." for name in unknown)
@@ -55,7 +69,7 @@ def make(
         frame_skip=keywords.get("frame_skip", 1) if wrappers else 1,
         max_pool=keywords.get("max_pool", False),
     )
-    return VecEnv([factory] * count, **keywords)
+    return [factory] * count
 
 
 def env_factory(

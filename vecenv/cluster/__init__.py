@@ -5,6 +5,6 @@ from vecenv._base.extras import require
 require("ray", "ray")
 
 from vecenv.cluster._sampler import NodeRollout, RaySampler  # noqa: E402
-from vecenv.cluster._vec_env import RayVecEnv  # noqa: E402
+from vecenv.cluster._vec_env import RayVecEnv, make  # noqa: E402
 
-__all__ = ["NodeRollout", "RaySampler", "RayVecEnv"]
+__all__ = ["NodeRollout", "RaySampler", "RayVecEnv", "make"]

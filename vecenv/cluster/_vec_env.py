@@ -1,11 +1,12 @@
 """`RayVecEnv`: a VecEnv whose workers are on the nodes of a Ray cluster."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.settings import Settings
 from vecenv._vector.factories import adapt
+from vecenv._vector.make import factories_for
 from vecenv._vector.vec_env import VecEnv
 from vecenv.cluster._nodes import ResourceRequest
 from vecenv.cluster._transport import RayTransport
@@ -43,3 +44,19 @@ class RayVecEnv(VecEnv):
             return RayTransport(ResourceRequest(num_envs, *self._asked, settings).place, settings)
 
         return Pool(env_fns, settings, adapt, make_transport)
+
+
+def make(
+    env: Any,
+    num_envs: int,
+    *,
+    num_nodes: int | None = None,
+    cpus_per_worker: float = 1,
+    env_kwargs: dict[str, Any] | None = None,
+    wrappers: Iterable[Callable[[Any], Any]] = (),
+    render_mode: str | None = None,
+    **keywords: Any,
+) -> RayVecEnv:
+    """`vecenv.make`, with the envs on a Ray cluster."""
+    factories = factories_for(env, num_envs, env_kwargs, wrappers, render_mode, keywords)
+    return RayVecEnv(factories, num_nodes, cpus_per_worker=cpus_per_worker, **keywords)

@@ -20,9 +20,11 @@ from vecenv.doom._demos import Demos
 from vecenv.doom._frames import FrameOptions
 from vecenv.doom._game import Game, Level, Start
 from vecenv.doom._launch import ENGINE_ERRORS
+from vecenv.doom._mirror import Mirror
 from vecenv.doom._observer import Observer
 from vecenv.doom._rewards import Rewards
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
+from vecenv.doom._screen import screen_size
 from vecenv.doom._variables import Variables, by_name
 
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
@@ -68,6 +70,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         log_variables: Game variables whose last values join each episode's extras.
         demo_dir: A folder for one .lmp file of each episode.
         resize: "area", or "fast" for cheaper frames with slightly other pixels.
+        render_resolution: Have `render` show the game in colour on a screen such as "640x480".
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
@@ -97,6 +100,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         log_variables: Iterable[str | vizdoom.GameVariable] = (),
         demo_dir: str | os.PathLike[str] | None = None,
         resize: str = "area",
+        render_resolution: str | tuple[int, int] | None = None,
     ) -> None:
         if render_mode not in ("rgb_array", None):
             raise ValueError(
@@ -104,6 +108,9 @@ class DoomEnv(gymnasium.Env[Any, Any]):
                 "VecEnv.show() or gymnasium.wrappers.HumanRendering."
             )
         self.render_mode = render_mode
+        if render_resolution is not None:
+            screen_size(render_resolution)
+        self.render_resolution = render_resolution
         self._tics_per_step = whole_number("frame_skip", frame_skip, 1)
         if frame_skip > 1:
             self.metadata = {**self.metadata, "render_fps": vizdoom.DEFAULT_TICRATE / frame_skip}
@@ -134,6 +141,9 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._demos = None if demo_dir is None else Demos(demo_dir, name)
         self._game = Game(scenario, config, self._observer.configure, bots, self._demos)
         self.observation_space = self._observer.make_space(scenario)
+
+        self._new_mirror = functools.partial(Mirror, self._game, config, bots)
+        self._mirror: Mirror | None = None
 
         self._tics_left: float = 0
         self._state: Any = None
@@ -173,10 +183,12 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         """What `set_attr` calls. It refuses to set an option that would have no effect."""
         if name in ("skill", "map"):
             self._level_for({name: value})
+        elif name == "render_resolution" and value is not None:
+            screen_size(value)
         elif name in inspect.signature(DoomEnv).parameters and not hasattr(self, name):
             raise ValueError(
                 f"A DoomEnv's {name} is fixed when it is made, so pass it in env_kwargs. "
-                "Only reward_scale, shaping, skill and map can be set later."
+                "Only reward_scale, shaping, skill, map and render_resolution can be set later."
             )
         return super().set_wrapper_attr(name, value, force=force)
 
@@ -190,6 +202,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._tics_left = 0
         if prepared != start or not self._game.is_alive():
             self._begin_in_engine(start)
+        self._begin_in_mirror(start)
         game = self._game.doom
         state = game.get_state()
         if state is None:
@@ -213,11 +226,14 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             return None
         if self._state is None:
             raise gymnasium.error.ResetNeeded("Call reset() before render().")
-        return self._observer.screen.to_rgb(self._state.screen_buffer)
+        screen = self._observer.screen.to_rgb(self._state.screen_buffer)
+        return self._mirror.render(screen) if self._mirror else screen
 
     def close(self) -> None:
         self._tics_left = 0
         self._game.close()
+        if self._mirror:
+            self._mirror.close()
 
     def get_game_variables(self) -> dict[str, float]:
         """The scenario's game variables and those added with `variables=`, by name."""
@@ -232,7 +248,10 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         tics = repeats * self._tics_per_step
         if tics > self._tics_left:
             tics = int(self._tics_left)
-        reward = self._rewards.pay(self._game.hold(self._buttons(action), tics))
+        buttons = self._buttons(action)
+        reward = self._rewards.pay(self._game.hold(buttons, tics))
+        if self._mirror:
+            self._mirror.hold(buttons, tics)
         game = self._game.doom
         state = game.get_state()
         if state is None:
@@ -298,6 +317,14 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         finally:
             if vars(self).get("game") is earlier:
                 self.game = self._game.doom
+
+    def _begin_in_mirror(self, start: Start) -> None:
+        if self._mirror and self._mirror.resolution != self.render_resolution:
+            self._mirror.close()
+            self._mirror = None
+        if self.render_resolution is not None:
+            self._mirror = self._mirror or self._new_mirror(self.render_resolution)
+            self._mirror.begin_episode(start)
 
     def _level_for(self, options: Any) -> Level:
         chosen = options if isinstance(options, Mapping) else {}

@@ -79,6 +79,11 @@ def configure_screen(
     return Screen(game, palette)
 
 
+def screen_size(resolution: Any) -> tuple[int, ...]:
+    """The width and the height."""
+    return tuple(map(int, _resolution(resolution).name.removeprefix("RES_").split("X")))
+
+
 def _resolution(value: Any) -> vizdoom.ScreenResolution:
     if isinstance(value, list | tuple) and len(value) == 2:
         value = f"{max(value)}x{min(value)}"  # Every screen is wider than it is high.

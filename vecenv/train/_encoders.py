@@ -1,0 +1,115 @@
+"""From each kind of observation to a row of features."""
+
+import functools
+import math
+import operator
+import re
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vecenv.train._spaces import Input
+
+_MOST_CELLS = 100
+_WORD_BUCKETS = 64
+_AUDIO_BANDS = 8
+_MOST_DEVIATIONS = 10
+
+
+class Normalizer(nn.Module):
+    """Standardises by all that it has been shown. Pixels share one variance, as many never vary."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+    factor: Tensor
+
+    def __init__(self, shape: tuple[int, ...], shared_variance: bool = False) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("factor", torch.ones(() if shared_variance else shape))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean).mul_(self.factor).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+    def update(self, rows: Tensor) -> None:
+        self.count += len(rows)
+        share, mean = len(rows) / int(self.count), rows.mean(0)
+        shift, variance = mean - self.mean, (rows - mean).square().mean(0)
+        self.mean += share * shift
+        self.variance.lerp_(variance + (1 - share) * shift.square(), share)
+        variance = self.variance if self.factor.ndim else self.variance.mean()
+        self.factor.copy_((variance + 1e-8).rsqrt())
+
+
+class Encoder(nn.Module):
+    """Reads one leaf, whatever its leading axes. An image then passes a CNN."""
+
+    def __init__(self, leaf: Input, channels: int) -> None:
+        super().__init__()
+        self.leaf = leaf
+        example = ("",) if leaf.kind == "text" else torch.zeros(1, *leaf.shape)
+        shape = tuple(self._numbers(example).shape[1:])
+        self.normalizer = Normalizer(shape, shared_variance=leaf.kind == "image")
+        self.cnn = _cnn(channels, *shape) if leaf.kind == "image" else nn.Identity()
+        self.width = self.cnn(torch.zeros(1, *shape)).shape[1]
+
+    def forward(self, observations: Any) -> Tensor:
+        numbers = self._numbers(self._pick(observations)).to(self.normalizer.mean.device)
+        return self.cnn(self.normalizer(numbers))
+
+    def update_statistics(self, observations: Any) -> None:
+        if self.leaf.kind not in ("categories", "text"):  # A rare 1 would become a large number.
+            self.normalizer.update(self._numbers(self._pick(observations)))
+
+    def _pick(self, observations: Any) -> Any:
+        return functools.reduce(operator.getitem, self.leaf.path, observations)
+
+    def _numbers(self, values: Any) -> Tensor:
+        leaf = self.leaf
+        if leaf.kind == "text":
+            return torch.from_numpy(_bags_of_words(np.ravel(np.asarray(values, object))))
+        rows = values.reshape(-1, *leaf.shape)
+        if leaf.kind == "image":
+            rows = rows.movedim(-1, -3) if leaf.channels_last else rows
+            return rows.reshape(len(rows), -1, *rows.shape[-2:]).float() * (1 / 255)
+        if leaf.kind == "audio":
+            return _loudness(rows.float())
+        rows = rows.reshape(len(rows), -1)
+        if leaf.kind == "vector":
+            return rows.float()
+        columns = zip(rows.long().T, leaf.low, leaf.high, strict=True)
+        ones = [c[:, None] == torch.arange(a, b + 1, device=c.device) for c, a, b in columns]
+        return torch.cat(ones, 1).float()
+
+
+def _cnn(channels: int, depth: int, height: int, width: int) -> nn.Module:
+    """A first layer whose stride suits the size, and then halvings until few cells are left."""
+    stride = min(max(round(math.sqrt(height * width) / 16), 1), 4, min(height, width) // 6)
+    kernel, filters = max(2 * stride, 3), channels
+    layers: list[nn.Module] = []
+    while len(layers) < 4 or (height * width > _MOST_CELLS and min(height, width) >= kernel):
+        layers += [nn.Conv2d(depth, filters, kernel, stride), nn.ReLU(inplace=True)]
+        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        depth, filters, kernel, stride = filters, 2 * channels, 3, 2
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+def _loudness(sound: Tensor) -> Tensor:
+    """Of each ear in bands of pitch, and the difference between the ears, which tells direction."""
+    power = torch.fft.rfft(sound, dim=1).abs().square()
+    edges = np.geomspace(2, power.shape[1], _AUDIO_BANDS + 1).astype(int)[1:-1]
+    bands = torch.stack([band.sum(1) for band in power.tensor_split(edges.tolist(), 1)], 1).log1p()
+    return torch.cat([bands.flatten(1), bands[..., 0] - bands[..., -1]], 1)
+
+
+def _bags_of_words(texts: np.ndarray) -> np.ndarray:
+    bags = np.zeros((len(texts), _WORD_BUCKETS), np.float32)
+    for bag, text in zip(bags, texts, strict=True):
+        bag[[zlib.crc32(word.encode()) % _WORD_BUCKETS for word in re.findall(r"\w+", text)]] = 1
+    return bags
