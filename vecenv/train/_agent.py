@@ -1,7 +1,5 @@
 """The actor and the critic, and the policies that the samplers call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +75,7 @@ class Agent(nn.Module):
         return self.play_with_state(observations, None)[0]
 
     def play_with_state(self, observations: Any, state: Any) -> tuple[PolicyOutput, Any]:
-        with torch.inference_mode(), _without_onednn():
+        with torch.inference_mode():
             outputs, values, state = self(observations, state)
             draws = self.distribution.draw(outputs, self.greedy)
             log_probs = self.distribution.likelihood(outputs, draws).log_probs
@@ -87,13 +85,3 @@ class Agent(nn.Module):
 
     def value(self, observations: Any, state: Tensor | None = None) -> Tensor:
         return self(observations, state).values
-
-
-@contextmanager
-def _without_onednn() -> Iterator[None]:
-    """On a few rows, its overhead exceeds the arithmetic."""
-    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore
-    try:
-        yield
-    finally:
-        torch.backends.mkldnn.enabled = enabled

@@ -90,7 +90,7 @@ class Encoder(nn.Module):
 
 def _cnn(channels: int, depth: int, height: int, width: int) -> nn.Module:
     """A first layer whose stride suits the size, and then halvings until few cells are left."""
-    stride = min(max(round(math.sqrt(height * width) / 16), 1), 4, min(height, width) // 6)
+    stride = min(max(round(math.sqrt(height * width) / 12), 1), 4, min(height, width) // 4)
     kernel, filters = max(2 * stride, 3), channels
     layers: list[nn.Module] = []
     while len(layers) < 4 or (height * width > _MOST_CELLS and min(height, width) >= kernel):

@@ -190,7 +190,13 @@ def load_policy(
         devices=[]
     ):  # Loading is no reason for the caller's draws to change.
         agent = Agent(saved.inputs, saved.output, saved.settings)
-    agent.load_state_dict(saved.load(f"{weights}.pt"))
+    try:
+        agent.load_state_dict(saved.load(f"{weights}.pt"))
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"{weights}.pt in {run} holds another network than run.json describes. Undo any edit "
+            "of run.json, or put the run's own weights back."
+        ) from error
     agent.greedy = greedy
     return agent.policy()
 

@@ -1,0 +1,98 @@
+"""Envs that a working learner solves in a second or two."""
+
+import os
+import signal
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Quiz(gymnasium.Env):
+    """Each step shows one of two answers in some way, and pays for the action that matches."""
+
+    SHOWN = {  # noqa: RUF012
+        "vector": (spaces.Box(0, 2000, (1,)), lambda n: np.float32([1000 + n])),
+        "category": (spaces.Discrete(2, start=-5), lambda n: n - 5),
+        "image": (
+            spaces.Box(0, 255, (20, 24, 3), np.uint8),
+            lambda n: np.full((20, 24, 3), 100 + 50 * n, np.uint8),
+        ),
+        "text": (spaces.Text(9), lambda n: ("left", "right")[n]),
+        "sequence": (spaces.Sequence(spaces.Discrete(2)), lambda n: (n,)),
+    }
+    ANSWERS = {  # noqa: RUF012
+        "discrete": (spaces.Discrete(3, start=4), lambda n: 4 + 2 * n),
+        "multidiscrete": (spaces.MultiDiscrete([2, 5]), lambda n: [n, 4 - n]),
+        "multibinary": (spaces.MultiBinary((2, 1)), lambda n: [[n], [1 - n]]),
+        "box": (spaces.Box(10, 20, (2,), np.float64), lambda n: [10 + 10 * n, 15]),
+        "dict": (spaces.Dict({"a": spaces.Discrete(2)}), None),
+    }
+
+    def __init__(self, shown="vector", answer="discrete"):
+        space, self._show = self.SHOWN[shown]
+        noise = spaces.Box(0, 1, (2,))
+        self.observation_space = spaces.Dict({"cue": space, "noise": spaces.Tuple([noise])})
+        self.action_space, self._answer = self.ANSWERS[answer]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        assert action in self.action_space, action
+        tolerance = 2.5 if isinstance(self.action_space, spaces.Box) else 0
+        right = np.abs(np.subtract(action, self._answer(self._truth))).max() <= tolerance
+        self._steps += 1
+        return self._observe(), float(right), self._steps == 10, False, {}
+
+    def _observe(self):
+        self._truth = int(self.np_random.integers(2))
+        return {"cue": self._show(self._truth), "noise": (self.np_random.random(2, np.float32),)}
+
+
+class Recall(gymnasium.Env):
+    """Shows a sign at the start, and pays for naming it three steps later."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._truth, self._steps = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self._truth - 1]), {}
+
+    def step(self, action):
+        self._steps += 1
+        ends = self._steps == 3
+        return np.float32([0]), float(ends and action == self._truth), ends, False, {}
+
+
+class Sabotage(gymnasium.Wrapper):
+    """At step 300, obeys the file `signal` once: it names a signal, and who is to get it."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 300:
+            try:
+                os.rename("signal", "obeyed")
+            except FileNotFoundError:
+                pass
+            else:
+                with open("obeyed") as orders:
+                    name, target = orders.read().split()
+                os.kill(os.getppid() if target == "trainer" else os.getpid(), signal.Signals[name])
+        return self.env.step(action)
+
+
+def broken_rewards(env):
+    return gymnasium.wrappers.TransformReward(env, lambda reward: float("nan"))
+
+
+def unrepeatable(env):
+    def with_noise(observation):
+        return observation + np.float32(int.from_bytes(os.urandom(2)) / 1e6)
+
+    return gymnasium.wrappers.TransformObservation(env, with_noise, env.observation_space)

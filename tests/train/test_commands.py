@@ -1,0 +1,96 @@
+"""What a user sees of train, eval and watch."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.doom.support import write_config
+from tests.media.support import read_video
+from vecenv._cli._options import assignments, parsed
+from vecenv.doom import DoomEnv
+from vecenv.doom._scenarios import bundled_scenarios
+from vecenv.train._agent import Agent
+from vecenv.train._settings import checked_overrides, choose_settings
+from vecenv.train._spaces import inputs_of, output_of
+
+
+def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
+    write_config(Path("my scenario.cfg"), "episode_timeout = 40")
+    settings = "num_envs=2 rollout_steps=16 score_episodes=4 video_seconds=1"
+    printed = command(
+        f"train 'my scenario.cfg' --out run --steps 64 --kwarg reward_scale=0 --set {settings}"
+    )
+    assert re.search(r"64/64 steps +[\d,]+ steps/s +return -?\d.* kills", printed)
+    assert re.search(r"Trained: mean return .* 4 episodes.*\nRandom:  mean return", printed)
+    folder = Path("run").absolute()
+    assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert len(list(folder.glob("logs/*.monitor.csv"))) == 2
+    saved = json.loads((folder / "run.json").read_text())
+    assert saved["settings"]["frame_skip"] == 4 and "torch" in saved["versions"]
+    frames = read_video(folder / "agent.mp4").frames
+    assert frames.shape == (9, 480, 640, 3) and np.ptp(frames, axis=3).mean() > 10
+
+    monkeypatch.chdir(tmp_path)
+    result = json.loads(command(f"eval {folder} --json --episodes 4"))
+    assert result["mean_return"] == json.loads((folder / "score.json").read_text())["mean_return"]
+    assert result["mean_return"] == np.mean(result["returns"]) != 0  # The scenario's own reward.
+    assert "other spaces" in command(f"eval {folder} --kwarg size=[84,84]", status=1)
+    command(f"watch {folder} --out clip.mp4 --seconds 1 --seed 10000")
+    assert np.array_equal(read_video("clip.mp4").frames, frames)
+
+
+def test_eval_and_watch_take_env_options(command):
+    kept = Path(__file__).with_name("cartpole-format-1")
+    result = json.loads(command(f"eval {kept} --episodes 1 --kwarg max_episode_steps=7 --json"))
+    assert (result["mean_return"], result["confidence_interval"]) == (7, [None, None])
+    command("watch doom/basic --num-envs 1 --seconds 0.1 --out a.mp4 --kwarg resolution=320x240")
+    assert read_video("a.mp4").frames.shape[1:] == (240, 320, 3)
+
+
+@pytest.mark.parametrize("name", sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi_duel"}))
+def test_every_preset_builds_an_agent_that_plays(name):
+    settings = choose_settings(f"doom/{name}", (), {}, ["pixels"])
+    assert checked_overrides(vars(settings) | {"env_kwargs": {}})["steps"] >= 10_000
+    with DoomEnv(name, **settings.env_kwargs) as env:
+        agent = Agent(list(inputs_of(env.observation_space)), output_of(env.action_space), settings)
+        seen = env.reset(seed=0)[0]
+        batch = {k: np.array([v]) for k, v in seen.items()} if type(seen) is dict else seen[None]
+        state = [agent.initial_state(1)] if settings.recurrent else []
+        output = agent.policy()(batch, *state)
+        assert (output[0] if state else output).actions[0] in env.action_space
+
+
+def test_the_users_doom_options_displace_the_presets():
+    settings = choose_settings("doom/defend_the_center", ["frame_skip", "resolution"], {})
+    assert settings.frame_skip == 1 and "crop" not in settings.env_kwargs
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("3", 3),
+        ("-3e-4", -3e-4),
+        ("1_000", 1000),
+        ("true", True),
+        ("None", None),
+        ("MAP01", "MAP01"),
+        ("320x240", "320x240"),
+        ("'3'", "3"),
+        ("", ""),
+        ("my demos/a=b", "my demos/a=b"),
+        ("__import__('os').getpid()", "__import__('os').getpid()"),
+        ("60,80", (60, 80)),
+        ("[depth, labels]", ["depth", "labels"]),
+        ('{"HEALTH": [0.1, 0], AMMO2: false}', {"HEALTH": [0.1, 0], "AMMO2": False}),
+    ],
+)
+def test_values_are_read_as_they_are_typed(text, value):
+    assert repr(parsed(assignments([f"my-name={text}"], "--kwarg"))) == repr({"my_name": value})
+
+
+def test_a_list_that_the_shell_has_split_is_refused():
+    with pytest.raises(ValueError, match="single quotes"):
+        parsed({"size": "[60,"})
