@@ -102,6 +102,7 @@ def test_a_doubtful_setting_is_refused_with_its_line(tmp_path, setting):
         ("game_args = -file gone.wad +freelook 1", FileNotFoundError, "gone.wad, which game_args"),
         ("game_args = -file cut.wad", ValueError, "cut short"),
         ("game_args = -host 2 -deathmatch", ValueError, "'-host 2' .* several engines"),
+        ("game_args = -host -deathmatch", ValueError, "'-host' .* several engines"),
         ("game_args = -join 127.0.0.1", ValueError, "'-join' .* several engines"),
         ("available_buttons = { }", ValueError, "no buttons"),
     ],
@@ -164,10 +165,14 @@ def test_the_wad_that_is_named_is_played(tmp_path, monkeypatch, settings, from_i
     assert play_from(folder, settings) == IN_BASIC
 
 
-def test_a_map_that_no_added_file_holds_is_refused(tmp_path):
+@pytest.mark.parametrize("added", ["basic.wad", "patch.deh", "colours.pk3"])
+def test_a_map_that_no_added_file_holds_is_refused(tmp_path, added):
     shutil.copy(SCENARIOS / "basic.wad", tmp_path)
+    (tmp_path / "patch.deh").write_text("Patch File for DeHackEd v3.0\n")
+    with zipfile.ZipFile(tmp_path / "colours.pk3", "w") as archive:
+        archive.writestr("playpal.lmp", bytes(range(256)) * 3)
     with pytest.raises(ValueError, match="no map 'map99'"):
-        play_from(tmp_path, "game_args = -file basic.wad\ndoom_map = map99")
+        play_from(tmp_path, f"game_args = -file {added}\ndoom_map = map99")
 
 
 def test_a_map_of_the_game_beneath_is_played_with_a_warning(tmp_path):

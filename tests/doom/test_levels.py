@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import vecenv
-from tests.doom.support import IDLE, episode, play
+from tests.doom.support import IDLE, SCENARIOS, episode, play, write_config
 from tests.support import assert_same
 
 
@@ -41,6 +41,24 @@ def test_a_wrong_reset_option_leaves_the_episode_running(doom):
         with pytest.raises(ValueError, match=message):
             env.reset(options=options)
     assert env.step(IDLE)[1] == -1
+    for name in ("skill", "map"):
+        with pytest.raises(ValueError, match=f"no {name} None"):
+            env.set_wrapper_attr(name, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "unfit", "message"),
+    [({"bots": 1}, "MAP03", "not a deathmatch map"), ({"map": "MAP03"}, "MAP01", "pass bots=n")],
+)
+def test_a_map_that_cannot_start_is_named_and_can_be_left(doom, tmp_path, options, unfit, message):
+    single = (SCENARIOS / "basic.wad").read_bytes().replace(b"MAP01\0", b"MAP03\0")
+    (tmp_path / "single.wad").write_bytes(single)
+    settings = f"doom_scenario_path = {SCENARIOS}/cig.wad\ngame_args = -file single.wad"
+    env = doom(write_config(tmp_path / "my.cfg", settings), **options)
+    expected = episode(env, seed=0, steps=3)
+    with pytest.raises(ValueError, match=f"{unfit} .*{message}"):
+        env.reset(options={"map": unfit})
+    assert_same(episode(env, seed=0, steps=3), expected)
 
 
 def test_a_curriculum_holds_over_episodes_and_a_kill():

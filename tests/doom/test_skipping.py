@@ -11,7 +11,7 @@ from gymnasium.wrappers import MaxAndSkipObservation, TransformObservation
 from stable_baselines3.common.env_util import make_vec_env
 
 import vecenv
-from tests.doom.support import IDLE, LEFT, RIGHT, episode
+from tests.doom.support import IDLE, LEFT, RIGHT, episode, raw_game
 from tests.support import assert_same
 from vecenv.doom import DoomEnv
 from vecenv.sb3 import SB3VecEnv
@@ -126,6 +126,17 @@ def test_audio_that_a_wrapper_cuts_short_is_reported():
 def test_a_notification_in_a_skipped_frame_is_seen_once(factory):
     texts = [seen["notifications"][0] for seen in observations(factory, IDLE, frame_skip=4)]
     assert [text.partition(":")[0] for text in texts] == ["", "Shoot", "", "", ""]
+
+
+def test_a_started_game_keeps_its_screen_when_its_buffers_grow():
+    def factory():
+        game = raw_game("basic_notifications", screen_format="CRCGCB")
+        game.set_notifications_buffer_size(1)
+        game.init()
+        return DoomEnv(game, buffers=["notifications"])
+
+    seen = observations(factory, IDLE, frame_skip=4)[1]
+    assert seen["screen"].shape == (1, 1, 84, 84) and seen["notifications"][0].startswith("Shoot")
 
 
 def test_the_cue_of_basic_audio_tells_where_the_monster_is(doom):

@@ -181,8 +181,10 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """What `set_attr` calls. It refuses to set an option that would have no effect."""
-        if name in ("skill", "map"):
-            self._level_for({name: value})
+        if name == "skill":
+            self._game.checked_level(value, self.map)
+        elif name == "map":
+            self._game.checked_level(self.skill, value)
         elif name == "render_resolution" and value is not None:
             screen_size(value)
         elif name in inspect.signature(DoomEnv).parameters and not hasattr(self, name):
@@ -276,7 +278,9 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     def _cover_frames(self, frames: int, outermost_space: Any) -> None:
         """Of every `frames` steps, only the last one's observation will be kept."""
         if self._observer.cover_frames(frames, outermost_space):
-            self._game.restart()
+            self._game.close()
+            self._observer.size_buffers(self._game.doom)
+            self._game.launch(self._game.level)
 
     @contextlib.contextmanager
     def _as_in_old_checkpoints(self) -> Iterator[None]:

@@ -14,7 +14,8 @@ from vecenv.doom._scenarios import load_scenario
 
 _MOST_BOTS = 15
 _DEATHMATCH = "-deathmatch +sv_forcerespawn 1 +sv_respawnprotect 1 +sv_spawnfarthest 1"
-_NETWORK_GAME = re.compile(r"(?<!\S)(-join|-host\s+(?!1\b)\d+)(?!\S)", re.IGNORECASE)
+# Without a number, -host waits for a second player.
+_NETWORK_GAME = re.compile(r"(?<!\S)(-join|-host(?!\s+1\b)(\s+\d+)?)(?!\S)", re.IGNORECASE)
 
 
 class Level(NamedTuple):
@@ -75,17 +76,16 @@ class Game:
             map_name = self._first_map = self.doom.get_doom_map().upper()
         level = self.checked_level(self.level.skill if skill is None else skill, map_name)
         if not self.doom.is_running():
-            self.level = level
-            self._launch()
+            self.launch(level)
         return level
 
     def begin_episode(self, start: Start) -> None:
         if not self.is_alive():
-            self._replace()
+            self._replace(start.level)
         try:
             self._begin(start)
         except ENGINE_ERRORS:
-            self._replace()
+            self._replace(start.level)
             self._begin(start)
 
     def hold(self, buttons: list[float], tics: int) -> float:
@@ -98,11 +98,21 @@ class Game:
     def is_alive(self) -> bool:
         return not self.launcher.engine_died()
 
-    def restart(self) -> None:
-        """For settings that an engine reads only once."""
-        self.close()
-        self._configure(self.doom, self.launcher)
-        self._launch()
+    def launch(self, level: Level) -> None:
+        self.level = level
+        self.doom.set_doom_skill(level.skill)
+        self.doom.set_doom_map(level.map)
+        try:
+            with self.launcher.starting():
+                self.doom.init()
+        except vizdoom.ViZDoomErrorException as error:
+            if "deathmatch start" in str(error):
+                advice = "is not a deathmatch map. Leave out bots, or play one such as 'cig'"
+            elif "player 1 start" in str(error):
+                advice = "has no start for a single player. If it is a deathmatch map, pass bots=n"
+            else:
+                raise
+            raise ValueError(f"{level.map} of this scenario {advice}.") from error
 
     def close(self) -> None:
         self.launcher.close()
@@ -128,35 +138,19 @@ class Game:
         self.launcher = Launcher(doom, self._config and self._config.parent)
         self._configure(doom, self.launcher)
 
-    def _replace(self) -> None:
+    def _replace(self, level: Level) -> None:
         self.close()
         if self._config:  # The old object may be beyond repair.
             buttons = self.doom.get_available_buttons()
             self._take(load_scenario(self._config))
             self.doom.set_available_buttons(buttons)
-        self._launch()
-
-    def _launch(self) -> None:
-        self.doom.set_doom_skill(self.level.skill)
-        self.doom.set_doom_map(self.level.map)
-        try:
-            with self.launcher.starting():
-                self.doom.init()
-        except vizdoom.ViZDoomErrorException as error:
-            if "deathmatch start" in str(error):
-                advice = "is not a deathmatch map. Leave out bots, or play one such as 'cig'"
-            elif "player 1 start" in str(error):
-                advice = "has no start for a single player. If it is a deathmatch map, pass bots=n"
-            else:
-                raise
-            raise ValueError(f"{self.level.map} of this scenario {advice}.") from error
+        self.launch(level)
 
     def _begin(self, start: Start) -> None:
         if self._bots:  # A match repeats from an engine's start, but not from `new_episode`.
             self.close()
-            self.level = start.level
             self.doom.set_seed(start.seed)
-            self._launch()
+            self.launch(start.level)
             for _ in range(self._bots):
                 self.doom.send_game_command("addbot")
             return

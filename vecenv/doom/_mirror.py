@@ -30,8 +30,7 @@ class Mirror:
         self._game = None
         if config:  # A DoomGame that was given to us cannot be copied.
             self._game = Game(load_scenario(config), config, self._configure, bots, None)
-            self._game.level = original.level
-            self._game.restart()
+            self._game.launch(original.level)
 
     def render(self, own_screen: np.ndarray) -> np.ndarray:
         if self._picture is None:

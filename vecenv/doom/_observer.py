@@ -49,10 +49,14 @@ class Observer:
         self.screen: Screen = configure_screen(
             game, self._resolution, options.color, palette, enabled
         )
+        self.size_buffers(game)
+
+    def size_buffers(self, game: vizdoom.DoomGame) -> None:
+        """An engine reads these sizes only as it starts."""
         for name, tics in (("audio", self._audio_tics), ("notifications", self._notification_tics)):
             if not game.is_running():
                 getattr(game, f"set_{name}_buffer_size")(tics)
-            elif name in enabled and getattr(game, f"get_{name}_buffer_size")() != tics:
+            elif name in self._buffers and getattr(game, f"get_{name}_buffer_size")() != tics:
                 raise ValueError(
                     f"The DoomGame is already started, and its {name} buffer does not hold the "
                     f"{tics} tics of a step. Leave out its init() call."

@@ -19,6 +19,7 @@ _MAP_IN_FOLDER = re.compile(r"maps/([^/]+)\.(?:wad|map)", re.IGNORECASE)
 class _Contents(NamedTuple):
     maps: list[str]
     palette: bytes | None = None
+    """Empty for one that is there, but is not read."""
     complete: bool = True
     """False for an archive that may hold more than could be listed."""
 
@@ -35,8 +36,8 @@ class Wads:
     @property
     def palette(self) -> bytes | None:
         """The red, green and blue of each colour, if it is certain which file gives them."""
-        palettes = [contents.palette for contents in self._contents if contents.palette]
-        return palettes[-1] if palettes and self._complete else None
+        palettes = [contents.palette for contents in self._contents if contents.palette is not None]
+        return (palettes[-1] or None) if palettes and self._complete else None
 
     def chosen_map(self, name: Any) -> str:
         """A scenario with maps of its own is not played on those of the game beneath it."""
@@ -84,14 +85,18 @@ def _read(path: Path) -> _Contents:
             return _folder_contents(archive.namelist())
     if path.suffix.lower() in (".wad", ".pk3", ".zip"):
         raise ValueError(f"{path} is cut short or is not a WAD file. Copy it again.")
-    return _Contents([], complete=False)
+    if magic.startswith(b"7z"):
+        return _Contents([], complete=False)
+    return _folder_contents([path.name])  # A single lump, such as a DeHackEd patch.
 
 
 def _folder_contents(names: Iterable[str]) -> _Contents:
-    maps, complete = [], True
+    maps, palette, complete = [], None, True
     for name in sorted(map(str.upper, names)):
         if match := _MAP_IN_FOLDER.fullmatch(name):
             maps.append(match[1])
-        elif name.endswith(".WAD") or name.startswith("PLAYPAL"):
+        elif name.endswith(".WAD"):
             complete = False
-    return _Contents(maps, complete=complete)
+        elif name.startswith("PLAYPAL"):
+            palette = b""
+    return _Contents(maps, palette, complete)
