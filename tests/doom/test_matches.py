@@ -46,6 +46,15 @@ def test_death_respawns_and_frags_are_paid_and_logged(tmp_path):
     assert stats.returns == stats.extras["scenario_return"] == stats.extras["frags"] <= -2
 
 
+def test_bots_come_from_the_working_directory_as_in_vizdoom(doom, tmp_path):
+    for file, name in [("bots.cfg", "Local"), ("other.cfg", "Other")]:
+        (tmp_path / file).write_text(f"{{\nname {name}\n}}\n")
+    for settings, name in [("", "Local"), ("game_args = +viz_bots_path other.cfg", "Other")]:
+        env = doom(arena(tmp_path, settings), bots=1, frame_skip=20)
+        episode(env, seed=0, steps=1)
+        assert env.game.get_server_state().players_names[1] == name
+
+
 def test_a_scenario_that_pays_keeps_its_own_reward(doom, tmp_path):
     config = arena(tmp_path, "episode_timeout = 400\nliving_reward = 1")
     env = doom(config, bots=1, actions=OWN_FEET, frame_skip=4)

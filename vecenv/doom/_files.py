@@ -50,6 +50,8 @@ class GameFiles:
         self.wads = Wads(base, additions)
 
     def engine_arguments(self, arguments: str) -> str:
+        if os.path.isfile(self._here / "bots.cfg"):  # The engine looks in its working directory.
+            arguments = f"+viz_bots_path bots.cfg {arguments}"
         rewritten: list[str] = []
         for flag, argument in _flagged(arguments):
             path = self._here / argument.strip('"')
