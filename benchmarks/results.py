@@ -1,19 +1,11 @@
 """The JSON file of results: per section, its rows and the machine that they came from."""
 
-import contextlib
-import importlib.metadata
 import json
-import platform
 from pathlib import Path
 from typing import Any
 
 from benchmarks.section import Rows
-from vecenv._base.system import usable_cores
-
-_PACKAGES = (
-    "vecenv numpy gymnasium vizdoom stable-baselines3 torch envpool ale-py mujoco pufferlib "
-    "pettingzoo ray"
-)
+from vecenv._bench.machine import this_machine
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -22,7 +14,7 @@ def load(path: Path) -> dict[str, Any]:
 
 def merge(path: Path, section: str, rows: Rows) -> None:
     """Replace these rows and keep the others, unless they are from another machine."""
-    results, machine = load(path), _machine()
+    results, machine = load(path), this_machine()._asdict()
     earlier = results.get(section, {})
     kept = earlier["rows"] if earlier.get("machine") == machine else {}
     results[section] = {"machine": machine, "rows": kept | rows}
@@ -35,24 +27,3 @@ def merge(path: Path, section: str, rows: Rows) -> None:
 def describe(machine: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     return f"{machine['cores']} cores of {machine['cpu']}, {machine['system']}; {versions}."
-
-
-def _machine() -> dict[str, Any]:
-    versions = {"Python": platform.python_version()}
-    for package in _PACKAGES.split():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return {
-        "cpu": _cpu(),
-        "cores": usable_cores(),
-        "system": platform.system(),
-        "versions": versions,
-    }
-
-
-def _cpu() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
