@@ -7,6 +7,7 @@ import gymnasium
 
 if TYPE_CHECKING:
     from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout
+    from vecenv._bench.benchmark import bench
     from vecenv._bench.tuning import tune
     from vecenv._engine.pool.episodes import EpisodeStats
     from vecenv._media.recorder import VideoRecorder
@@ -22,6 +23,7 @@ __all__ = [
     "VideoRecorder",
     "WorkerCrash",
     "WorkerTimeout",
+    "bench",
     "make",
     "tile_images",
     "tune",
@@ -35,6 +37,7 @@ _HOMES = {
     "VideoRecorder": "_media.recorder",
     "WorkerCrash": "_base.errors",
     "WorkerTimeout": "_base.errors",
+    "bench": "_bench.benchmark",
     "make": "_vector.make",
     "tile_images": "_media.tiling",
     "tune": "_bench.tuning",

@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, quantiles
 from typing import NamedTuple
 
 from vecenv._bench.usage import cpu_seconds, process_tree
 
 SLICE_SECONDS = 0.3
+ROUNDS_FOR_SPREAD = 4
 
 
 class Slice(NamedTuple):
@@ -37,11 +38,13 @@ class Standings:
     def rate(self, name: str) -> float:
         return median(turn.rate for turn in self.slices[name])
 
+    def ratios(self, name: str, baseline: str) -> list[float]:
+        rounds = zip(self.slices[name], self.slices[baseline], strict=True)
+        return [ours.rate / theirs.rate for ours, theirs in rounds if theirs.steps]
+
     def ratio(self, name: str, baseline: str) -> float:
         """The median of the per-round ratios, in which a slow minute cancels out."""
-        rounds = zip(self.slices[name], self.slices[baseline], strict=True)
-        ratios = [ours.rate / theirs.rate for ours, theirs in rounds if theirs.steps]
-        return median(ratios) if ratios else math.nan
+        return median(self.ratios(name, baseline) or [math.nan])
 
     def figures(self, name: str, baseline: str, frame_skip: int) -> dict[str, float]:
         steps = sum(turn.steps for turn in self.slices[name])
@@ -53,6 +56,14 @@ class Standings:
             "cores_busy": self.cpu_seconds[name] / seconds,
             "cpu_us_per_step": 1e6 * self.cpu_seconds[name] / steps if steps else math.nan,
         }
+
+
+def quartiles(rounds: list[float]) -> tuple[float, float]:
+    """The first and the third. NaN for so few rounds that they would understate the spread."""
+    if len(rounds) < ROUNDS_FOR_SPREAD:
+        return math.nan, math.nan
+    low, _, high = quantiles(rounds)
+    return low, high
 
 
 def race(

@@ -1,105 +1,113 @@
 """`vecenv bench`: vecenv and Gymnasium's two vector envs, against the limit."""
 
 import argparse
-import contextlib
-import json
+import dataclasses
+import functools
 import math
+import re
+import sys
+from pathlib import Path
 from typing import Any
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-
-import vecenv
-from vecenv._base.system import usable_cores
-from vecenv._bench.limit import limit
-from vecenv._bench.race import SLICE_SECONDS, race
-from vecenv._bench.stepper import Stepper
+from vecenv._bench.benchmark import bench
+from vecenv._bench.comparison import compare
+from vecenv._bench.records import load
+from vecenv._bench.scaling import check_picture
 from vecenv._cli._banners import banners_to_stderr
 from vecenv._cli._env import ENV_HELP, resolve_env
-from vecenv._vector.make import env_factory
-
-_COLUMNS = {
-    "steps/s": ("steps_per_second", ",.0f"),
-    "frames/s": ("frames_per_second", ",.0f"),
-    "share of limit": ("share", ".2f"),
-    "cores busy": ("cores_busy", ".2f"),
-    "CPU us/step": ("cpu_us_per_step", ",.1f"),
-}
+from vecenv._cli._options import add_env_options, env_keywords
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "bench",
+        usage="%(prog)s ENV [options]\n       %(prog)s --compare BEFORE AFTER",
         help="time vecenv, SyncVectorEnv and AsyncVectorEnv on an env",
         description="Step ENV with random actions in vecenv, SyncVectorEnv and AsyncVectorEnv, "
         "and compare each with the limit: the same envs stepped bare, one process per core.",
     )
-    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
-    parser.add_argument("--num-envs", type=int, default=8, metavar="N", help="default: 8")
-    parser.add_argument("--workers", type=int, metavar="W", help="vecenv's; default: one per core")
-    parser.add_argument("--frame-skip", type=int, default=1, metavar="K", help="default: 1")
-    parser.add_argument(
-        "--seconds", type=float, default=10, metavar="S", help="time spent measuring; default: 10"
+    add = parser.add_argument
+    add("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    add_counts = functools.partial(add, action="append", nargs="+", default=[])
+    add_counts("--num-envs", metavar="N", help="one or several, as 8 16 or 8,16; default: 8")
+    add_counts("--workers", metavar="W", help="vecenv's, one or several; default: one per core")
+    # An abbreviation that --wrapper would make ambiguous.
+    add_counts("--w", dest="workers", help=argparse.SUPPRESS)
+    add("--frame-skip", type=int, default=1, metavar="K", help="default: 1")
+    add(
+        "--seconds",
+        type=float,
+        default=10,
+        metavar="S",
+        help="time spent measuring each pair of counts; default: 10",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.set_defaults(run=run)
+    add_env_options(parser)
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--plot", type=Path, metavar="FILE", help="draw the scaling curve to a .png, .svg or .pdf")
+    add(
+        "--compare",
+        nargs=2,
+        type=Path,
+        metavar=("BEFORE", "AFTER"),
+        help="compare two results that were saved from --json, and measure nothing",
+    )
+    parser.set_defaults(run=functools.partial(run, parser))
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    if arguments.compare:
+        defaults = vars(parser.parse_args([]))
+        if any(
+            getattr(arguments, name) != defaults[name] for name in defaults.keys() - {"compare"}
+        ):
+            parser.error("--compare reads two saved results. Leave out ENV and the other options.")
+        print(compare(*map(load, arguments.compare)))
+        return
+    names = [] if arguments.env is None else [arguments.env]
+    num_envs = _counts(parser, "--num-envs", arguments.num_envs, names)
+    workers = _counts(parser, "--workers", arguments.workers, names)
+    if not names:
+        parser.error(f"name the ENV to time: {ENV_HELP}")
+    if len(names) > 1:
+        parser.error(
+            f"there can be one ENV, and counts are whole numbers, but got: {' '.join(names)}"
+        )
     if not 0 < arguments.seconds < math.inf:
         raise ValueError(f"--seconds must be a number above 0, not {arguments.seconds}.")
+    if arguments.plot:
+        check_picture(arguments.plot)
     with banners_to_stderr():
-        result = _measure(arguments)
-    print(json.dumps(_without_nan(result), indent=2) if arguments.json else _table(result))
-
-
-def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    env, num_envs, frame_skip = resolve_env(arguments.env), arguments.num_envs, arguments.frame_skip
-    with contextlib.ExitStack() as stack:
-        # vecenv starts first because its errors say best what is wrong with an env.
-        ours = stack.enter_context(
-            vecenv.make(env, num_envs, num_workers=arguments.workers, frame_skip=frame_skip)
+        result = bench(
+            resolve_env(names[0]),
+            num_envs or 8,
+            num_workers=workers or None,
+            seconds=arguments.seconds,
+            frame_skip=arguments.frame_skip,
+            **env_keywords(arguments),
         )
-        stepper = Stepper.after_reset(ours)
-        factory = env_factory(env, frame_skip=frame_skip)
-        contenders = {"limit": stack.enter_context(limit(factory, num_envs))}
-        contenders["vecenv"] = stepper.lock_step()
-        for peer in (AsyncVectorEnv, SyncVectorEnv):
+    result = dataclasses.replace(result, env=names[0])
+    try:  # First, in case the reader of the table leaves early (`| head`).
+        if arguments.plot:
+            result.plot(arguments.plot)
+            print(f"Wrote {arguments.plot}", file=sys.stderr)
+    finally:
+        print(result.to_json() if arguments.json else result)
+
+
+def _counts(
+    parser: argparse.ArgumentParser, flag: str, uses: list[list[str]], names: list[str]
+) -> list[int]:
+    """Those of the flag's last use. argparse hands it an ENV that follows, which joins `names`."""
+    counts: list[int] = []
+    for words in uses:
+        counts = []
+        for word in words:
+            if re.search(r",0\d", word):
+                parser.error(f"in {flag} {word}, a comma separates counts. Write 1,024 as 1024.")
             try:
-                envs = stack.enter_context(contextlib.closing(peer([factory] * num_envs)))
-                contenders[peer.__name__] = Stepper.after_reset(envs).lock_step()
-            except Exception as error:
-                print(f"{peer.__name__} cannot run this env, and is left out: {error!r}")
-        rounds = max(1, round(arguments.seconds / (SLICE_SECONDS * len(contenders))))
-        standings = race(contenders, rounds, arguments.seconds / (rounds * len(contenders)))
-        return {
-            "env": arguments.env,
-            "num_envs": num_envs,
-            "workers": len(ours.worker_pids),
-            "frame_skip": frame_skip,
-            "cores": usable_cores(),
-            "rounds": rounds,
-            "engines": {name: standings.figures(name, "limit", frame_skip) for name in contenders},
-        }
-
-
-def _table(result: dict[str, Any]) -> str:
-    title = (
-        "{env} x{num_envs}, frame skip {frame_skip}, {workers} vecenv workers on {cores} cores, "
-        "median of {rounds} rounds"
-    )
-    rows = {"": list(_COLUMNS)}
-    for name, figures in result["engines"].items():
-        rows[name] = [format(figures[key], spec) for key, spec in _COLUMNS.values()]
-    widths = [max(map(len, column)) + 3 for column in zip(*rows.values(), strict=True)]
-    lines = [
-        name.ljust(max(map(len, rows))) + "".join(map(str.rjust, cells, widths))
-        for name, cells in rows.items()
-    ]
-    return "\n".join([title.format(**result), *lines])
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN, which stands for a figure that this system cannot give."""
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    return None if isinstance(value, float) and math.isnan(value) else value
+                counts += [int(part) for part in word.removesuffix(",").split(",")]
+            except ValueError:
+                if not counts:
+                    parser.error(f"{flag} takes whole numbers, as in 8 16 or 8,16, not {word!r}")
+                names.append(word)
+    return counts

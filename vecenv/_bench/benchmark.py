@@ -1,0 +1,156 @@
+"""`vecenv.bench`: vecenv and Gymnasium's two vector envs, against the limit."""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from vecenv._base.checks import whole_number
+from vecenv._bench import comparison, records, scaling, tables
+from vecenv._bench.limit import limit
+from vecenv._bench.machine import this_machine
+from vecenv._bench.race import SLICE_SECONDS, Contender, Standings, quartiles, race
+from vecenv._bench.records import Figures, Layout, Measurement, name_of, plain
+from vecenv._bench.stepper import Stepper
+from vecenv._vector.make import env_factory, make
+
+
+@dataclass(frozen=True)
+class Benchmark(Measurement):
+    """What `bench` found. Printing it gives a table for each of its `layouts`."""
+
+    def __str__(self) -> str:
+        return tables.tables(self)
+
+    def to_json(self) -> str:
+        """What `vecenv bench --json` prints."""
+        return records.dump(self)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the scaling curve to a .png, .svg or .pdf file."""
+        scaling.draw(self, path)
+
+    def compare(self, before: "Benchmark | str | os.PathLike[str]") -> str:
+        """A table of the changes since another result, or since a file that holds its JSON."""
+        earlier = before if isinstance(before, Benchmark) else records.load(before)
+        return comparison.compare(earlier, self)
+
+
+def bench(
+    env: Any,
+    num_envs: int | Iterable[int] = 8,
+    *,
+    num_workers: int | Iterable[int] | None = None,
+    seconds: float = 10,
+    frame_skip: int = 1,
+    env_kwargs: dict[str, Any] | None = None,
+    wrappers: Iterable[Callable[[Any], Any]] = (),
+) -> Benchmark:
+    """Time vecenv, SyncVectorEnv and AsyncVectorEnv on `env`, beside the same envs stepped bare.
+
+    Args:
+        env: Whatever `vecenv.make` takes.
+        num_envs: One env count or several.
+        num_workers: One count of vecenv's workers or several. By default, one per core.
+        seconds: The time spent measuring each pair of counts, after start-up and warm-up.
+        frame_skip: As for `vecenv.make`. Like the next two, it applies to every engine.
+        env_kwargs: Options of each env.
+        wrappers: Functions from env to env, innermost first.
+    """
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"seconds must be a number above 0, not {seconds}.")
+    env_counts = _counts("num_envs", num_envs, 1)
+    worker_counts = None if num_workers is None else _counts("num_workers", num_workers, 0)
+    frame_skip, wrappers = whole_number("frame_skip", frame_skip, 1), tuple(wrappers)
+    options: dict[str, Any] = {
+        "env_kwargs": env_kwargs,
+        "wrappers": wrappers,
+        "frame_skip": frame_skip,
+    }
+    build, factory = functools.partial(make, env, **options), env_factory(env, **options)
+    layouts: list[Layout] = []
+    for count in env_counts:
+        # A worker needs an env, so larger counts would time the same layout again.
+        workers = sorted({min(each, count) for each in worker_counts or ()})
+        layouts += _race(build, factory, count, workers or [None], seconds, frame_skip)
+    return Benchmark(
+        name_of(env),
+        frame_skip,
+        plain(dict(env_kwargs or {})),
+        list(map(name_of, wrappers)),
+        float(seconds),
+        this_machine(),
+        tuple(layouts),
+    )
+
+
+def _counts(name: str, given: Any, least: int) -> list[int]:
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not values:
+        raise ValueError(f"{name} is empty. Give one count or several.")
+    return sorted({whole_number(name, value, least) for value in values})
+
+
+def _race(
+    build: Callable[..., Any],
+    factory: Callable[[], Any],
+    num_envs: int,
+    worker_counts: Iterable[int | None],
+    seconds: float,
+    frame_skip: int,
+) -> list[Layout]:
+    """All worker counts take turns in one race, so that drift does not bend their curve."""
+    with contextlib.ExitStack() as stack:
+        # vecenv starts first because its errors say best what is wrong with an env.
+        ours = {}
+        for workers in worker_counts:
+            envs = stack.enter_context(build(num_envs, num_workers=workers))
+            ours[str(len(envs.worker_pids))] = Stepper.after_reset(envs).lock_step()
+        bare = stack.enter_context(limit(factory, num_envs))
+        peers = _peers(stack, factory, num_envs)
+        contenders = {"limit": bare, **ours, **peers}
+        turns = seconds * len(ours) / len(contenders)
+        rounds = max(1, round(turns / SLICE_SECONDS))
+        standings = race(contenders, rounds, turns / rounds)
+    figures = {name: _figures(standings, name, frame_skip) for name in contenders}
+    others = {name: figures[name] for name in peers}
+    return [
+        Layout(
+            num_envs,
+            int(name),
+            rounds,
+            {"limit": figures["limit"], "vecenv": figures[name], **others},
+        )
+        for name in ours
+    ]
+
+
+def _peers(
+    stack: contextlib.ExitStack, factory: Callable[[], Any], num_envs: int
+) -> dict[str, Contender]:
+    peers = {}
+    for peer in (AsyncVectorEnv, SyncVectorEnv):
+        try:
+            envs = stack.enter_context(contextlib.closing(peer([factory] * num_envs)))
+            peers[peer.__name__] = Stepper.after_reset(envs).lock_step()
+        except Exception as error:
+            logging.getLogger("vecenv").warning(
+                "%s cannot run this env, and is left out: %r", peer.__name__, error
+            )
+    return peers
+
+
+def _figures(standings: Standings, name: str, frame_skip: int) -> Figures:
+    low, high = quartiles([turn.rate for turn in standings.slices[name]])
+    return Figures(
+        **standings.figures(name, "limit", frame_skip),
+        share_quartiles=quartiles(standings.ratios(name, "limit")),
+        steps_per_second_quartiles=(low, high),
+        frames_per_second_quartiles=(low * frame_skip, high * frame_skip),
+    )

@@ -1,0 +1,54 @@
+"""A measurement as text."""
+
+import math
+from collections.abc import Sequence
+
+from vecenv._bench.records import Figures, Layout, Measurement
+
+_HEADER = (
+    "",
+    "steps/s",
+    "frames/s",
+    "share of limit",
+    "cores busy",
+    "CPU us/step",
+    "steps/s quartiles",
+)
+
+
+def tables(result: Measurement) -> str:
+    return "\n\n".join(_table(result, layout) for layout in result.layouts)
+
+
+def title(result: Measurement) -> str:
+    options = [f"{name}={value!r}" for name, value in result.env_kwargs.items()]
+    options += [wrapper.rpartition(":")[2] for wrapper in result.wrappers]
+    return f"{result.env} ({', '.join(options)})" if options else result.env
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, and the others to the right."""
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in rows)
+    return "\n".join("   ".join(line).rstrip() for line in lines)
+
+
+def _table(result: Measurement, layout: Layout) -> str:
+    heading = (
+        f"{title(result)} x{layout.num_envs}, frame skip {result.frame_skip}, {layout.workers} "
+        f"vecenv workers on {result.machine.cores} cores, median of {layout.rounds} rounds"
+    )
+    rows = [[name, *_cells(figures)] for name, figures in layout.engines.items()]
+    return f"{heading}\n{aligned([_HEADER, *rows])}"
+
+
+def _cells(figures: Figures) -> list[str]:
+    low, high = figures.steps_per_second_quartiles
+    return [
+        f"{figures.steps_per_second:,.0f}",
+        f"{figures.frames_per_second:,.0f}",
+        f"{figures.share:.2f}",
+        f"{figures.cores_busy:.2f}",
+        f"{figures.cpu_us_per_step:,.1f}",
+        "-" if math.isnan(low) else f"{low:,.0f} to {high:,.0f}",
+    ]
