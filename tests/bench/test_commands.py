@@ -1,10 +1,12 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 
 import vecenv
 from tests.support import run_python
+from vecenv._bench import benchmark
 from vecenv._cli import main
 
 ENGINES = {"limit", "vecenv", "SyncVectorEnv", "AsyncVectorEnv"}
@@ -21,19 +23,25 @@ class NotingActions(gymnasium.Wrapper):
         print(action.item(), file=self.notes)
         return super().step(action)
 
-def build():
-    print("a banner")
+def build(banner):
+    print(banner)
     return NotingActions()
+
+def pushing(env):
+    return gymnasium.wrappers.TransformAction(env, lambda action: action + 100, None)
 """
 
 
-def test_bench_skips_frames_in_every_engine_and_prints_only_json(tmp_path):
+def test_bench_gives_every_engine_the_same_options_and_prints_only_json(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_ENV)
     options = ["--num-envs", 3, "--workers", 1, "--frame-skip", 2, "--seconds", 0.2, "--json"]
+    options += ["--kwarg", "banner=hello", "--wrapper", "mine:pushing"]
     process = run_python("-m", "vecenv", "bench", "mine:build", *options, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     result = json.loads(process.stdout)
     assert (result["num_envs"], result["workers"], result["frame_skip"]) == (3, 1, 2)
+    assert (result["env_kwargs"], result["wrappers"]) == ({"banner": "hello"}, ["mine:pushing"])
+    assert result["cpu"] and result["versions"]["numpy"] == np.__version__
     assert result["engines"].keys() == ENGINES
     for figures in result["engines"].values():
         assert figures["steps_per_second"] > 0
@@ -43,6 +51,49 @@ def test_bench_skips_frames_in_every_engine_and_prints_only_json(tmp_path):
     assert len(stepped) == 3 * len(ENGINES)
     for actions in stepped:
         assert {len(list(repeats)) for _, repeats in itertools.groupby(actions)} == {2}
+        assert min(map(float, actions)) > 90
+
+
+def test_bench_takes_lists_before_the_env_and_draws_them(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "SLICE_SECONDS", 0.005)
+    counts = ["--workers", "0,2", "3", "--num-envs", "1", "2", "CartPole-v1", "--frame-skip", "2"]
+    picture = tmp_path / "new" / "scaling.svg"
+    assert main(["bench", *counts, "--seconds", "0.1", "--json", "--plot", str(picture)]) == 0
+    layouts = json.loads(capsys.readouterr().out)["layouts"]
+    pairs = [(layout["num_envs"], layout["workers"]) for layout in layouts]
+    assert pairs == [(1, 0), (1, 1), (2, 0), (2, 2)]
+    for figures in (each for layout in layouts for each in layout["engines"].values()):
+        for name in ("steps_per_second", "frames_per_second", "share"):
+            low, high = figures[f"{name}_quartiles"]
+            assert low <= figures[name] <= high
+    assert "vecenv, 2 workers" in picture.read_text()
+
+
+def test_bench_from_python_prints_saves_and_compares(tmp_path):
+    result = vecenv.bench("CartPole-v1", 1, num_workers=[0], seconds=0.02)
+    assert {line.split()[0] for line in str(result).splitlines()[2:]} == ENGINES
+    (tmp_path / "saved.json").write_text(result.to_json())
+    comparison = result.compare(tmp_path / "saved.json")
+    assert comparison == result.compare(result)
+    assert "spread unknown" in comparison and "Warning" not in comparison
+    result.plot(tmp_path / "one.png")
+    assert (tmp_path / "one.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--num-envs 8", "name the ENV"),
+        ("--w 1 two CartPole-v1", "one ENV"),
+        ("CartPole-v1 --num-envs 8.5", "whole numbers"),
+        ("CartPole-v1 --num-envs 1,024", "as 1024"),
+        ("--compare a b --json", "Leave out"),
+    ],
+)
+def test_bench_refuses_unclear_command_lines(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments.split()])
+    assert message in capsys.readouterr().err
 
 
 def test_bench_on_doom_prints_a_table_and_leaves_no_files(tmp_path):
@@ -58,6 +109,9 @@ def test_bench_on_doom_prints_a_table_and_leaves_no_files(tmp_path):
     [
         (["bench", "CartPole-v1", "--seconds", "0"], "--seconds"),
         (["bench", "CartPole-v1", "--num-envs", "0"], "num_envs"),
+        (["bench", "CartPole-v1", "--plot", "curve"], ".png"),
+        (["bench", "--compare", "no.json", "no.json"], "no file no.json"),
+        (["tune", "CartPole-v1", "--kwarg", "colour=red"], "colour"),
         (["bench", "CartPol-v1"], "CartPole"),
         (["tune", "CartPole-v1", "--seconds", "nan"], "seconds"),
         (["tune", "CartPole-v1", "--max-envs", "0"], "max_envs"),
@@ -74,6 +128,8 @@ def test_tune_names_one_timed_setting_that_make_and_recv_take():
     assert tuning.keywords == {"num_envs": 4, "num_workers": workers, "seeding": "episode"}
     assert (4, workers, tuning.recv_size, tuning.steps_per_second) in tuning.trials
     assert str(tuning).count("<- best") == 1
+    ahead = [trial for trial in tuning.trials if trial[3] > tuning.steps_per_second]
+    assert list(tuning.notes) == ahead
     with vecenv.make("CartPole-v1", **tuning.keywords) as envs:
         envs.reset(seed=0)
         envs.send(envs.action_space.sample())
@@ -87,8 +143,13 @@ def test_tune_keeps_fixed_settings_and_its_bounds():
 
 
 def test_tune_with_no_time_to_spare_still_answers(capsys):
-    assert main(["tune", "CartPole-v1", "--num-envs", "4", "--seconds", "0.01", "--json"]) == 0
+    wrapper = "gymnasium.wrappers:FlattenObservation"
+    options = ["--num-envs", "4", "--seconds", "0.01", "--wrapper", wrapper, "--json"]
+    assert main(["tune", "CartPole-v1", *options]) == 0
     result = json.loads(capsys.readouterr().out)
+    assert result["keywords"]["wrappers"] == [wrapper] and "env_kwargs" not in result["keywords"]
+    for trial in result["trials"]:
+        assert bool(trial["note"]) == (trial["steps_per_second"] > result["steps_per_second"])
     assert result["keywords"]["num_envs"] == 4
     assert len({trial["num_workers"] for trial in result["trials"]}) == 1
     assert result["recv_size"] in {trial["recv_size"] for trial in result["trials"]}

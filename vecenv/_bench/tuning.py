@@ -3,29 +3,20 @@
 import contextlib
 import functools
 import math
+import textwrap
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from vecenv._base.system import usable_cores
 from vecenv._bench.race import SLICE_SECONDS, Contender, race
 from vecenv._bench.stepper import Stepper
+from vecenv._bench.verdicts import Defeat, Trial, why_not_best, winner_of
 from vecenv._vector.make import make
 
 _ROUNDS = 3
 _SLICES_PER_BUDGET = 150
-# A challenger costs memory or simplicity, so it has to win by more than the noise.
-_MARGIN = 1.05
-
-
-class Trial(NamedTuple):
-    """One setting that was timed. A `recv_size` of `num_envs` stands for plain `step`."""
-
-    num_envs: int
-    num_workers: int
-    recv_size: int
-    steps_per_second: float
 
 
 @dataclass(frozen=True)
@@ -38,23 +29,31 @@ class Tuning:
         recv_size: The best `batch_size` for `recv`. When it equals `num_envs`, use `step`.
         steps_per_second: Real transitions a second with these settings and random actions.
         trials: Every setting that was timed, in order.
+        notes: For each trial with more steps a second than the best, why it did not win.
     """
 
     keywords: dict[str, Any]
     recv_size: int
     steps_per_second: float
     trials: tuple[Trial, ...]
+    notes: dict[Trial, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         best = (self.keywords["num_envs"], self.keywords["num_workers"], self.recv_size)
         lines = [f"{'envs':>6}{'workers':>9}{'recv size':>11}{'steps/s':>12}"]
+        marks = {trial: f"({number})" for number, trial in enumerate(self.notes, 1)}
         for trial in self.trials:
             size = "step()" if trial.recv_size == trial.num_envs else trial.recv_size
+            mark = "<- best" if trial[:3] == best else marks.get(trial, "")
             lines.append(
                 f"{trial.num_envs:>6}{trial.num_workers:>9}{size:>11}"
-                f"{trial.steps_per_second:>12,.0f}{'  <- best' if trial[:3] == best else ''}"
+                f"{trial.steps_per_second:>12,.0f}  {mark}".rstrip()
             )
-        return "\n".join(lines)
+        notes = [
+            textwrap.fill(f"{marks[trial]} {note}", 80, subsequent_indent="    ")
+            for trial, note in self.notes.items()
+        ]
+        return "\n".join([*lines, "", *notes]).rstrip()
 
 
 def tune(
@@ -98,7 +97,12 @@ def tune(
                 search.challenge(search.best.num_envs, workers)
     best = search.best
     chosen = {"num_envs": best.num_envs, "num_workers": best.num_workers, **keywords}
-    return Tuning(chosen, best.recv_size, best.steps_per_second, tuple(search.trials))
+    notes = {
+        trial: why_not_best(trial, search.defeats[trial], best)
+        for trial in search.trials
+        if trial.steps_per_second > best.steps_per_second
+    }
+    return Tuning(chosen, best.recv_size, best.steps_per_second, tuple(search.trials), notes)
 
 
 def _other_worker_counts(best: Trial, cores: int, keywords: dict[str, Any]) -> Iterator[int]:
@@ -117,6 +121,7 @@ class _Search:
 
     def __init__(self, build: Callable[..., Any], seconds: float) -> None:
         self.trials: list[Trial] = []
+        self.defeats: dict[Trial, Defeat] = {}
         self._build = build
         self._deadline = time.monotonic() + seconds
         self._slice_seconds = min(SLICE_SECONDS, seconds / _SLICES_PER_BUDGET)
@@ -144,11 +149,12 @@ class _Search:
                 for size in ways
             }
             self.trials.extend(trials.values())
-            lock_step = str(num_envs)
-            winner = max(trials, key=lambda name: standings.ratio(name, lock_step))
-            if standings.ratio(winner, lock_step) < _MARGIN:
-                winner = lock_step
-            if self._champion and standings.ratio(winner, "champion") < _MARGIN:
+            winner = winner_of(standings, list(trials), "champion" if self._champion else None)
+            if self._champion:
+                trials["champion"] = self.best
+            for name in trials.keys() - {winner}:
+                self.defeats[trials[name]] = Defeat(trials[winner], standings.ratio(name, winner))
+            if winner == "champion":
                 return False
             self.best, self._champion = trials[winner], {"champion": contenders[winner]}
             self._start_seconds, self._race_seconds = started - began, time.monotonic() - started
