@@ -23,6 +23,7 @@ SECTIONS = (
     "footprint",
     "recovery",
     "sb3",
+    "training",
     "sampling",
     "rollouts",
     "resets",
