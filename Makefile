@@ -29,7 +29,7 @@ chaos: .venv-test/ready
 	.venv-test/bin/python -m tests.chaos $(ARGS)
 
 train: .venv-train/ready
-	.venv-train/bin/python examples/ppo.py basic --out out/train $(ARGS)
+	.venv-train/bin/vecenv train doom/basic --out out/basic $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS) --chart
@@ -39,7 +39,7 @@ clean:
 	rm -rf build dist out vecenv.egg-info
 
 .venv-test/ready: EXTRAS = [dev]
-.venv-train/ready: EXTRAS = [torch,plot]
+.venv-train/ready: EXTRAS = [train]
 .venv-bench/ready: EXTRAS = [bench]
 .venv-floors/ready: EXTRAS = [quick]
 .venv-floors/ready: PINS = --constraint .venv-floors/pins.txt

@@ -1,10 +1,7 @@
 """The examples, run briefly. Most run in this process, since importing torch takes seconds."""
 
-import os
 import re
 import runpy
-import signal
-import subprocess
 import sys
 
 import numpy as np
@@ -21,12 +18,10 @@ EXAMPLES = ROOT / "examples"
 @pytest.fixture(autouse=True)
 def as_a_script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES)
-    threads, on_ctrl_c = torch.get_num_threads(), signal.getsignal(signal.SIGINT)
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-    signal.signal(signal.SIGINT, on_ctrl_c)
 
 
 @pytest.fixture
@@ -100,47 +95,9 @@ def test_sb3_on_doom_saves_a_model_that_loads(run):
     assert sb3.PPO.load("out/sb3/model.zip").num_timesteps == 256
 
 
-def test_gif_shows_both_games_in_under_a_megabyte(run, tmp_path):
-    from PIL import Image
-    from ppo import Agent
-
-    torch.save(Agent((1, 42, 56), 3).state_dict(), "weights.pt")
-    run("record_gif.py weights.pt weights.pt")
-    assert (tmp_path / "out/agents.gif").stat().st_size < 1_000_000
-    with Image.open("out/agents.gif") as gif:
-        assert gif.size == (320, 120)
-        assert gif.n_frames > 60
-
-
-def test_a_run_stopped_with_ctrl_c_ends_with_the_same_weights(run, tmp_path):
-    command = "resume.py basic --steps 1280"
-    name, *arguments = command.split()
-    with subprocess.Popen(
-        [sys.executable, EXAMPLES / name, *arguments],
-        stdout=subprocess.PIPE,
-        text=True,
-        process_group=0,
-    ) as process:
-        try:
-            assert process.stdout.readline().startswith("step")
-            os.killpg(process.pid, signal.SIGINT)  # A terminal signals the whole group.
-            assert "Stopped at step" in process.communicate(timeout=90)[0]
-        finally:
-            process.kill()
-    assert process.returncode == 130
-    assert not (tmp_path / "out/resume/weights.pt").exists()
-
-    with pytest.raises(SystemExit, match="is from `basic --steps 1280 --seed 0`"):
-        run("resume.py cartpole")
-    _, printed = run(command)
-    assert re.match("Resuming at step (256|512|768|1,024)\n", printed)
-    run(f"{command} --out unbroken")
-    assert same_weights(torch.load("out/resume/weights.pt"), torch.load("unbroken/weights.pt"))
-
-
 def test_the_docs_resume_sb3_to_the_same_weights():
     sb3 = pytest.importorskip("stable_baselines3")
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/examples.md").read_text(), re.S)
     variables = {}
     exec(snippet, variables)
     with variables["SB3VecEnv"](variables["env_fns"]) as envs:
@@ -153,9 +110,8 @@ def test_the_docs_resume_sb3_to_the_same_weights():
     [
         "ppo.py basic --steps 0",
         "a2c.py basic --episodes 1",
-        "resume.py basic --seed -1",
+        "ppo.py basic --seed -1",
         "cleanrl_style.py --steps 3",
-        "record_gif.py missing.pt missing.pt",
     ],
 )
 def test_bad_arguments_are_refused_before_anything_is_written(run, command, tmp_path):

@@ -50,7 +50,9 @@ def test_eval_and_watch_take_env_options(command):
     assert read_video("a.mp4").frames.shape[1:] == (240, 320, 3)
 
 
-@pytest.mark.parametrize("name", sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi_duel"}))
+@pytest.mark.parametrize(
+    "name", sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi_duel"})
+)
 def test_every_preset_builds_an_agent_that_plays(name):
     settings = choose_settings(f"doom/{name}", (), {}, ["pixels"])
     assert checked_overrides(vars(settings) | {"env_kwargs": {}})["steps"] >= 10_000

@@ -29,9 +29,11 @@ def test_every_kind_of_space_is_learned(command, shown, answer, more):
 
 
 def test_only_the_gru_remembers(command):
-    command(f"train tests.train.envs:Recall --steps 3000 --recurrent {QUICK} gamma=0.9")
+    command(
+        f"train tests.train.envs:Recall --steps 3000 --recurrent {QUICK} gamma=0.9 minibatch_size=64"
+    )
     assert json.loads(command("eval run --json --greedy"))["mean_return"] == 1
-    command(f"train tests.train.envs:Recall --steps 3000 {QUICK} gamma=0.9 --out plain")
+    command(f"{train} --out plain")
     assert json.loads(command("eval plain --json --greedy"))["mean_return"] < 0.7
 
 
@@ -40,7 +42,10 @@ def test_only_the_gru_remembers(command):
     [
         ("tests.train.envs:Quiz --kwarg answer=dict", "action space is a Dict"),
         ("tests.train.envs:Quiz --kwarg shown=sequence", "observation['cue'] is a Sequence"),
-        ("CartPole-v1 --set learning_rat=1", "no setting 'learning_rat'. Did you mean learning_rate?"),
+        (
+            "CartPole-v1 --set learning_rat=1",
+            "no setting 'learning_rat'. Did you mean learning_rate?",
+        ),
         ("CartPole-v1 --set gamma=0,9", "gamma must be a number from 0 to 1, not (0, 9)"),
         ("CartPole-v1 --set epochs=2.5", "epochs must be a whole number above 0"),
         ("CartPole-v1 --set sampling=gpu", "sampling must be workers or central"),

@@ -47,6 +47,9 @@ class Agent(nn.Module):
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.orthogonal_(layer.weight, gains.get(layer, 2**0.5))
                 nn.init.zeros_(layer.bias)
+            if isinstance(layer, nn.GRUCell):  # Torch's own start forgets too soon.
+                for weight in (*layer.weight_ih.chunk(3), *layer.weight_hh.chunk(3)):
+                    nn.init.orthogonal_(weight)
             if isinstance(layer, nn.Conv2d):  # A CPU's convolutions are faster that way.
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
 
