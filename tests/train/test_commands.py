@@ -13,8 +13,10 @@ from vecenv._cli._options import assignments, parsed
 from vecenv.doom import DoomEnv
 from vecenv.doom._scenarios import bundled_scenarios
 from vecenv.train._agent import Agent
-from vecenv.train._settings import checked_overrides, choose_settings
+from vecenv.train._settings import Request, checked_overrides, choose_settings
 from vecenv.train._spaces import inputs_of, output_of
+
+KEPT = Path(__file__).with_name("cartpole-format-1")
 
 
 def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
@@ -38,13 +40,21 @@ def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
     assert result["mean_return"] == json.loads((folder / "score.json").read_text())["mean_return"]
     assert result["mean_return"] == np.mean(result["returns"]) != 0  # The scenario's own reward.
     assert "other spaces" in command(f"eval {folder} --kwarg size=[84,84]", status=1)
+    monkeypatch.setattr("vecenv._cli.eval._VIDEO_SECONDS", 1)
+    command(f"eval {folder} --episodes 1 --video scored.mp4")
+    assert np.array_equal(read_video("scored.mp4").frames, frames)
     command(f"watch {folder} --out clip.mp4 --seconds 1 --seed 10000")
     assert np.array_equal(read_video("clip.mp4").frames, frames)
 
 
+def test_an_episode_that_never_ends_is_cut_off(command, monkeypatch):
+    monkeypatch.setattr("vecenv._cli._trained._LONGEST_EPISODE", 6)
+    printed = command(f"eval {KEPT} --episodes 2 --weights best")
+    assert "mean return 6.0" in printed and "2 of the episodes were cut off at 6 steps" in printed
+
+
 def test_eval_and_watch_take_env_options(command):
-    kept = Path(__file__).with_name("cartpole-format-1")
-    result = json.loads(command(f"eval {kept} --episodes 1 --kwarg max_episode_steps=7 --json"))
+    result = json.loads(command(f"eval {KEPT} --episodes 1 --kwarg max_episode_steps=7 --json"))
     assert (result["mean_return"], result["confidence_interval"]) == (7, [None, None])
     command("watch doom/basic --num-envs 1 --seconds 0.1 --out a.mp4 --kwarg resolution=320x240")
     assert read_video("a.mp4").frames.shape[1:] == (240, 320, 3)
@@ -54,7 +64,7 @@ def test_eval_and_watch_take_env_options(command):
     "name", sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi_duel"})
 )
 def test_every_preset_builds_an_agent_that_plays(name):
-    settings = choose_settings(f"doom/{name}", (), {}, ["pixels"])
+    settings = choose_settings(Request(f"doom/{name}", {}, [], {}), ["pixels"])
     assert checked_overrides(vars(settings) | {"env_kwargs": {}})["steps"] >= 10_000
     with DoomEnv(name, **settings.env_kwargs) as env:
         agent = Agent(list(inputs_of(env.observation_space)), output_of(env.action_space), settings)
@@ -66,7 +76,8 @@ def test_every_preset_builds_an_agent_that_plays(name):
 
 
 def test_the_users_doom_options_displace_the_presets():
-    settings = choose_settings("doom/defend_the_center", ["frame_skip", "resolution"], {})
+    kwargs = {"frame_skip": "2", "resolution": "320x240"}
+    settings = choose_settings(Request("doom/defend_the_center", kwargs, [], {}))
     assert settings.frame_skip == 1 and "crop" not in settings.env_kwargs
 
 

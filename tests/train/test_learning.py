@@ -29,9 +29,8 @@ def test_every_kind_of_space_is_learned(command, shown, answer, more):
 
 
 def test_only_the_gru_remembers(command):
-    command(
-        f"train tests.train.envs:Recall --steps 3000 --recurrent {QUICK} gamma=0.9 minibatch_size=64"
-    )
+    train = f"train tests.train.envs:Recall --steps 3000 {QUICK} gamma=0.9 minibatch_size=64"
+    command(f"{train} --recurrent")
     assert json.loads(command("eval run --json --greedy"))["mean_return"] == 1
     command(f"{train} --out plain")
     assert json.loads(command("eval plain --json --greedy"))["mean_return"] < 0.7

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,7 @@ def test_kills_of_the_trainer_or_a_worker_change_nothing(command):
     Path("signal").write_text("SIGKILL trainer")
     killed = run_python("-m", "vecenv", *shlex.split(train), "--out", "run")
     assert killed.returncode == -signal.SIGKILL, killed.stderr
+    time.sleep(1)  # TensorBoard orders its files by the second in which they were made.
     assert "Resuming at step 1," in command(f"{train} --out run")
     assert_same_weights("run", "unbroken")
     events = EventAccumulator("run/tensorboard").Reload().Scalars("train/value_loss")
@@ -64,6 +66,10 @@ def test_kills_of_the_trainer_or_a_worker_change_nothing(command):
     command(f"{train} --out healed")
     assert Path("obeyed").exists()
     assert_same_weights("healed", "unbroken")
+
+    before = contents("healed")
+    assert "steps/s" not in command(f"{train} --out healed")
+    assert contents("healed") == before
 
 
 def test_envs_that_cannot_resume_say_so(command):

@@ -2,9 +2,11 @@
 
 import argparse
 import dataclasses
+import inspect
 import json
 import math
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from vecenv.train import Request, Run, Score, Settings
 
 SCORE_SEED = 10_000
+_LONGEST_EPISODE = 30_000
 _DOOM_SCREEN = "640x480"
 
 
@@ -57,16 +60,25 @@ def make_envs(request: "Request", settings: "Settings", num_envs: int, **keyword
     )
 
 
-def envs_to_score(run: "Run", episodes: int) -> vecenv.VecEnv:
-    count = min(run.settings.num_envs, episodes, 4 * len(os.sched_getaffinity(0)))
-    return _checked(
-        run, make_envs(run.request, run.settings, count, max_restarts=run.settings.max_restarts)
-    )
+def score_agent(run: "Run", policy: Any, episodes: int, seed: int) -> "Score":
+    """None as the policy plays at random."""
+    from vecenv.train import random_policy, score
+
+    limit = run.settings.max_episode_steps or _LONGEST_EPISODE  # A good agent may never lose.
+    settings = dataclasses.replace(run.settings, max_episode_steps=limit)
+    count = min(settings.num_envs, episodes, 4 * len(os.sched_getaffinity(0)))
+    envs = make_envs(run.request, settings, count, max_restarts=settings.max_restarts)
+    with _checked(run, envs):
+        result = score(envs, policy or random_policy(envs, seed), episodes, seed)
+    if not run.settings.max_episode_steps and (cut := result.lengths.count(limit)):
+        print(f"{cut} of the episodes were cut off at {limit:,} steps.", file=sys.stderr)
+    return result
 
 
 def envs_to_show(run: "Run", num_envs: int) -> vecenv.VecEnv:
     """A Doom agent keeps its small frames, and is shown large and in colour."""
-    takes_a_mode = isinstance(resolve_env(run.request.env), str)
+    env = resolve_env(run.request.env)
+    takes_a_mode = isinstance(env, str) or "render_mode" in inspect.signature(env).parameters
     mode = "rgb_array" if takes_a_mode else None
     envs = _checked(run, make_envs(run.request, run.settings, num_envs, render_mode=mode))
     if all(envs.call("has_wrapper_attr", "render_resolution")) and not any(

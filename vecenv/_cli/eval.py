@@ -10,9 +10,9 @@ from vecenv._cli._trained import (
     SCORE_SEED,
     add_agent_options,
     as_json,
-    envs_to_score,
     film,
     open_run,
+    score_agent,
 )
 from vecenv._media.encoder import check_video_path
 
@@ -38,12 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--episodes must be at least 1, not {arguments.episodes}.")
     if arguments.video:
         check_video_path(arguments.video)
-    from vecenv.train import load_policy, score
+    from vecenv.train import load_policy
 
     saved = open_run(arguments.folder, arguments)
     policy = load_policy(saved.folder, arguments.weights, greedy=arguments.greedy)
-    with banners_to_stderr(), envs_to_score(saved, arguments.episodes) as envs:
-        result = score(envs, policy, arguments.episodes, arguments.seed)
+    with banners_to_stderr():
+        result = score_agent(saved, policy, arguments.episodes, arguments.seed)
     print(as_json(result) if arguments.json else f"{saved.request.env}: {result}", flush=True)
     if arguments.video:
         with banners_to_stderr():

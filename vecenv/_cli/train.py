@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from vecenv._cli._env import ENV_HELP
 from vecenv._cli._options import add_env_options, assignments, parsed
-from vecenv._cli._trained import SCORE_SEED, as_json, envs_to_score, film, make_envs
+from vecenv._cli._trained import SCORE_SEED, as_json, film, make_envs, score_agent
 
 if TYPE_CHECKING:
     from vecenv.train import Run
@@ -59,10 +59,11 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request(env, assignments(arguments.kwarg, "--kwarg"), arguments.wrapper, overrides)
 
     outcome = train(arguments.out, request, functools.partial(make_envs, request))
+    seconds = time.monotonic() - began
     if outcome.stopped_by:
         print(f"Saved at step {outcome.steps:,}. The same command resumes.")
         return 128 + outcome.stopped_by
-    print(f"Trained to step {outcome.steps:,} in {time.monotonic() - began:.0f} s", flush=True)
+    print(f"Trained to step {outcome.steps:,}. This command has taken {seconds:.0f} s.", flush=True)
     if not outcome.curve:
         print(
             "No episode has ended, so there is no score. Train for longer or, if this env's "
@@ -76,14 +77,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _score_beside_random_play(run: "Run") -> float:
-    from vecenv.train import load_policy, random_policy, score
+    from vecenv.train import load_policy
 
-    episodes = run.settings.score_episodes
-    with envs_to_score(run, episodes) as envs:
-        trained = score(envs, load_policy(run.folder), episodes, SCORE_SEED)
-        print(f"Trained: {trained}", flush=True)
-        random = score(envs, random_policy(envs, SCORE_SEED), episodes, SCORE_SEED)
-        print(f"Random:  {random}", flush=True)
+    trained = score_agent(run, load_policy(run.folder), run.settings.score_episodes, SCORE_SEED)
+    print(f"Trained: {trained}", flush=True)
+    random = score_agent(run, None, trained.episodes, SCORE_SEED)
+    print(f"Random:  {random}", flush=True)
     run.replace_file("score.json", as_json(trained, random_mean_return=random.mean_return).encode())
     return random.mean_return
 

@@ -12,13 +12,13 @@ for _package in ("torch", "tensorboard", "matplotlib"):
 
 from vecenv.train._loop import train as train
 from vecenv.train._report import draw_curve as draw_curve
-from vecenv.train._run import Request as Request
 from vecenv.train._run import Run as Run
 from vecenv.train._run import load_policy
 from vecenv.train._score import Score as Score
 from vecenv.train._score import random_policy as random_policy
 from vecenv.train._score import score as score
 from vecenv.train._score import seed_actions as seed_actions
+from vecenv.train._settings import Request as Request
 from vecenv.train._settings import Settings as Settings
 
 # The other names serve the `vecenv` command, and are not public.

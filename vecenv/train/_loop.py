@@ -20,8 +20,8 @@ from vecenv.sampling import Rollout, Sampler, WorkerSampler
 from vecenv.train._agent import Agent
 from vecenv.train._learner import Learner
 from vecenv.train._report import History, Progress
-from vecenv.train._run import Request, Run, claimed
-from vecenv.train._settings import Settings, checked_overrides, choose_settings
+from vecenv.train._run import Run, claimed
+from vecenv.train._settings import Request, Settings, checked_overrides, choose_settings
 from vecenv.train._spaces import inputs_of, output_of
 
 MakeEnvs = Callable[..., VecEnv]
@@ -39,9 +39,10 @@ class Outcome(NamedTuple):
 def train(folder: Path, request: Request, make_envs: MakeEnvs) -> Outcome:
     request = replace(request, overrides=checked_overrides(request.overrides))
     run = Run.resumed(folder, request)
-    settings = (
-        run.settings if run else choose_settings(request.env, request.kwargs, request.overrides)
-    )
+    saved = run.load("resume.pt") if run and (folder / "resume.pt").exists() else None
+    if run and saved and saved["steps"] >= run.settings.steps:
+        return Outcome(run, saved["steps"], saved["history"]["curve"], None)
+    settings = run.settings if run else choose_settings(request)
     _check_device(settings.device)
     torch.set_num_threads(1)  # Until the workers have forked.
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to these, which are slow.
@@ -55,7 +56,10 @@ def train(folder: Path, request: Request, make_envs: MakeEnvs) -> Outcome:
             run = _new_run(folder, request, envs)
             run.write()
         torch.set_num_threads(run.settings.threads)
-        return _Training(run, envs).play_and_learn(stack.enter_context(_stop_signals()))
+        training = _Training(run, envs)
+        if saved:
+            training.resume(saved)
+        return training.play_and_learn(stack.enter_context(_stop_signals()))
 
 
 class _Training:
@@ -74,14 +78,10 @@ class _Training:
         self._playing = self._best = self._copy_weights()
         """The workers play the next rollout with the weights from before the last update."""
         self._best_return = -math.inf
-        if (run.folder / "resume.pt").exists():
-            self._load(run.load("resume.pt"))
 
     def play_and_learn(self, stops: list[int]) -> Outcome:
-        settings, saved_at = self._run.settings, -math.inf
-        is_last = self._steps >= settings.steps
-        if not is_last:
-            self._ask_for_rollout()
+        settings, saved_at, is_last = self._run.settings, -math.inf, False
+        self._ask_for_rollout()
         with contextlib.closing(Progress(self._run, self._steps)) as progress:
             while not is_last:
                 rollout = self._wait_for_rollout()
@@ -148,14 +148,12 @@ class _Training:
         }
         self._run.save("resume.pt", state)
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def resume(self, state: dict[str, Any]) -> None:
         self._steps, self._best_return = state["steps"], state["best_return"]
         self._agent.load_state_dict(state["weights"]["latest"])
         self._playing, self._best = state["weights"]["playing"], state["weights"]["best"]
         self._learner.load_state_dict(state["learner"])
         vars(self._history).update(state["history"])
-        if self._steps >= self._run.settings.steps:
-            return
         print(f"Resuming at step {self._steps:,}", file=sys.stderr)
         place = state["place"]
         why_not = place.get("why_not")
@@ -193,13 +191,11 @@ def _vector_keywords(settings: Settings) -> dict[str, Any]:
 
 def _new_run(folder: Path, request: Request, envs: VecEnv) -> Run:
     """The counts of workers and threads change a run's draws and rounding, so they are stored."""
-    inputs, output = (
-        list(inputs_of(envs.single_observation_space)),
-        output_of(envs.single_action_space),
-    )
+    inputs = list(inputs_of(envs.single_observation_space))
+    output = output_of(envs.single_action_space)
     kinds = ["continuous"] * (output.kind == "continuous")
     kinds += ["pixels"] * any(leaf.kind == "image" for leaf in inputs)
-    settings = choose_settings(request.env, request.kwargs, request.overrides, kinds)
+    settings = choose_settings(request, kinds)
     workers, cores = len(envs.worker_pids), len(os.sched_getaffinity(0))
     spare_cores = cores if settings.nodes else cores - workers
     threads = settings.threads or (min(max(spare_cores, 1), 8) if "pixels" in kinds else 1)

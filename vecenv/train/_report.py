@@ -1,5 +1,6 @@
 """How a run is going: its recent episodes, the progress line, TensorBoard and the curve."""
 
+import shutil
 import sys
 import time
 from typing import Any
@@ -50,21 +51,16 @@ class Progress:
 
         # After a kill, the events since the last save are dropped.
         self._events = SummaryWriter(str(run.folder / "tensorboard"), purge_step=first_step + 1)
-        self._total, self._first_step, self._began = (
-            run.settings.steps,
-            first_step,
-            time.monotonic(),
-        )
+        self._total, self._first_step = run.settings.steps, first_step
+        self._began = time.monotonic()
         self._is_terminal = sys.stderr.isatty()
         self._line, self._shown_at, self._is_shown = "", -np.inf, True
 
     def show(self, steps: int, means: dict[str, float], losses: dict[str, float]) -> None:
         now = time.monotonic()
         rate = (steps - self._first_step) / (now - self._began)
-        for group, figures in {
-            "episode": means,
-            "train": {**losses, "steps_per_second": rate},
-        }.items():
+        groups = {"episode": means, "train": {**losses, "steps_per_second": rate}}
+        for group, figures in groups.items():
             for name, value in figures.items():
                 self._events.add_scalar(f"{group}/{name}", value, steps)
         figures_text = "".join(f"  {name} {value:.4g}" for name, value in means.items())
@@ -81,7 +77,8 @@ class Progress:
         self._events.close()
 
     def _print(self) -> None:
-        text = f"\r{self._line}\x1b[K" if self._is_terminal else f"{self._line}\n"
+        fitting = self._line[: shutil.get_terminal_size().columns - 1]
+        text = f"\r{fitting}\x1b[K" if self._is_terminal else f"{self._line}\n"
         print(text, end="", file=sys.stderr, flush=True)
         self._shown_at, self._is_shown = time.monotonic(), True
 

@@ -20,7 +20,7 @@ from gymnasium.vector import VectorEnv
 import vecenv
 from vecenv.torch import TorchPolicy
 from vecenv.train._agent import Agent
-from vecenv.train._settings import Settings
+from vecenv.train._settings import Request, Settings
 from vecenv.train._spaces import Input, Output, inputs_of, output_of
 
 _FORMAT, _VERSION = "vecenv run", 1
@@ -34,16 +34,6 @@ _CONTENTS = (
     "agent.mp4",
     "score.json",
 )
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the command asked for. `kwargs` holds each value as it was typed."""
-
-    env: str
-    kwargs: dict[str, str]
-    wrappers: list[str]
-    overrides: dict[str, Any]
 
 
 @dataclass(frozen=True)

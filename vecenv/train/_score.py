@@ -22,6 +22,7 @@ class Score:
     mean_length: float
     extras: dict[str, float]
     returns: list[float]
+    lengths: list[int]
 
     def __str__(self) -> str:
         low, high = self.confidence_interval
@@ -57,6 +58,7 @@ def score(envs: VectorEnv, policy: Callable[..., Any], episodes: int, seed: int)
         float(own.lengths.mean()),
         {name: float(values.mean()) for name, values in other_extras(own.extras).items()},
         own.returns.tolist(),
+        own.lengths.tolist(),
     )
 
 

@@ -18,6 +18,16 @@ _MAY_BE_ZERO = (
 
 
 @dataclass(frozen=True)
+class Request:
+    """What the command asked for. `kwargs` holds each value as it was typed."""
+
+    env: str
+    kwargs: dict[str, str]
+    wrappers: list[str]
+    overrides: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Settings:
     """docs/training.md says what each one means."""
 
@@ -64,16 +74,12 @@ def checked_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _checked(name, value) for name, value in overrides.items()}
 
 
-def choose_settings(
-    env: str,
-    given_kwargs: Collection[str],
-    overrides: Mapping[str, Any],
-    kinds: Collection[str] = (),
-) -> Settings:
+def choose_settings(request: Request, kinds: Collection[str] = ()) -> Settings:
     """`kinds` are those of the env's spaces. Their presets hold nothing that shapes the envs."""
     presets = tomllib.loads(
         resources.files(__package__).joinpath("presets.toml").read_text("utf-8")
     )
+    env, overrides = request.env, request.overrides
     chosen: dict[str, Any] = {"env_kwargs": {}}
 
     def apply(table: Mapping[str, Any]) -> None:
@@ -87,9 +93,9 @@ def choose_settings(
     if env.startswith("doom/") or env.lower().endswith(".cfg") or "vecenv/Doom" in env:
         apply(presets["doom"])
         apply(presets["scenarios"].get(env.removeprefix("doom/"), {}))
-        if "frame_skip" in given_kwargs:  # The two skips would multiply.
+        if "frame_skip" in request.kwargs:  # The two skips would multiply.
             chosen["frame_skip"] = 1
-        if "resolution" in given_kwargs:  # A crop is in the preset's pixels.
+        if "resolution" in request.kwargs:  # A crop is in the preset's pixels.
             chosen["env_kwargs"].pop("crop", None)
     if overrides.get("recurrent", chosen.get("recurrent")):
         apply(presets["recurrent"])
@@ -97,7 +103,7 @@ def choose_settings(
         apply(presets["a2c"])
     if overrides.get("device", "cpu") != "cpu":
         chosen["sampling"] = "central"
-    return Settings(**(chosen | dict(overrides)))
+    return Settings(**(chosen | overrides))
 
 
 def _checked(name: str, value: Any) -> Any:
