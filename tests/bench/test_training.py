@@ -34,7 +34,7 @@ def test_sb3_trains_the_presets_network_and_stops_at_the_target(tmp_path):
     pytest.importorskip("stable_baselines3")
     overrides = {"num_envs": 1, "max_episode_steps": 1, "rollout_steps": 64, "steps": 1000}
     request = Request("doom/basic", {}, [], overrides)
-    settings = choose_settings(request.env, (), overrides, ["pixels"])
+    settings = choose_settings(request, ["pixels"])
     with make_envs(request, settings, 1, num_workers=0) as envs:
         inputs, output = (
             inputs_of(envs.single_observation_space),

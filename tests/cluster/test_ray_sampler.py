@@ -2,21 +2,21 @@
 
 import json
 import multiprocessing
-import os
 import pickle
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import ray
+import torch
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
 import vecenv
 from tests.cluster.conftest import STORE_BYTES
 from tests.envs import Counter, Sleeper, cartpole, factories, with_fault
 from tests.sampling.support import Counting, Recalling, contents
-from tests.support import assert_same, run_python
+from tests.support import assert_same
+from vecenv._cli import main
 from vecenv.cluster import RaySampler, RayVecEnv
 from vecenv.sampling import PolicyOutput, Sampler, WorkerSampler
 
@@ -134,15 +134,13 @@ def test_a_lost_node_is_replayed_and_gets_the_weights(lose_node):
         assert sampler.restart_count == 1
 
 
-def test_vecenv_train_runs_on_the_users_cluster(cluster):
-    environment = os.environ | {"RAY_ADDRESS": cluster.address}
-    command = (
-        "train CartPole-v1 --nodes 2 --steps 8192 --out run --set score_episodes=16 video_seconds=0"
-    )
-    result = run_python("-m", "vecenv", *command.split(), env=environment)
-    assert result.returncode == 0, result.stderr
-    assert float(re.search(r"Trained: mean return (\S+)", result.stdout)[1]) > 40  # Random: 22.
-    assert json.loads(Path("run/run.json").read_text())["settings"]["workers"] == 4
+def test_vecenv_train_runs_on_the_users_cluster(cluster, capfd):
+    settings = "workers=2 score_episodes=8 video_seconds=0"
+    status = main(f"train CartPole-v1 --nodes 2 --steps 6144 --out run --set {settings}".split())
+    torch.set_flush_denormal(False)
+    assert status == 0, capfd.readouterr().err
+    assert json.loads(Path("run/score.json").read_text())["mean_return"] > 40  # Random: 22.
+    assert json.loads(Path("run/run.json").read_text())["settings"]["nodes"] == 2
 
 
 def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(lose_node, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 
 import vecenv
 from tests.doom.support import IDLE, ends, episode, play, raw_game, write_config
+from tests.media.support import environment
 from tests.support import run_script
 from vecenv.doom import DoomEnv
 
@@ -70,7 +71,7 @@ def test_an_engine_that_dies_while_it_records_is_replaced(noticed_by):
             env.step(0)
         print(len(os.listdir("demos")))
     """
-    assert run_script(script).strip() == "1"
+    assert run_script(script, env=environment()).strip() == "1"
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):

@@ -14,6 +14,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import vecenv
+from tests.media.support import environment
 from tests.support import run_python
 from vecenv.sampling import WorkerSampler, evaluate
 from vecenv.train import load_policy
@@ -52,7 +53,7 @@ def test_kills_of_the_trainer_or_a_worker_change_nothing(command):
     train = f"{TRAIN} save_seconds=0"
     command(f"{train} --out unbroken")
     Path("signal").write_text("SIGKILL trainer")
-    killed = run_python("-m", "vecenv", *shlex.split(train), "--out", "run")
+    killed = run_python("-m", "vecenv", *shlex.split(train), "--out", "run", env=environment())
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     time.sleep(1)  # TensorBoard orders its files by the second in which they were made.
     assert "Resuming at step 1," in command(f"{train} --out run")
