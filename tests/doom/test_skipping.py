@@ -153,6 +153,18 @@ def test_the_cue_of_basic_audio_tells_where_the_monster_is(doom):
         assert won and not seen["audio"].any()
 
 
+def test_the_cue_of_basic_notifications_names_the_monster_to_kill(doom):
+    env = doom("basic_notifications", buffers=["notifications", "labels"], frame_skip=4)
+    for seed in range(4):
+        env.reset(seed=seed)
+        name = env.step(IDLE)[0]["notifications"].split()[-1]
+        while state := env.game.get_state():
+            (target,) = (label for label in state.labels if label.object_name == name)
+            offset = target.x + target.width / 2 - 80
+            _, reward, *_ = env.step(1 if abs(offset) < 4 else LEFT if offset < 0 else RIGHT)
+        assert reward > 90 and env._episode_extras()["kills"] == 1
+
+
 def test_a_scenario_without_its_cue_says_so(doom):
     with pytest.warns(UserWarning, match=r"pass buffers=\['notifications'\]"):
         assert doom("basic_notifications").observation_space.shape == (1, 84, 84)
