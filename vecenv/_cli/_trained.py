@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import json
 import math
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gymnasium.wrappers import TimeLimit
 
 import vecenv
+from vecenv._base.system import allowed_cores
 from vecenv._cli._env import resolve_env, resolve_wrapper
 from vecenv._cli._options import assignments, parsed
 from vecenv._media.encoder import playback_fps
@@ -66,7 +66,7 @@ def score_agent(run: "Run", policy: Any, episodes: int, seed: int) -> "Score":
 
     limit = run.settings.max_episode_steps or _LONGEST_EPISODE  # A good agent may never lose.
     settings = dataclasses.replace(run.settings, max_episode_steps=limit)
-    count = min(settings.num_envs, episodes, 4 * len(os.sched_getaffinity(0)))
+    count = min(settings.num_envs, episodes, 4 * len(allowed_cores()))
     envs = make_envs(run.request, settings, count, max_restarts=settings.max_restarts)
     with _checked(run, envs):
         result = score(envs, policy or random_policy(envs, seed), episodes, seed)
