@@ -131,7 +131,8 @@ class SB3VecEnv(PoolAdapter, VecEnv):
                 f"env_method would hide {method_name!r} from the engine. "
                 f"Use envs.{method_name}() instead."
             )
-        return self._call(indices, calls.call_method, method_name, method_args, method_kwargs)
+        caller = functools.partial(calls.call_method, method_name, method_args, method_kwargs)
+        return self._pool.call(self._ids(indices), caller, method_name not in calls.ONLY_LOOKING)
 
     def env_is_wrapped(self, wrapper_class: type, indices: EnvIds = None) -> list[bool]:
         module, name = wrapper_class.__module__, wrapper_class.__name__

@@ -11,7 +11,7 @@ import operator
 import os
 import secrets
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,16 @@ _LONGEST_REASON = 300
 
 
 def write_archive(
-    path: str | os.PathLike[str], kind: str, version: int, content: dict[str, Any]
+    path: str | os.PathLike[str],
+    kind: str,
+    version: int,
+    content: dict[str, Any],
+    check: Callable[[Path], None] | None = None,
 ) -> None:
-    """Save `content`. Whatever goes wrong, an earlier file at `path` stays whole."""
+    """Save `content`. Whatever goes wrong, an earlier file at `path` stays whole.
+
+    `check` is given the finished draft, and may refuse it by raising.
+    """
     with refusing_to_save(path):
         arrays: list[np.ndarray] = []
         document = {
@@ -37,7 +44,7 @@ def write_archive(
         }
         text = json.dumps(document, allow_nan=False).encode()
         limits.check_document(text)
-        _write(Path(path), kind, text, arrays)
+        _write(Path(path), kind, text, arrays, check)
 
 
 @contextlib.contextmanager
@@ -76,7 +83,13 @@ def _reason(error: Exception) -> str:
     return reason[:_LONGEST_REASON].rstrip(".")
 
 
-def _write(path: Path, kind: str, text: bytes, arrays: list[np.ndarray]) -> None:
+def _write(
+    path: Path,
+    kind: str,
+    text: bytes,
+    arrays: list[np.ndarray],
+    check: Callable[[Path], None] | None,
+) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,6 +102,8 @@ def _write(path: Path, kind: str, text: bytes, arrays: list[np.ndarray]) -> None
             limits.check_members(archive.infolist(), file.tell())
             file.flush()
             os.fsync(file.fileno())
+        if check:
+            check(draft)
         os.replace(draft, path)
     except OSError as error:
         reraise_interrupt(error)

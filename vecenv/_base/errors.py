@@ -35,6 +35,14 @@ def name_envs(env_ids: Sequence[int]) -> str:
     return "envs " + ", ".join(map(str, env_ids))
 
 
+def explain_by_env(reasons: dict[int, str]) -> str:
+    """Each reason once, after the envs that it holds for."""
+    env_ids: dict[str, list[int]] = {}
+    for env_id, reason in reasons.items():
+        env_ids.setdefault(reason, []).append(env_id)
+    return ". Also ".join(f"{name_envs(ids)}: {reason}" for reason, ids in env_ids.items())
+
+
 def reraise_interrupt(error: BaseException) -> None:
     """Raise `error` if a signal handler did, before anything takes it for a fault of its own.
 

@@ -71,11 +71,11 @@ def _cgroup_values(
                 yield " ".join((mount / folder / name).read_text() for name in files).split()
 
 
-def pin_to(core: int) -> None:
-    """Keep this process, and those that it starts from now on, on one core."""
+def pin_to(*cores: int) -> None:
+    """Keep this process, and those that it starts from now on, on these cores."""
     if hasattr(os, "sched_setaffinity"):
         with ignoring(OSError):  # A cpuset can shrink at any time.
-            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, cores)
 
 
 def current_core() -> int | None:

@@ -28,6 +28,7 @@ class StepRules(NamedTuple):
     max_pool: bool
     env_index_offset: int
     report_starts: bool
+    keeps_episodes: bool
     reset_ahead: bool
     info_keywords: tuple[str, ...]
 
@@ -60,12 +61,46 @@ class EnvReset(NamedTuple):
     options: Any
 
 
+class Carried(NamedTuple):
+    """An env's state at one moment, as far as it is plain data. Keys are "Layer.attribute"."""
+
+    attributes: dict[str, Any]
+    """A tree for each that has changed since the env was built."""
+    left: list[str]
+    """Those that cannot be taken, and are left as they are."""
+    sharing: list[str]
+    """Those that have an object in common, and so come back together."""
+    digests: dict[str, int]
+    """Of the unchanged ones, in a checkpoint's latest state."""
+    state_dicts: dict[str, bytes]
+    """Pickled, by layer."""
+    started: bool
+    """Whether the env had been reset."""
+    whole: bool
+    """Whether the env has no other state, for all that shows."""
+    error: str | None = None
+    generators: Any = None
+    """The global ones of its worker."""
+    drawn: bool = False
+    """Whether that worker's envs draw from them."""
+
+
+class Anchor(NamedTuple):
+    """An env just before a reset: all that it takes to play on from there."""
+
+    seed: int | None
+    generator: Any
+    """Without a seed, what `ManagedEnv.generator_state` gave."""
+    carried: Carried | None
+    """A checkpoint of version 1 has none."""
+    options: Any = None
+
+
 class EpisodeStart(NamedTuple):
     env_id: int
     number: int
-    seed: int | None
-    generator: Any
-    """Without a seed, what `ManagedEnv.generator_state` gave just before the reset."""
+    anchor: Anchor | None
+    """The parent knows the options, and adds them."""
 
 
 class EpisodeEnd(NamedTuple):
@@ -134,6 +169,23 @@ class CallResult(NamedTuple):
     error: PackedError | None = None
 
 
+class Frozen(NamedTuple):
+    """The reply to FREEZE."""
+
+    pid: int | None
+    obstacle: str
+    """Why there is no copy, if there is none."""
+    seconds: float
+
+
+class Restored(NamedTuple):
+    """One env's part in the reply to RESTORE or CATCH_UP."""
+
+    info: dict[str, Any]
+    lost: str | None = None
+    """Why the env is given up, if it is."""
+
+
 class WorkerTimes(NamedTuple):
     """The reply to PROFILE, in seconds since the last one."""
 
@@ -167,16 +219,29 @@ class Attribute(NamedTuple):
             env.set_wrapper_attr(self.name, self.value)
 
 
+class MethodCall(NamedTuple):
+    """A `call`, which may have changed the env."""
+
+    function: bytes
+
+
+Event = Attribute | MethodCall | Carried | list[np.ndarray]
+"""A list holds a run of actions, with a column for each leaf."""
+
+
 @dataclass
 class History:
-    """An episode so far: how it began, what was done since, and where that led."""
+    """An env's latest anchor, what was done since, and where that led."""
 
-    seed: int | None
-    generator: Any
-    options: Any
-    events: list[Attribute | list[np.ndarray]] = field(default_factory=list)
-    """In order. A list holds a run of actions, with a column for each leaf."""
-    replayable: bool = True
+    anchor: Anchor
+    first_episode: int
+    events: list[Event] = field(default_factory=list)
+    steps: int = 0
+    """How many actions there have been since the anchor."""
+    called: bool = False
+    lost: str | None = None
+    """Why it cannot be replayed, if it cannot."""
+    # Of the current episode.
     finished: bool = False
     observation: list[Any] = field(default_factory=list)
     total_reward: Any = 0.0
@@ -198,6 +263,8 @@ class EnvRecord:
     attributes: list[Attribute] = field(default_factory=list)
     """The latest of each name from before `history` began."""
     history: History | None = None
+    latest: Carried | None = None
+    """In a checkpoint, the env's state when it was saved."""
 
     def all_attributes(self) -> list[Attribute]:
         return self.attributes + (self.history.attributes() if self.history else [])

@@ -42,7 +42,8 @@ class OpenEpisodes(NamedTuple):
     actions: list[np.ndarray]
     """Time-major, with a column for each leaf."""
     steps: list[int]
-    """How many of the last rows of `actions` belong to the current episode."""
+    """How many of the last rows of `actions` came after the latest anchor."""
+    lengths: list[int]
     total_rewards: list[Any]
     finished: list[bool]
 
@@ -66,7 +67,7 @@ class RolloutPart(NamedTuple):
     ends: list[tuple[Any, ...]]
     """The step, followed by the fields of an `EpisodeEnd`."""
     starts: list[EpisodeStart]
-    """The latest of each env."""
+    """The latest of each env, and its latest anchor."""
     open_episodes: OpenEpisodes | None
     latest: PipedRows | None
     cut_short: list[int]

@@ -75,7 +75,7 @@ class PoolAdapter:
     @property
     def restart_count(self) -> int:
         """How many of `max_restarts` have been used."""
-        return self._pool.recovery.restart_count
+        return self._pool.recovery.restarts.count
 
     def log(self) -> EpisodeStats:
         """The episodes that have finished since the last call."""
@@ -85,9 +85,12 @@ class PoolAdapter:
         """Where the time went since the last call. Print it for a table."""
         return self._pool.profile()
 
-    def save_state(self, path: Any) -> None:
-        """Write a checkpoint, even in the middle of episodes. Needs `journal=True`."""
-        self._pool.save_state(path)
+    def save_state(self, path: Any, verify: bool = False) -> None:
+        """Write a checkpoint, even in the middle of episodes. Needs `journal=True`.
+
+        With `verify`, spare workers load it first. If they cannot, this raises and writes nothing.
+        """
+        self._pool.save_state(path, verify)
 
     def render_tiled(self, env_ids: EnvIds = None) -> np.ndarray | None:
         """One RGB picture of these envs, or None (with one warning) if they cannot render."""

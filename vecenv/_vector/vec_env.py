@@ -162,7 +162,8 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, ...]:
         """`call`, for some envs."""
-        return tuple(self._pool.call(self._ids(env_ids), _caller(name, args, kwargs)))
+        caller, changes = _caller(name, args, kwargs), name not in calls.ONLY_LOOKING
+        return tuple(self._pool.call(self._ids(env_ids), caller, changes))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._pool.call_async(self._ids(None), _caller(name, args, kwargs))

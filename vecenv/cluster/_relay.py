@@ -70,6 +70,10 @@ class Relay(NodeActor):
         self._begin(worker, generation)
         return self._transport.flush(worker, patient)
 
+    def wake_copy(self, worker: int, generation: int, pid: int) -> bool:
+        self._begin(worker, generation)
+        return self._transport.wake_copy(worker, pid)
+
     def pids(self) -> tuple[int, ...]:
         return self._transport.pids()
 

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout, name_envs
+from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout, ignoring, name_envs
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
 from vecenv._engine.worker.logs import deliver_log
@@ -76,6 +76,18 @@ class RayTransport(Transport):
         self._next_generation(worker)
         node.started.add(worker)
         self.send(worker, None)
+
+    def wake_copy(self, worker: int, pid: int) -> bool:
+        node = self._node_of[worker]
+        if worker not in node.started:
+            return False
+        self._next_generation(worker)
+        number, generation = node.workers.index(worker), self._generations[worker]
+        with ignoring(RayError):  # If the node is lost, the rebuild finds that out.
+            call = node.actor.wake_copy.remote(number, generation, pid)
+            limit = None if math.isinf(self._patience) else 2 * self._patience
+            return bool(ray.get(call, timeout=limit))
+        return False
 
     def send(self, worker: int, message: bytes | None) -> None:
         node = self._node_of[worker]

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 from vecenv._data.trees import Leaf, Tree
 from vecenv.multiagent._columns import return_columns
 from vecenv.multiagent._frames import Frame, as_number, play, play_repeated
-from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, owner_of
+from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, layers, owner_of
 
 MASKS = ("alive", "joined", "terminated", "truncated")
 _OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space", "get_wrapper_attr", "has_wrapper_attr")
@@ -171,6 +171,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
         if self._playing:  # A restart gave the episode up, and its figures are lost.
             return dict.fromkeys(names, np.nan)
         return dict(zip(names, self._returns.tolist(), strict=True))
+
+    def _inner_layers(self) -> list[Any]:
+        return list(layers(self._env))
 
     def action_masks(self) -> list[Any]:
         """Each agent's current mask: None if it has none, or is absent."""

@@ -18,7 +18,8 @@ class Call:
         self,
         subsets: list[EnvSubset],
         functions: list[bytes],
-        on_success: Callable[[int], None] | None = None,
+        on_success: Callable[[int], None] | None,
+        expendable: bool,
     ) -> None:
         self._subsets = subsets
         self.requests = [
@@ -26,7 +27,7 @@ class Call:
                 subset.worker,
                 command(Command.CALL, subset.env_ids, [functions[i] for i in subset.positions]),
                 functools.partial(_report_successes, subset, on_success),
-                expendable=on_success is None,
+                expendable=expendable,
             )
             for subset in subsets
         ]

@@ -1,6 +1,9 @@
 """Checkpoint files: the journal's records, and enough about the envs to refuse the wrong ones."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,19 +12,33 @@ from vecenv._base.archive import read_archive, refusing_to_load, refusing_to_sav
 from vecenv._base.checks import check_seed, whole_number
 from vecenv._base.errors import VecEnvError, name_envs
 from vecenv._data.layout import Layout
-from vecenv._data.records import Attribute, EnvRecord, History
+from vecenv._data.records import Anchor, Attribute, Carried, EnvRecord, Event, History
 from vecenv._data.trees import Tree, object_column
+from vecenv._engine.pool.checkpoint_fields import count, numbers, typed
+from vecenv._engine.pool.checkpoint_state import (
+    GeneratorTable,
+    checked_generators,
+    state_from_fields,
+    state_to_fields,
+)
 from vecenv._engine.pool.settings import Settings
+from vecenv._engine.worker.generators import checked_bit_generator
 
 _KIND = "checkpoint"
-_VERSION = 1
+_VERSION = 2
 _MOST_STEPS = 2_000_000
 _MOST_EPISODES = 1 << 63
 
+_ReadState = Callable[[Any], Carried | None]
+
 
 class CheckpointFile:
-    def __init__(self, env_name: str, layout: Layout, actions: Tree, settings: Settings) -> None:
-        self._layout, self._actions = layout, actions
+    """`workers` has the number of envs in each worker process."""
+
+    def __init__(
+        self, env_name: str, layout: Layout, actions: Tree, settings: Settings, workers: list[int]
+    ) -> None:
+        self._layout, self._actions, self._workers = layout, actions, workers
         self._identity = {
             "env": env_name,
             "num_envs": layout.num_envs,
@@ -30,17 +47,21 @@ class CheckpointFile:
             **settings.that_decide_results(),
         }
 
-    def write(self, path: Any, records: list[EnvRecord]) -> None:
-        if lost := [r.env_id for r in records if r.history and not r.history.replayable]:
-            raise VecEnvError(
-                f"Cannot save {path}: the current episode of {name_envs(lost)} outgrew the journal "
-                "or could not be reproduced after a restart. Save again once it has ended.",
-                lost,
-            )
-        envs = [_to_fields(record) for record in records]
+    def write(
+        self, path: Any, records: list[EnvRecord], check: Callable[[Path], None] | None
+    ) -> None:
+        """`check` sees the whole file before it replaces an earlier one."""
+        _check_complete(path, records)
+        generators = GeneratorTable()
+        content = {
+            "identity": self._identity,
+            "envs": [_to_fields(record, generators) for record in records],
+            "workers": self._workers,
+            "generators": generators.rows,
+        }
         with refusing_to_save(path):
-            self._records(envs)
-        write_archive(path, _KIND, _VERSION, {"identity": self._identity, "envs": envs})
+            self._records(content)
+        write_archive(path, _KIND, _VERSION, content, check)
 
     def read(self, path: Any) -> list[EnvRecord]:
         content = read_archive(path, _KIND, _VERSION)
@@ -51,63 +72,99 @@ class CheckpointFile:
                 if content["identity"][name] != value
             ]
             if not differences:
-                return self._records(content["envs"])
-        raise ValueError(
-            f"{path} was saved from other envs: {'; '.join(differences)}. "
-            "Make these envs as the saved ones were made."
-        )
+                content = content if "workers" in content else _from_version_1(content)
+                records = self._records(content)
+        if differences:
+            raise ValueError(
+                f"{path} was saved from other envs: {'; '.join(differences)}. "
+                "Make these envs as the saved ones were made."
+            )
+        drawing = [record.env_id for record in records if record.latest and record.latest.drawn]
+        if drawing and content["workers"] != self._workers:
+            raise VecEnvError(
+                f"The envs of {path} draw from np.random or random, which those of a worker "
+                f"share, so they go on exactly only with num_workers={len(content['workers'])}. "
+                "Pass that, or have them draw from self.np_random.",
+                drawing,
+            )
+        return records
 
-    def _records(self, envs: Any) -> list[EnvRecord]:
-        if len(_typed("envs", envs, list)) != self._layout.num_envs:
+    def _records(self, content: dict[str, Any]) -> list[EnvRecord]:
+        envs = content["envs"]
+        if len(typed("envs", envs, list)) != self._layout.num_envs:
             raise ValueError(f"it has records of {len(envs)} envs, not {self._layout.num_envs}")
-        return [self._record(env_id, fields) for env_id, fields in enumerate(envs)]
+        workers = [
+            count("workers", n, len(envs)) for n in typed("workers", content["workers"], list)
+        ]
+        read_state = functools.partial(
+            state_from_fields,
+            generators=checked_generators(content["generators"]),
+            adopts=workers == self._workers,
+        )
+        return [self._record(env_id, fields, read_state) for env_id, fields in enumerate(envs)]
 
-    def _record(self, env_id: int, fields: dict[str, Any]) -> EnvRecord:
+    def _record(self, env_id: int, fields: dict[str, Any], read_state: _ReadState) -> EnvRecord:
+        next_episode = count("next_episode", fields["next_episode"], _MOST_EPISODES)
         return EnvRecord(
             env_id,
             check_seed(fields["root_seed"]),
-            _count("next_episode", fields["next_episode"], _MOST_EPISODES),
+            next_episode,
             fields["task"],
-            [_unnamed(entry) for entry in _typed("attributes", fields["attributes"], list)],
-            self._history(fields["episode"]),
+            [_unnamed(entry) for entry in typed("attributes", fields["attributes"], list)],
+            self._history(fields["episode"], next_episode, read_state),
+            read_state(fields["state"]),
         )
 
-    def _history(self, episode: dict[str, Any]) -> History:
-        observation = _typed("observation", episode["observation"], list)
+    def _history(
+        self, episode: dict[str, Any], next_episode: int, read_state: _ReadState
+    ) -> History:
+        observation = typed("observation", episode["observation"], list)
         for leaf, part in zip(self._layout.tree.leaves, observation, strict=True):
             if leaf.fixed:
-                _check_numbers("observation", part, leaf.shape)
-        _check_numbers("return", episode["return"], self._layout.reward_shape)
+                numbers("observation", part, leaf.shape)
         if episode["generator"] is not None:
-            _check_generator(*_typed("generator", episode["generator"], tuple))
-        events = [
+            _check_generator(*typed("generator", episode["generator"], tuple))
+        events: list[Event] = [
             _unnamed(event) if isinstance(event, dict) else self._run(event)
-            for event in _typed("events", episode["events"], list)
+            for event in typed("events", episode["events"], list)
         ]
-        length = _count("length", episode["length"], _MOST_STEPS)
+        length = count("length", episode["length"], _MOST_STEPS)
+        earlier = count("earlier", episode["earlier"], _MOST_STEPS)
         steps = sum(len(event[0]) for event in events if isinstance(event, list) and event)
-        if steps != length:
+        if not length + earlier <= steps <= (_MOST_STEPS if earlier else length):
             raise ValueError(f"an episode of length {length} has {steps} actions")
+        seed, carried = check_seed(episode["seed"]), read_state(episode["state"])
         return History(
-            check_seed(episode["seed"]),
-            episode["generator"],
-            episode["options"],
+            Anchor(seed, episode["generator"], carried, episode["options"]),
+            next_episode - 1 - earlier,
             events,
-            finished=_typed("finished", episode["finished"], bool),
+            steps,
+            called=typed("called", episode["called"], bool),
+            finished=typed("finished", episode["finished"], bool),
             observation=observation,
-            total_reward=episode["return"],
+            total_reward=numbers("return", episode["return"], self._layout.reward_shape),
             length=length,
         )
 
     def _run(self, columns: Any) -> list[np.ndarray]:
         run = []
-        for leaf, column in zip(self._actions.leaves, _typed("a run", columns, list), strict=True):
+        for leaf, column in zip(self._actions.leaves, typed("a run", columns, list), strict=True):
             if leaf.fixed:
-                _check_numbers("actions", column, (len(columns[0]), *leaf.shape))
-            elif len(_typed("actions", column, list)) != len(columns[0]):
+                numbers("actions", column, (len(columns[0]), *leaf.shape))
+            elif len(typed("actions", column, list)) != len(columns[0]):
                 raise ValueError("the parts of a run of actions differ in length")
             run.append(np.asarray(column) if leaf.fixed else object_column(column))
         return run
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """It holds one episode of each env, and nothing of their state."""
+    added = {"state": None, "earlier": 0, "called": False}
+    envs = [
+        {**fields, "state": None, "episode": {**fields["episode"], **added}}
+        for fields in typed("envs", content["envs"], list)
+    ]
+    return {"envs": envs, "workers": [], "generators": []}
 
 
 def _describe(tree: Tree) -> list[str]:
@@ -118,43 +175,30 @@ def _describe(tree: Tree) -> list[str]:
     ]
 
 
-def _typed(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
-    return value
-
-
-def _count(name: str, value: Any, most: int) -> int:
-    if whole_number(name, value, 0) > most:
-        raise ValueError(f"{name} must be at most {most:,}")
-    return int(value)
-
-
 def _check_generator(state: Any, seed: Any) -> None:
     if seed is not None:
         whole_number("the generator's seed", seed, -1)  # Gymnasium's mark for an unknown seed.
-    name = _typed("the generator's state", state, dict)["bit_generator"]
-    if name not in [kind.__name__ for kind in _subclasses(np.random.BitGenerator)]:
-        raise ValueError(f"{name!r} is no bit generator of NumPy or of an imported package")
-    if hasattr(np.random, name):
-        getattr(np.random, name)(0).state = state
-        # NumPy would read memory at these two positions unchecked.
-        _count("the generator's pos", state["state"].get("pos", 0), 624)
-        _count("the generator's buffer_pos", state.get("buffer_pos", 0), 4)
+    checked_bit_generator(typed("the generator's state", state, dict))
 
 
-def _subclasses(base: type[Any]) -> Iterator[type[Any]]:
-    for kind in base.__subclasses__():
-        yield kind
-        yield from _subclasses(kind)
+def _check_complete(path: Any, records: list[EnvRecord]) -> None:
+    if lost := [r.env_id for r in records if r.history and r.history.lost]:
+        raise VecEnvError(
+            f"Cannot save {path}: the current episode of {name_envs(lost)} outgrew the journal "
+            "or could not be reproduced after a restart. Save again once it has ended.",
+            lost,
+        )
+    for record in records:
+        for carried in (record.latest, record.history and record.history.anchor.carried):
+            if carried and carried.error:
+                raise VecEnvError(
+                    f"Cannot save {path}: in env {record.env_id}, {carried.error}. Have it return "
+                    "numbers, strings and NumPy arrays, in lists and dicts.",
+                    [record.env_id],
+                )
 
 
-def _check_numbers(name: str, value: Any, shape: tuple[int, ...]) -> None:
-    if np.shape(value) != shape or np.asarray(value).dtype.kind not in "biuf":
-        raise ValueError(f"{name} must be numbers of shape {shape}")
-
-
-def _to_fields(record: EnvRecord) -> dict[str, Any]:
+def _to_fields(record: EnvRecord, generators: GeneratorTable) -> dict[str, Any]:
     history = record.history
     assert history is not None
     return {
@@ -162,16 +206,15 @@ def _to_fields(record: EnvRecord) -> dict[str, Any]:
         "next_episode": record.next_episode,
         "task": record.task,
         "attributes": [_named(attribute) for attribute in record.attributes],
+        "state": state_to_fields(record.latest, generators),
         "episode": {
-            "seed": history.seed,
-            "generator": history.generator,
-            "options": history.options,
-            "events": [
-                _named(event)
-                if isinstance(event, Attribute)
-                else [list(column) if column.dtype.hasobject else column for column in event]
-                for event in history.events
-            ],
+            "seed": history.anchor.seed,
+            "generator": history.anchor.generator,
+            "options": history.anchor.options,
+            "state": state_to_fields(history.anchor.carried, generators),
+            "earlier": record.next_episode - 1 - history.first_episode,
+            "events": _storable(history.events),
+            "called": history.called,
             "finished": history.finished,
             "observation": history.observation,
             "return": history.total_reward,
@@ -180,14 +223,33 @@ def _to_fields(record: EnvRecord) -> dict[str, Any]:
     }
 
 
+def _storable(events: list[Event]) -> list[Any]:
+    """Without the calls, which are code. The runs that they parted are joined."""
+    stored: list[Any] = []
+    plain: list[Any] = [event for event in events if isinstance(event, list | Attribute)]
+    for dtypes, alike in itertools.groupby(plain, _dtypes_of):
+        if dtypes is None:
+            stored += map(_named, alike)
+        else:
+            columns = map(np.concatenate, zip(*alike, strict=True))
+            stored.append(
+                [list(column) if column.dtype.hasobject else column for column in columns]
+            )
+    return stored
+
+
+def _dtypes_of(event: Attribute | list[np.ndarray]) -> list[Any] | None:
+    return [column.dtype for column in event] if isinstance(event, list) else None
+
+
 def _named(attribute: Attribute) -> dict[str, Any]:
     """Keyed by its name, so that a value which cannot be saved is refused by that name."""
     return {attribute.name: (attribute.value, attribute.outermost)}
 
 
 def _unnamed(fields: dict[str, Any]) -> Attribute:
-    ((name, setting),) = _typed("an attribute", fields, dict).items()
-    value, outermost = _typed("an attribute's setting", setting, tuple)
+    ((name, setting),) = typed("an attribute", fields, dict).items()
+    value, outermost = typed("an attribute's setting", setting, tuple)
     return Attribute(
-        _typed("an attribute's name", name, str), value, _typed("outermost", outermost, bool)
+        typed("an attribute's name", name, str), value, typed("outermost", outermost, bool)
     )

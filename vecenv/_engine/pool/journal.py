@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.pickling import dumps
-from vecenv._data.records import Attribute, EnvRecord, EnvReset, EpisodeStart, History
+from vecenv._data.records import (
+    Attribute,
+    Carried,
+    EnvRecord,
+    EnvReset,
+    EpisodeStart,
+    History,
+    MethodCall,
+)
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._rollouts.records import OpenEpisodes
 
@@ -18,6 +26,7 @@ MAX_EPISODE_BYTES = 32 << 20
 _SORT_AFTER_ENTRIES = 1024
 _SORT_AFTER_BYTES = 4 << 20
 _EVENT_OVERHEAD_BYTES = 128
+_OUTGROWN = "its episode outgrew the journal"
 
 
 class Journal:
@@ -35,8 +44,11 @@ class Journal:
         self._buffers = buffers
         self._unsorted: list[tuple[Sequence[int], list[Any]]] = []
         self._sort_after = max(min(_SORT_AFTER_BYTES // (entry_bytes + 1), _SORT_AFTER_ENTRIES), 1)
-        self._episode_from = np.zeros(count, np.int64)
-        """For each env, the first entry of `_unsorted` that belongs to its current episode."""
+        self._anchor_at = np.zeros(count, np.int64)
+        """For each env, the first entry of `_unsorted` that came after its anchor."""
+        self._episode_at = [0] * count
+        """And the first that belongs to its current episode."""
+        self._last_call = MethodCall(b"")
         self._bytes = [0] * count
         self._totals = np.zeros_like(buffers.rewards)
         self._observations = copy.deepcopy(buffers.slots[0]) if keeps_episodes else []
@@ -70,15 +82,17 @@ class Journal:
             self.note_start(start, options[start.env_id])
 
     def note_start(self, start: EpisodeStart, options: Any) -> None:
-        env_id, number, seed, generator = start
+        env_id, number, anchor = start
         record = self.records[env_id]
         record.next_episode = number + 1
-        if self.keeps_episodes:
-            record.history = History(seed, generator, options)
+        if anchor:
+            record.history = History(anchor._replace(options=options), number)
             if env_id in self._latest_attributes:
                 record.attributes = list(self._latest_attributes[env_id].values())
-            self._episode_from[env_id] = len(self._unsorted)
-            self._totals[env_id] = self._bytes[env_id] = 0
+            self._anchor_at[env_id], self._bytes[env_id] = len(self._unsorted), 0
+        if history := record.history:
+            history.finished, history.length = False, 0
+            self._episode_at[env_id], self._totals[env_id] = len(self._unsorted), 0
 
     def note_rollout(
         self, env_ids: range, starts: list[EpisodeStart], episodes: OpenEpisodes | None
@@ -94,7 +108,8 @@ class Journal:
         ]
         for row, (env_id, steps) in enumerate(zip(env_ids, episodes.steps, strict=True)):
             if steps:
-                self._extend_run(env_id, [c[-steps:, row].copy() for c in episodes.actions], steps)
+                actions = [column[-steps:, row].copy() for column in episodes.actions]
+                self._extend_run(env_id, actions, episodes.lengths[row])
             if episodes.finished[row]:
                 self.note_end(env_id)
 
@@ -109,14 +124,29 @@ class Journal:
             record.attributes = list(latest.values())
         else:
             self._sort()
-            self._extend(env_id, attribute, 0, len(dumps(attribute)))
+            self._extend(env_id, attribute, len(dumps(attribute)) + _EVENT_OVERHEAD_BYTES)
 
-    def give_up(self, env_id: int) -> bool:
-        """Stop keeping the env's current episode. False if there was none to stop keeping."""
-        record = self.records[env_id]
-        if record.history is None or not record.history.replayable:
+    def note_call(self, env_id: int, function: bytes) -> None:
+        is_new = function != self._last_call.function  # Some loops make the same one every step.
+        if is_new:
+            self._last_call = MethodCall(function)
+        self._note_change(env_id, self._last_call, len(function) * is_new)
+
+    def note_overwritten(self, env_id: int, carried: Carried) -> None:
+        """A checkpoint's state stands in for the calls that it has not kept."""
+        self._note_change(env_id, carried, 0)
+
+    def give_up(self, env_id: int, why: str, with_anchor: bool = False) -> bool:
+        """Stop keeping the env's current episode. False if there was none to stop keeping.
+
+        `with_anchor`: also forget the state that the env had before it.
+        """
+        history = self.records[env_id].history
+        if history is None or history.lost:
             return False
-        record.history.replayable, record.history.events = False, []
+        history.lost, history.events = why, []
+        if with_anchor:
+            history.anchor = history.anchor._replace(carried=None)
         return True
 
     def export(self, env_ids: Iterable[int], with_episodes: bool = True) -> list[EnvRecord]:
@@ -124,7 +154,7 @@ class Journal:
         records = []
         for env_id in env_ids:
             record = dataclasses.replace(self.records[env_id])
-            if not (with_episodes and record.history and record.history.replayable):
+            if not (with_episodes and record.history and not record.history.lost):
                 record.attributes = list(self._latest_attributes.get(env_id, {}).values())
             if with_episodes and record.history:
                 total = self._totals[env_id]
@@ -142,7 +172,8 @@ class Journal:
     def adopt(self, records: list[EnvRecord]) -> None:
         """Go on from what `export` gave for all envs."""
         self._sort()
-        self.records, self._latest_attributes = records, {}
+        self.records = [dataclasses.replace(record, latest=None) for record in records]
+        self._latest_attributes = {}
         for env_id, record in enumerate(records):
             for attribute in record.all_attributes():
                 self._remember(env_id, attribute)
@@ -167,32 +198,47 @@ class Journal:
             self._sort_run(run, first)
             first += len(run)
         if entries:
-            self._episode_from[:] = 0
+            self._anchor_at[:] = 0
+            self._episode_at = [0] * len(self.records)
 
     def _sort_run(self, run: list[tuple[Sequence[int], list[Any]]], first: int) -> None:
         """Sort entries whose actions have the same dtypes."""
         env_ids = np.concatenate([ids for ids, _ in run])
         entry = np.repeat(np.arange(first, first + len(run)), [len(ids) for ids, _ in run])
-        current = np.flatnonzero(entry >= self._episode_from[env_ids])
+        current = np.flatnonzero(entry >= self._anchor_at[env_ids])
         current = current[np.argsort(env_ids[current], kind="stable")]
         columns = [np.concatenate(c) for c in zip(*(actions for _, actions in run), strict=True)]
         owners, starts = np.unique(env_ids[current], return_index=True)
+        in_episode = entry >= np.array(self._episode_at)[env_ids]
+        new_steps = np.bincount(env_ids[in_episode], minlength=len(self.records)).tolist()
         for env_id, rows in zip(owners.tolist(), np.split(current, starts[1:]), strict=False):
-            self._extend_run(env_id, [column[rows] for column in columns], len(rows))
+            length = self._history(env_id).length + new_steps[env_id]
+            self._extend_run(env_id, [column[rows] for column in columns], length)
 
-    def _extend_run(self, env_id: int, actions: list[np.ndarray], steps: int) -> None:
+    def _extend_run(self, env_id: int, actions: list[np.ndarray], episode_length: int) -> None:
+        history = self._history(env_id)
+        history.steps, history.length = history.steps + len(actions[0]), episode_length
         size = sum(len(dumps(c)) if c.dtype.hasobject else c.nbytes for c in actions)
-        self._extend(env_id, actions, steps, size)
+        self._extend(env_id, actions, size + _EVENT_OVERHEAD_BYTES)
 
-    def _extend(self, env_id: int, event: Any, steps: int, size: int) -> None:
+    def _note_change(self, env_id: int, event: MethodCall | Carried, size: int) -> None:
+        if history := self.records[env_id].history:
+            self._sort()
+            history.called = True
+            self._extend(env_id, event, size)
+
+    def _extend(self, env_id: int, event: Any, size: int) -> None:
+        history = self._history(env_id)
+        self._bytes[env_id] += size
+        if history.length > MAX_EPISODE_STEPS or self._bytes[env_id] > MAX_EPISODE_BYTES:
+            self.give_up(env_id, _OUTGROWN)
+        if not history.lost:
+            history.events.append(event)
+
+    def _history(self, env_id: int) -> History:
         history = self.records[env_id].history
         assert history is not None
-        history.length += steps
-        self._bytes[env_id] += size + _EVENT_OVERHEAD_BYTES
-        if history.length > MAX_EPISODE_STEPS or self._bytes[env_id] > MAX_EPISODE_BYTES:
-            self.give_up(env_id)
-        if history.replayable:
-            history.events.append(event)
+        return history
 
 
 def _dtypes(entry: tuple[Sequence[int], list[Any]]) -> list[Any]:

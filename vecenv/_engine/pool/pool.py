@@ -24,6 +24,7 @@ from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
 from vecenv._engine.pool.calls import Call
 from vecenv._engine.pool.checkpoints import Checkpoints
+from vecenv._engine.pool.copies import Copies
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.monitor import MonitorFiles
@@ -31,6 +32,7 @@ from vecenv._engine.pool.profile import Profile, Profiler
 from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.requests import OnAnswered, Request, Requests
 from vecenv._engine.pool.resets import plan_resets
+from vecenv._engine.pool.restarts import Restarts
 from vecenv._engine.pool.results import Batch, Results
 from vecenv._engine.pool.rollouts import PickledPolicy, Played, Rollouts
 from vecenv._engine.pool.send_plan import SendPlanner
@@ -103,8 +105,10 @@ class Pool:
         self._accept_step = partial(self._results.accept_step, None)
         self._profiler = Profiler(transport.shares)
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
-        self.rollouts = rollouts = Rollouts(transport, builder, buffers, journal, self.log, fillers)
-        self.recovery = Recovery(state, requests, builder, journal, rollouts, settings.max_restarts)
+        self._copies = copies = Copies(requests, wanted=settings.max_restarts > 0)
+        self.rollouts = Rollouts(transport, builder, buffers, journal, copies, self.log, fillers)
+        restarts = Restarts(settings.max_restarts, transport.shares)
+        self.recovery = Recovery(state, requests, builder, journal, self.rollouts, copies, restarts)
         self._checkpoints = Checkpoints(self.recovery, buffers, self._actions.tree, about, settings)
 
     # Lock-step
@@ -175,6 +179,7 @@ class Pool:
         if self._journal.keeps_episodes:
             columns = self._actions.check(actions, self.num_envs)
             accept = partial(self._results.accept_step, [*map(snapshot, columns)])
+            self._copies.renew_if_due()
         self._results.slot = slot
         return messages, accept
 
@@ -203,6 +208,7 @@ class Pool:
             self._results.slot = slot
             state.begin_reset(options)
             self._requests.submit(requests, together=True)
+            self._copies.renew_if_due()  # Afterwards, as a first reset may be slow or random.
         except BaseException:
             self.recovery.abort()
             raise
@@ -272,6 +278,7 @@ class Pool:
             requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
         try:
             self.state.note_sent(env_ids)
+            self._copies.renew_if_due()
             self._requests.submit(requests)
         except BaseException:
             self.recovery.abort()
@@ -309,6 +316,7 @@ class Pool:
         try:
             self._results.slot = SCRATCH
             self.state.begin(ROLLOUT)
+            self._copies.renew_if_due()
             if gives_way:
                 self.transport.give_way()
             self._requests.broadcast(plan.orders, self.rollouts.accept, plan.deliveries)
@@ -331,15 +339,18 @@ class Pool:
     # Calls. One that is interrupted stays pending, and its replies are dropped when they come.
 
     @exclusive
-    def call(self, env_ids: list[int], function: EnvFunction) -> list[Any]:
-        """Apply `function` to each of these envs, in its worker."""
-        call = self._start_call(env_ids, [dumps_with_code(function)] * len(env_ids))
+    def call(self, env_ids: list[int], function: EnvFunction, changes: bool = False) -> list[Any]:
+        """Apply `function` to each of these envs, in its worker.
+
+        `changes`: whether it may change them, so that a replay must repeat it.
+        """
+        call = self._start_function(env_ids, function, changes)
         self._requests.wait(until=call.answered)
         return call.values()
 
     @exclusive
     def call_async(self, env_ids: list[int], function: EnvFunction) -> None:
-        self._call = self._start_call(env_ids, [dumps_with_code(function)] * len(env_ids))
+        self._call = self._start_function(env_ids, function, changes=True)
         self.state.begin(CALL)
 
     @exclusive
@@ -363,7 +374,7 @@ class Pool:
                 env_ids[position], pickle.loads(setters[position]).__self__
             )
 
-        call = self._start_call(env_ids, setters, note)
+        call = self._start_call(env_ids, setters, note, expendable=False)
         self._requests.wait(until=call.answered)
         call.values()
 
@@ -372,11 +383,22 @@ class Pool:
         self._settle("profile")
         return self._profiler.take(self._requests)
 
+    def _start_function(self, env_ids: list[int], function: EnvFunction, changes: bool) -> Call:
+        pickled = dumps_with_code(function)
+
+        def note(position: int) -> None:
+            self._journal.note_call(env_ids[position], pickled)
+
+        on_success = note if changes and self._journal.keeps_episodes else None
+        return self._start_call(env_ids, [pickled] * len(env_ids), on_success, expendable=True)
+
     def _start_call(
-        self, env_ids: list[int], functions: list[bytes], on_success: Any = None
+        self, env_ids: list[int], functions: list[bytes], on_success: Any, expendable: bool
     ) -> Call:
         self._settle("call")
-        call = Call(self._planner.split(env_ids, whole=True), functions, on_success)
+        call = Call(self._planner.split(env_ids, whole=True), functions, on_success, expendable)
+        if not (self.state.unstarted or self.state.failed):
+            self._copies.renew_if_due()
         self._requests.submit(call.requests, together=True)
         return call
 
@@ -387,10 +409,10 @@ class Pool:
     # Checkpoints, and the end
 
     @exclusive
-    def save_state(self, path: Any) -> None:
+    def save_state(self, path: Any, verify: bool) -> None:
         self._settle("save_state", self._env_ids)
         self._monitor.try_to_write()
-        self._checkpoints.save(path)
+        self._checkpoints.save(path, verify)
 
     @exclusive
     def load_state(self, path: Any, assemble: Assemble[Result]) -> Result:

@@ -1,33 +1,51 @@
-"""What happens after a fault: rebuild and replay, or raise and wait for `reset()`."""
+"""What happens after a fault: wake a frozen copy, rebuild and replay, or raise."""
 
 import collections
-import logging
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from vecenv._base.errors import name_envs
 from vecenv._data.messages import Command, command, result_of
+from vecenv._data.records import Restored
 from vecenv._engine.pool.builder import Builder
+from vecenv._engine.pool.copies import Copies
 from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.requests import Request, Requests
+from vecenv._engine.pool.restarts import Restarts
 from vecenv._engine.pool.rollouts import Rollouts
 from vecenv._engine.pool.state import PoolState
 from vecenv._engine.transport.base import Fault
 from vecenv._engine.worker.status import NO_ENV
 from vecenv._rollouts.records import GiveUp
 
-logger = logging.getLogger("vecenv")
-
 _PLAYING = (Command.STEP, Command.STEP_NESTED, Command.ROLLOUT, Command.RESTORE)
 _BUILD_ATTEMPTS = 3
+_CATCH_UP_ATTEMPTS = 2
+_KEEPS_CRASHING = "it crashed at the same step again, and now begins anew"
 
 
 @dataclass
 class _Trouble:
-    """A caller's request that met faults in one worker, and how often it met each."""
+    """A caller's request that met faults in one worker, and what has been tried against them."""
 
     request: Request | None
     counts: collections.Counter[Any] = field(default_factory=collections.Counter)
+    from_copy: bool = False
+    """Whether the present worker came from a frozen copy."""
+    against_copies: str = ""
+    given_up: dict[int, str] = field(default_factory=dict)
+
+    def recurs(self, fault: Fault, code: int | None) -> bool:
+        """Count the fault, and say whether it has now happened too often."""
+        env_id, beat, step = fault.position
+        moment = beat if code == Command.RESTORE else step if code == Command.ROLLOUT else 0
+        key = code if code == Command.CATCH_UP else (code, env_id, fault.cause, moment)
+        self.counts[key] += 1
+        if code == Command.CATCH_UP:
+            return self.counts[key] >= _CATCH_UP_ATTEMPTS
+        if fault.fatal and env_id == NO_ENV:
+            return False  # No env did this.
+        return self.counts[key] > (_BUILD_ATTEMPTS if code == Command.BUILD else 1)
 
 
 @dataclass(eq=False)
@@ -37,8 +55,8 @@ class Recovery:
     builder: Builder
     journal: Journal
     rollouts: Rollouts
-    max_restarts: int
-    restart_count: int = 0
+    copies: Copies
+    restarts: Restarts
 
     def __post_init__(self) -> None:
         self.requests.on_fault = self._on_fault
@@ -59,8 +77,10 @@ class Recovery:
             return
         if not all(request.expendable for w in workers for request in requests.pending(w)):
             state.fail()
+        self.copies.forget()
         lost = []
         for worker in workers:
+            self.restarts.note_cut_short(worker)
             half_built = any(request.internal for request in requests.pending(worker))
             if not half_built and requests.transport.flush(worker, patient=not state.failed):
                 requests.withdraw(worker)
@@ -70,83 +90,97 @@ class Recovery:
         if lost:  # The policy may be what failed, as in a full object store.
             self.rollouts.forget_policy()
         for worker in lost:  # Only now, as a later flush can lose a whole node.
-            self._rebuild(worker, with_episodes=False)
+            self._replace(worker)
         requests.in_sync = True
 
     def note_reset(self) -> None:
         self._raised.clear()
 
     def _on_fault(self, worker: int, fault: Fault) -> None:
-        pending = self.requests.pending(worker)
+        pending = [r for r in self.requests.pending(worker) if r.command != Command.FREEZE]
         callers = [request for request in pending if not request.internal]
         code = pending[0].command if pending else None
-        beyond_a_reset = code == Command.RESET and worker in self._raised
-        if fault.counted and not beyond_a_reset:
-            self._check_worth_healing(worker, fault, code, callers[0] if callers else None)
-            self._count_restart(worker, fault)
-        self._rebuild(worker, with_episodes=not beyond_a_reset)
-        self.requests.submit(callers, only=worker)
-
-    def _rebuild(self, worker: int, with_episodes: bool) -> None:
-        """New envs with their tasks and attributes. Without episodes, they need a reset."""
-        self._raised.discard(worker)
-        self.builder.start(self.requests, worker)
-        replay = command(Command.RESTORE, self.journal.export(self._shares[worker], with_episodes))
-        self.requests.submit([Request.to(worker, replay, self._on_replayed, internal=True)])
-
-    def _count_restart(self, worker: int, fault: Fault) -> None:
-        self.restart_count += 1
-        summary = str(fault.error).partition("\n")[0]
-        if not fault.fatal:
-            summary = f"{type(fault.error).__name__} in env {fault.position.env_id}: {fault.error}"
-        logger.warning(
-            "Rebuilding worker %d and replaying %s (restart %d of %d) after %s",
-            worker,
-            name_envs(self._shares[worker]),
-            self.restart_count,
-            self.max_restarts,
-            summary,
-        )
-
-    def _check_worth_healing(
-        self, worker: int, fault: Fault, code: int | None, request: Request | None
-    ) -> None:
-        trouble = self._troubles.get(worker)
-        if not trouble or trouble.request is not request:
-            trouble = self._troubles[worker] = _Trouble(request)
-        env_id, beat, step = fault.position
-        moment = beat if code == Command.RESTORE else step if code == Command.ROLLOUT else 0
-        key = (code, env_id, fault.cause, moment)
-        trouble.counts[key] += 1
-        recurred = trouble.counts[key] > (_BUILD_ATTEMPTS if code == Command.BUILD else 1)
-        if fault.fatal and env_id == NO_ENV:
-            recurred = False  # No env did this.
-        in_an_episode = fault.fatal and code in _PLAYING and env_id >= 0
-
-        if self.restart_count >= self.max_restarts:
-            note = f"All max_restarts={self.max_restarts} rebuilds are spent."
-        elif not recurred or (in_an_episode and self._give_up(worker, fault, code, request)):
-            return
+        if code == Command.RESET and worker in self._raised:
+            self._replace(worker)
         else:
-            note = "It happened again after the env was rebuilt and replayed."
-        if self.max_restarts:
+            trouble, request = self._troubles.get(worker), callers[0] if callers else None
+            if not trouble or trouble.request is not request:
+                trouble = self._troubles[worker] = _Trouble(request)
+            self._decide(worker, fault, code, trouble)
+            self._heal(worker, trouble)
+        resets = any(request.command == Command.RESET for request in callers)
+        if not resets:
+            self.copies.renew(worker)
+        self.requests.submit(callers, only=worker)
+        if resets:  # A copy from before it would repeat it, which may be slow or random.
+            self.copies.renew(worker)
+
+    def _decide(self, worker: int, fault: Fault, code: int | None, trouble: _Trouble) -> None:
+        """Raise the fault, unless there is something left to try.
+
+        A copy holds whatever led to the fault, such as a leak. So a rebuild follows it as a part
+        of the same restart, and only then is an episode given up.
+        """
+        recurred = fault.counted and trouble.recurs(fault, code)
+        if code == Command.CATCH_UP:
+            trouble.against_copies = "its frozen copy failed too" if recurred else ""
+            return
+        self.restarts.note_cut_short(worker)
+        counted = fault.counted and not (recurred and trouble.from_copy)
+        if recurred:
+            trouble.against_copies = "the fault came again"
+        if counted and self.restarts.spent:
+            self._raise(worker, fault, f"All max_restarts={self.restarts.most} restarts are spent.")
+        if counted and recurred and not self._give_up(worker, fault, code, trouble):
+            self._raise(worker, fault, "It happened again after the env was rebuilt and replayed.")
+        self.restarts.begin(worker, fault, counted)
+        if self.restarts.spent:
+            self.copies.stop()
+
+    def _raise(self, worker: int, fault: Fault, note: str) -> None:
+        if self.restarts.most:
             fault.error.add_note(note)
         if not fault.fatal:
             self._raised.add(worker)
         raise fault.error
 
-    def _give_up(
-        self, worker: int, fault: Fault, code: int | None, request: Request | None
-    ) -> bool:
-        """Truncate the episode that keeps crashing. False if that has been tried."""
+    def _give_up(self, worker: int, fault: Fault, code: int | None, trouble: _Trouble) -> bool:
+        """Truncate the episode that keeps crashing. False if there is none, or that was tried."""
         env_id, _, step = fault.position
-        if code == Command.ROLLOUT and request:
-            return self.rollouts.give_up(request, worker, GiveUp(step, env_id))
-        return self.journal.give_up(env_id)
+        if not (fault.fatal and code in _PLAYING and env_id >= 0):
+            return False
+        if code == Command.ROLLOUT and trouble.request:
+            trouble.given_up[env_id] = "it crashed at the same step again"
+            return self.rollouts.give_up(trouble.request, worker, GiveUp(step, env_id))
+        return self.journal.give_up(env_id, _KEEPS_CRASHING, with_anchor=True)
 
-    def _on_replayed(self, replies: list[bytes]) -> None:
-        lost = [env_id for env_id, info in result_of(replies[0]).items() if info is None]
-        for env_id in lost:
-            self.journal.give_up(env_id)
-        if lost:
-            logger.info("Could not reproduce %s, so the episode is truncated.", name_envs(lost))
+    def _heal(self, worker: int, trouble: _Trouble) -> None:
+        why_rebuilt = trouble.against_copies or self.copies.wake(worker)
+        trouble.from_copy = not why_rebuilt
+        self._raised.discard(worker)
+        records = self.journal.export(self._shares[worker])
+        if why_rebuilt:
+            self.builder.start(self.requests, worker)
+            message = command(Command.RESTORE, records)
+        else:
+            message = self.copies.catch_up(worker, records)
+        on_back = functools.partial(self._on_back, worker, trouble, why_rebuilt)
+        self.requests.submit([Request.to(worker, message, on_back, internal=True)])
+
+    def _on_back(
+        self, worker: int, trouble: _Trouble, why_rebuilt: str, replies: list[bytes]
+    ) -> None:
+        outcomes: dict[int, Restored] = result_of(replies[0])
+        lost = {env_id: outcome.lost for env_id, outcome in outcomes.items() if outcome.lost}
+        for env_id, why in lost.items():
+            self.journal.give_up(env_id, why)
+        self.restarts.note_back(worker, why_rebuilt, trouble.given_up | lost)
+        if trouble.request is None:
+            self._troubles.pop(worker, None)
+
+    def _replace(self, worker: int) -> None:
+        """New envs with their tasks and attributes, which need a reset."""
+        self._raised.discard(worker)
+        self.builder.start(self.requests, worker)
+        records = self.journal.export(self._shares[worker], with_episodes=False)
+        self.requests.submit([Request.to(worker, command(Command.RESTORE, records), internal=True)])

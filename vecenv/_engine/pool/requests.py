@@ -13,7 +13,14 @@ from vecenv._engine.transport.base import Fault, Transport
 OnAnswered = Callable[[list[bytes]], None]
 """Takes the replies to a request once all have come, in the order of its workers."""
 
-_THROTTLED = (Command.RESET, Command.STEP, Command.STEP_NESTED, Command.ROLLOUT, Command.RESTORE)
+_THROTTLED = (
+    Command.RESET,
+    Command.STEP,
+    Command.STEP_NESTED,
+    Command.ROLLOUT,
+    Command.RESTORE,
+    Command.CATCH_UP,
+)
 
 
 def _ignore(replies: list[bytes]) -> None:
@@ -63,6 +70,8 @@ class Requests:
         self.on_fault: Callable[[int, Fault], None] = _raise
         self.in_sync = True
         """False once an exception may have lost a command or a reply. See `Recovery.resync`."""
+        self.accepted: dict[int, list[Any]] = {}
+        """For each worker that has a frozen copy, the commands that it has carried out since."""
         self._limit = limit if limit and limit < len(transport.shares) else 0
         self._queues = [collections.deque[Request]() for _ in transport.shares]
         self._held: dict[int, list[bytes]] = {}
@@ -112,6 +121,7 @@ class Requests:
         self._broadcast = None
         self._queues[worker].clear()
         self._held.pop(worker, None)
+        self.accepted.pop(worker, None)
 
     def wait(self, timeout: float | None = None, until: Callable[[], Any] | None = None) -> bool:
         """Take replies until none is owed, or `until()` holds. False if time runs out first."""
@@ -121,6 +131,8 @@ class Requests:
             (steps, on_answered), self._broadcast = self._broadcast, None
             if timeout is None and (all_replies := self.transport.gather()):
                 on_answered(all_replies)
+                for worker, commands in self.accepted.items():
+                    commands.append(steps[worker])
                 return True
             request = Request(range(len(steps)), steps, on_answered)
             for queue in self._queues:
@@ -143,15 +155,20 @@ class Requests:
                         raise VecEnvError(f"Worker {worker} answered out of order.")
                     request.replies[worker] = reply
                     if len(request.replies) == len(request.messages):
-                        request.on_answered([*map(request.replies.__getitem__, request.workers)])
-                        for answerer in request.replies:
-                            queues[answerer].popleft()
+                        self._accept(request)
             if self._held:
                 self._push(together=False)
             self.in_sync = True
             if seconds == 0 and not received:
                 return False
         return True
+
+    def _accept(self, request: Request) -> None:
+        request.on_answered([*map(request.replies.__getitem__, request.workers)])
+        for worker in request.replies:
+            self._queues[worker].popleft()
+            if worker in self.accepted:
+                self.accepted[worker].append(request.messages[worker - request.workers.start])
 
     def _push(self, together: bool) -> None:
         if self._held:

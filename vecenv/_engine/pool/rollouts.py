@@ -13,6 +13,7 @@ from vecenv._data.trees import map_leaves, object_column, take
 from vecenv._engine.pool.areas import Areas, Timeline
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder
+from vecenv._engine.pool.copies import Copies
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.requests import Request
@@ -49,6 +50,7 @@ class Rollouts:
     builder: Builder
     buffers: Buffers
     journal: Journal
+    copies: Copies
     log: EpisodeLog
     has_fillers: bool
 
@@ -170,6 +172,8 @@ class Rollouts:
 
     def accept(self, replies: list[bytes]) -> None:
         self._delivered, journal = self._copy, self.journal
+        if self._weights and self._copy.weights:
+            self.copies.note_weights(self._weights_number, self._copy.weights)
         self._parts = parts = [result_of(reply) for reply in replies]
         for share, part in zip(self.transport.shares, parts, strict=True):
             if part.latest:
@@ -180,7 +184,7 @@ class Rollouts:
             self.cut_short.add(env_id)
             history = journal.records[env_id].history
             if step == self.steps - 1 and history and history.finished:
-                journal.give_up(env_id)  # Its last action would crash a replay.
+                journal.give_up(env_id, "its last action would crash a replay")
         journal.note_observations(SCRATCH, slice(None))
         # By step and env, as they would have come from `step`.
         self._ends = sorted([end for part in parts for end in part.ends])

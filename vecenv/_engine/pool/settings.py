@@ -79,6 +79,7 @@ class Settings:
             self.max_pool,
             self.env_index_offset,
             report_starts=self.journal or self.seeding == "episode",
+            keeps_episodes=self.journal,
             reset_ahead=self.max_concurrency is None,
             info_keywords=self.info_keywords,
         )

@@ -11,7 +11,7 @@ from vecenv._engine.worker.status import Position
 
 @dataclass(frozen=True)
 class Fault:
-    """A worker raised, died or overran. It gives no more replies until `flush` or `start`."""
+    """A worker raised, died or overran. It replies no more until it is flushed or replaced."""
 
     error: BaseException
     position: Position
@@ -47,6 +47,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def start(self, worker: int, factories: Sequence[Any]) -> None:
         """Start a worker without waiting for it. End its predecessor, and drop all its replies."""
+
+    def wake_copy(self, worker: int, pid: int) -> bool:
+        """Like `start`, from the frozen copy that FREEZE named. False if it cannot take over."""
+        return False
 
     @abc.abstractmethod
     def send(self, worker: int, message: bytes) -> None:

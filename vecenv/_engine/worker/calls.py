@@ -2,6 +2,9 @@
 
 from typing import Any
 
+ONLY_LOOKING = ("render", "action_masks", "state", "get_game_variables")
+"""Methods that are called at every step, and that a replay can do without."""
+
 
 def call_attribute(name: str, args: Any, kwargs: Any, env: Any) -> Any:
     """Gymnasium's `call`: a method's result, or the value of anything else."""

@@ -8,8 +8,10 @@ import gymnasium
 import numpy as np
 
 from vecenv._base.errors import ignoring
-from vecenv._data.records import StepRules
+from vecenv._data.records import Carried, StepRules
 from vecenv._data.trees import as_array
+from vecenv._engine.worker.carried.state import EnvState
+from vecenv._engine.worker.generators import state_of, with_state
 from vecenv._engine.worker.skipping import Step, skipping_step
 
 
@@ -36,6 +38,8 @@ class ManagedEnv:
         self.step = self.env_step
         self.episode_extras = getattr(self.unwrapped, "_episode_extras", None)
         self.prepare_reset = getattr(self.unwrapped, "_prepare_reset", None)
+        self.anchors_every_episode = hasattr(self.unwrapped, "_anchors_every_episode")
+        self.state = EnvState(env) if rules.keeps_episodes else None
 
         self.root_seed: int | None = None
         self.next_episode = 0
@@ -45,6 +49,9 @@ class ManagedEnv:
         self.length = 0
         self.finished = False
         self.flag_restart = False
+        self.anchor_due_at = 0.0
+        self.steps_before = 0
+        """From the latest anchor to the start of this episode."""
         self.targets: list[memoryview] = []
         """This env's row in each slot, if its observation is one flat array."""
 
@@ -74,28 +81,43 @@ class ManagedEnv:
         self.observation = result[0]
         self.total_reward, self.length, self.finished = 0.0, 0, False
         self.step = self.env_step
+        if self.state and not self.state.started:
+            self.state.note_first_reset()
         return result[1]
+
+    def put(self, carried: Carried, options: Any) -> None:
+        """Give the env this state. `options` are for a reset, if it must have one first."""
+        assert self.state
+        if self.state.needs_a_reset_for(carried):
+            self.reset(0, options)
+        self.state.put(carried)
 
     def leave_stream(self, origin: Any) -> None:
         """A new stream, so that a fatal episode is not played again, and the same in every run."""
-        seed = zlib.crc32(repr(origin).encode())
-        self.set_generator_state(np.random.PCG64(seed).state, -1)
+        seed = zlib.crc32(repr((origin, self.index)).encode())
+        if isinstance(generator := self.unwrapped.np_random, np.random.RandomState):
+            generator.seed(seed)
+        elif isinstance(generator, np.random.Generator):
+            self.set_generator_state(np.random.PCG64(seed).state, -1)
 
     def truncate_next_step(self) -> None:
         """The next step leaves the env alone, and ends the episode at its last observation."""
         last = self.observation
         reward = np.zeros(self.reward_shape) if self.reward_shape else 0.0
         self.step = lambda action: (last, reward, False, True, {"restarted": True})
+        self.anchor_due_at = 0.0
 
-    def generator_state(self) -> tuple[Any, int]:
-        return self.unwrapped.np_random.bit_generator.state, self.unwrapped.np_random_seed
+    def generator_state(self) -> tuple[Any, int | None] | None:
+        generator = self.unwrapped.np_random
+        if not isinstance(generator, np.random.Generator | np.random.RandomState):
+            return None
+        # Not the property, which replaces a generator whose seed it does not know.
+        return state_of(generator), getattr(self.unwrapped, "_np_random_seed", None)
 
-    def set_generator_state(self, state: Any, seed: int) -> None:
-        bits = self.unwrapped.np_random.bit_generator
-        if type(bits).__name__ != state["bit_generator"]:
-            bits = getattr(np.random, state["bit_generator"])()
-            self.unwrapped.np_random = np.random.Generator(bits)
-        bits.state = state  # In place, for envs that keep an alias of their generator.
+    def set_generator_state(self, state: Any, seed: int | None) -> None:
+        generator = self.unwrapped.np_random
+        if (restored := with_state(generator, state)) is not generator:
+            self.unwrapped.np_random = restored
         self.unwrapped._np_random_seed = seed
 
 

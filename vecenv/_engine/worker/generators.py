@@ -1,9 +1,10 @@
-"""The global random generators, which some envs and most policies draw from."""
+"""The states of random generators, and the global ones, which envs and policies draw from."""
 
 import _random
 import contextlib
 import ctypes
 import functools
+import marshal
 import random
 import struct
 import sys
@@ -12,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._base.checks import whole_number
+
 _Access = memoryview | tuple[Callable[[], Any], Callable[[Any], Any]]
 """A part of a generator's state: its very bytes, or how to get it and how to set it."""
 _PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
@@ -19,10 +22,94 @@ _TWISTER = struct.Struct("624Ii")
 _SPARE_NORMAL = struct.Struct("id")
 
 
-def seed_globals(entropy: Sequence[int]) -> None:
-    numpy_seed, python_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
-    np.random.seed(numpy_seed)
-    random.seed(python_seed)
+def state_of(generator: Any) -> Any:
+    """Plain data, for a `Generator`, a `RandomState` or Python's `Random`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate()
+
+
+def with_state(generator: Any, state: Any) -> Any:
+    """`generator` itself, for envs that keep an alias of it, or a new one if its kind is wrong."""
+    if isinstance(state, tuple):
+        generator = generator if type(generator) is random.Random else random.Random()
+        generator.setstate(state)
+        return generator
+    bits = checked_bit_generator(state)
+    kind = np.random.RandomState if "has_gauss" in state else np.random.Generator
+    if not isinstance(generator, kind) or state_of(generator)["bit_generator"] != bits.__name__:
+        generator = kind(bits())
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+    return generator
+
+
+def checked_bit_generator(state: Any) -> type[Any]:
+    """The class of a NumPy state, which may come from a file."""
+    name = state["bit_generator"]
+    kind = next((k for k in _subclasses(np.random.BitGenerator) if k.__name__ == name), None)
+    if kind is None:
+        raise ValueError(f"{name!r} is no bit generator of NumPy or of an imported package")
+    if hasattr(np.random, name):
+        kind(0).state = state
+        # NumPy would read memory at these two positions unchecked.
+        for label, holder, most in (("pos", state["state"], 624), ("buffer_pos", state, 4)):
+            if whole_number(f"the generator's {label}", holder.get(label, 0), 0) > most:
+                raise ValueError(f"the generator's {label} must be at most {most}")
+    return kind
+
+
+def _subclasses(base: type[Any]) -> Iterator[type[Any]]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _subclasses(kind)
+
+
+class GlobalGenerators:
+    """NumPy's and Python's, as a worker's envs see them. Those of the caller's own process are
+    the caller's, and are only watched.
+    """
+
+    def __init__(self, own_process: bool) -> None:
+        self.drawn = False
+        """Whether the envs of this worker have ever been seen to draw from them."""
+        self._own_process = own_process
+        self._as_set = _global_states()
+
+    def seed(self, entropy: Sequence[int]) -> None:
+        if self._own_process:
+            self.look()
+            numpy_seed, python_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
+            np.random.seed(numpy_seed)
+            random.seed(python_seed)
+            self._as_set = _global_states()
+
+    def look(self) -> Any:
+        """Their states, or None if they are the caller's."""
+        if not self._own_process:
+            return None
+        self.drawn = self.drawn or self.drew_since_set()
+        return _global_states() if self.drawn else self._as_set
+
+    def adopt(self, states: Any, drawn: bool) -> None:
+        """Go on from what `look` gave."""
+        if self._own_process and states:
+            checked_bit_generator(states[0])
+            np.random.set_state(states[0])
+            random.setstate(states[1])
+            self.drawn = self.drawn or drawn
+        self._as_set = _global_states()
+
+    def drew_since_set(self) -> bool:
+        return marshal.dumps(_global_states(), 2) != marshal.dumps(self._as_set, 2)
+
+
+def _global_states() -> list[Any]:
+    return [np.random.get_state(legacy=False), random.getstate()]
 
 
 @contextlib.contextmanager

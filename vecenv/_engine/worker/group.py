@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv._data.infos import Infos, figures_in, pack_infos
 from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules, record_of
 from vecenv._data.trees import snapshot
+from vecenv._engine.worker.anchors import Anchors
 from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.output import Output
 from vecenv._engine.worker.status import BEAT, NO_ENV, RUNNING
@@ -19,10 +20,14 @@ class EnvGroup:
     """A worker's envs. Arrays go to `output`, and everything else is returned as a `Report`."""
 
     def __init__(
-        self, envs: list[ManagedEnv], rules: StepRules, output: Output, status: memoryview
+        self,
+        envs: list[ManagedEnv],
+        rules: StepRules,
+        output: Output,
+        status: memoryview,
+        anchors: Anchors,
     ) -> None:
         self.envs = envs
-        self.output = output
         self.status = status
         self.unprepared: dict[int, ManagedEnv] = {}
         """Finished envs that can get their next episode ready while the worker is idle."""
@@ -34,8 +39,13 @@ class EnvGroup:
         self._infos: Infos = {}
         self.ends: list[EpisodeEnd] = []
         self._starts: list[EpisodeStart] = []
+        self._anchors = anchors if rules.keeps_episodes else None
+        self.write_to(output)
+
+    def write_to(self, output: Output) -> None:
+        self.output = output
         if output.is_flat:
-            for env in envs:
+            for env in self.envs:
                 env.targets = [columns[0][env.row].data for columns in output.slots]
 
     def step(
@@ -90,6 +100,10 @@ class EnvGroup:
             self.status[RUNNING] = env.env_id
             if reset := chosen.get(env.env_id):
                 env.flag_restart = False
+                # A replay resets only as an autoreset would, which is the caller's job here.
+                usual = reset.seed is reset.root_seed is reset.options is env.task is None
+                if not (usual and env.finished and not self.has_fillers):
+                    env.anchor_due_at = 0.0
                 if info := self._begin_episode(env, reset.seed, reset.options):
                     self._infos[env.env_id] = dict(info)
             elif env.observation is None:
@@ -156,8 +170,8 @@ class EnvGroup:
         if seed is None:
             seed = env.next_seed()
         if self._rules.report_starts:
-            generator = env.generator_state() if seed is None else None
-            self._starts.append(EpisodeStart(env.env_id, env.next_episode, seed, generator))
+            anchor = self._anchors and self._anchors.before_reset(env, seed, self.has_fillers)
+            self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode, anchor)))
         env.next_episode += 1
         info = env.reset(seed, options)
         self.reset_seconds += perf_counter() - began

@@ -62,11 +62,11 @@ class LogSetup(NamedTuple):
 class _Forwarder(logging.Handler):
     def __init__(self, logger: logging.Logger, level: int, send: SendLog) -> None:
         super().__init__(level)
-        self._logger, self._send, self._pid = logger, send, os.getpid()
+        self._logger, self._send, self.pid = logger, send, os.getpid()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if os.getpid() != self._pid:  # An env's own fork must keep off the worker's pipe.
+            if os.getpid() != self.pid:  # An env's own fork must keep off the worker's pipe.
                 logging.StreamHandler().emit(record)
                 return
             if record.exc_info and not record.exc_text:
@@ -78,6 +78,14 @@ class _Forwarder(logging.Handler):
             self._send(frame(LOG, pickle.dumps((self._logger.name, served, fields))))
         except Exception:
             self.handleError(record)
+
+
+def claim_logs() -> None:
+    """This fork is the worker from now on."""
+    for logger in _loggers():
+        for handler in logger.handlers:
+            if isinstance(handler, _Forwarder):
+                handler.pid = os.getpid()
 
 
 def deliver_log(message: bytes) -> None:

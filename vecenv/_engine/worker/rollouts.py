@@ -9,6 +9,7 @@ from vecenv._base.errors import name_envs, reraise_interrupt
 from vecenv._data.actions import ActionChecker
 from vecenv._data.failures import pack_error
 from vecenv._data.layout import SCRATCH, Layout, TimelineLayout
+from vecenv._data.records import EpisodeStart
 from vecenv._data.trees import copy_columns, snapshot, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.group import EnvGroup
@@ -76,7 +77,7 @@ class RolloutPlayer:
             began_episode,
             began_with_filler,
             self._ends,
-            list({start.env_id: start for start in report.starts}.values()),
+            _latest(report.starts),
             self._open_episodes() if self._kept_actions else None,
             report.piped,
             cut_short,
@@ -127,7 +128,7 @@ class RolloutPlayer:
             for give_up in order.give_ups:
                 if give_up.step == t:
                     env = envs[give_up.env_id - first]
-                    env.leave_stream((order.entropy, give_up, env.index))
+                    env.leave_stream((order.entropy, give_up))
                     env.truncate_next_step()
             group.step(SCRATCH, envs, actions)
             for column, values in copies:
@@ -172,7 +173,8 @@ class RolloutPlayer:
         envs, steps = self._group.envs, self._kept_actions
         return OpenEpisodes(
             [np.stack(column) for column in zip(*steps, strict=True)],
-            [min(env.length, len(steps)) for env in envs],
+            [min(env.steps_before + env.length, len(steps)) for env in envs],
+            [env.length for env in envs],
             [env.total_reward for env in envs],
             [env.finished for env in envs],
         )
@@ -185,3 +187,9 @@ class RolloutPlayer:
         status[RUNNING] = NO_ENV
         error.add_note(f"Raised by the policy of {name_envs(self._env_ids)}, {doing}.")
         return error
+
+
+def _latest(starts: list[EpisodeStart]) -> list[EpisodeStart]:
+    """Each env's latest start with an anchor, and its latest without."""
+    kept = {(start.env_id, start.anchor is None): start for start in starts}
+    return sorted(kept.values(), key=lambda start: start.number)

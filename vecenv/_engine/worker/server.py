@@ -31,17 +31,20 @@ from vecenv._data.messages import (
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     CallResult,
+    Carried,
     Description,
     EnvRecord,
     EnvReset,
     Report,
+    Restored,
     StepRules,
     WorkerTimes,
 )
+from vecenv._engine.worker.anchors import Anchors
 from vecenv._engine.worker.closing import close_all
 from vecenv._engine.worker.description import describe
 from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.generators import seed_globals
+from vecenv._engine.worker.generators import GlobalGenerators
 from vecenv._engine.worker.gl import separate_gl_contexts
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.inheritance import Inheritance
@@ -94,6 +97,8 @@ class Server:
             Command.ROLLOUT: self._rollout,
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
+            Command.CARRIED: self._carried,
+            Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
             Command.ECHO: lambda token: token,
             Command.CLOSE: self.close,
@@ -174,23 +179,31 @@ class Server:
 
     def _attach(self, layout: Layout, action_space: Space[Any]) -> None:
         envs = list(self.envs.values())
-        first, count, whole = envs[0].env_id, len(envs), layout
+        first, count, self._layout = envs[0].env_id, len(envs), layout
         if self._memory_fd is None:
-            layout = Layout(layout.tree, layout.reward_shape, count, slots=1)
-            output = Output(layout, bytearray(layout.total_bytes), slice(None), shared=False)
+            output = self._private_output(slots=1, shared=False)
         else:
             memory = mmap.mmap(self._memory_fd, layout.total_bytes)
             output = Output(layout, memory, slice(first, first + count), shared=True)
         checker = ActionChecker(action_space)
         self._actions = checker.tree
         self._action_shape = action_space.shape or ()
-        self._replayer = Replayer(layout.tree, self._actions, self._rules, self.status)
-        self.group = EnvGroup(envs, self._rules, output, self.status)
+        self._generators = generators = GlobalGenerators(self._own_process)
+        self._anchors = Anchors(generators, count)
+        self._replayer = Replayer(
+            self.envs, layout.tree, self._actions, self._rules, self.status, generators
+        )
+        self.group = EnvGroup(envs, self._rules, output, self.status, self._anchors)
         self.unprepared = self.group.unprepared
         self._player = RolloutPlayer(
-            self.group, checker, self._policy, Regions(self._memory_fd), whole, self._own_process
+            self.group, checker, self._policy, Regions(self._memory_fd), layout, self._own_process
         )
         self.attached = True
+
+    def _private_output(self, slots: int, shared: bool) -> Output:
+        layout = Layout(self._layout.tree, self._layout.reward_shape, len(self.envs), slots)
+        memory = mmap.mmap(-1, layout.total_bytes, mmap.MAP_PRIVATE)
+        return Output(layout, memory, slice(None), shared)
 
     def _reset(self, slot: int, resets: list[EnvReset], as_task: bool) -> Report:
         entropy = None
@@ -199,11 +212,11 @@ class Server:
             if root_seed is not None:
                 env.root_seed, env.next_episode = root_seed, 0
             if as_task:
-                env.task = options
+                env.task, env.anchor_due_at = options, 0.0
             if entropy is None and (own := root_seed if seed is None else seed) is not None:
                 entropy = [own, env.index]
-        if entropy and self._own_process:
-            seed_globals(entropy)
+        if entropy:
+            self._generators.seed(entropy)
         return self.group.reset(slot, {reset.env_id: reset for reset in resets})
 
     def _learn(self, header: bytes) -> tuple[Any, ...]:
@@ -242,6 +255,7 @@ class Server:
         for env_id, function in zip(env_ids, functions, strict=True):
             self.status[RUNNING] = env_id
             self.status[BEAT] += 1
+            self.envs[env_id].anchor_due_at = 0.0  # A checkpoint could not repeat this call.
             try:
                 results.append(CallResult(dumps(pickle.loads(function)(self.envs[env_id].wrapped))))
             except Exception as error:
@@ -251,11 +265,28 @@ class Server:
                 results.append(CallResult(b"", pack_error(error)))
         return results
 
-    def _restore(self, records: list[EnvRecord]) -> dict[int, dict[str, Any] | None]:
+    def _restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
         self.unprepared.clear()
         # These steps were logged when they were first taken.
         with logs_muted() if self._own_process else contextlib.nullcontext():
-            return {r.env_id: self._replayer.restore(self.envs[r.env_id], r) for r in records}
+            return self._replayer.restore(records)
+
+    def _carried(self) -> list[Carried]:
+        return [self._anchors.carried(env, with_digests=True) for env in self.envs.values()]
+
+    def _catch_up(self, commands: list[bytes], records: list[EnvRecord]) -> dict[int, Restored]:
+        """Repeat commands whose results the caller has had, and may still hold in shared memory."""
+        output = self.group.output
+        self.group.write_to(self._private_output(self._layout.slots, shared=True))
+        with logs_muted():
+            for message in commands:
+                if message[CODE_AT] == Command.ROLLOUT:
+                    (order,) = result_of(message)
+                    self._rollout(order._replace(weights=None, timeline=None))
+                else:
+                    self.answer(message)
+            self.group.write_to(output)
+            return self._replayer.verify(records)
 
     def _profile(self) -> WorkerTimes:
         group = self.group

@@ -11,6 +11,12 @@ STEP = 2
 """Index of the step within a rollout."""
 CANCELLED = 3
 """Index of a flag that the parent sets, so that a rollout which nobody wants stops early."""
+HAS_COPY = 4
+"""Index of a flag that the worker sets, so that its crash does not end its process group."""
+WAKE = 5
+"""Index of the process id of the frozen copy that is to start a new worker."""
+SUCCESSOR = 6
+"""Index of that new worker's process id."""
 NO_ENV, IN_POLICY, LOADING_POLICY = -1, -2, -3
 
 STACK_AT = 64
@@ -31,6 +37,10 @@ def position_in(page: Any) -> Position:
 def set_in(page: Any, index: int, value: int) -> None:
     """For the parent, where a view that an interrupt left open would stop the page's closing."""
     struct.pack_into("q", page, 8 * index, value)
+
+
+def read_in(page: Any, index: int) -> int:
+    return int(struct.unpack_from("q", page, 8 * index)[0])
 
 
 def status_of(page: Any) -> memoryview:

@@ -49,7 +49,7 @@ class Connection:
         data = self._read(READ_BYTES)
         if not data:
             if data is not None:
-                system.kill_group(os.getpid())
+                system.kill_group(os.getpgrp())
             return None
         # A step is posted only while the pipe is empty, so one that shows now came first.
         if board and board.command():
@@ -60,6 +60,12 @@ class Connection:
             return data
         inbox += data
         return take_message(inbox)
+
+    def drop_commands(self) -> None:
+        """Those for an earlier worker, which may have left one half read."""
+        self._inbox.clear()
+        while self._read(READ_BYTES):
+            pass
 
     def send(self, reply: bytes) -> None:
         if self._owes_board and self._board:
@@ -88,4 +94,4 @@ class Connection:
                 while sent < len(message):
                     sent += os.write(self._replies, memoryview(message)[sent:])
         except BrokenPipeError:
-            system.kill_group(os.getpid())
+            system.kill_group(os.getpgrp())

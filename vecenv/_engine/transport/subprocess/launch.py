@@ -6,11 +6,13 @@ import multiprocessing.process
 import multiprocessing.reduction
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import time
 from typing import Any, Protocol
 
-from vecenv._base import system
+from vecenv._base import processes, system
 from vecenv._data.trees import map_leaves
 from vecenv._engine.transport.subprocess.environment import (
     adopt_environment,
@@ -130,6 +132,21 @@ class _Interpreter:
             if ended:
                 self._popen.returncode = os.waitstatus_to_exitcode(status)
         return self._popen.returncode
+
+
+class Successor:
+    """A worker that a frozen copy has started, and so no child of ours."""
+
+    def __init__(self, pid: int, group: int) -> None:
+        self.pid, self._group = pid, group
+
+    def exit_code(self, wait: bool) -> int | None:
+        # If its parent is gone too, it is reaped, and its id may become a stranger's.
+        while processes.group_of(self.pid) == self._group:
+            if (code := processes.exit_code(self.pid)) is not None or not wait:
+                return code
+            time.sleep(0.001)
+        return -signal.SIGKILL
 
 
 class _ContextProcess:

@@ -15,11 +15,12 @@ import numpy as np
 
 from vecenv._base import system
 from vecenv._data.failures import pack_error
-from vecenv._data.messages import FAILED, frame
+from vecenv._data.messages import CODE_AT, FAILED, Command, frame
 from vecenv._data.pickling import dumps
 from vecenv._data.records import Failure
 from vecenv._engine.transport.subprocess.board import BoardFiles
 from vecenv._engine.transport.subprocess.connection import Connection
+from vecenv._engine.transport.subprocess.freezer import Freezer
 from vecenv._engine.worker.server import Server
 from vecenv._engine.worker.status import PAGE_BYTES, STACK_AT, position_in, status_of
 
@@ -27,6 +28,7 @@ STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack to its status page, even while an env holds the GIL."""
 READ_THE_TERMINAL = 128 + signal.SIGTTIN
 """An exit code."""
+_FREEZE = int(Command.FREEZE)
 
 
 class Descriptors(NamedTuple):
@@ -82,7 +84,7 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     )
     server = Server(status, descriptors.memory, inherited, connection.send_aside)
     try:
-        _serve(server, connection)
+        _serve(server, connection, Freezer(connection, status, descriptors.status))
     except SystemExit as request:
         # Leave as a crash would, with a stack, and without waiting for the envs' threads.
         os.write(descriptors.status, traceback.format_exc().encode())
@@ -97,20 +99,26 @@ def _exit_for_reading_the_terminal(*_: object) -> None:
     sys.exit(READ_THE_TERMINAL)  # On the way out, `getpass` turns the terminal's echo back on.
 
 
-def _serve(server: Server, connection: Connection) -> None:
+def _serve(server: Server, connection: Connection, freezer: Freezer) -> None:
     while not server.closed:
         try:
             message = None
             while server.unprepared and not (message := connection.take()):
                 system.yield_core()  # The parent may share this core, and has a reply to read.
                 server.group.prepare_one_reset()
-            reply = server.answer(message or connection.receive())
+            message = message or connection.receive()
+            if message[CODE_AT] == _FREEZE:
+                freezer.answer(message)
+                continue
+            reply = server.answer(message)
         except SystemExit:
             raise
         except BaseException as error:
             position = position_in(server.status)
             server.explain(error)
             server.recover()
+            freezer.spoiled = True
             connection.send_failure(frame(FAILED, dumps(Failure(pack_error(error), *position))))
         else:
             connection.send(reply)
+    freezer.discard_copy()

@@ -12,12 +12,12 @@ import time
 import weakref
 from typing import Any
 
-from vecenv._base import system
+from vecenv._base import processes, system
 from vecenv._base.errors import WorkerCrash, WorkerTimeout, name_envs
 from vecenv._data.messages import PLAIN_STEP_REPLY, READ_BYTES, take_message
 from vecenv._engine.transport.base import Fault
 from vecenv._engine.transport.subprocess.board import BoardFiles
-from vecenv._engine.transport.subprocess.launch import Launcher, Process
+from vecenv._engine.transport.subprocess.launch import Launcher, Process, Successor
 from vecenv._engine.transport.subprocess.main import (
     READ_THE_TERMINAL,
     STACK_SIGNAL,
@@ -27,6 +27,7 @@ from vecenv._engine.transport.subprocess.main import (
 from vecenv._engine.worker import status
 
 _STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in .*', re.MULTILINE)
+_WAKING_SECONDS = 10
 
 
 class WorkerProcess:
@@ -41,6 +42,8 @@ class WorkerProcess:
         self._pipes: list[io.FileIO] = []
         self._page: Any = None
         self._process: Process | None = None
+        self._leader: Process | None = None
+        """The first worker of this handle. Its id names the group, which successors stay in."""
 
     def launch(
         self,
@@ -72,7 +75,7 @@ class WorkerProcess:
             self._page = mmap.mmap(page, status.PAGE_BYTES)
             status.set_in(self._page, status.RUNNING, status.NO_ENV)
             descriptors = Descriptors(commands, replies, lifeline, page, memory, board)
-            self._process = launcher.launch(descriptors, options, factories)
+            self._process = self._leader = launcher.launch(descriptors, options, factories)
             self.pid = self._process.pid
 
     def position(self) -> status.Position:
@@ -80,6 +83,11 @@ class WorkerProcess:
 
     def cancel_rollouts(self, cancelled: bool) -> None:
         status.set_in(self._page, status.CANCELLED, cancelled)
+
+    @property
+    def ended(self) -> bool:
+        """Whether the worker's end has been dealt with."""
+        return self._process is None
 
     def exited(self) -> bool:
         return self._process is None or self._process.exit_code(wait=False) is not None
@@ -127,41 +135,90 @@ class WorkerProcess:
         if code == READ_THE_TERMINAL:
             cause = "was stopped for reading the terminal"
             hint = " Only your own process can: ask there, and pass the answer to the factory."
-        self.close()
+        self._close_unless_copied()
         message = self._describe(cause, position.env_id, hint, stack)
         return Fault(WorkerCrash(message, self.env_ids), position, cause, fatal=True)
 
     def overran(self, limit: str) -> Fault:
         """End a worker that is stuck, and say where."""
         position = self.position()
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, STACK_SIGNAL)
-            os.kill(self.pid, signal.SIGCONT)
+        processes.send_signal(self.pid, STACK_SIGNAL)
+        processes.send_signal(self.pid, signal.SIGCONT)
         deadline, stack = time.monotonic() + 0.25, ""
         while time.monotonic() < deadline:
             time.sleep(0.005)
             stack, earlier = self._stack(), stack
             if stack and stack == earlier:
                 break
-        self.close()
+        self._close_unless_copied()
         message = self._describe(f"overran {limit}", position.env_id, " It was ended.", stack)
         return Fault(WorkerTimeout(message, self.env_ids), position, "timeout", fatal=True)
 
+    def make_way_for(self, copy: int) -> bool:
+        """End the worker and all of its group but this frozen copy, and drop their traces."""
+        self._kill()
+        group = self._group()
+        if self.closed or not group or processes.group_of(copy) != group:
+            return False
+        if not processes.empty_group(group, but=copy):
+            return False
+        while self.read_raw():
+            pass
+        for leftovers in (self.inbox, self.outbox, self._written):
+            leftovers.clear()
+        self._page[status.STACK_AT :] = bytes(status.PAGE_BYTES - status.STACK_AT)
+        status.set_in(self._page, status.RUNNING, status.NO_ENV)
+        return True
+
+    def wake(self, copy: int) -> bool:
+        """Have the copy start a worker on the same pipes."""
+        group, deadline = self._group(), time.monotonic() + _WAKING_SECONDS
+        status.set_in(self._page, status.SUCCESSOR, 0)
+        status.set_in(self._page, status.WAKE, copy)
+        while not (pid := status.read_in(self._page, status.SUCCESSOR)):
+            if processes.exit_code(copy) is not None or time.monotonic() > deadline:
+                return False
+            processes.send_signal(copy, signal.SIGCONT)
+            time.sleep(0.001)
+        self._process, self.pid = Successor(pid, group), pid
+        return True
+
     def close(self) -> None:
         """Kill the worker and its process group, and free what the parent holds of it."""
+        if group := self._group():
+            system.kill_group(group)
         self._kill()
+        if group and self._has_copy():  # It holds the envs' files and locks until it is gone.
+            processes.empty_group(group)
+        self._leader = None
         for resource in (*self._pipes, self._page):
             if resource is not None:
                 resource.close()
         self.closed = True
 
+    def _close_unless_copied(self) -> None:
+        if self._has_copy():
+            self._kill()
+        else:
+            self.close()
+
+    def _has_copy(self) -> bool:
+        return bool(status.read_in(self._page, status.HAS_COPY))
+
+    def _group(self) -> int:
+        """0 if there is none, or if it has died out and a stranger has its id."""
+        leader = self._leader
+        if not leader or (
+            leader.exit_code(wait=False) is not None and processes.group_of(leader.pid)
+        ):
+            return 0
+        return leader.pid
+
     def _kill(self) -> int:
         if self._process is None:
             return 0
-        system.kill_group(self.pid)
-        if not self.exited():  # It may not have formed its group yet.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+        if not self.exited():
+            processes.send_signal(self.pid, signal.SIGKILL)
         code, self._process = self._process.exit_code(wait=True), None
         return code or 0
 

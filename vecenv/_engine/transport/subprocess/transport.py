@@ -96,6 +96,20 @@ class SubprocessTransport(Transport):
             raise
         self._watch(process, process.replies_fd, select.POLLIN)
 
+    def wake_copy(self, worker: int, pid: int) -> bool:
+        if not (process := self._processes.get(worker)):
+            return False
+        self._cores.take_back()
+        self._ignore(process)
+        if not process.make_way_for(pid):
+            return False
+        if self._board:
+            self._board.excuse(worker)
+        if not process.wake(pid):
+            return False
+        self._watch(process, process.replies_fd, select.POLLIN)
+        return True
+
     def send(self, worker: int, message: bytes) -> None:
         process = self._processes[worker]
         if not process.write(message):
@@ -164,7 +178,7 @@ class SubprocessTransport(Transport):
             self._next_check = now + _CHECK_SECONDS
             busy = {w for w in awaited() if not (self._posted and self._board.has_answered(w))}
             for worker, process in self._processes.items():
-                is_busy = worker in busy and worker not in replies and not process.closed
+                is_busy = worker in busy and worker not in replies and not process.ended
                 if fault := self._watchdog.check(process, is_busy):
                     replies[worker] = [fault]
                     self._ignore(process)

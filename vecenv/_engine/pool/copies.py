@@ -1,0 +1,99 @@
+"""The workers' frozen copies: when they are renewed, and what each has missed since."""
+
+import functools
+from time import perf_counter
+from typing import NamedTuple
+
+from vecenv._data.messages import CODE_AT, Command, command, frame, result_of
+from vecenv._data.pickling import dumps
+from vecenv._data.records import EnvRecord, Frozen
+from vecenv._engine.pool.requests import Request, Requests
+
+SHORTEST_INTERVAL = 0.5
+_INTERVAL_PER_FORK = 100
+"""A large worker takes longer to fork, and so does it less often."""
+_MOST_WEIGHT_BYTES = 64 << 20
+_NOT_REPEATED = (Command.FREEZE, Command.CATCH_UP, Command.CARRIED)
+
+
+class _Weights(NamedTuple):
+    """Those that a rollout found in shared memory, where the next ones take their place."""
+
+    number: int
+    pickled: bytes
+
+
+class Copies:
+    def __init__(self, requests: Requests, wanted: bool) -> None:
+        self._requests, self._transport = requests, requests.transport
+        self._wanted = wanted and not self._transport.in_process
+        self._latest: dict[int, Frozen] = {}
+        self._weights, self._weight_bytes = _Weights(0, b""), 0
+        self._due_at = 0.0
+
+    def renew_if_due(self) -> None:
+        if not self._wanted:
+            self._requests.accepted.clear()
+        elif (now := perf_counter()) >= self._due_at:
+            seconds = max((frozen.seconds for frozen in self._latest.values()), default=0)
+            self._due_at = now + max(SHORTEST_INTERVAL, _INTERVAL_PER_FORK * seconds)
+            self._weight_bytes = 0
+            self._requests.submit(map(self._freeze, range(len(self._transport.shares))))
+
+    def renew(self, worker: int) -> None:
+        if self._wanted and self._due_at:  # Not before the first, which follows a reset.
+            self._requests.submit([self._freeze(worker)])
+
+    def forget(self) -> None:
+        """The envs are about to move in a way that the copies cannot follow."""
+        self._requests.accepted.clear()
+        self._due_at = 0.0
+
+    def stop(self) -> None:
+        self._wanted = False
+
+    def note_weights(self, number: int, pickled: bytes) -> None:
+        if number != self._weights.number:
+            self._weights = _Weights(number, pickled)
+            self._weight_bytes += len(pickled)
+        if self._weight_bytes > _MOST_WEIGHT_BYTES:
+            self._due_at = 0.0
+        for missed in self._requests.accepted.values():
+            missed.append(self._weights)
+
+    def wake(self, worker: int) -> str:
+        """Put the worker's copy in its place. If that cannot be done, the result says why."""
+        frozen, missed = self._latest.get(worker), self._requests.accepted.get(worker)
+        if self._transport.in_process:
+            return "it is your own process"
+        if frozen and not frozen.pid:
+            return frozen.obstacle
+        if not (frozen and frozen.pid) or missed is None:
+            return "it had no frozen copy yet"
+        if not self._transport.wake_copy(worker, frozen.pid):
+            return "its frozen copy is lost, or memory ran out"
+        self._requests.withdraw(worker)
+        self._requests.accepted[worker] = missed  # In case the copy is needed again.
+        return ""
+
+    def catch_up(self, worker: int, records: list[EnvRecord]) -> bytes:
+        """The command that brings a woken copy to where `records` say its envs are."""
+        commands, number = [], None
+        for entry in self._requests.accepted[worker]:
+            if isinstance(entry, bytes):
+                commands += [entry] if entry[CODE_AT] not in _NOT_REPEATED else []
+            elif entry.number != number:
+                number = entry.number
+                commands.append(frame(Command.WEIGHTS, dumps((entry.pickled,))))
+        return command(Command.CATCH_UP, commands, records)
+
+    def _freeze(self, worker: int) -> Request:
+        message = command(Command.FREEZE, worker in self._requests.accepted)
+        on_frozen = functools.partial(self._on_frozen, worker)
+        return Request.to(worker, message, on_frozen, expendable=True)
+
+    def _on_frozen(self, worker: int, replies: list[bytes]) -> None:
+        self._latest[worker] = frozen = result_of(replies[0])
+        self._requests.accepted.pop(worker, None)
+        if frozen.pid:
+            self._requests.accepted[worker] = []

@@ -1,0 +1,126 @@
+"""A worker's frozen copy: a fork that sleeps until the worker is lost, and then forks a new one.
+
+The copy has the worker's pipes, status page and process group, so it dies with the parent as the
+worker does. docs/architecture.md has the steps of a takeover.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import warnings
+from time import perf_counter
+
+from vecenv._base import processes, system
+from vecenv._data.messages import Command, frame, result_of
+from vecenv._data.pickling import dumps
+from vecenv._data.records import Frozen
+from vecenv._engine.transport.subprocess.connection import Connection
+from vecenv._engine.transport.subprocess.forkable import THREADS, Forkable
+from vecenv._engine.worker.generators import globals_kept
+from vecenv._engine.worker.logs import claim_logs
+from vecenv._engine.worker.status import HAS_COPY, STACK_AT, SUCCESSOR, WAKE
+
+_ALL_SIGNALS = signal.valid_signals()
+
+
+class Freezer:
+    def __init__(self, connection: Connection, status: memoryview, stack_file: int) -> None:
+        self.spoiled = False
+        """Whether a command has failed, so that the parent may be about to turn to the copy."""
+        self._connection, self._status, self._stack_file = connection, status, stack_file
+        self._forkable = Forkable()
+        self._cores = system.allowed_cores()
+        self._copy: int | None = None
+        self._seconds_to_end = 0.0
+
+    def answer(self, message: bytes) -> None:
+        """Carry out FREEZE. This returns a second time in the worker that the copy starts."""
+        (parent_counts_on_a_copy,) = result_of(message)
+        if self.spoiled and parent_counts_on_a_copy:
+            return self._reply(Frozen(None, "a command failed", 0))
+        self.spoiled, began, pid = False, perf_counter(), None
+        try:
+            if not (obstacle := self._forkable.obstacle(self._copy)):
+                pid = self._freeze()
+        except OSError as error:
+            obstacle = f"it cannot be forked here ({error})"
+        if pid == 0:
+            return None
+        if pid and self._forkable.threads_remain():
+            _end(pid)
+            pid, obstacle = None, THREADS
+        self._reply(Frozen(pid, obstacle, perf_counter() - began + self._seconds_to_end))
+        self.discard_copy()  # Only now, as until the reply the parent counts on the earlier one.
+        self._copy, self._status[HAS_COPY] = pid, bool(pid)
+
+    def discard_copy(self) -> None:
+        began = perf_counter()
+        if self._copy:
+            _end(self._copy)
+        self._copy, self._seconds_to_end = None, perf_counter() - began
+
+    def _reply(self, frozen: Frozen) -> None:
+        self._connection.send(frame(Command.FREEZE, dumps(frozen)))
+
+    def _freeze(self) -> int:
+        """The copy's id, or 0 in the worker that takes over."""
+        for stream in (sys.stdout, sys.stderr):  # Or the new worker would print it again.
+            with contextlib.suppress(Exception):
+                stream.flush()
+        positions, kills = self._forkable.read_positions(), processes.out_of_memory_kills()
+        self._status[HAS_COPY] = True
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
+        try:
+            if pid := _fork():
+                return pid
+            try:
+                self._sleep(kills)
+                self._take_over(positions)
+            except BaseException:
+                os._exit(1)
+            return 0
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _sleep(self, earlier_kills: int) -> None:
+        """The copy stays in here. As the new worker's parent, it keeps its exit code readable."""
+        status, successor = self._status, 0
+        while True:
+            signal.sigwait([signal.SIGCONT])
+            if status[WAKE] != os.getpid():
+                continue
+            status[WAKE] = 0
+            if processes.out_of_memory_kills() > earlier_kills:  # A leak is in this copy too.
+                os._exit(0)
+            if successor:
+                _reap(successor)
+            self._connection.drop_commands()
+            if not (successor := _fork()):
+                return
+            status[SUCCESSOR] = successor
+
+    def _take_over(self, positions: dict[int, int]) -> None:
+        self._copy = None
+        for descriptor, position in (positions | {self._stack_file: STACK_AT}).items():
+            os.lseek(descriptor, position, os.SEEK_SET)
+        system.pin_to(*self._cores)  # The worker may have been giving way to the learner.
+        claim_logs()
+
+
+def _fork() -> int:
+    # Python reseeds `random` in a child, and warns of threads that `Forkable` deals with.
+    with globals_kept(), warnings.catch_warnings(action="ignore"):
+        return os.fork()
+
+
+def _end(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # An env has reaped it, so the id is not ours.
+        if not os.waitpid(child, os.WNOHANG)[0]:
+            os.kill(child, signal.SIGKILL)
+            _reap(child)
+
+
+def _reap(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(child, 0)

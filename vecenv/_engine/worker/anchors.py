@@ -1,0 +1,44 @@
+"""Anchors: the starts of episodes from which a replay can begin."""
+
+from time import perf_counter
+
+from vecenv._data.records import Anchor, Carried
+from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.generators import GlobalGenerators
+
+_WORK_PER_ANCHOR = 150
+"""How many times as long as their anchors take the envs run between them."""
+_MOST_STEPS_BETWEEN = 10_000
+
+
+class Anchors:
+    """Taking an env's state costs as much as whole episodes of a cheap env, so not every episode
+    begins with an anchor. A replay plays through those that do not.
+    """
+
+    def __init__(self, generators: GlobalGenerators, num_envs: int) -> None:
+        self._generators = generators
+        self._spacing = _WORK_PER_ANCHOR * num_envs
+
+    def before_reset(self, env: ManagedEnv, seed: int | None, filler: bool) -> Anchor | None:
+        """`filler`: whether the reset takes the place of a step."""
+        began = perf_counter()
+        env.steps_before += env.length + filler
+        # With global generators, an episode depends on what the other envs drew before it.
+        if not (
+            began >= env.anchor_due_at
+            or env.steps_before > _MOST_STEPS_BETWEEN
+            or self._generators.drawn
+            or env.anchors_every_episode
+        ):
+            return None
+        anchor = Anchor(seed, env.generator_state() if seed is None else None, self.carried(env))
+        now = perf_counter()
+        env.steps_before, env.anchor_due_at = 0, now + (now - began) * self._spacing
+        return anchor
+
+    def carried(self, env: ManagedEnv, with_digests: bool = False) -> Carried:
+        assert env.state
+        generators = self._generators.look()
+        carried = env.state.take(with_digests)
+        return carried._replace(generators=generators, drawn=self._generators.drawn)

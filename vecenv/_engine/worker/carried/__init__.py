@@ -1,0 +1,1 @@
+"""What an env carries from one episode to the next: taking it as plain data, and giving it back."""
