@@ -1,10 +1,11 @@
-"""Kill, stop and segfault workers and Doom engines at random, and check that nothing shows.
+"""Kill, stop and segfault workers, their copies and Doom engines, and check that nothing shows.
 
     python -m tests.chaos [WORKLOAD ...] [--faults N] [--seed S]
 
 Every result must equal that of the same calls without faults, and afterwards no process,
-descriptor, shared memory or temporary folder may be left. The seed fixes the calls and the
-faults; the moments at which they land are left to the scheduler.
+descriptor, shared memory or temporary folder may be left. Envs that only a frozen copy can heal
+may be flagged instead, and then a new run begins. The seed fixes the calls and the faults; the
+moments at which they land are left to the scheduler.
 """
 
 import argparse
@@ -33,35 +34,39 @@ import numpy as np
 import psutil
 
 import vecenv
+from tests import lasting
 from tests.sampling.support import contents
 from tests.support import alive, assert_same, eventually
 from vecenv._vector.make import env_factory
 from vecenv.sampling import WorkerSampler
 
 
-def half_cheetah():
-    import mujoco
-
-    # By default, each build prints a deprecation warning and adds it to ./MUJOCO_LOG.TXT.
-    mujoco.set_mju_user_warning(logging.getLogger("mujoco").info)
-    return gymnasium.make("HalfCheetah-v5")
-
-
 class Workload(NamedTuple):
     env: str | Callable
-    num_envs: int
-    faults: int
-    worker_timeout: float
-    keywords: dict
+    num_envs: int = 4
+    faults: int = 200
+    worker_timeout: float = 0.5
+    keywords: dict = {}  # noqa: RUF012
+    method: str | None = None
+    """One that changes the envs, to `call` now and then."""
+    needs_copies: bool = False
+    """Whether a rebuild may end in a flagged truncation."""
 
 
 WORKLOADS = {
-    "cartpole": Workload("CartPole-v1", 8, 200, 0.5, {}),
-    "halfcheetah": Workload(half_cheetah, 4, 200, 0.5, {}),
+    "cartpole": Workload("CartPole-v1", 8),
+    "halfcheetah": Workload(lasting.half_cheetah),
     "doom": Workload("doom/defend_the_center", 4, 50, 2.0, {"frame_skip": 4}),
+    "atari": Workload(lasting.sb3_atari, worker_timeout=1.0),
+    "normalised": Workload(lasting.normalised_cheetah),
+    "dm_control": Workload(lasting.dm_cartpole),
+    "curriculum": Workload(lasting.Curriculum),
+    "called": Workload(lasting.Tunable, method="raise_stake"),
+    "globals": Workload(lasting.Gambler, needs_copies=True),
+    "walker": Workload(lasting.walker, needs_copies=True),
 }
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV)
-MOMENTS = ("any time", "reset", "replay", "two at once", "any time", "start-up")
+MOMENTS = ("any time", "reset", "replay", "two at once", "copy", "start-up", "with its copy")
 PATIENCE_SECONDS = 60
 
 # The board is a file that the saboteur and the traps map: what it waits for, and who got there.
@@ -69,13 +74,23 @@ AWAITED, CALLS_TO_PASS, CAUGHT_PID = range(3)
 NOTHING, RESET, REPLAY = range(3)
 
 
+@functools.cache
+def board_at(path):
+    return np.memmap(path, np.int64).view(np.ndarray)
+
+
 class Trap(gymnasium.Wrapper):
-    """Lingers in a reset or a replay when asked to: most are too brief to be hit by chance."""
+    """Lingers in a reset or a replay when asked to: most are too brief to be hit by chance.
+
+    Its state is not in attributes, which a replay would put back.
+    """
+
+    settled_pid = None
+    """This process, unless it is a new worker in the incident that made it."""
 
     def __init__(self, env, board_path):
         super().__init__(env)
-        self._board = np.memmap(board_path, np.int64).view(np.ndarray)
-        self._built_for_replay = self._board[AWAITED] == REPLAY
+        self._board_path = board_path
 
     def reset(self, **arguments):
         self._linger(resetting=True)
@@ -86,10 +101,10 @@ class Trap(gymnasium.Wrapper):
         return self.env.step(action)
 
     def _linger(self, resetting):
-        board = self._board
+        board = board_at(self._board_path)
         if board[AWAITED] == NOTHING:
-            self._built_for_replay = False
-        elif resetting if board[AWAITED] == RESET else self._built_for_replay:
+            Trap.settled_pid = os.getpid()
+        elif resetting if board[AWAITED] == RESET else Trap.settled_pid != os.getpid():
             board[CALLS_TO_PASS] -= 1
             if board[CALLS_TO_PASS] < 0:
                 board[CAUGHT_PID] = os.getpid()
@@ -113,7 +128,8 @@ class Saboteur(threading.Thread):
 
     def run(self):
         try:
-            moments = itertools.cycle(MOMENTS)
+            start = self.random.randrange(len(MOMENTS))
+            moments = itertools.cycle(MOMENTS[start:] + MOMENTS[:start])
             while len(self.history) < self.faults:
                 self._incident(next(moments))
         except InterruptedError:
@@ -145,6 +161,11 @@ class Saboteur(threading.Thread):
             self._wait("a new worker", lambda: self._workers()[slot] != workers[slot])
             time.sleep(self.random.uniform(0, 0.2))
             victims += self._hit(self._workers()[slot], second, moment, engines=False)
+        elif moment == "copy":
+            victims = self._kill_copies(workers[slot], moment)
+        elif moment == "with its copy":
+            victims = self._kill_copies(workers[slot], moment)
+            victims += self._hit(workers[slot], first, moment)
         else:
             victims = self._hit(workers[slot], first, moment)
         self._wait(f"the end of {victims}", lambda: not any(map(alive, victims)))
@@ -158,11 +179,25 @@ class Saboteur(threading.Thread):
         if engines and children and self.random.random() < 0.6:
             victim, kind = self.random.choice(children), "engine"
         victim.send_signal(number)
-        self.tally.update([number.name, kind, moment])
-        self.history.append(
-            f"call {self.calls_done}: {number.name} to {kind} {victim.pid} ({moment})"
-        )
+        self._note(number, kind, victim.pid, moment)
         return [victim.pid]
+
+    def _kill_copies(self, worker_pid, moment):
+        """The latest is the worker's child. One that has taken over is its parent."""
+        worker, killed = psutil.Process(worker_pid), []
+        for process in [*worker.children(), worker.parent()]:
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+                in_group = os.getpgid(process.pid) == os.getpgid(worker_pid)
+                if in_group and process.name() != "vizdoom" and alive(process.pid):
+                    process.kill()
+                    killed.append(process.pid)
+        if killed:
+            self._note(signal.SIGKILL, "frozen copy", killed, moment)
+        return killed
+
+    def _note(self, number, kind, victim, moment):
+        self.tally.update([number.name, kind, moment])
+        self.history.append(f"call {self.calls_done}: {number.name} to {kind} {victim} ({moment})")
 
     def _arm(self, awaited):
         self.board[CAUGHT_PID] = 0
@@ -207,7 +242,7 @@ class Dice:
         return np.outer(state, self.space.high), state
 
 
-def calls(envs, seed):
+def calls(envs, seed, method):
     """Make an endless seeded series of calls, and yield the name and result of each."""
     rng = np.random.default_rng(seed)
     envs.action_space.seed(seed)
@@ -224,6 +259,8 @@ def calls(envs, seed):
         elif draw < 0.015:
             mask = np.arange(envs.num_envs) == rng.integers(envs.num_envs)
             yield "masked reset", envs.reset(options={"reset_mask": mask})
+        elif draw < 0.02 and method:
+            yield "call", envs.call(method, draw)
         elif draw < 0.1:
             sampler.set_weights(draw)
             yield "rollout", contents(sampler.steps(int(rng.integers(1, 12))))
@@ -237,8 +274,30 @@ def step_first_ready(envs, actions):
     envs.send(actions)
     halves = [envs.recv(envs.num_envs // 2), envs.recv()]
     order = np.argsort(np.concatenate([half[5] for half in halves]))
-    columns = [np.concatenate([half[i] for half in halves])[order] for i in range(4)]
+
+    def joined(*parts):
+        if isinstance(parts[0], dict):
+            return {key: joined(*(part[key] for part in parts)) for key in parts[0]}
+        return np.concatenate(parts)[order]
+
+    columns = [joined(*(half[i] for half in halves)) for i in range(4)]
     return (*columns, any("restarted" in half[4] for half in halves))
+
+
+class Verdicts(logging.Handler):
+    """Counts what the warnings say of each restart."""
+
+    def __init__(self):
+        super().__init__()
+        self.tally = Counter()
+        self.flagged = None
+
+    def emit(self, record):
+        message = record.getMessage()
+        self.tally["healed from a copy"] += "is back from its frozen copy" in message
+        self.tally["rebuilt"] += "was rebuilt" in message
+        if "not exact" in message:
+            self.flagged = message
 
 
 def episode_summary(envs):
@@ -305,15 +364,27 @@ def nothing_left(groups):
     assert eventually(lambda: not left()), f"Left behind: {left()}"
 
 
-def suffer(factories, workload, board, faults, seed, groups, keywords):
-    """Play until the saboteur is done. Returns results, episodes, faults and a report."""
-    results = []
-    supervision = {"max_restarts": 10 * faults, "worker_timeout": workload.worker_timeout}
-    with vecenv.VecEnv(factories, num_workers=2, **supervision, **keywords) as envs:
+class Ordeal(NamedTuple):
+    results: list
+    episodes: tuple | None
+    """None if the run ended at a flagged truncation."""
+    history: list
+    tally: Counter
+
+
+def suffer(make, workload, board, faults, seed, groups):
+    """Play until the saboteur is done, or an env is flagged."""
+    results, verdicts = [], Verdicts()
+    with make(max_restarts=10 * faults, worker_timeout=workload.worker_timeout) as envs:
         saboteur = Saboteur(envs, board, faults, seed)
-        saboteur.start()
+        logging.getLogger("vecenv").addHandler(verdicts)
         try:
-            for _, result in calls(envs, seed):
+            saboteur.start()
+            for name, result in calls(envs, seed, workload.method):
+                if verdicts.flagged:
+                    assert workload.needs_copies, verdicts.flagged
+                    assert name != "step" or "restarted" in result[4], "The info has no flag"
+                    break
                 results.append(result)
                 saboteur.calls_done += 1
                 if not saboteur.is_alive():
@@ -326,17 +397,30 @@ def suffer(factories, workload, board, faults, seed, groups, keywords):
         finally:
             saboteur.dismissed.set()
             saboteur.join()
+            logging.getLogger("vecenv").removeHandler(verdicts)
             board[AWAITED] = NOTHING
             groups |= saboteur.worker_pids_seen
         if saboteur.failure:
             raise saboteur.failure
-        # One rebuild may answer two faults, and a Doom env replaces a dead engine at a reset.
+        # One restart may answer two faults, and a Doom env replaces a dead engine at a reset.
         assert 2 * envs.restart_count >= saboteur.tally["worker"], "Some faults went unnoticed"
-        report = (
-            f"{len(saboteur.history)} faults, {envs.restart_count} rebuilds, {len(results)} calls; "
-            + ", ".join(f"{name} {count}" for name, count in sorted(saboteur.tally.items()))
-        )
-        return results, episode_summary(envs), saboteur.history, report
+        tally = saboteur.tally + verdicts.tally
+        tally.update(calls=len(results), flagged=bool(verdicts.flagged))
+        episodes = None if verdicts.flagged else episode_summary(envs)
+        return Ordeal(results, episodes, saboteur.history, tally)
+
+
+def compare(ordeal, envs, seed, method):
+    pairs = zip(ordeal.results, calls(envs, seed, method), strict=False)
+    for number, (result, (name, expected)) in enumerate(pairs):
+        try:
+            assert_same(result, expected, f"call {number} ({name})")
+        except AssertionError as error:
+            earlier = [line for line in ordeal.history if call_of(line) <= number]
+            error.add_note("\n".join([f"Got {result!r:.300} after:", *earlier[-4:]]))
+            raise
+    if ordeal.episodes:
+        assert_same(ordeal.episodes, episode_summary(envs), "episodes logged")
 
 
 def check(workload, faults, seed, mode, board_path):
@@ -344,26 +428,20 @@ def check(workload, faults, seed, mode, board_path):
     plain = env_factory(workload.env, **workload.keywords)
     trap = functools.partial(Trap, board_path=board_path)
     trapped = env_factory(workload.env, wrappers=[trap], **workload.keywords)
+    # As many workers in both runs, since each has its own generators for the policy.
+    make = functools.partial(vecenv.VecEnv, num_workers=2, autoreset_mode=mode)
     # Half of the envs stay unwrapped, to keep the engine's hooks into them under test.
-    factories = [trapped, plain] * (workload.num_envs // 2)
-    keywords, groups = {"autoreset_mode": mode}, set()
-    with nothing_left(groups):
-        results, episodes, history, report = suffer(
-            factories, workload, board, faults, seed, groups, keywords
-        )
-        # As many workers, since each has its own generators for the policy.
-        with vecenv.VecEnv([plain] * workload.num_envs, num_workers=2, **keywords) as envs:
-            pairs = zip(results, calls(envs, seed), strict=False)
-            for number, (result, (name, expected)) in enumerate(pairs):
-                try:
-                    assert_same(result, expected, f"call {number} ({name})")
-                except AssertionError as error:
-                    earlier = [line for line in history if call_of(line) <= number]
-                    error.add_note("\n".join([f"Got {result!r:.300} after:", *earlier[-4:]]))
-                    raise
-            assert_same(episodes, episode_summary(envs), "episodes logged")
-        del results, pairs, result, expected, envs  # arrays may keep shared memory mapped
-    return report
+    make_victims = functools.partial(make, [trapped, plain] * (workload.num_envs // 2))
+    done, tally, groups = 0, Counter(), set()
+    while done < faults:
+        with nothing_left(groups):
+            own_seed = 1000 * seed + done
+            ordeal = suffer(make_victims, workload, board, faults - done, own_seed, groups)
+            with make([plain] * workload.num_envs) as envs:
+                compare(ordeal, envs, own_seed, workload.method)
+            done, tally = done + len(ordeal.history), tally + ordeal.tally
+            del ordeal, envs  # Arrays may keep shared memory mapped.
+    return f"{done} faults; " + ", ".join(f"{name} {n}" for name, n in sorted(tally.items()))
 
 
 def call_of(fault):
@@ -380,8 +458,8 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {sorted(unknown)}; choose from {list(WORKLOADS)}")
-    if not arguments.verbose:
-        logging.getLogger("vecenv").setLevel(logging.ERROR)
+    if arguments.verbose:
+        logging.getLogger("vecenv").addHandler(logging.StreamHandler())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     modes = [arguments.mode] if arguments.mode else ["NextStep", "SameStep"]
     failures = 0

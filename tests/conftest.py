@@ -1,11 +1,46 @@
 import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
+import os
 
 import psutil
 import pytest
 
-from tests.support import alive, eventually
+from tests.support import ROOT, alive, eventually
+
+# These start first, so that no process is still in a long file when the others have finished.
+LONGEST_FILES = [
+    "test_docs.py",
+    "cluster/test_ray_vec_env.py",
+    "test_examples.py",
+    "cluster/test_ray_sampler.py",
+    "train/test_runs.py",
+    "train/test_commands.py",
+    "train/test_learning.py",
+    "test_chaos.py",
+    "engine/test_state.py",
+    "engine/test_same_results.py",
+    "sampling/test_worker_sampler.py",
+    "doom/test_vector.py",
+]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start the files with the most tests.
+    # Idle threads of OpenBLAS spin for 0.1 s after each import and fork, and OpenMP's between calls.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_collection_modifyitems(items):
+    places = {ROOT / "tests" / name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
+
+
+def pytest_collection_finish():
+    """Otherwise each full garbage collection walks all of torch and Ray."""
+    gc.collect()
+    gc.freeze()
 
 
 def _children():

@@ -5,7 +5,7 @@ from tests.support import ROOT, run_python
 
 @pytest.mark.parametrize(
     ("workload", "faults", "mode"),
-    [("cartpole", 9, "NextStep"), ("halfcheetah", 3, "SameStep"), ("doom", 3, "NextStep")],
+    [("curriculum", 11, "NextStep"), ("normalised", 3, "SameStep"), ("doom", 3, "NextStep")],
 )
 def test_faults_change_no_result_and_leave_nothing(workload, faults, mode):
     result = run_python("-m", "tests.chaos", workload, "--faults", faults, "--mode", mode, cwd=ROOT)

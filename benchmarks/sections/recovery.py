@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from statistics import median
+from unittest import mock
 
 import vecenv
 from benchmarks.engines import lock_step
@@ -15,14 +16,17 @@ from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.workloads import WORKLOADS
 from vecenv._bench.race import race
 from vecenv._bench.stepper import Stepper
-from vecenv._bench.usage import megabytes
+from vecenv._bench.usage import megabytes, process_tree
+from vecenv._engine.pool import copies
 
 _LONG_RUN_STEPS = 10_000_000
+_COPIES_IN_AN_HOUR = int(3600 / copies.SHORTEST_INTERVAL)
 
 
 def jobs(options: Options) -> list[Job]:
-    costs = [functools.partial(_cost, name) for name in options.picked("cartpole64", "doom")]
-    return [_death_reported, _doom_worker_back, *costs, _long_run]
+    names = options.picked("cartpole64", "halfcheetah", "pong", "doom")
+    costs = [functools.partial(_cost, name) for name in names]
+    return [_death_reported, _doom_worker_back, _atari_worker_back, *costs, _long_run, _many_copies]
 
 
 def _death_reported(options: Options) -> Rows:
@@ -65,11 +69,35 @@ def _doom_worker_back(options: Options) -> Rows:
     return {name: figure(median(delays), "s")}
 
 
+def _atari_worker_back(options: Options) -> Rows:
+    kills = min(options.rounds, 7)
+    delays: dict[bool, list[float]] = {False: [], True: []}
+    with WORKLOADS["pong"].make(num_workers=2, max_restarts=2 * kills + 1) as envs:
+        play = Stepper.after_reset(envs).lock_step()
+        for number in range(kills):
+            for with_its_copy, seconds in delays.items():
+                # The kills are spread evenly over the time between two copies.
+                play((2 + (number + 0.5) / kills) * copies.SHORTEST_INTERVAL)
+                worker, began = envs.worker_pids[0], time.perf_counter()
+                if with_its_copy:
+                    os.killpg(os.getpgid(worker), signal.SIGKILL)
+                else:
+                    os.kill(worker, signal.SIGKILL)
+                envs.step(envs.action_space.sample())
+                seconds.append(time.perf_counter() - began)
+    name = "A killed worker with 4 Atari games"
+    return {
+        f"{name} back from its frozen copy": figure(median(delays[False]), "s"),
+        f"{name} back from its frozen copy, worst": figure(max(delays[False]), "s"),
+        f"{name} rebuilt and replayed": figure(median(delays[True]), "s"),
+    }
+
+
 def _cost(name: str, options: Options) -> Rows:
     workload = WORKLOADS[name]
     with lock_step(workload.make()) as off, lock_step(workload.make(max_restarts=3)) as on:
-        # A small difference takes more rounds to see.
-        standings = race({"off": off, "on": on}, 2 * options.rounds)
+        # A small difference takes more rounds to see. Each slice pays for one frozen copy.
+        standings = race({"off": off, "on": on}, 4 * options.rounds, copies.SHORTEST_INTERVAL)
     lost = figure(100 * (1 - standings.ratio("on", "off")), "%")
     return {f"Throughput lost to `max_restarts`, {workload.title}": lost}
 
@@ -91,4 +119,26 @@ def _long_run(options: Options) -> Rows:
         "Parent's memory (RSS) with `max_restarts`, at 3 million steps": figure(early, "MB"),
         "Its peak up to 10 million steps": figure(max(sizes), "MB"),
         "Its growth up to 10 million steps": figure(late - early, "MB"),
+    }
+
+
+def _many_copies(options: Options) -> Rows:
+    """An hour's worth in a few minutes, with one at every step."""
+    sizes = []
+    with (
+        mock.patch.multiple(copies, SHORTEST_INTERVAL=0, _INTERVAL_PER_FORK=0),
+        WORKLOADS["pong"].make(num_workers=2, max_restarts=3) as envs,
+    ):
+        envs.reset(seed=0)
+        for step in range(_COPIES_IN_AN_HOUR):
+            envs.step(envs.action_space.sample())
+            if step % 50 == 0:
+                sizes.append(megabytes(process_tree()))
+    tenth = len(sizes) // 10
+    early, late = median(sizes[tenth : 2 * tenth]), median(sizes[-tenth:])
+    return {
+        "Memory (PSS) of all processes with `max_restarts`, ALE/Pong-v5 x8": figure(early, "MB"),
+        f"Its growth up to {_COPIES_IN_AN_HOUR:,} frozen copies a worker": figure(
+            late - early, "MB"
+        ),
     }

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 
 import gymnasium
 import numpy as np
@@ -12,13 +11,9 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, Faulty, Random, cartpole, factories, misbehave, play, with_fault
+from tests.lasting import Threaded, kill
 from tests.support import assert_same
 from vecenv._engine.pool import journal
-
-
-def kill(envs, *workers):
-    for worker in workers:
-        os.kill(envs.worker_pids[worker], signal.SIGKILL)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -87,7 +82,7 @@ def test_a_long_episode_with_changing_dtypes():
 
 def test_a_fault_during_replay(tmp_path):
     def twice_faulty():
-        env = Faulty(cartpole(), "kill", at=6, marker=tmp_path / "first")
+        env = Faulty(Threaded(cartpole()), "kill", at=6, marker=tmp_path / "first")
         replaying = (tmp_path / "first").exists()
         return Faulty(env, "segfault", at=3, marker=tmp_path / "second") if replaying else env
 
@@ -181,7 +176,7 @@ def test_a_spent_budget_raises_the_fault():
 
 def test_an_episode_beyond_the_cap_is_truncated(monkeypatch, tmp_path):
     monkeypatch.setattr(journal, "MAX_EPISODE_STEPS", 4)
-    with vecenv.VecEnv([Steady] * 2, num_workers=1, max_restarts=1) as envs:
+    with vecenv.VecEnv([lambda: Threaded(Steady())] * 2, num_workers=1, max_restarts=1) as envs:
         play(envs, 3)
         envs.reset(options={"reset_mask": np.array([True, False])})
         play(envs, 2, reset=False)
@@ -189,45 +184,3 @@ def test_an_episode_beyond_the_cap_is_truncated(monkeypatch, tmp_path):
             envs.save_state(tmp_path / "state")
         kill(envs, 0)
         assert envs.step([0, 0])[3].tolist() == [False, True]
-
-
-def used_breakout():
-    # Left to chance, a rebuilt emulator's sticky actions sometimes end on the very same frame.
-    env = gymnasium.make("ale_py:ALE/Breakout-v5")
-    env.reset(seed=1234)
-    return env
-
-
-def normalised():
-    return gymnasium.wrappers.NormalizeObservation(cartpole())
-
-
-@pytest.mark.parametrize(
-    ("env", "seeding", "exact"),
-    [
-        ("Acrobot-v1", "gymnasium", True),
-        ("MountainCarContinuous-v0", "gymnasium", True),
-        ("Taxi-v4", "gymnasium", True),
-        ("LunarLander-v3", "gymnasium", True),
-        ("BipedalWalker-v3", "gymnasium", False),  # Its physics world outlives the episode.
-        ("Hopper-v5", "gymnasium", True),
-        ("Ant-v5", "gymnasium", True),
-        (used_breakout, "gymnasium", False),
-        ("ALE/Breakout-v5", "episode", True),
-        (normalised, "episode", False),
-    ],
-)
-def test_which_envs_replay_in_a_later_episode(env, seeding, exact):
-    limit = functools.partial(gymnasium.wrappers.TimeLimit, max_episode_steps=100)
-
-    def run(killing):
-        with vecenv.make(env, 1, wrappers=[limit], seeding=seeding, max_restarts=1) as envs:
-            play(envs, 195)
-            if killing:
-                kill(envs, 0)
-            return play(envs, 20, reset=False)
-
-    healed = run(killing=True)
-    assert ("restarted" not in healed[0][-1]) == exact
-    if exact:
-        assert_same(healed, run(killing=False))

@@ -70,16 +70,16 @@ class Arena(ParallelEnv):
 
 
 class HiddenDice(Arena):
-    """Keeps its generator where replay cannot find it."""
+    """Keeps its generator where only a frozen copy has it."""
 
     def reset(self, seed=None, options=None):
         if seed is not None or not hasattr(self, "hidden"):
-            self.hidden = [np.random.default_rng(seed)]
+            self.hidden = iter(np.random.default_rng(seed).random, None)
         self.dice = None
         return super().reset(None, options)
 
     def roll(self):
-        return self.hidden[0].random()
+        return next(self.hidden)
 
 
 class Mixed(ParallelEnv):

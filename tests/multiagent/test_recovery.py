@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from functools import partial
 
 import numpy as np
@@ -28,11 +29,11 @@ def play(envs, steps):
     [
         (partial(simple_spread_v4.parallel_env, max_cycles=6), {}),
         (Arena, {"frame_skip": 2, "autoreset_mode": "SameStep", "with_state": True}),
-        (HiddenDice, {"seeding": "episode"}),
+        (HiddenDice, {}),
     ],
     ids=["np_random", "late generator", "hidden generator"],
 )
-def test_a_killed_worker_is_replayed_exactly(factory, keywords):
+def test_a_killed_worker_heals_exactly(factory, keywords):
     with MultiAgentVecEnv([factory] * 2, num_workers=0, **keywords) as envs:
         envs.reset(seed=3)
         play(envs, 17)
@@ -48,7 +49,10 @@ def test_a_killed_worker_is_replayed_exactly(factory, keywords):
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_an_episode_that_cannot_be_replayed_truncates_those_alive(mode):
-    factory = partial(HiddenDice, joins_at=5, risk=0)
+    def factory():
+        threading.Thread(target=threading.Event().wait, daemon=True).start()  # So, no copy.
+        return HiddenDice(joins_at=5, risk=0)
+
     with MultiAgentVecEnv([factory], max_restarts=1, autoreset_mode=mode) as envs:
         envs.reset()
         play(envs, 2)

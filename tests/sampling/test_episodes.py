@@ -1,4 +1,5 @@
 import functools
+import os
 import sys
 
 import gymnasium
@@ -106,8 +107,12 @@ def test_evaluate_on_doom_does_not_depend_on_the_envs():
 
 @every_mode
 def test_evaluate_plays_an_episode_again_that_a_restart_cut_short(mode, tmp_path):
-    # These envs observe their episode's number, so only their first episode can be replayed.
-    made = with_fault(ShortOrLong, 2, 1, "raise", at=60, marker=tmp_path / "marker")
+    def unrepeatable():
+        env = ShortOrLong()
+        noise = np.float32(int.from_bytes(os.urandom(2)))
+        return gymnasium.wrappers.TransformObservation(env, lambda seen: seen + noise, None)
+
+    made = with_fault(unrepeatable, 2, 1, "raise", at=60, marker=tmp_path / "marker")
     with inline(made, mode, max_restarts=1) as envs:
         assert evaluate(envs, zeros, 8, seed=1).lengths.tolist() == scheduled_lengths(1, 8)
         assert set(envs.log().lengths) > {2, 50}

@@ -51,7 +51,7 @@ def test_a_stopped_run_ends_with_the_weights_of_an_unbroken_one(command, name, m
 
 def test_kills_of_the_trainer_or_a_worker_change_nothing(command):
     train = f"{TRAIN} save_seconds=0"
-    command(f"{train} --out unbroken")
+    assert "If this run is stopped" not in command(f"{train} --out unbroken")
     Path("signal").write_text("SIGKILL trainer")
     killed = run_python("-m", "vecenv", *shlex.split(train), "--out", "run", env=environment())
     assert killed.returncode == -signal.SIGKILL, killed.stderr
@@ -76,7 +76,8 @@ def test_kills_of_the_trainer_or_a_worker_change_nothing(command):
 def test_envs_that_cannot_resume_say_so(command):
     train = f"{TRAIN} --wrapper tests.train.envs:unrepeatable --out run"
     Path("signal").write_text("SIGTERM trainer")
-    command(train, status=143)
+    warning = command(train, status=143).partition("If this run is stopped")[2]
+    assert "the checkpoint would not load" in warning
     assert "envs begin new episodes" in command(train)
 
 

@@ -78,6 +78,8 @@ class _Training:
         self._playing = self._best = self._copy_weights()
         """The workers play the next rollout with the weights from before the last update."""
         self._best_return = -math.inf
+        self._verifies = True
+        """The first checkpoint only: verifying takes a second set of envs."""
 
     def play_and_learn(self, stops: list[int]) -> Outcome:
         settings, saved_at, is_last = self._run.settings, -math.inf, False
@@ -127,12 +129,26 @@ class _Training:
     def _place(self) -> dict[str, Any]:
         """Where the envs and the sampler stand, or nothing if the envs cannot be saved now."""
         with tempfile.NamedTemporaryFile() as file:
+            if self._verifies:
+                self._verify(file.name)
             try:
                 self._envs.save_state(file.name)
             except (VecEnvError, TypeError, ValueError) as error:
                 return {"why_not": str(error)}
             checkpoint = torch.from_numpy(np.fromfile(file.name, np.uint8))
         return {"envs": checkpoint, "sampler": self._sampler.state_dict()}
+
+    def _verify(self, path: str) -> None:
+        self._verifies = False
+        try:
+            self._envs.save_state(path, verify=True)
+        except (VecEnvError, TypeError, ValueError) as error:
+            cause = str(error).replace(path, "the checkpoint").removesuffix(" No file was changed.")
+            print(
+                "If this run is stopped, its weights will resume, but its envs may have to begin "
+                f"new episodes. The cause: {cause}",
+                file=sys.stderr,
+            )
 
     def _save(self, place: dict[str, Any]) -> None:
         weights = self._copy_weights()
@@ -150,6 +166,7 @@ class _Training:
 
     def resume(self, state: dict[str, Any]) -> None:
         self._steps, self._best_return = state["steps"], state["best_return"]
+        self._verifies = False
         self._agent.load_state_dict(state["weights"]["latest"])
         self._playing, self._best = state["weights"]["playing"], state["weights"]["best"]
         self._learner.load_state_dict(state["learner"])

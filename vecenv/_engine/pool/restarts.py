@@ -1,7 +1,7 @@
 """Counting restarts, and the warning that tells how each one went."""
 
 import logging
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from vecenv._base.errors import explain_by_env, name_envs
 from vecenv._engine.transport.base import Fault
@@ -9,9 +9,13 @@ from vecenv._engine.transport.base import Fault
 logger = logging.getLogger("vecenv")
 
 
-class _Restart(NamedTuple):
+@dataclass
+class _Restart:
     number: int
-    cause: str
+    fault: Fault
+    workers: list[int] = field(default_factory=list)
+    """More than one if their node was lost."""
+    lost: dict[int, str] = field(default_factory=dict)
 
 
 class Restarts:
@@ -26,27 +30,38 @@ class Restarts:
 
     def begin(self, worker: int, fault: Fault, counted: bool) -> None:
         self.count += counted
+        shared = (r for r in self._under_way.values() if r.fault.error is fault.error)
+        restart = self._under_way[worker] = next(shared, _Restart(self.count, fault))
+        restart.workers.append(worker)
+
+    def note_cut_short(self, worker: int) -> None:
+        if restart := self._finish(worker, {}):
+            self._report(restart, "failed again before it was back")
+
+    def note_back(self, worker: int, why_rebuilt: str, lost: dict[int, str]) -> None:
+        if restart := self._finish(worker, lost):
+            way = "is back from its frozen copy"
+            if why_rebuilt:
+                way = f"was rebuilt and replayed, as {why_rebuilt}"
+            result = "exact"
+            if lost := restart.lost:
+                result = f"not exact. Truncated, with info['restarted']: {explain_by_env(lost)}"
+            self._report(restart, f"{way}. The result is {result}")
+
+    def _finish(self, worker: int, lost: dict[int, str]) -> _Restart | None:
+        """The worker's restart, if no other worker is still in it."""
+        if restart := self._under_way.pop(worker, None):
+            restart.lost |= lost
+        return None if any(restart is other for other in self._under_way.values()) else restart
+
+    def _report(self, restart: _Restart, outcome: str) -> None:
+        fault, workers = restart.fault, restart.workers
+        who = f"Worker {workers[0]}" if len(workers) == 1 else "A node"
+        envs = name_envs([env_id for worker in workers for env_id in self._shares[worker]])
         cause = str(fault.error).partition("\n")[0]
         if not fault.fatal:
             cause = f"{type(fault.error).__name__} in env {fault.position.env_id}: {fault.error}"
-        self._under_way[worker] = _Restart(self.count, cause)
-
-    def note_cut_short(self, worker: int) -> None:
-        self._report(worker, "failed again before it was back")
-
-    def note_back(self, worker: int, why_rebuilt: str, lost: dict[int, str]) -> None:
-        way = "is back from its frozen copy"
-        if why_rebuilt:
-            way = f"was rebuilt and replayed, as {why_rebuilt}"
-        result = "exact"
-        if lost:
-            result = f"not exact. Truncated, with info['restarted']: {explain_by_env(lost)}"
-        self._report(worker, f"{way}. The result is {result}")
-
-    def _report(self, worker: int, outcome: str) -> None:
-        if restart := self._under_way.pop(worker, None):
-            logger.warning(
-                "Worker %d (%s) %s. That was restart %d of %d, after %s",
-                *(worker, name_envs(self._shares[worker]), outcome),
-                *(restart.number, self.most, restart.cause),
-            )
+        logger.warning(
+            "%s (%s) %s. That was restart %d of %d, after %s",
+            *(who, envs, outcome, restart.number, self.most, cause),
+        )

@@ -34,7 +34,10 @@ class Anchors:
             return None
         anchor = Anchor(seed, env.generator_state() if seed is None else None, self.carried(env))
         now = perf_counter()
-        env.steps_before, env.anchor_due_at = 0, now + (now - began) * self._spacing
+        env.steps_before = 0
+        # Only the second anchor has what a first reset sets up, such as an unseeded generator.
+        if anchor.carried and anchor.carried.started:
+            env.anchor_due_at = now + (now - began) * self._spacing
         return anchor
 
     def carried(self, env: ManagedEnv, with_digests: bool = False) -> Carried:

@@ -1,0 +1,112 @@
+"""The table of docs/failures.md: which envs heal, and which resume."""
+
+import functools
+
+import gymnasium
+import pytest
+
+import vecenv
+from tests import lasting
+from tests.envs import play
+from tests.lasting import Threaded, kill
+from tests.support import assert_same
+from vecenv._engine.pool import copies
+
+
+def limited(name):
+    return functools.partial(gymnasium.make, name, max_episode_steps=40)
+
+
+RESUMABLE = {
+    "SB3's AtariWrapper": lasting.sb3_atari,
+    "sticky actions": lasting.sticky_atari,
+    "normalised HalfCheetah": lasting.normalised_cheetah,
+    "dm_control": lasting.dm_cartpole,
+    "curriculum": lasting.Curriculum,
+    "global generators": lasting.Gambler,
+    "Acrobot": limited("Acrobot-v1"),
+    "MountainCar": limited("MountainCarContinuous-v0"),
+    "Taxi": limited("Taxi-v4"),
+    "LunarLander": limited("LunarLander-v3"),
+    "Hopper": limited("Hopper-v5"),
+    "Ant": limited("Ant-v5"),
+}
+ALL = RESUMABLE | {"BipedalWalker": lasting.walker}
+
+
+def make(factory, num_envs=2, **keywords):
+    factory().close()  # Forked workers then import nothing.
+    return vecenv.VecEnv([factory] * num_envs, num_workers=1, context="fork", **keywords)
+
+
+def in_three_parts(envs, between=lambda envs: None):
+    results = play(envs, 50)
+    for seed in (1, 2):
+        between(envs)
+        results += play(envs, 45, seed, reset=False)
+    assert envs.log().episodes >= 2 * envs.num_envs
+    return results
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_heals_from_a_copy(name, caplog, monkeypatch):
+    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 0.02)
+    with make(ALL[name]) as envs:
+        expected = in_three_parts(envs)
+    with make(ALL[name], max_restarts=2) as envs:
+        assert_same(in_three_parts(envs, lambda envs: kill(envs, 0)), expected)
+    assert caplog.text.count("back from its frozen copy. The result is exact") == 2
+
+
+@pytest.mark.parametrize("name", [*RESUMABLE][:6])
+def test_heals_by_a_rebuild(name, caplog):
+    with make(RESUMABLE[name], 1) as envs:
+        expected = in_three_parts(envs)
+    made = [lambda: Threaded(RESUMABLE[name]())]
+    with vecenv.VecEnv(made, context="fork", max_restarts=2) as envs:
+        assert_same(in_three_parts(envs, lambda envs: kill(envs, 0)), expected)
+    assert caplog.text.count("replayed, as it runs threads. The result is exact") == 2
+
+
+@pytest.mark.parametrize("name", RESUMABLE)
+def test_resumes(name, tmp_path):
+    with make(RESUMABLE[name], journal=True) as envs:
+        observations = play(envs, 95)[-1][0]
+        assert envs.log().episodes >= 2
+        envs.save_state(tmp_path / "state")
+        expected = play(envs, 90, 1, reset=False)
+        assert envs.log().episodes >= 2
+    with make(RESUMABLE[name], journal=True) as envs:
+        assert_same(envs.load_state(tmp_path / "state")[0], observations)
+        assert_same(play(envs, 90, 1, reset=False), expected)
+
+
+def test_a_used_bipedal_walker_does_not_resume_and_says_so(tmp_path):
+    with make(lasting.walker, 1, journal=True) as envs:
+        play(envs, 195)
+        with pytest.raises(vecenv.VecEnvError, match=r"would not load.*simulator's memory"):
+            envs.save_state(tmp_path / "state", verify=True)
+
+
+@pytest.mark.parametrize("wrapper", [gymnasium.Wrapper, Threaded])
+def test_a_call_is_not_lost(wrapper, tmp_path):
+    def run(interrupt):
+        made = [lambda: wrapper(lasting.Tunable())] * 2
+        with vecenv.VecEnv(made, num_workers=1, context="fork", max_restarts=3) as envs:
+            results = play(envs, 2)
+            for by in (10, 200, 3000):
+                envs.call("raise_stake", by)
+                results += play(envs, 2, reset=False)
+                interrupt(envs)
+                results += play(envs, 9, reset=False)
+        assert max(result[1].max() for result in results[1:]) == 3211
+        return results
+
+    def reload(envs):
+        envs.save_state(tmp_path / "state")
+        envs.call("raise_stake", 5)
+        envs.load_state(tmp_path / "state")
+
+    expected = run(lambda envs: None)
+    assert_same(run(lambda envs: kill(envs, 0)), expected)
+    assert_same(run(reload), expected)

@@ -1,0 +1,364 @@
+"""Frozen copies: when a worker has one, what a takeover repeats, and how they end."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+
+import vecenv
+from tests.envs import Counter, Faulty, play
+from tests.lasting import Curriculum, Gambler, Hidden, Short, Threaded, kill
+from tests.sampling.support import contents
+from tests.support import alive, assert_same, eventually
+from vecenv._base import processes
+from vecenv._engine.pool import copies
+from vecenv._engine.transport.subprocess import freezer
+from vecenv.sampling import WorkerSampler
+
+FROM_COPY = "is back from its frozen copy. The result is exact"
+
+
+def make(factory, num_envs=1, **keywords):
+    defaults = {"num_workers": 1, "context": "fork", "max_restarts": 5}
+    return vecenv.VecEnv([factory] * num_envs, **defaults | keywords)
+
+
+def unharmed(factory, steps, num_envs=1):
+    with make(factory, num_envs, max_restarts=0) as envs:
+        return play(envs, steps) + play(envs, steps, reset=False)
+
+
+def copies_of(envs):
+    return psutil.Process(envs.worker_pids[0]).children()
+
+
+@pytest.fixture
+def at_every_call(monkeypatch):
+    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 0)
+    monkeypatch.setattr(copies, "_INTERVAL_PER_FORK", 0)
+
+
+@pytest.fixture
+def only_after_resets(monkeypatch):
+    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 1000)
+
+
+def test_no_restarts_no_copies():
+    with make(Short, max_restarts=0, journal=True) as envs:
+        play(envs, 3)
+        assert not copies_of(envs)
+
+
+def test_one_copy_at_a_time_asleep_and_gone_with_the_envs(at_every_call):
+    with make(Short) as envs:
+        play(envs, 20)
+        (copy,) = copies_of(envs)
+        assert eventually(lambda: copy.status() == psutil.STATUS_SLEEPING)
+        switches = copy.num_ctx_switches()
+        time.sleep(0.2)
+        assert copy.num_ctx_switches() == switches
+        kill(envs, 0)
+        play(envs, 20, reset=False)
+        family = psutil.Process(envs.worker_pids[0]), copy, *copies_of(envs)
+    assert not any(alive(process.pid) for process in family)
+
+
+def test_copies_die_with_a_killed_parent():
+    source = """if True:
+        import os, psutil, vecenv
+        envs = vecenv.make("CartPole-v1", 2, num_workers=2, max_restarts=3)
+        envs.reset()
+        first = envs.worker_pids
+        os.kill(first[0], 9)
+        envs.step([0, 0])
+        envs.step([0, 0])
+        print(*[pid for pid in psutil.pids() if psutil.pid_exists(pid) and group(pid) in first])
+        os.kill(os.getpid(), 9)
+    """
+    group = "import os\ndef group(pid):\n try: return os.getpgid(pid)\n except OSError: pass\n"
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", group + source], stdout=subprocess.PIPE, text=True
+    ) as parent:
+        pids = [int(word) for word in parent.stdout.readline().split()]
+    assert len(pids) >= 5  # Two workers, their copies, and the copy that took over.
+    assert eventually(lambda: not any(map(alive, pids)))
+
+
+@pytest.mark.parametrize("context", [None, "spawn", "forkserver"])
+def test_under_every_context_and_with_blas(context, caplog):
+    class Algebra(Hidden):
+        def pay(self, action):
+            return (np.ones((200, 200)) @ np.ones((200, 200))).max()
+
+    with make(Algebra, context=context) as envs:
+        results = play(envs, 20)
+        envs.reset()
+        kill(envs, 0)
+        results = play(envs, 20, reset=False)
+    assert max(result[1].max() for result in results) == 200
+    assert FROM_COPY in caplog.text
+
+
+class Diary(Counter):
+    def __init__(self, path):
+        super().__init__(length=1000)
+        self.path = path
+
+    def step(self, action):
+        with open(self.path, "a") as file:
+            file.write(f"{self.steps_taken}\n")
+        return super().step(action)
+
+
+def test_only_the_steps_since_the_copy_are_repeated(tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 0.3)
+    monkeypatch.setattr(copies, "_INTERVAL_PER_FORK", 0)
+    with make(functools.partial(Diary, tmp_path / "diary")) as envs:
+        play(envs, 300)
+        time.sleep(0.3)
+        monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 1000)
+        play(envs, 3, reset=False)
+        kill(envs, 0)
+        envs.step([0])
+    assert (tmp_path / "diary").read_text().split()[299:] == [
+        str(step) for step in (299, 300, 301, 302, 300, 301, 302, 303)
+    ]
+
+
+def test_an_open_file_is_read_on_from_the_right_place(tmp_path, only_after_resets, caplog):
+    class Reader(Short):
+        def __init__(self):
+            self.file = open(tmp_path / "data", "rb", buffering=0)  # noqa: SIM115
+
+        def pay(self, action):
+            return self.file.read(1)[0]
+
+    (tmp_path / "data").write_bytes(bytes(range(100)))
+    with make(Reader) as envs:
+        results = play(envs, 30)
+        kill(envs, 0)
+        assert_same(results + play(envs, 30, reset=False), unharmed(Reader, 30))
+    assert FROM_COPY in caplog.text
+
+
+class Owner(Curriculum):
+    def __init__(self, acquire):
+        super().__init__()
+        self.resource = acquire()
+
+
+@pytest.mark.parametrize(
+    ("factory", "why"),
+    [
+        (lambda: Threaded(Curriculum()), "it runs threads"),
+        (lambda: Owner(lambda: subprocess.Popen(["sleep", "100"])), "it has child processes"),
+        (lambda: Owner(socket.socketpair), "it has socket:"),
+    ],
+)
+def test_what_a_fork_would_not_hold_is_rebuilt(factory, why, caplog):
+    with make(factory) as envs:
+        results = play(envs, 30)
+        kill(envs, 0)
+        assert_same(results + play(envs, 30, reset=False), unharmed(Curriculum, 30))
+    (warning,) = caplog.messages
+    assert f"was rebuilt and replayed, as {why}" in warning and "result is exact" in warning
+
+
+@pytest.mark.parametrize(("factory", "exact"), [(Curriculum, True), (Hidden, False)])
+def test_a_killed_copy_ends_in_a_rebuild(factory, exact, only_after_resets, caplog):
+    with make(factory) as envs:
+        results = play(envs, 12)
+        copies_of(envs)[0].kill()
+        kill(envs, 0)
+        results += play(envs, 12, reset=False)
+    assert "as its frozen copy is lost" in caplog.text
+    assert ("result is exact" in caplog.text) == exact
+    if exact:
+        assert_same(results, unharmed(factory, 12))
+    else:
+        assert results[13][3].all() and results[13][4]["restarted"].all()
+
+
+def test_a_killed_copy_is_replaced(at_every_call, caplog):
+    with make(Hidden) as envs:
+        results = play(envs, 12)
+        copies_of(envs)[0].kill()
+        envs.get_attr("t")
+        kill(envs, 0)
+        assert_same(results + play(envs, 12, reset=False), unharmed(Hidden, 12))
+    assert FROM_COPY in caplog.text
+
+
+def test_a_leak_that_the_copy_holds_too_ends_in_a_rebuild(at_every_call, caplog):
+    leaked = []
+
+    class Leaky(Curriculum):
+        def step(self, action):
+            leaked.append(action)
+            if len(leaked) > 45:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().step(action)
+
+    def leaky():
+        env = Leaky()
+        env._anchors_every_episode = True  # Or the replay of earlier ones would leak as much.
+        return env
+
+    with make(leaky, max_restarts=1) as envs:
+        assert_same(play(envs, 30) + play(envs, 30, reset=False), unharmed(Curriculum, 30))
+        assert envs.restart_count == 1
+    assert "as the fault came again. The result is exact" in caplog.messages[-1]
+
+
+def test_a_copy_from_before_memory_ran_out_is_not_used(
+    tmp_path, monkeypatch, only_after_resets, caplog
+):
+    monkeypatch.setattr(processes, "out_of_memory_kills", (tmp_path / "killed").exists)
+    with make(Curriculum) as envs:
+        results = play(envs, 12)
+        (tmp_path / "killed").touch()
+        kill(envs, 0)
+        assert_same(results + play(envs, 12, reset=False), unharmed(Curriculum, 12))
+    assert "or memory ran out. The result is exact" in caplog.text
+
+
+def once_if_told(order, method, after):
+    """A method of the worker that kills it, the first time that it finds the file `order`."""
+
+    def obey():
+        with contextlib.suppress(FileNotFoundError):
+            order.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def sabotaged(*arguments):
+        result = method(*arguments) if after else obey()
+        if after and result:
+            obey()
+        return result if after else method(*arguments)
+
+    return sabotaged
+
+
+@pytest.mark.parametrize(
+    ("name", "after"), [("_freeze", False), ("_freeze", True), ("discard_copy", False)]
+)
+def test_a_kill_during_the_fork(name, after, tmp_path, monkeypatch, at_every_call, caplog):
+    method = once_if_told(tmp_path / "order", getattr(freezer.Freezer, name), after)
+    monkeypatch.setattr(freezer.Freezer, name, method)
+    with make(Hidden) as envs:
+        results = play(envs, 12)
+        (tmp_path / "order").touch()
+        results += play(envs, 12, reset=False)
+        assert envs.restart_count == 1
+    assert_same(results, unharmed(Hidden, 12))
+    assert FROM_COPY in caplog.text
+
+
+def test_a_kill_during_the_takeover(tmp_path, monkeypatch, only_after_resets, caplog):
+    method = once_if_told(tmp_path / "order", freezer.Freezer._take_over, after=False)
+    monkeypatch.setattr(freezer.Freezer, "_take_over", method)
+    with make(Hidden) as envs:
+        results = play(envs, 12)
+        (tmp_path / "order").touch()
+        kill(envs, 0)
+        results += play(envs, 12, reset=False)
+    assert not (tmp_path / "order").exists()
+    assert_same(results, unharmed(Hidden, 12))
+    assert FROM_COPY in caplog.text
+
+
+def test_a_copy_that_always_fails_gives_way_to_a_rebuild(monkeypatch, only_after_resets, caplog):
+    monkeypatch.setattr(freezer.Freezer, "_take_over", lambda *_: os._exit(7))
+    with make(Curriculum, max_restarts=1) as envs:
+        results = play(envs, 12)
+        kill(envs, 0)
+        assert_same(results + play(envs, 12, reset=False), unharmed(Curriculum, 12))
+    assert "as its frozen copy failed too. The result is exact" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["raise", "hang", "segfault"])
+def test_any_fault_heals_from_the_copy(how, tmp_path, caplog):
+    def faulty():
+        return Faulty(Hidden(), how, at=17, marker=tmp_path / "marker")
+
+    with make(faulty, worker_timeout=0.7) as envs:
+        assert_same(play(envs, 12) + play(envs, 12, reset=False), unharmed(Hidden, 12))
+    assert FROM_COPY in caplog.text
+
+
+def test_batches_in_the_callers_hands_stay_as_they_are(only_after_resets):
+    class Wide(gymnasium.ObservationWrapper):
+        observation_space = gymnasium.spaces.Box(0, 7, (100_000,))
+
+        def observation(self, observation):
+            return np.repeat(observation, 100_000)
+
+    with make(lambda: Wide(Hidden())) as envs:
+        held = [result[0] for result in play(envs, 6)]
+        values = [batch.copy() for batch in held]
+        kill(envs, 0)
+        envs.step([0])
+        assert_same(held, values)
+
+
+def test_under_send_and_recv(only_after_resets, caplog):
+    def run(killing):
+        with make(Hidden, 3) as envs:
+            envs.reset(seed=0)
+            results = []
+            for step in range(40):
+                env_ids = [[0], [2, 1], [1], [0, 2]][step % 4]
+                envs.send([step % 3] * len(env_ids), env_ids)
+                if killing and step % 13 == 12:
+                    kill(envs, 0)
+                results.append(envs.recv())
+            return results
+
+    assert_same(run(killing=True), run(killing=False))
+    assert caplog.text.count(FROM_COPY) >= 2
+
+
+class Drifting:
+    """A policy with weights, draws, and a memory that no sampler knows of."""
+
+    weight = calls = 0
+
+    def set_weights(self, weight):
+        self.weight = weight
+
+    def __call__(self, observations):
+        self.calls += 1
+        return (np.random.randint(3, size=len(observations)) + self.weight + self.calls // 4) % 3
+
+
+@pytest.mark.parametrize("factory", [Hidden, Gambler])
+def test_under_rollouts_in_the_workers(factory, only_after_resets, caplog):
+    def run(killing):
+        with make(factory, 2) as envs:
+            sampler, results = WorkerSampler(envs, Drifting(), seed=0), []
+            for number in range(8):
+                sampler.set_weights(number // 2)
+                if killing and number in (3, 6):
+                    kill(envs, 0)
+                results.append(contents(sampler.steps(9)))
+            return results
+
+    assert_same(run(killing=True), run(killing=False))
+    assert caplog.text.count(FROM_COPY) == 2
+
+
+def test_shared_global_generators_are_flagged_after_a_rebuild(caplog):
+    with make(lambda: Threaded(Gambler()), 2) as envs:
+        play(envs, 20)
+        kill(envs, 0)
+        assert envs.step([0, 0])[4]["restarted"].all()
+    assert "not exact" in caplog.text and "Draw from self.np_random instead" in caplog.text
