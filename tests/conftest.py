@@ -27,7 +27,7 @@ LONGEST_FILES = [
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start the files with the most tests.
-    # Idle threads of OpenBLAS spin for 0.1 s after each import and fork, and OpenMP's between calls.
+    # Idle threads of OpenBLAS spin for 0.1 s after each fork, and those of OpenMP between calls.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
