@@ -18,6 +18,7 @@ LONGEST_FILES = [
     "train/test_commands.py",
     "train/test_learning.py",
     "test_chaos.py",
+    "engine/test_any_env.py",
     "engine/test_state.py",
     "engine/test_same_results.py",
     "sampling/test_worker_sampler.py",

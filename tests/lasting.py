@@ -113,6 +113,15 @@ def walker():
     return gymnasium.make("BipedalWalker-v3", max_episode_steps=40)
 
 
+class NewWorlds(gymnasium.Wrapper):
+    def reset(self, **keywords):
+        import Box2D
+
+        self.unwrapped._destroy()
+        self.unwrapped.world = Box2D.b2World()
+        return super().reset(**keywords)
+
+
 def kill(envs, *workers):
     for worker in workers:
         os.kill(envs.worker_pids[worker], signal.SIGKILL)

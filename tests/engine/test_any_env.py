@@ -1,6 +1,8 @@
 """The table of docs/failures.md: which envs heal, and which resume."""
 
 import functools
+import os
+import signal
 
 import gymnasium
 import pytest
@@ -24,6 +26,7 @@ RESUMABLE = {
     "dm_control": lasting.dm_cartpole,
     "curriculum": lasting.Curriculum,
     "global generators": lasting.Gambler,
+    "BipedalWalker in new worlds": lambda: lasting.NewWorlds(lasting.walker()),
     "Acrobot": limited("Acrobot-v1"),
     "MountainCar": limited("MountainCarContinuous-v0"),
     "Taxi": limited("Taxi-v4"),
@@ -58,7 +61,7 @@ def test_heals_from_a_copy(name, caplog, monkeypatch):
     assert caplog.text.count("back from its frozen copy. The result is exact") == 2
 
 
-@pytest.mark.parametrize("name", [*RESUMABLE][:6])
+@pytest.mark.parametrize("name", [*RESUMABLE][:7])
 def test_heals_by_a_rebuild(name, caplog):
     with make(RESUMABLE[name], 1) as envs:
         expected = in_three_parts(envs)
@@ -81,11 +84,25 @@ def test_resumes(name, tmp_path):
         assert_same(play(envs, 90, 1, reset=False), expected)
 
 
-def test_a_used_bipedal_walker_does_not_resume_and_says_so(tmp_path):
+def test_a_bipedal_walker_resumes_only_in_its_first_episode(tmp_path):
     with make(lasting.walker, 1, journal=True) as envs:
-        play(envs, 195)
-        with pytest.raises(vecenv.VecEnvError, match=r"would not load.*simulator's memory"):
-            envs.save_state(tmp_path / "state", verify=True)
+        play(envs, 20)
+        envs.save_state(tmp_path / "first", verify=True)
+        expected = play(envs, 300, 1, reset=False)
+        with pytest.raises(vecenv.VecEnvError, match=r"would not load.*a new b2World"):
+            envs.save_state(tmp_path / "later", verify=True)
+    with make(lasting.walker, 1, journal=True) as envs:
+        envs.reset()
+        envs.load_state(tmp_path / "first")
+        assert_same(play(envs, 300, 1, reset=False), expected)
+
+
+def test_a_rebuilt_bipedal_walker_is_flagged(caplog):
+    with make(lasting.walker, 1, max_restarts=1) as envs:
+        play(envs, 50)
+        os.killpg(envs.worker_pids[0], signal.SIGKILL)
+        assert envs.step(envs.action_space.sample())[4]["restarted"].all()
+    assert "not exact" in caplog.text and "a new b2World" in caplog.text
 
 
 @pytest.mark.parametrize("wrapper", [gymnasium.Wrapper, Threaded])

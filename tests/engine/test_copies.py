@@ -74,21 +74,20 @@ def test_one_copy_at_a_time_asleep_and_gone_with_the_envs(at_every_call):
 
 def test_copies_die_with_a_killed_parent():
     source = """if True:
-        import os, psutil, vecenv
+        import os, time, vecenv
         envs = vecenv.make("CartPole-v1", 2, num_workers=2, max_restarts=3)
         envs.reset()
-        first = envs.worker_pids
-        os.kill(first[0], 9)
+        groups = envs.worker_pids
+        os.kill(groups[0], 9)
         envs.step([0, 0])
         envs.step([0, 0])
-        print(*[pid for pid in psutil.pids() if psutil.pid_exists(pid) and group(pid) in first])
-        os.kill(os.getpid(), 9)
+        print(*groups, flush=True)
+        time.sleep(60)
     """
-    group = "import os\ndef group(pid):\n try: return os.getpgid(pid)\n except OSError: pass\n"
-    with subprocess.Popen(
-        [sys.executable, "-u", "-c", group + source], stdout=subprocess.PIPE, text=True
-    ) as parent:
-        pids = [int(word) for word in parent.stdout.readline().split()]
+    with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as parent:
+        groups = {int(word) for word in parent.stdout.readline().split()}
+        pids = [pid for pid in psutil.pids() if processes.group_of(pid) in groups]
+        parent.kill()
     assert len(pids) >= 5  # Two workers, their copies, and the copy that took over.
     assert eventually(lambda: not any(map(alive, pids)))
 
@@ -100,7 +99,7 @@ def test_under_every_context_and_with_blas(context, caplog):
             return (np.ones((200, 200)) @ np.ones((200, 200))).max()
 
     with make(Algebra, context=context) as envs:
-        results = play(envs, 20)
+        play(envs, 20)
         envs.reset()
         kill(envs, 0)
         results = play(envs, 20, reset=False)
@@ -176,16 +175,16 @@ def test_what_a_fork_would_not_hold_is_rebuilt(factory, why, caplog):
 @pytest.mark.parametrize(("factory", "exact"), [(Curriculum, True), (Hidden, False)])
 def test_a_killed_copy_ends_in_a_rebuild(factory, exact, only_after_resets, caplog):
     with make(factory) as envs:
-        results = play(envs, 12)
+        results = play(envs, 10)
         copies_of(envs)[0].kill()
         kill(envs, 0)
-        results += play(envs, 12, reset=False)
+        results += play(envs, 10, reset=False)
     assert "as its frozen copy is lost" in caplog.text
     assert ("result is exact" in caplog.text) == exact
     if exact:
-        assert_same(results, unharmed(factory, 12))
+        assert_same(results, unharmed(factory, 10))
     else:
-        assert results[13][3].all() and results[13][4]["restarted"].all()
+        assert results[11][3].all() and results[11][4]["restarted"].all()
 
 
 def test_a_killed_copy_is_replaced(at_every_call, caplog):

@@ -61,19 +61,18 @@ class Checkpoints:
             earlier = self._journal.export(self._env_ids, with_episodes=False)
         else:
             earlier = self._export()
-        rehearsed = False
+        may_rebuild = any(record.next_episode for record in earlier)
         if any(r.history and (r.history.steps or r.next_episode > 1) for r in earlier):
             try:
                 _check_reproduced(path, self._rehearse(records))
-                rehearsed = True
             except _NoSecondSet:
-                pass
+                may_rebuild = False
             except Exception as error:
                 error.add_note(f"While replaying {path}. The running envs were not touched.")
                 raise
         try:
             outcomes = self._restore(copy.deepcopy(records))
-            if rehearsed and _lost(outcomes):  # It takes envs that have not been used.
+            if may_rebuild and _lost(outcomes):  # It takes envs that have not been used.
                 outcomes = self._restore(records, rebuild=True)
             _check_reproduced(path, outcomes)
         except Exception as error:

@@ -6,6 +6,10 @@ SHARED_GENERATORS = (
     "the envs of its worker draw from np.random or random, which they share. Draw from "
     "self.np_random instead, or give each env a worker of its own"
 )
+KEPT_WORLD = (
+    "its Box2D world remembers earlier episodes, and cannot be stored. Give the env a new b2World "
+    "before each reset"
+)
 _STATE_DICT = "give the env state_dict() and load_state_dict(state)"
 
 

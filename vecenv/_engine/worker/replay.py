@@ -19,7 +19,7 @@ from vecenv._data.records import (
 )
 from vecenv._data.trees import Tree, snapshot
 from vecenv._engine.worker.carried.state import Unfit
-from vecenv._engine.worker.diagnosis import SHARED_GENERATORS, diagnose
+from vecenv._engine.worker.diagnosis import KEPT_WORLD, SHARED_GENERATORS, diagnose
 from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
 from vecenv._engine.worker.output import conform
@@ -97,6 +97,7 @@ class Replayer:
             return Restored({}, why)
         differences = env.state.made_differently(latest) if latest else []
         can_overwrite = latest is not None and latest.whole and not differences
+        has_a_past = carried is not None and (carried.started or env.state.started)
         info = None
         try:
             info = self._replay_somehow(env, record, history)
@@ -104,6 +105,8 @@ class Replayer:
             reraise_interrupt(error)
             if not (can_overwrite and self._was_to_be_expected(record, history)):
                 raise
+        if has_a_past and env.state.keeps_its_world():
+            return Restored({}, KEPT_WORLD)
         if info is None and not (can_overwrite and self._was_to_be_expected(record, history)):
             drew = self.generators.drew_since_set() or bool(latest and latest.drawn)
             return Restored({}, diagnose(record, differences, drew))

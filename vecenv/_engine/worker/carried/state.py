@@ -11,6 +11,7 @@ import gymnasium
 from vecenv._base.errors import reraise_interrupt
 from vecenv._data.pickling import dumps
 from vecenv._data.records import Carried
+from vecenv._engine.worker.carried.box2d import has_solid_ground, worlds_of
 from vecenv._engine.worker.carried.emulator import hold_each_action
 from vecenv._engine.worker.carried.flatten import (
     SCALARS,
@@ -48,6 +49,8 @@ class EnvState:
         self._first_trees, self._first_opaque = first.trees, set(first.opaque)
         self._first_prints = {key: fingerprint(tree) for key, tree in first.trees.items()}
         self._handles: dict[str, Any] = {}
+        self._first_worlds = worlds_of(env.unwrapped)
+        self._unwrapped = env.unwrapped
         self.started = False
 
     def note_first_reset(self) -> None:
@@ -124,6 +127,11 @@ class EnvState:
             for key, digest in carried.digests.items()
             if key in prints and zlib.crc32(prints[key]) != digest
         ]
+
+    def keeps_its_world(self) -> bool:
+        """Whether its episodes share a Box2D world, whose past can show long after a replay."""
+        kept = [w for w in worlds_of(self._unwrapped) if any(w is f for f in self._first_worlds)]
+        return any(map(has_solid_ground, kept))
 
     def try_held_actions(self, carried: Carried) -> Iterator[None]:
         for tree in carried.attributes.values():
