@@ -16,6 +16,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.monitor import Monitor
 
 from tests.envs import Counter, Random, factories
+from tests.lasting import Hidden, kill
 from tests.support import assert_same
 from vecenv.sb3 import SB3VecEnv
 
@@ -131,6 +132,21 @@ def test_attributes_follow_sb3_and_workers_stay_free_of_torch():
         assert envs.env_method("run", lambda env: "torch" in sys.modules) == [False] * 3
     with pytest.raises(TypeError, match="autoreset_mode"):
         SB3VecEnv([Counter], autoreset_mode="NextStep")
+
+
+def test_a_killed_worker_is_back_from_its_copy(caplog):
+    def run(envs, interrupt):
+        envs.reset()
+        results = [envs.step(np.ones(2, int))[:3] for _ in range(15)]
+        interrupt()
+        results += [envs.step(np.ones(2, int))[:3] for _ in range(15)]
+        envs.close()
+        return results
+
+    expected = run(vec_env.DummyVecEnv([Hidden] * 2), lambda: None)
+    envs = SB3VecEnv([Hidden] * 2, num_workers=1, max_restarts=1)
+    assert_same(run(envs, lambda: kill(envs, 0)), expected)
+    assert "frozen copy. The result is exact" in caplog.text
 
 
 def test_checkpoints(tmp_path):

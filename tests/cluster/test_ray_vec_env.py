@@ -14,6 +14,7 @@ from gymnasium import spaces
 import vecenv
 from tests.cluster.conftest import STORE_BYTES, env_workers
 from tests.envs import Chatty, Counter, Random, Sleeper, cartpole, factories, play, with_fault
+from tests.lasting import Hidden, kill
 from tests.support import assert_same, eventually
 from vecenv._vector.make import env_factory
 from vecenv.cluster import RayVecEnv
@@ -133,6 +134,16 @@ def test_a_lost_node_is_replayed_on_another(lose_node, caplog):
         assert lost not in envs.node_ids
         assert envs.log().episodes == sum(result[2].sum() for result in expected[1:])
     assert sum(lost[:8] in record.getMessage() for record in caplog.records) == 1
+
+
+def test_a_worker_is_back_from_its_copy_on_the_node(cluster, caplog):
+    with vecenv.VecEnv([Hidden] * 2, num_workers=0) as local:
+        expected = play(local, 20) + play(local, 20, reset=False)
+    with RayVecEnv([Hidden] * 2, 1, num_workers=2, max_restarts=2) as envs:
+        results = play(envs, 20)
+        kill(envs, 0, 1)
+        assert_same(results + play(envs, 20, reset=False), expected)
+    assert caplog.text.count("frozen copy. The result is exact") == 2
 
 
 def test_without_restarts_a_lost_node_is_named(lose_node, caplog):

@@ -23,6 +23,8 @@ from vecenv._engine.worker.carried.flatten import (
 )
 from vecenv._engine.worker.carried.unflatten import Unflattener
 
+_DELETED = ["deleted"]
+
 
 class Unfit(Exception):
     """Stored state cannot be given to this env."""
@@ -73,6 +75,7 @@ class EnvState:
                 changed[key] = tree
             elif with_digests:
                 digests[key] = zlib.crc32(self._first_prints[key])
+        changed |= dict.fromkeys(sorted(self._first_trees.keys() - {*trees, *opaque}), _DELETED)
         hooked = any(hasattr(type(layer), "_not_carried") for layer in self._layers.values())
         covered = all(_layer_of(key) in self._with_state_dict for key in opaque)
         whole = covered and not (flattener.entangled or hooked)
@@ -96,7 +99,7 @@ class EnvState:
         wanted = {
             key: tree
             for key, tree in (carried.attributes | unchanged).items()
-            if key not in untouched and _layer_of(key) in self._layers
+            if key not in untouched and _layer_of(key) in self._layers and tree != _DELETED
         }
         stale = {
             key
