@@ -29,7 +29,7 @@ from tests.envs import (
     play,
     with_fault,
 )
-from tests.support import ROOT, alive, assert_same, eventually
+from tests.support import ROOT, alive, assert_same, eventually, run_python
 
 FAULTS = [
     ("raise", KeyError, "on purpose"),
@@ -56,6 +56,17 @@ def test_a_fault_names_env_and_cause(how, kind, message, where):
         assert caught.value.env_ids == (2, 3)
     else:
         assert "in misbehave" in str(caught.value.__cause__)
+
+
+def test_a_segfault_has_its_stack_after_a_library_took_the_signal():
+    script = """
+import faulthandler, signal, vecenv
+from tests.envs import Counter, with_fault
+faulthandler.enable()
+signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+vecenv.VecEnv(with_fault(Counter, 1, 0, "segfault", where="build"), num_workers=1, context="fork")
+"""
+    assert "in misbehave" in run_python("-c", script, cwd=ROOT).stderr
 
 
 @pytest.mark.parametrize(

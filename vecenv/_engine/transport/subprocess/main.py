@@ -65,6 +65,7 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     for descriptor in descriptors.listed():
         os.set_inheritable(descriptor, False)
     os.lseek(descriptors.status, STACK_AT, os.SEEK_SET)
+    faulthandler.disable()  # In a fork it may be on, with its signals since taken by a library.
     faulthandler.enable(descriptors.status)
     faulthandler.register(STACK_SIGNAL, descriptors.status)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
