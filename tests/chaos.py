@@ -425,6 +425,8 @@ def main():
     with tempfile.TemporaryDirectory(prefix="vecenv-chaos-") as scratch:
         # Private folders, so that whatever appears in them is ours.
         tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=scratch)
+        # Doom lists sound devices. PulseAudio then keeps one folder per user, by default in TMPDIR.
+        os.environ["PULSE_RUNTIME_PATH"] = tempfile.mkdtemp(dir=scratch)
         with contextlib.chdir(tempfile.mkdtemp(dir=scratch)):
             for name in arguments.workloads or WORKLOADS:
                 workload = WORKLOADS[name]
