@@ -27,6 +27,7 @@ RESUMABLE = {
     "curriculum": lasting.Curriculum,
     "global generators": lasting.Gambler,
     "BipedalWalker in new worlds": lambda: lasting.NewWorlds(lasting.walker()),
+    "CartPole": limited("CartPole-v1"),
     "Acrobot": limited("Acrobot-v1"),
     "MountainCar": limited("MountainCarContinuous-v0"),
     "Taxi": limited("Taxi-v4"),
@@ -61,7 +62,7 @@ def test_heals_from_a_copy(name, caplog, monkeypatch):
     assert caplog.text.count("back from its frozen copy. The result is exact") == 2
 
 
-@pytest.mark.parametrize("name", [*RESUMABLE][:7])
+@pytest.mark.parametrize("name", RESUMABLE)
 def test_heals_by_a_rebuild(name, caplog):
     with make(RESUMABLE[name], 1) as envs:
         expected = in_three_parts(envs)
@@ -82,6 +83,19 @@ def test_resumes(name, tmp_path):
     with make(RESUMABLE[name], journal=True) as envs:
         assert_same(envs.load_state(tmp_path / "state")[0], observations)
         assert_same(play(envs, 90, 1, reset=False), expected)
+
+
+def test_car_racing_is_rebuilt_for_pygames_thread_and_resumes(caplog, tmp_path):
+    def interrupt(envs):
+        kill(envs, 0)
+        envs.save_state(tmp_path / "state")
+        envs.load_state(tmp_path / "state")
+
+    with vecenv.make(limited("CarRacing-v3"), 1) as envs:
+        expected = in_three_parts(envs)
+    with vecenv.make(limited("CarRacing-v3"), 1, max_restarts=2) as envs:
+        assert_same(in_three_parts(envs, interrupt), expected)
+    assert caplog.text.count("replayed, as it runs threads. The result is exact") == 2
 
 
 def test_a_bipedal_walker_resumes_only_in_its_first_episode(tmp_path):
