@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 
 import gymnasium
 import numpy as np
@@ -70,6 +71,28 @@ def test_one_copy_at_a_time_asleep_and_gone_with_the_envs(at_every_call):
         play(envs, 20, reset=False)
         family = psutil.Process(envs.worker_pids[0]), copy, *copies_of(envs)
     assert not any(alive(process.pid) for process in family)
+
+
+class Complaining(Short):
+    shown = 0
+
+    def __init__(self):
+        super().__init__()
+        warnings.simplefilter("default")
+        warnings.showwarning = self.count
+
+    def count(self, *_):
+        self.shown += 1
+
+    def step(self, action):
+        warnings.warn("Once is enough.", stacklevel=1)
+        return super().step(action)
+
+
+def test_a_copy_does_not_make_python_forget_the_warnings_it_has_shown(at_every_call):
+    with make(Complaining) as envs:
+        play(envs, 5)
+        assert list(envs.get_attr("shown")) == [1]
 
 
 def test_copies_die_with_a_killed_parent():

@@ -9,7 +9,7 @@ from vecenv._data.trees import Tree
 
 _CACHE_LINE = 64
 SCRATCH = 0
-"""The slot that is copied from. The others are lent to the caller."""
+"""The slot that is copied from. The others are lent to the caller, or are the journal's."""
 
 
 class _Array(NamedTuple):

@@ -45,6 +45,8 @@ WHOLE = 2
 """A flag: the actions are those of all workers' envs."""
 TIMED = 4
 """A flag: answer with a `Report` in any case."""
+SECOND_SLOT = 8
+"""Times a slot's number, among the flags: copy the observations there too."""
 
 PLAIN_STEP_REPLY = HEADER.pack(0, Command.STEP)
 """Shared memory says it all."""

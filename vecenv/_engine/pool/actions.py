@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from vecenv._data.actions import ActionChecker
-from vecenv._data.messages import LISTED, TIMED, WHOLE, Command, frame, step_header
+from vecenv._data.messages import LISTED, SECOND_SLOT, WHOLE, Command, frame, step_header
 from vecenv._data.pickling import dumps_with_code
 
 _WORTH_CUTTING_BYTES = 4000
@@ -25,43 +25,43 @@ class Actions:
         """Roughly the most that one worker's actions take."""
         self._shares, self._workers = shares, len(shares)
         self._headers: dict[Any, bytes] = {}
-        """By the slot, dtype and shape of small arrays that passed the checks as they were."""
+        """By slot, flags, dtype and shape, for small arrays that passed the checks unchanged."""
 
-    def for_all(self, slot: int, actions: Any) -> list[bytes]:
+    def for_all(self, slot: int, actions: Any, second_slot: int = 0) -> list[bytes]:
         """Check the actions, and give each worker the command that steps all of its envs."""
-        form = (slot, actions.dtype, actions.shape) if type(actions) is np.ndarray else None
+        flags = second_slot * SECOND_SLOT
+        form = (slot, flags, actions.dtype, actions.shape) if type(actions) is np.ndarray else None
         if header := self._headers.get(form):
             return [header + actions.tobytes()] * self._workers
         columns = self.check(actions, self._shares[-1].stop)
         if not self.tree.is_array:
             return [
-                self.for_some(slot, share, [c[share.start : share.stop] for c in columns], False)
+                self.for_some(slot, share, [c[share.start : share.stop] for c in columns], flags)
                 for share in self._shares
             ]
         (column,) = columns
         data, character = column.tobytes(), column.dtype.char
         if len(data) <= _WORTH_CUTTING_BYTES:
-            header = step_header(len(data), slot, character, WHOLE)
+            header = step_header(len(data), slot, character, flags | WHOLE)
             if column is actions:
                 self._headers[form] = header
             return [header + data] * self._workers
         row = len(data) // len(column)
         return [
-            step_header(len(share) * row, slot, character, 0)
+            step_header(len(share) * row, slot, character, flags)
             + data[share.start * row : share.stop * row]
             for share in self._shares
         ]
 
     def for_some(
-        self, slot: int, env_ids: Sequence[int], columns: list[np.ndarray], timed: bool
+        self, slot: int, env_ids: Sequence[int], columns: list[np.ndarray], flags: int
     ) -> bytes:
         """The command that steps these envs of one worker."""
         if self.tree.is_array:
             body = columns[0].tobytes() + struct.pack(f"{len(env_ids)}i", *env_ids)
-            flags = LISTED | TIMED if timed else LISTED
-            return step_header(len(body), slot, columns[0].dtype.char, flags) + body
+            return step_header(len(body), slot, columns[0].dtype.char, flags | LISTED) + body
         characters = "".join([column.dtype.char for column in columns])
         buffers = [dumps_with_code(c) if c.dtype.hasobject else c.tobytes() for c in columns]
         return frame(
-            Command.STEP_NESTED, pickle.dumps((slot, [*env_ids], characters, buffers, timed))
+            Command.STEP_NESTED, pickle.dumps((slot, [*env_ids], characters, buffers, flags))
         )

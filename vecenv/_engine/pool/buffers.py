@@ -12,6 +12,7 @@ from vecenv._base import system
 from vecenv._data.layout import SCRATCH, Layout
 from vecenv._data.records import PipedRows
 from vecenv._data.trees import Tree, to_batch
+from vecenv._engine.pool.settings import Settings
 
 _LENT_SLOTS = 4
 _WORTH_LENDING_BYTES = 32 * 1024
@@ -22,11 +23,21 @@ class Buffers:
     """Small batches are copied out. Large ones are lent, and reused once nothing refers to them."""
 
     def __init__(
-        self, tree: Tree, reward_shape: tuple[int, ...], num_envs: int, fd: int | None, copy: bool
+        self,
+        tree: Tree,
+        reward_shape: tuple[int, ...],
+        num_envs: int,
+        fd: int | None,
+        settings: Settings,
     ) -> None:
         batch_bytes = Layout(tree, reward_shape, num_envs, 1).batch_bytes
-        self.lends = copy and fd is not None and batch_bytes >= _WORTH_LENDING_BYTES
-        self.layout = Layout(tree, reward_shape, num_envs, 1 + _LENT_SLOTS * self.lends)
+        self.lends = settings.copy and fd is not None and batch_bytes >= _WORTH_LENDING_BYTES
+        callers = 1 + _LENT_SLOTS * self.lends
+        has_spare = settings.journal and fd is not None and all(leaf.fixed for leaf in tree.leaves)
+        # Both are 0 where there is none.
+        self.journal_slot = callers if settings.journal else 0
+        self.spare_journal_slot = callers + 1 if has_spare else 0
+        self.layout = Layout(tree, reward_shape, num_envs, callers + settings.journal + has_spare)
         _check_memory(self.layout)
         self._memory: Any
         if fd is None:
@@ -35,12 +46,10 @@ class Buffers:
             os.ftruncate(fd, self.layout.total_bytes)
             self._memory = mmap.mmap(fd, self.layout.total_bytes)
         self._tree = tree
-        self._copy = copy
+        self._copy = settings.copy
         self.rewards = self.layout.rewards(self._memory)
         self.slots = [self.layout.columns(self._memory, slot) for slot in range(self.layout.slots)]
-        self._loans: dict[int, list[Callable[[], Any]]] = {
-            slot: [] for slot in range(1, self.layout.slots)
-        }
+        self._loans: dict[int, list[Callable[[], Any]]] = {slot: [] for slot in range(1, callers)}
         lenders.add(self)
 
     def free_slot(self) -> int:

@@ -80,7 +80,7 @@ class Checkpoints:
             self._recovery.resync()
             self._restore(earlier)
             raise
-        self._journal.copy_observations_to(self._buffers.slots[SCRATCH])
+        self._journal.observations.copy_to(SCRATCH)
         return InfoPack([], {env_id: outcome.info for env_id, outcome in outcomes.items()})
 
     def _prepare(self, name: str) -> None:

@@ -1,13 +1,13 @@
 """What the parent remembers of each env, so that a new worker can take it over."""
 
-import copy
 import dataclasses
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
+from vecenv._data.layout import SCRATCH
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     Attribute,
@@ -19,12 +19,13 @@ from vecenv._data.records import (
     MethodCall,
 )
 from vecenv._engine.pool.buffers import Buffers
+from vecenv._engine.pool.last_observations import LastObservations
+from vecenv._engine.pool.settings import Settings
+from vecenv._engine.pool.tape import Tape
 from vecenv._rollouts.records import OpenEpisodes
 
 MAX_EPISODE_STEPS = 200_000
 MAX_EPISODE_BYTES = 32 << 20
-_SORT_AFTER_ENTRIES = 1024
-_SORT_AFTER_BYTES = 4 << 20
 _EVENT_OVERHEAD_BYTES = 128
 _OUTGROWN = "its episode outgrew the journal"
 
@@ -32,41 +33,46 @@ _OUTGROWN = "its episode outgrew the journal"
 class Journal:
     """Seeds, tasks and attributes are always kept. Episodes are kept if `keeps_episodes`.
 
-    Steps are noted a reply at a time, and sorted into the envs' histories only now and then, so
-    that a step costs a few array operations however many envs there are.
+    Steps go on a tape, and are sorted into the envs' histories only now and then. An autoreset
+    follows from the end before it, so workers report only those that come with an anchor.
     """
 
-    def __init__(self, buffers: Buffers, keeps_episodes: bool, entry_bytes: int) -> None:
+    def __init__(self, buffers: Buffers, settings: Settings, bytes_per_worker: int) -> None:
         count = buffers.layout.num_envs
-        self.keeps_episodes = keeps_episodes
+        self.keeps_episodes = settings.journal
         self.records = [EnvRecord(env_id) for env_id in range(count)]
+        self.finished: set[int] = set()
+        """The envs whose episode has ended, and whose next one has not begun."""
+        self.observations = LastObservations(buffers)
+        self._same_step = settings.autoreset_mode is AutoresetMode.SAME_STEP
         self._latest_attributes: dict[int, dict[Any, Attribute]] = {}
         self._buffers = buffers
-        self._unsorted: list[tuple[Sequence[int], list[Any]]] = []
-        self._sort_after = max(min(_SORT_AFTER_BYTES // (entry_bytes + 1), _SORT_AFTER_ENTRIES), 1)
-        self._anchor_at = np.zeros(count, np.int64)
-        """For each env, the first entry of `_unsorted` that came after its anchor."""
-        self._episode_at = [0] * count
-        """And the first that belongs to its current episode."""
+        self._tape = Tape(buffers.rewards.shape, bytes_per_worker)
+        self._anchor_at: dict[int, int] = {}
+        """For an env with a new anchor, the tape's first row after it."""
+        self._episode_at: dict[int, int] = {}
+        """And for one with a new episode, its first row."""
         self._last_call = MethodCall(b"")
         self._bytes = [0] * count
         self._totals = np.zeros_like(buffers.rewards)
-        self._observations = copy.deepcopy(buffers.slots[0]) if keeps_episodes else []
 
-    def note_steps(self, env_ids: Sequence[int], rows: Any, actions: list[Any]) -> None:
-        self._totals[rows] += self._buffers.rewards[rows]
-        if len(self._unsorted) >= self._sort_after:
-            self._sort()
-        self._unsorted.append((env_ids, actions))
+    def note_step(self, slot: int, actions: list[np.ndarray]) -> None:
+        """A step of all envs."""
+        if not self._tape.takes(actions):
+            self._make_room(actions)
+        self._tape.add_all(actions, self._buffers.rewards)
+        self.observations.note_step(slot)
+        while self.finished:
+            self._note_autoreset(self.finished.pop())
 
-    def note_observations(self, slot: int, rows: Any) -> None:
-        # A copy, because the caller may edit its batch, and a dying worker may half write one.
-        for kept, column in zip(self._observations, self._buffers.slots[slot]):  # noqa: B905
-            kept[rows] = copy.deepcopy(column[rows]) if kept.dtype.hasobject else column[rows]
-
-    def copy_observations_to(self, columns: list[np.ndarray]) -> None:
-        for kept, column in zip(self._observations, columns, strict=True):
-            column[:] = copy.deepcopy(kept)
+    def note_send(self, env_ids: list[int], actions: list[np.ndarray]) -> None:
+        if not self._tape.takes(actions):
+            self._make_room(actions)
+        self._tape.add_some(env_ids, actions, self._buffers.rewards)
+        self.observations.note_rows(SCRATCH, env_ids)
+        for env_id in self.finished.intersection(env_ids):
+            self.finished.remove(env_id)
+            self._note_autoreset(env_id)
 
     def note_resets(
         self, resets: list[EnvReset], starts: list[EpisodeStart], as_task: bool
@@ -89,17 +95,17 @@ class Journal:
             record.history = History(anchor._replace(options=options), number)
             if env_id in self._latest_attributes:
                 record.attributes = list(self._latest_attributes[env_id].values())
-            self._anchor_at[env_id], self._bytes[env_id] = len(self._unsorted), 0
-        if history := record.history:
-            history.finished, history.length = False, 0
-            self._episode_at[env_id], self._totals[env_id] = len(self._unsorted), 0
+            self._anchor_at[env_id], self._bytes[env_id] = self._tape.rows, 0
+        if record.history:
+            self.finished.discard(env_id)
+            self._episode_at[env_id] = self._tape.rows
 
     def note_rollout(
         self, env_ids: range, starts: list[EpisodeStart], episodes: OpenEpisodes | None
     ) -> None:
-        self._sort()
         for start in starts:
             self.note_start(start, self.records[start.env_id].task)
+        self._sort()
         if episodes is None:
             return
         self._totals[env_ids.start : env_ids.stop] = [
@@ -111,11 +117,13 @@ class Journal:
                 actions = [column[-steps:, row].copy() for column in episodes.actions]
                 self._extend_run(env_id, actions, episodes.lengths[row])
             if episodes.finished[row]:
-                self.note_end(env_id)
+                self.finished.add(env_id)
 
     def note_end(self, env_id: int) -> None:
-        if history := self.records[env_id].history:
-            history.finished = True
+        if self._same_step:
+            self._note_autoreset(env_id)
+        else:
+            self.finished.add(env_id)
 
     def note_attribute(self, env_id: int, attribute: Attribute) -> None:
         latest = self._remember(env_id, attribute)
@@ -161,7 +169,8 @@ class Journal:
                 record.history = dataclasses.replace(
                     record.history,
                     events=list(record.history.events),
-                    observation=[copy.deepcopy(kept[env_id]) for kept in self._observations],
+                    finished=env_id in self.finished,
+                    observation=self.observations.of(env_id),
                     total_reward=total.copy() if total.ndim else float(total),
                 )
             else:
@@ -174,14 +183,14 @@ class Journal:
         self._sort()
         self.records = [dataclasses.replace(record, latest=None) for record in records]
         self._latest_attributes = {}
+        self.finished = {r.env_id for r in records if r.history and r.history.finished}
         for env_id, record in enumerate(records):
             for attribute in record.all_attributes():
                 self._remember(env_id, attribute)
             if history := record.history:
                 self._totals[env_id] = history.total_reward
                 self._bytes[env_id] = len(dumps(history.events))
-                for kept, part in zip(self._observations, history.observation, strict=True):
-                    kept[env_id] = part
+                self.observations.put(env_id, history.observation)
 
     def _remember(self, env_id: int, attribute: Attribute) -> dict[Any, Attribute]:
         latest = self._latest_attributes.setdefault(env_id, {})
@@ -190,30 +199,27 @@ class Journal:
         latest[key] = attribute
         return latest
 
-    def _sort(self) -> None:
-        entries, self._unsorted = self._unsorted, []
-        first = 0
-        for _, grouped in itertools.groupby(entries, _dtypes):
-            run = list(grouped)
-            self._sort_run(run, first)
-            first += len(run)
-        if entries:
-            self._anchor_at[:] = 0
-            self._episode_at = [0] * len(self.records)
+    def _note_autoreset(self, env_id: int) -> None:
+        self.records[env_id].next_episode += 1
+        self._episode_at[env_id] = self._tape.rows
 
-    def _sort_run(self, run: list[tuple[Sequence[int], list[Any]]], first: int) -> None:
-        """Sort entries whose actions have the same dtypes."""
-        env_ids = np.concatenate([ids for ids, _ in run])
-        entry = np.repeat(np.arange(first, first + len(run)), [len(ids) for ids, _ in run])
-        current = np.flatnonzero(entry >= self._anchor_at[env_ids])
-        current = current[np.argsort(env_ids[current], kind="stable")]
-        columns = [np.concatenate(c) for c in zip(*(actions for _, actions in run), strict=True)]
-        owners, starts = np.unique(env_ids[current], return_index=True)
-        in_episode = entry >= np.array(self._episode_at)[env_ids]
-        new_steps = np.bincount(env_ids[in_episode], minlength=len(self.records)).tolist()
-        for env_id, rows in zip(owners.tolist(), np.split(current, starts[1:]), strict=False):
-            length = self._history(env_id).length + new_steps[env_id]
-            self._extend_run(env_id, [column[rows] for column in columns], length)
+    def _make_room(self, actions: list[np.ndarray]) -> None:
+        self._sort()
+        self._tape.adapt_to(actions)
+
+    def _sort(self) -> None:
+        tape, totals = self._tape, self._totals
+        for env_id in self._episode_at:
+            self._history(env_id).length = totals[env_id] = 0
+        for env_id in range(len(self.records) if tape.rows else 0):
+            if len(rewards := tape.rewards_of(env_id, self._episode_at.get(env_id, 0))):
+                rewards[0] += totals[env_id]
+                totals[env_id] = rewards.cumsum(0)[-1]  # `sum` would round unlike the worker.
+            actions = tape.actions_of(env_id, self._anchor_at.get(env_id, 0))
+            if len(actions[0]):
+                self._extend_run(env_id, actions, self._history(env_id).length + len(rewards))
+        self._anchor_at, self._episode_at = {}, {}
+        tape.clear()
 
     def _extend_run(self, env_id: int, actions: list[np.ndarray], episode_length: int) -> None:
         history = self._history(env_id)
@@ -239,7 +245,3 @@ class Journal:
         history = self.records[env_id].history
         assert history is not None
         return history
-
-
-def _dtypes(entry: tuple[Sequence[int], list[Any]]) -> list[Any]:
-    return [column.dtype.char for column in entry[1]]

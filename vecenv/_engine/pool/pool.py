@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv._base.checks import whole_number
 from vecenv._base.errors import ignoring
 from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import Command, command
+from vecenv._data.messages import TIMED, Command, command
 from vecenv._data.pickling import dumps_with_code
 from vecenv._data.records import Attribute
 from vecenv._data.trees import Tree, snapshot
@@ -92,13 +92,11 @@ class Pool:
         self.observation_space, self.action_space = agreed_spaces(about, settings.observation_mode)
         self._actions = Actions(self.action_space, transport.shares)
         tree, fd = Tree(self.observation_space), transport.memory_fd
-        self._buffers = buffers = Buffers(
-            tree, about.reward_shape, self.num_envs, fd, settings.copy
-        )
+        self._buffers = buffers = Buffers(tree, about.reward_shape, self.num_envs, fd, settings)
         builder.attach_all(requests, buffers.layout, self.action_space)
         self._monitor = MonitorFiles(settings, about, self.num_envs)
         self.log = EpisodeLog(self._monitor)
-        self._journal = journal = Journal(buffers, settings.journal, self._actions.bytes_per_worker)
+        self._journal = journal = Journal(buffers, settings, self._actions.bytes_per_worker)
         self._planner = SendPlanner(transport.shares)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
         self._results = Results(state, buffers, journal, self.log, self._planner, manual)
@@ -175,8 +173,10 @@ class Pool:
         if not (self.state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
             self._prepare_to_step("step", self._env_ids)
         slot = self._buffers.free_slot() if self._buffers.lends else SCRATCH
-        messages, accept = self._actions.for_all(slot, actions), self._accept_step
-        if self._journal.keeps_episodes:
+        if not self._journal.keeps_episodes:
+            messages, accept = self._actions.for_all(slot, actions), self._accept_step
+        else:
+            messages = self._actions.for_all(slot, actions, self._journal.observations.spare)
             columns = self._actions.check(actions, self.num_envs)
             accept = partial(self._results.accept_step, [*map(snapshot, columns)])
             self._copies.renew_if_due()
@@ -267,13 +267,13 @@ class Pool:
         if len(set(env_ids)) < len(env_ids):
             raise ValueError(f"env_ids names an env twice: {env_ids}. Send one action to each.")
         columns = self._actions.check(actions, len(env_ids))
-        requests, timed = [], self._planner.wants_times()
+        requests, flags = [], TIMED if self._planner.wants_times() else 0
         for subset in self._planner.split(env_ids):
             own = columns
             if len(subset.env_ids) < len(env_ids):
                 own = [column.take(subset.positions, 0) for column in columns]
             kept = [*map(snapshot, own)] if self._journal.keeps_episodes else None
-            message = self._actions.for_some(SCRATCH, subset.env_ids, own, timed)
+            message = self._actions.for_some(SCRATCH, subset.env_ids, own, flags)
             accept = partial(self._results.accept_send, subset, kept)
             requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
         try:

@@ -15,7 +15,6 @@ from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.send_plan import EnvSubset, SendPlanner
 from vecenv._engine.pool.state import PoolState
 
-_ALL = slice(None)
 _EMPTY_REPLY_BYTES = HEADER.size
 
 
@@ -62,7 +61,11 @@ class Results:
         """`actions` are for the journal, and None if it keeps no episodes."""
         if actions is None and replies.count(PLAIN_STEP_REPLY) == len(replies):
             return
-        for report in self._accept(replies, self.slot, self._all_ids, _ALL, actions):
+        reports = self._read(replies, self.slot)
+        if actions is not None:
+            self.journal.note_step(self.slot, actions)
+        for report in reports:
+            self._note_episodes(report)
             self._ends += report.ends
             if report.infos:
                 self._infos.append(report.infos)
@@ -70,7 +73,11 @@ class Results:
     def accept_send(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
         env_ids = subset.env_ids
         if actions is not None or replies[0] != PLAIN_STEP_REPLY:
-            for report in self._accept(replies, SCRATCH, env_ids, env_ids, actions):
+            reports = self._read(replies, SCRATCH)
+            if actions is not None:
+                self.journal.note_send(env_ids, actions)
+            for report in reports:
+                self._note_episodes(report)
                 self.planner.note_time(subset.worker, report.seconds / len(env_ids))
                 if report.infos:
                     self._ready_infos.add(report.infos)
@@ -85,7 +92,7 @@ class Results:
         if report.piped:
             self.buffers.store(self.slot, report.piped._replace(rewards=None))
         self.journal.note_resets(resets, report.starts, as_task)
-        self.journal.note_observations(self.slot, slice(share.start, share.stop))
+        self.journal.observations.note_rows(self.slot, slice(share.start, share.stop))
         if report.infos:
             self._infos.append(report.infos)
 
@@ -108,26 +115,22 @@ class Results:
         observations = self.buffers.copy_rows(SCRATCH, rows)
         return Batch(observations, self.buffers.rewards.take(rows, 0), ends, infos, rows)
 
-    def _accept(
-        self, replies: list[bytes], slot: int, env_ids: Any, rows: Any, actions: Any
-    ) -> list[Report]:
-        """Enter a step of these envs into the buffers, the journal and the log."""
-        journal, reports = self.journal, []
+    def _read(self, replies: list[bytes], slot: int) -> list[Report]:
+        reports = []
         for reply in replies:
             if len(reply) > _EMPTY_REPLY_BYTES:
                 reports.append(report := Report.decode(reply))
                 if report.piped:
                     self.buffers.store(slot, report.piped)
-        if actions is not None:
-            journal.note_steps(env_ids, rows, actions)
-            journal.note_observations(slot, rows)
-        for report in reports:
-            for end in report.ends:
-                if self.manual_resets:
-                    self.state.note_over(end.env_id)
-                if actions is not None:
-                    journal.note_end(end.env_id)
-                self.log.add(end)
-            for start in report.starts:
-                journal.note_start(start, journal.records[start.env_id].task)
         return reports
+
+    def _note_episodes(self, report: Report) -> None:
+        journal = self.journal
+        for end in report.ends:
+            if self.manual_resets:
+                self.state.note_over(end.env_id)
+            if journal.keeps_episodes:
+                journal.note_end(end.env_id)
+            self.log.add(end)
+        for start in report.starts:
+            journal.note_start(start, journal.records[start.env_id].task)

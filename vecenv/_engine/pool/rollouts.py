@@ -182,10 +182,9 @@ class Rollouts:
         self.cut_short = {env_id for part in parts for env_id in part.cut_short}
         for step, env_id in self._give_ups:
             self.cut_short.add(env_id)
-            history = journal.records[env_id].history
-            if step == self.steps - 1 and history and history.finished:
+            if step == self.steps - 1 and env_id in journal.finished:
                 journal.give_up(env_id, "its last action would crash a replay")
-        journal.note_observations(SCRATCH, slice(None))
+        journal.observations.note_rows(SCRATCH, slice(None))
         # By step and env, as they would have come from `step`.
         self._ends = sorted([end for part in parts for end in part.ends])
         for end in self._ends:

@@ -6,7 +6,7 @@ from vecenv._data.records import Anchor, Carried
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators
 
-_WORK_PER_ANCHOR = 150
+_WORK_PER_ANCHOR = 300
 """How many times as long as their anchors take the envs run between them."""
 _MOST_STEPS_BETWEEN = 10_000
 

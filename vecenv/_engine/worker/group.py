@@ -8,6 +8,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import Infos, figures_in, pack_infos
+from vecenv._data.messages import SECOND_SLOT, TIMED
 from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules, record_of
 from vecenv._data.trees import snapshot
 from vecenv._engine.worker.anchors import Anchors
@@ -49,7 +50,7 @@ class EnvGroup:
                 env.targets = [columns[0][env.row].data for columns in output.slots]
 
     def step(
-        self, slot: int, envs: Sequence[ManagedEnv], actions: Any, timed: int = 0
+        self, slot: int, envs: Sequence[ManagedEnv], actions: Any, flags: int = 0
     ) -> Report | None:
         """Step each env. The result is None if shared memory says it all."""
         status, rewards, infos = self.status, self.output.rewards, self._infos
@@ -89,7 +90,9 @@ class EnvGroup:
         seconds = perf_counter() - began
         self.busy_seconds += seconds
         status[RUNNING] = NO_ENV
-        if timed or infos or self.ends or self._starts or self.output.needs_pipe:
+        if flags >= SECOND_SLOT:
+            self.output.copy(slot, flags // SECOND_SLOT)
+        if flags & TIMED or infos or self.ends or self._starts or self.output.needs_pipe:
             return self.report(slot, envs, seconds) if self._reports_steps else None
         return None
 
@@ -157,13 +160,16 @@ class EnvGroup:
         return info
 
     def _autoreset(self, env: ManagedEnv) -> dict[str, Any]:
-        info = self._begin_episode(env, None, env.task)
+        info = self._begin_episode(env, None, env.task, implied=self._reports_steps)
         if env.flag_restart:
             env.flag_restart = False
             return {**info, "restarted": True}
         return info
 
-    def _begin_episode(self, env: ManagedEnv, seed: int | None, options: Any) -> dict[str, Any]:
+    def _begin_episode(
+        self, env: ManagedEnv, seed: int | None, options: Any, implied: bool = False
+    ) -> dict[str, Any]:
+        """`implied`: whether a journal that keeps episodes knows of it without being told."""
         began = perf_counter()
         self.status[BEAT] += 1
         self.unprepared.pop(env.env_id, None)
@@ -171,7 +177,8 @@ class EnvGroup:
             seed = env.next_seed()
         if self._rules.report_starts:
             anchor = self._anchors and self._anchors.before_reset(env, seed, self.has_fillers)
-            self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode, anchor)))
+            if anchor or not (implied and self._anchors):
+                self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode, anchor)))
         env.next_episode += 1
         info = env.reset(seed, options)
         self.reset_seconds += perf_counter() - began

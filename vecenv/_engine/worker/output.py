@@ -41,6 +41,10 @@ class Output:
                 part = conform(leaf, part)
             column[row] = part
 
+    def copy(self, slot: int, second_slot: int) -> None:
+        for column, second in zip(self.slots[slot], self.slots[second_slot]):  # noqa: B905
+            second[...] = column
+
     def piped(self, slot: int, envs: Sequence[ManagedEnv]) -> PipedRows:
         rows = [env.row for env in envs]
         return PipedRows(

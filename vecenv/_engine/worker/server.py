@@ -22,7 +22,6 @@ from vecenv._data.messages import (
     PLAIN_STEP_REPLY,
     STEP_CODE,
     STEP_HEADER,
-    TIMED,
     WHOLE,
     Command,
     frame,
@@ -121,7 +120,7 @@ class Server:
                 actions = np.ndarray(shape, dtype, bytearray(message), offset)
             else:
                 actions = np.frombuffer(message, dtype, shape[0], offset)
-            result = self.group.step(slot, envs, actions, flags & TIMED)
+            result = self.group.step(slot, envs, actions, flags)
             reply = PLAIN_STEP_REPLY if result is None else frame(code, _encode(result))
         else:
             result = self._handlers[code](*result_of(message))
@@ -233,7 +232,7 @@ class Server:
         return self._step_forms.setdefault(header, form)
 
     def _step_nested(
-        self, slot: int, env_ids: list[int], characters: str, buffers: list[bytes], timed: bool
+        self, slot: int, env_ids: list[int], characters: str, buffers: list[bytes], flags: int
     ) -> Report | None:
         columns = [
             np.ndarray((len(env_ids), *leaf.shape), character, bytearray(data))
@@ -242,7 +241,7 @@ class Server:
             for leaf, character, data in zip(self._actions.leaves, characters, buffers, strict=True)
         ]
         envs = [self.envs[env_id] for env_id in env_ids]
-        return self.group.step(slot, envs, self._actions.rows(columns, len(envs)), timed)
+        return self.group.step(slot, envs, self._actions.rows(columns, len(envs)), flags)
 
     def _rollout(self, order: RolloutOrder) -> RolloutPart:
         part = self._player.play(order)

@@ -8,7 +8,6 @@ import contextlib
 import os
 import signal
 import sys
-import warnings
 from time import perf_counter
 
 from vecenv._base import processes, system
@@ -109,8 +108,7 @@ class Freezer:
 
 
 def _fork() -> int:
-    # Python reseeds `random` in a child, and warns of threads that `Forkable` deals with.
-    with globals_kept(), warnings.catch_warnings(action="ignore"):
+    with globals_kept():  # Python reseeds `random` in a child.
         return os.fork()
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -45,6 +46,8 @@ class EnvState:
         self._with_state_dict = {
             name: layer for name, layer in self._layers.items() if _has_state_dict(type(layer))
         }
+        for layer in self._layers.values():
+            _keep_attributes_fast(layer)
         self._built = AsBuilt(self._layers)
         first = self._look(builds=True)
         self._built.add(first.flattener.objects)
@@ -185,6 +188,13 @@ def _layers_by_name(env: Any) -> dict[str, Any]:
         counts[name := type(layer).__name__.replace(".", "_")] += 1
         named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = layer
     return named
+
+
+def _keep_attributes_fast(layer: Any) -> None:
+    """After `vars`, older Pythons read attributes slowly while instances share their keys."""
+    if sys.version_info < (3, 13):
+        vars(layer)["_vecenv_probe"] = None
+        vars(layer).popitem()  # It gives the dict keys of its own.
 
 
 def _layer_of(key: str) -> str:
