@@ -19,6 +19,7 @@ from vecenv._bench.stepper import Stepper
 from vecenv._bench.usage import megabytes, process_tree
 from vecenv._engine.pool import copies
 
+_PAIRS = 8
 _LONG_RUN_STEPS = 10_000_000
 _COPIES_IN_AN_HOUR = int(3600 / copies.SHORTEST_INTERVAL)
 
@@ -95,10 +96,14 @@ def _atari_worker_back(options: Options) -> Rows:
 
 def _cost(name: str, options: Options) -> Rows:
     workload = WORKLOADS[name]
-    with lock_step(workload.make()) as off, lock_step(workload.make(max_restarts=3)) as on:
-        # A small difference takes more rounds to see. Each slice pays for one frozen copy.
-        standings = race({"off": off, "on": on}, 4 * options.rounds, copies.SHORTEST_INTERVAL)
-    lost = figure(100 * (1 - standings.ratio("on", "off")), "%")
+    ratios = []
+    # Equal processes differ by a few percent, so there are several pairs of them.
+    for _ in range(_PAIRS):
+        with lock_step(workload.make()) as off, lock_step(workload.make(max_restarts=3)) as on:
+            # Each slice pays for one frozen copy.
+            standings = race({"off": off, "on": on}, options.rounds, copies.SHORTEST_INTERVAL)
+        ratios += standings.ratios("on", "off")
+    lost = figure(100 * (1 - median(ratios)), "%")
     return {f"Throughput lost to `max_restarts`, {workload.title}": lost}
 
 
