@@ -9,7 +9,7 @@ from vecenv._data.pickling import dumps
 from vecenv._data.records import EnvRecord, Frozen
 from vecenv._engine.pool.requests import Request, Requests
 
-SHORTEST_INTERVAL = 0.5
+SHORTEST_INTERVAL = 0.75
 _INTERVAL_PER_FORK = 100
 """A large worker takes longer to fork, and so does it less often."""
 _MOST_WEIGHT_BYTES = 64 << 20
