@@ -46,7 +46,8 @@ class Hoarder(Short):
     def pay(self, action):
         action = int(action)
         vars(self).pop("fresh", None)
-        self.row[action] += self.own.random() + self.legacy.normal() + np.random.random()
+        draws = self.own.random() + self.legacy.normal() + np.random.random()
+        self.row[action] += np.float32(draws)  # NumPy 1 would add in float64.
         self.counts[action] += 1
         self.seen.add(frozenset({action, "x"}))
         self.by_action[action].append(np.float16(self.np_random.random()))
@@ -56,7 +57,7 @@ class Hoarder(Short):
             self.ledger = Ledger([])
             self.entries = self.ledger.entries
         self.entries.append(collections.OrderedDict(env=self, action=action))
-        return self.table.sum() + len(self.ledger.entries)
+        return self.table.sum() + np.float32(len(self.ledger.entries))
 
     def hoard(self):
         assert all(entry["env"] is self for entry in self.ledger.entries)
