@@ -342,7 +342,10 @@ def suffer(make, workload, board, faults, seed, groups):
             for name, result in calls(envs, seed, workload.method):
                 if verdicts.flagged:
                     assert workload.needs_copies, verdicts.flagged
-                    assert name != "step" or "restarted" in result[4], "The info has no flag"
+                    if name == "step" and "restarted" not in result[4]:
+                        results.append(result)  # The worker had answered, so this must be exact.
+                        infos = envs.step(envs.action_space.sample())[4]
+                        assert "restarted" in infos, "The info has no flag"
                     break
                 results.append(result)
                 saboteur.calls_done += 1

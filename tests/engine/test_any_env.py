@@ -5,14 +5,17 @@ import os
 import signal
 
 import gymnasium
+import numpy as np
+import psutil
 import pytest
 
 import vecenv
 from tests import lasting
 from tests.envs import play
 from tests.lasting import Threaded, kill
-from tests.support import assert_same
+from tests.support import alive, assert_same, eventually
 from vecenv._engine.pool import copies
+from vecenv._engine.transport.subprocess.transport import SubprocessTransport
 
 
 def limited(name):
@@ -117,6 +120,39 @@ def test_a_rebuilt_bipedal_walker_is_flagged(caplog):
         os.killpg(envs.worker_pids[0], signal.SIGKILL)
         assert envs.step(envs.action_space.sample())[4]["restarted"].all()
     assert "not exact" in caplog.text and "a new b2World" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_loss_that_comes_with_the_last_reply_is_flagged_a_step_later(mode, caplog, monkeypatch):
+    actions, receive = np.zeros((2, 4), np.float32), SubprocessTransport.receive
+
+    def receive_late(transport, awaited):
+        monkeypatch.setattr(SubprocessTransport, "receive", receive)
+        os.kill(slow, signal.SIGCONT)
+        assert eventually(transport._board.all_answered)
+        return receive(transport, awaited)
+
+    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 1000)
+    options = {"num_workers": 2, "context": "fork", "autoreset_mode": mode, "max_restarts": 1}
+    with vecenv.VecEnv([lasting.walker] * 2, **options) as envs:
+        play(envs, 50)
+        expected = envs.step(actions)
+    with vecenv.VecEnv([lasting.walker] * 2, **options) as envs:
+        if not envs._pool.transport._board:
+            pytest.skip("There is no board on this machine.")
+        play(envs, 50)
+        slow, lost = envs.worker_pids
+        os.kill(slow, signal.SIGSTOP)
+        assert eventually(lambda: psutil.Process(slow).status() == psutil.STATUS_STOPPED)
+        envs.step_async(actions)
+        assert eventually(lambda: envs._pool.transport._board.has_answered(1))
+        family = [lost, *(child.pid for child in psutil.Process(lost).children())]
+        os.killpg(lost, signal.SIGKILL)
+        assert eventually(lambda: not any(map(alive, family)))
+        monkeypatch.setattr(SubprocessTransport, "receive", receive_late)
+        assert_same(envs.step_wait(), expected)
+        assert "not exact" in caplog.text
+        assert envs.step(actions)[4]["restarted"].tolist() == [False, True]
 
 
 @pytest.mark.parametrize("wrapper", [gymnasium.Wrapper, Threaded])
