@@ -11,11 +11,10 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import VecEnvError, explain_by_env, reraise_interrupt
 from vecenv._data.infos import InfoPack
-from vecenv._data.layout import SCRATCH
+from vecenv._data.layout import SCRATCH, Layout
 from vecenv._data.messages import Command, command
 from vecenv._data.records import Description, EnvRecord, Restored
 from vecenv._data.trees import Tree
-from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.checkpoint_file import CheckpointFile
 from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.requests import Request, Requests
@@ -32,18 +31,18 @@ class Checkpoints:
     def __init__(
         self,
         recovery: Recovery,
-        buffers: Buffers,
+        layout: Layout,
         actions: Tree,
         description: Description,
         settings: Settings,
     ) -> None:
-        self._recovery, self._buffers, self._settings = recovery, buffers, settings
+        self._recovery, self._settings = recovery, settings
         self._state, self._journal = recovery.state, recovery.journal
         self._requests, self._builder = recovery.requests, recovery.builder
-        self._env_ids = range(buffers.layout.num_envs)
+        self._env_ids = range(layout.num_envs)
         transport = self._requests.transport
         sizes = [] if transport.in_process else [*map(len, transport.shares)]
-        self._file = CheckpointFile(description.name, buffers.layout, actions, settings, sizes)
+        self._file = CheckpointFile(description.name, layout, actions, settings, sizes)
 
     def save(self, path: Any, verify: bool) -> None:
         self._prepare("save_state")

@@ -107,7 +107,9 @@ class Pool:
         self.rollouts = Rollouts(transport, builder, buffers, journal, copies, self.log, fillers)
         restarts = Restarts(settings.max_restarts, transport.shares)
         self.recovery = Recovery(state, requests, builder, journal, self.rollouts, copies, restarts)
-        self._checkpoints = Checkpoints(self.recovery, buffers, self._actions.tree, about, settings)
+        self._checkpoints = Checkpoints(
+            self.recovery, buffers.layout, self._actions.tree, about, settings
+        )
 
     # Lock-step
 
