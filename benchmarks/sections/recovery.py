@@ -17,7 +17,7 @@ from benchmarks.workloads import WORKLOADS
 from vecenv._bench.race import race
 from vecenv._bench.stepper import Stepper
 from vecenv._bench.usage import megabytes, process_tree
-from vecenv._engine.pool import copies
+from vecenv._engine.pool.recovery import copies
 
 _PAIRS = 8
 _LONG_RUN_STEPS = 10_000_000

@@ -14,7 +14,7 @@ from tests import lasting
 from tests.envs import play
 from tests.lasting import Threaded, kill
 from tests.support import alive, assert_same, eventually
-from vecenv._engine.pool import copies
+from vecenv._engine.pool.recovery import copies
 from vecenv._engine.transport.subprocess.transport import SubprocessTransport
 
 

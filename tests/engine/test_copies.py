@@ -21,7 +21,7 @@ from tests.lasting import Curriculum, Gambler, Hidden, Short, Threaded, kill
 from tests.sampling.support import contents
 from tests.support import alive, assert_same, eventually
 from vecenv._base import processes
-from vecenv._engine.pool import copies
+from vecenv._engine.pool.recovery import copies
 from vecenv._engine.transport.subprocess import freezer
 from vecenv.sampling import WorkerSampler
 
@@ -232,7 +232,7 @@ def test_a_leak_that_the_copy_holds_too_ends_in_a_rebuild(at_every_call, caplog)
 
     def leaky():
         env = Leaky()
-        env._anchors_every_episode = True  # Or the replay of earlier ones would leak as much.
+        env._restore_point_every_episode = True  # Or the replay of earlier ones would leak as much.
         return env
 
     with make(leaky, max_restarts=1) as envs:

@@ -7,8 +7,8 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Random, factories
 from tests.support import assert_same
-from vecenv._engine.pool import tape
-from vecenv._engine.worker import anchors
+from vecenv._engine.pool.recovery import recent_steps
+from vecenv._engine.worker.recovery import restore_points
 
 COUNT = 5
 
@@ -35,13 +35,11 @@ def wander(envs, rng, calls, manual):
     return results
 
 
-@pytest.mark.parametrize("work_per_anchor", [0, 1e9])
+@pytest.mark.parametrize("work_per_point", [0, 1e9])
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
-def test_a_checkpoint_after_any_calls_goes_on_the_same(
-    mode, work_per_anchor, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(tape, "_MOST_ROWS", 7)
-    monkeypatch.setattr(anchors, "_WORK_PER_ANCHOR", work_per_anchor)
+def test_a_checkpoint_after_any_calls_goes_on_the_same(mode, work_per_point, tmp_path, monkeypatch):
+    monkeypatch.setattr(recent_steps, "_MOST_ROWS", 7)
+    monkeypatch.setattr(restore_points, "_WORK_PER_POINT", work_per_point)
     box = spaces.Box(0, 1, (2,))
     made = factories(Random, COUNT, observation_space=box, action_space=box)
     options = {"autoreset_mode": mode, "journal": True, "context": "fork", "num_workers": 2}

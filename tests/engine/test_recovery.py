@@ -13,7 +13,7 @@ import vecenv
 from tests.envs import Counter, Faulty, Random, cartpole, factories, misbehave, play, with_fault
 from tests.lasting import Threaded, kill
 from tests.support import assert_same
-from vecenv._engine.pool import journal
+from vecenv._engine.pool.recovery import journal
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -16,7 +16,7 @@ from vecenv._bench import comparison, records, scaling, tables
 from vecenv._bench.limit import limit
 from vecenv._bench.machine import this_machine
 from vecenv._bench.race import SLICE_SECONDS, Contender, Standings, quartiles, race
-from vecenv._bench.records import Figures, Layout, Measurement, name_of, plain
+from vecenv._bench.records import Arrangement, Figures, Measurement, name_of, plain
 from vecenv._bench.stepper import Stepper
 from vecenv._vector.make import env_factory, make
 
@@ -74,7 +74,7 @@ def bench(
         "frame_skip": frame_skip,
     }
     build, factory = functools.partial(make, env, **options), env_factory(env, **options)
-    layouts: list[Layout] = []
+    layouts: list[Arrangement] = []
     for count in env_counts:
         # A worker needs an env, so larger counts would time the same layout again.
         workers = sorted({min(each, count) for each in worker_counts or ()})
@@ -104,7 +104,7 @@ def _race(
     worker_counts: Iterable[int | None],
     seconds: float,
     frame_skip: int,
-) -> list[Layout]:
+) -> list[Arrangement]:
     """All worker counts take turns in one race, so that drift does not bend their curve."""
     with contextlib.ExitStack() as stack:
         # vecenv starts first because its errors say best what is wrong with an env.
@@ -121,7 +121,7 @@ def _race(
     figures = {name: _figures(standings, name, frame_skip) for name in contenders}
     others = {name: figures[name] for name in peers}
     return [
-        Layout(
+        Arrangement(
             num_envs,
             int(name),
             rounds,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vecenv._bench.race import ROUNDS_FOR_SPREAD
-from vecenv._bench.records import Layout, Measurement, Quartiles
+from vecenv._bench.records import Arrangement, Measurement, Quartiles
 from vecenv._bench.tables import aligned, title
 
 _HEADER = ("", "before", "after", "change", "")
@@ -43,11 +43,11 @@ def compare(before: Measurement, after: Measurement) -> str:
     return "\n\n".join([*tables, "\n".join(notes)]).rstrip()
 
 
-def _counts(layout: Layout) -> str:
+def _counts(layout: Arrangement) -> str:
     return f"{layout.num_envs} envs in {layout.workers} workers"
 
 
-def _table(before: Layout, after: Layout) -> str:
+def _table(before: Arrangement, after: Arrangement) -> str:
     rows = [_HEADER]
     for label, (key, spec) in _FIGURES.items():
         for name in after.engines:

@@ -28,7 +28,7 @@ class Figures(NamedTuple):
     frames_per_second_quartiles: Quartiles
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     """Every engine's figures for one env count and one count of vecenv's workers."""
 
     num_envs: int
@@ -47,7 +47,7 @@ class Measurement:
     wrappers: list[str]
     seconds: float | None
     machine: Machine
-    layouts: tuple[Layout, ...]
+    layouts: tuple[Arrangement, ...]
 
 
 def name_of(value: Any) -> str:
@@ -130,10 +130,10 @@ def _measurement(saved: dict[str, Any]) -> Measurement:
     )
 
 
-def _layout(saved: Any) -> Layout:
+def _layout(saved: Any) -> Arrangement:
     engines = _field(saved, "engines", dict)
     _field(engines, "vecenv", dict)
-    return Layout(
+    return Arrangement(
         _field(saved, "num_envs", int),
         _field(saved, "workers", int),
         _field(saved, "rounds", int),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vecenv._base.extras import require
-from vecenv._bench.records import Figures, Layout, Measurement
+from vecenv._bench.records import Arrangement, Figures, Measurement
 from vecenv._bench.tables import title
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -49,7 +49,7 @@ def draw(result: Measurement, path: str | os.PathLike[str]) -> None:
     figure.savefig(path, dpi=130)
 
 
-def _against_envs(axes: Any, layouts: tuple[Layout, ...]) -> None:
+def _against_envs(axes: Any, layouts: tuple[Arrangement, ...]) -> None:
     counts = sorted({layout.num_envs for layout in layouts})
     _peers(axes, {layout.num_envs: layout for layout in layouts})
     widest = [layout.workers for layout in layouts if layout.num_envs == counts[-1]]
@@ -67,7 +67,7 @@ def _against_envs(axes: Any, layouts: tuple[Layout, ...]) -> None:
     axes.minorticks_off()
 
 
-def _against_workers(axes: Any, layouts: tuple[Layout, ...]) -> None:
+def _against_workers(axes: Any, layouts: tuple[Arrangement, ...]) -> None:
     by_workers = {layout.workers: layout for layout in layouts}
     _peers(axes, by_workers)
     points = {workers: layout.engines["vecenv"] for workers, layout in by_workers.items()}
@@ -75,7 +75,7 @@ def _against_workers(axes: Any, layouts: tuple[Layout, ...]) -> None:
     axes.set(xlabel=f"vecenv's workers, for {layouts[0].num_envs} envs", xticks=list(points))
 
 
-def _peers(axes: Any, layouts: dict[int, Layout]) -> None:
+def _peers(axes: Any, layouts: dict[int, Arrangement]) -> None:
     for name, style in _PEERS.items():
         if points := {x: each.engines[name] for x, each in layouts.items() if name in each.engines}:
             _line(axes, name, points, **style)

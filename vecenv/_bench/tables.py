@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from vecenv._bench.records import Figures, Layout, Measurement
+from vecenv._bench.records import Arrangement, Figures, Measurement
 
 _HEADER = (
     "",
@@ -33,7 +33,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("   ".join(line).rstrip() for line in lines)
 
 
-def _table(result: Measurement, layout: Layout) -> str:
+def _table(result: Measurement, layout: Arrangement) -> str:
     heading = (
         f"{title(result)} x{layout.num_envs}, frame skip {result.frame_skip}, {layout.workers} "
         f"vecenv workers on {result.machine.cores} cores, median of {layout.rounds} rounds"

@@ -21,7 +21,7 @@ class Command(enum.IntEnum):
     ROLLOUT = enum.auto()
     CALL = enum.auto()
     RESTORE = enum.auto()
-    CARRIED = enum.auto()
+    GET_STATE = enum.auto()
     FREEZE = enum.auto()
     CATCH_UP = enum.auto()
     PROFILE = enum.auto()
@@ -41,7 +41,7 @@ STEP_HEADER = struct.Struct("<IBBcB")
 """STEP adds a slot, a dtype character and flags. Raw actions follow, on an 8-byte boundary."""
 LISTED = 1
 """A flag: only some envs step, and their ids follow the actions as C ints."""
-WHOLE = 2
+FULL_BATCH = 2
 """A flag: the actions are those of all workers' envs."""
 TIMED = 4
 """A flag: answer with a `Report` in any case."""

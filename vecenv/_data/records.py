@@ -61,7 +61,7 @@ class EnvReset(NamedTuple):
     options: Any
 
 
-class Carried(NamedTuple):
+class EnvState(NamedTuple):
     """An env's state at one moment, as far as it is plain data. Keys are "Layer.attribute"."""
 
     attributes: dict[str, Any]
@@ -85,13 +85,13 @@ class Carried(NamedTuple):
     """Whether that worker's envs draw from them."""
 
 
-class Anchor(NamedTuple):
+class RestorePoint(NamedTuple):
     """An env just before a reset: all that it takes to play on from there."""
 
     seed: int | None
     generator: Any
     """Without a seed, what `ManagedEnv.generator_state` gave."""
-    carried: Carried | None
+    carried: EnvState | None
     """A checkpoint of version 1 has none."""
     options: Any = None
 
@@ -99,7 +99,7 @@ class Anchor(NamedTuple):
 class EpisodeStart(NamedTuple):
     env_id: int
     number: int
-    anchor: Anchor | None
+    anchor: RestorePoint | None
     """The parent knows the options, and adds them."""
 
 
@@ -200,7 +200,7 @@ class Failure(NamedTuple):
 
     error: PackedError
     env_id: int
-    beat: int
+    progress: int
     step: int
 
 
@@ -225,7 +225,7 @@ class MethodCall(NamedTuple):
     function: bytes
 
 
-Event = Attribute | MethodCall | Carried | list[np.ndarray]
+Event = Attribute | MethodCall | EnvState | list[np.ndarray]
 """A list holds a run of actions, with a column for each leaf."""
 
 
@@ -233,7 +233,7 @@ Event = Attribute | MethodCall | Carried | list[np.ndarray]
 class History:
     """An env's latest anchor, what was done since, and where that led."""
 
-    anchor: Anchor
+    restore_point: RestorePoint
     first_episode: int
     events: list[Event] = field(default_factory=list)
     steps: int = 0
@@ -263,7 +263,7 @@ class EnvRecord:
     attributes: list[Attribute] = field(default_factory=list)
     """The latest of each name from before `history` began."""
     history: History | None = None
-    latest: Carried | None = None
+    latest: EnvState | None = None
     """In a checkpoint, the env's state when it was saved."""
 
     def all_attributes(self) -> list[Attribute]:

@@ -10,7 +10,7 @@ from vecenv._data.records import EpisodeStart, PipedRows
 from vecenv._rollouts.policy import Decision
 
 
-class GiveUp(NamedTuple):
+class Truncation(NamedTuple):
     """This step of this env keeps crashing, so it truncates the episode instead."""
 
     step: int
@@ -27,7 +27,7 @@ class RolloutOrder(NamedTuple):
     """A recurrent policy's, or None for its initial one."""
     weights_entropy: tuple[int, ...]
     """For whatever the policy draws while it takes its weights."""
-    give_ups: tuple[GiveUp, ...] = ()
+    truncations: tuple[Truncation, ...] = ()
     for_journal: bool = False
     weights_number: int = 0
     """It rises whenever the weights change."""

@@ -14,7 +14,7 @@ from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout, ignorin
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.transport.base import Awaited, AwakeClock, Fault, Replies, Transport
 from vecenv._engine.worker.logs import deliver_log
-from vecenv._engine.worker.status import NO_ENV, Position
+from vecenv._engine.worker.status import NO_ENV, WorkerPosition
 from vecenv.cluster._errors import NodeLost, explaining
 from vecenv.cluster._nodes import Placement, relocated, start_actors, stop_actors
 from vecenv.cluster._relay import LONGEST_HOLD_SECONDS, Relay, Relayed
@@ -216,7 +216,7 @@ class RayTransport(Transport):
     def _faults(self, node: _Connection, kind: type[VecEnvError], cause: str) -> Replies:
         place, first = node.placement, node.workers[0]
         message = f"Ray node {place}, which ran {name_envs(place.env_ids)}, {cause}."
-        error, nowhere = kind(message, place.env_ids), Position(NO_ENV, 0)
+        error, nowhere = kind(message, place.env_ids), WorkerPosition(NO_ENV, 0)
         return {w: [Fault(error, nowhere, cause, True, counted=w == first)] for w in node.workers}
 
     def _drop(self, node: _Connection) -> None:

@@ -6,7 +6,7 @@ import gymnasium
 
 from vecenv.doom._actions import can_combine
 from vecenv.doom._env import DoomEnv
-from vecenv.doom._launch import Launcher
+from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._sound import lengthen_audio
 
 
@@ -28,7 +28,7 @@ class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         self._game = env.get_wrapper_attr("game")
-        self._launcher = Launcher(self._game)
+        self._launcher = EngineLauncher(self._game)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -75,8 +75,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
     _never_pooled = ("audio",)
-    _anchors_every_episode = True  # A replay of earlier ones would record their demos again.
-    _not_carried = (  # Fixed options, and whatever `reset` makes anew.
+    _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
+    _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
         *("_observer", "_rewards", "_shaping", "_variables", "_logged", "_buttons", "_state"),
         *("_ending", "_tics_left", "_steps_in_agent_step", "_stacks_agent_steps"),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import vizdoom
 
 from vecenv.doom._demos import Demos
-from vecenv.doom._launch import ENGINE_ERRORS, Launcher
+from vecenv.doom._launch import ENGINE_ERRORS, EngineLauncher
 from vecenv.doom._scenarios import load_scenario
 
 _MOST_BOTS = 15
@@ -37,7 +37,7 @@ class Game:
         self,
         doom: vizdoom.DoomGame,
         config: Path | None,
-        configure: Callable[[vizdoom.DoomGame, Launcher], None],
+        configure: Callable[[vizdoom.DoomGame, EngineLauncher], None],
         bots: int | None,
         demos: Demos | None,
     ) -> None:
@@ -135,7 +135,7 @@ class Game:
             rules = "" if self._bots is None else _DEATHMATCH
             doom.set_game_args(f"+movebob 0 {rules} {arguments}")
             doom.set_mode(vizdoom.Mode.PLAYER)
-        self.launcher = Launcher(doom, self._config and self._config.parent)
+        self.launcher = EngineLauncher(doom, self._config and self._config.parent)
         self._configure(doom, self.launcher)
 
     def _replace(self, level: Level) -> None:

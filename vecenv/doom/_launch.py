@@ -66,7 +66,7 @@ sweep "$@"
 """
 
 
-class Launcher:
+class EngineLauncher:
     """Starts the engine of one game, as often as needed. `home` is the folder of its .cfg file."""
 
     def __init__(self, game: vizdoom.DoomGame, home: Path | None = None) -> None:

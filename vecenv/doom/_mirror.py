@@ -9,7 +9,7 @@ import vizdoom
 
 from vecenv._base.opencv import load_cv2
 from vecenv.doom._game import Game, Start
-from vecenv.doom._launch import Launcher
+from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._scenarios import load_scenario
 from vecenv.doom._screen import configure_screen, screen_size
 
@@ -51,7 +51,7 @@ class Mirror:
         if self._game:
             self._game.close()
 
-    def _configure(self, game: vizdoom.DoomGame, launcher: Launcher) -> None:
+    def _configure(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         game.set_available_buttons(self._original.doom.get_available_buttons())
         configure_screen(game, self.resolution, color=True, palette=None, buffers=())
 

@@ -8,7 +8,7 @@ import vizdoom
 from gymnasium import spaces
 
 from vecenv.doom._frames import FrameOptions, Frames
-from vecenv.doom._launch import Launcher
+from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._names import hint
 from vecenv.doom._screen import Screen, configure_screen
 from vecenv.doom._sound import audio_space, lengthen_audio
@@ -40,7 +40,7 @@ class Observer:
         self._variables = variables
         self._audio_tics = self._notification_tics = tics
 
-    def configure(self, game: vizdoom.DoomGame, launcher: Launcher) -> None:
+    def configure(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         """Have the engine make what the observation needs, and nothing else."""
         enabled = [name for name in self._buffers if name != "gamevariables"]
         options = self._options

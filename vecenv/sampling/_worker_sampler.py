@@ -11,7 +11,7 @@ from vecenv._base.checks import check_count, check_seed
 from vecenv._base.errors import reraise_interrupt
 from vecenv._data.pickling import dumps_for_cpu
 from vecenv._engine.pool.pool import Pool
-from vecenv._engine.pool.rollouts import PickledPolicy
+from vecenv._engine.pool.rollout_orders import PickledPolicy
 from vecenv._engine.pool.state import ROLLOUT
 from vecenv._rollouts.combine import last_state
 from vecenv._rollouts.policy import Actor, Policy

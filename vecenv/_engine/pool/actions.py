@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from vecenv._data.actions import ActionChecker
-from vecenv._data.messages import LISTED, SECOND_SLOT, WHOLE, Command, frame, step_header
+from vecenv._data.messages import FULL_BATCH, LISTED, SECOND_SLOT, Command, frame, step_header
 from vecenv._data.pickling import dumps_with_code
 
 _WORTH_CUTTING_BYTES = 4000
@@ -42,7 +42,7 @@ class Actions:
         (column,) = columns
         data, character = column.tobytes(), column.dtype.char
         if len(data) <= _WORTH_CUTTING_BYTES:
-            header = step_header(len(data), slot, character, flags | WHOLE)
+            header = step_header(len(data), slot, character, flags | FULL_BATCH)
             if column is actions:
                 self._headers[form] = header
             return [header + data] * self._workers

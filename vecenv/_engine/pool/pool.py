@@ -23,18 +23,18 @@ from vecenv._engine.pool.actions import Actions
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
 from vecenv._engine.pool.calls import Call
-from vecenv._engine.pool.checkpoints import Checkpoints
-from vecenv._engine.pool.copies import Copies
 from vecenv._engine.pool.episodes import EpisodeLog
-from vecenv._engine.pool.journal import Journal
 from vecenv._engine.pool.monitor import MonitorFiles
 from vecenv._engine.pool.profile import Profile, Profiler
-from vecenv._engine.pool.recovery import Recovery
+from vecenv._engine.pool.recovery.checkpoints import Checkpoints
+from vecenv._engine.pool.recovery.copies import Copies
+from vecenv._engine.pool.recovery.healing import Recovery
+from vecenv._engine.pool.recovery.journal import Journal
+from vecenv._engine.pool.recovery.restarts import Restarts
 from vecenv._engine.pool.requests import OnAnswered, Request, Requests
 from vecenv._engine.pool.resets import plan_resets
-from vecenv._engine.pool.restarts import Restarts
 from vecenv._engine.pool.results import Batch, Results
-from vecenv._engine.pool.rollouts import PickledPolicy, Played, Rollouts
+from vecenv._engine.pool.rollout_orders import PickledPolicy, Played, RolloutOrders
 from vecenv._engine.pool.send_plan import SendPlanner
 from vecenv._engine.pool.settings import Settings, local_transport
 from vecenv._engine.pool.state import (
@@ -104,7 +104,9 @@ class Pool:
         self._profiler = Profiler(transport.shares)
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
         self._copies = copies = Copies(requests, wanted=settings.max_restarts > 0)
-        self.rollouts = Rollouts(transport, builder, buffers, journal, copies, self.log, fillers)
+        self.rollouts = RolloutOrders(
+            transport, builder, buffers, journal, copies, self.log, fillers
+        )
         restarts = Restarts(settings.max_restarts, transport.shares)
         self.recovery = Recovery(state, requests, builder, journal, self.rollouts, copies, restarts)
         self._checkpoints = Checkpoints(

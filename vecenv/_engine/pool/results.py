@@ -11,7 +11,7 @@ from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
 from vecenv._data.records import EnvReset, EpisodeEnd, Report, record_of
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
-from vecenv._engine.pool.journal import Journal
+from vecenv._engine.pool.recovery.journal import Journal
 from vecenv._engine.pool.send_plan import EnvSubset, SendPlanner
 from vecenv._engine.pool.state import PoolState
 

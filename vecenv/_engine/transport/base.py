@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vecenv._engine.worker.status import Position
+from vecenv._engine.worker.status import WorkerPosition
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,8 @@ class Fault:
     """A worker raised, died or overran. It replies no more until it is flushed or replaced."""
 
     error: BaseException
-    position: Position
-    """The env that was running, and the beat, which tells one moment of a replay from another."""
+    position: WorkerPosition
+    """The env that was running, and how far it had come, as within a replay."""
     cause: str
     """Equal for two faults of the same kind."""
     fatal: bool
@@ -24,7 +24,7 @@ class Fault:
     """False if it shares its cause, and so its restart, with the fault before it: a lost node."""
 
     @staticmethod
-    def raised(error: BaseException, position: Position) -> "Fault":
+    def raised(error: BaseException, position: WorkerPosition) -> "Fault":
         return Fault(error, position, type(error).__name__, fatal=False)
 
 

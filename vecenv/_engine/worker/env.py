@@ -8,10 +8,10 @@ import gymnasium
 import numpy as np
 
 from vecenv._base.errors import ignoring
-from vecenv._data.records import Carried, StepRules
+from vecenv._data.records import EnvState, StepRules
 from vecenv._data.trees import as_array
-from vecenv._engine.worker.carried.state import EnvState
 from vecenv._engine.worker.generators import state_of, with_state
+from vecenv._engine.worker.recovery.state.tracker import StateTracker
 from vecenv._engine.worker.skipping import Step, skipping_step
 
 
@@ -38,8 +38,8 @@ class ManagedEnv:
         self.step = self.env_step
         self.episode_extras = getattr(self.unwrapped, "_episode_extras", None)
         self.prepare_reset = getattr(self.unwrapped, "_prepare_reset", None)
-        self.anchors_every_episode = hasattr(self.unwrapped, "_anchors_every_episode")
-        self.state = EnvState(env) if rules.keeps_episodes else None
+        self.restore_point_every_episode = hasattr(self.unwrapped, "_restore_point_every_episode")
+        self.state = StateTracker(env) if rules.keeps_episodes else None
 
         self.root_seed: int | None = None
         self.next_episode = 0
@@ -49,14 +49,14 @@ class ManagedEnv:
         self.length = 0
         self.finished = False
         self.flag_restart = False
-        self.anchor_due_at = 0.0
+        self.restore_point_due_at = 0.0
         self.steps_before = 0
         """From the latest anchor to the start of this episode."""
         self.targets: list[memoryview] = []
         """This env's row in each slot, if its observation is one flat array."""
 
     @property
-    def given_up(self) -> bool:
+    def abandoned(self) -> bool:
         """Whether a replay failed, so that the next step only ends the episode."""
         return self.step is not self.env_step
 
@@ -85,7 +85,7 @@ class ManagedEnv:
             self.state.note_first_reset()
         return result[1]
 
-    def put(self, carried: Carried, options: Any) -> None:
+    def put(self, carried: EnvState, options: Any) -> None:
         """Give the env this state. `options` are for a reset, if it must have one first."""
         assert self.state
         if self.state.needs_a_reset_for(carried):
@@ -105,7 +105,7 @@ class ManagedEnv:
         last = self.observation
         reward = np.zeros(self.reward_shape) if self.reward_shape else 0.0
         self.step = lambda action: (last, reward, False, True, {"restarted": True})
-        self.anchor_due_at = 0.0
+        self.restore_point_due_at = 0.0
 
     def generator_state(self) -> tuple[Any, int | None] | None:
         generator = self.unwrapped.np_random

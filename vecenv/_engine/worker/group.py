@@ -11,10 +11,10 @@ from vecenv._data.infos import Infos, figures_in, pack_infos
 from vecenv._data.messages import SECOND_SLOT, TIMED
 from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules, record_of
 from vecenv._data.trees import snapshot
-from vecenv._engine.worker.anchors import Anchors
 from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.output import Output
-from vecenv._engine.worker.status import BEAT, NO_ENV, RUNNING
+from vecenv._engine.worker.recovery.restore_points import RestorePoints
+from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 
 
 class EnvGroup:
@@ -26,7 +26,7 @@ class EnvGroup:
         rules: StepRules,
         output: Output,
         status: memoryview,
-        anchors: Anchors,
+        anchors: RestorePoints,
     ) -> None:
         self.envs = envs
         self.status = status
@@ -40,7 +40,7 @@ class EnvGroup:
         self._infos: Infos = {}
         self.ends: list[EpisodeEnd] = []
         self._starts: list[EpisodeStart] = []
-        self._anchors = anchors if rules.keeps_episodes else None
+        self._restore_points = anchors if rules.keeps_episodes else None
         self.write_to(output)
 
     def write_to(self, output: Output) -> None:
@@ -106,7 +106,7 @@ class EnvGroup:
                 # A replay resets only as an autoreset would, which is the caller's job here.
                 usual = reset.seed is reset.root_seed is reset.options is env.task is None
                 if not (usual and env.finished and not self.has_fillers):
-                    env.anchor_due_at = 0.0
+                    env.restore_point_due_at = 0.0
                 if info := self._begin_episode(env, reset.seed, reset.options):
                     self._infos[env.env_id] = dict(info)
             elif env.observation is None:
@@ -171,13 +171,15 @@ class EnvGroup:
     ) -> dict[str, Any]:
         """`implied`: whether a journal that keeps episodes knows of it without being told."""
         began = perf_counter()
-        self.status[BEAT] += 1
+        self.status[PROGRESS] += 1
         self.unprepared.pop(env.env_id, None)
         if seed is None:
             seed = env.next_seed()
         if self._rules.report_starts:
-            anchor = self._anchors and self._anchors.before_reset(env, seed, self.has_fillers)
-            if anchor or not (implied and self._anchors):
+            anchor = self._restore_points and self._restore_points.before_reset(
+                env, seed, self.has_fillers
+            )
+            if anchor or not (implied and self._restore_points):
                 self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode, anchor)))
         env.next_episode += 1
         info = env.reset(seed, options)

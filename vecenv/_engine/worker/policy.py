@@ -27,7 +27,7 @@ class Regions:
         return memoryview(memory)[: region.size]
 
 
-class PolicyCopy:
+class WorkerPolicy:
     def __init__(self) -> None:
         self.set_policy(b"")
 

@@ -17,12 +17,12 @@ from vecenv._data.failures import pack_error
 from vecenv._data.layout import Layout
 from vecenv._data.messages import (
     CODE_AT,
+    FULL_BATCH,
     HEADER,
     LISTED,
     PLAIN_STEP_REPLY,
     STEP_CODE,
     STEP_HEADER,
-    WHOLE,
     Command,
     frame,
     result_of,
@@ -30,17 +30,17 @@ from vecenv._data.messages import (
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     CallResult,
-    Carried,
     Description,
     EnvRecord,
     EnvReset,
+    EnvState,
     Report,
     Restored,
     StepRules,
     WorkerTimes,
 )
-from vecenv._engine.worker.anchors import Anchors
 from vecenv._engine.worker.closing import close_all
+from vecenv._engine.worker.collector import Collector
 from vecenv._engine.worker.description import describe
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators
@@ -49,10 +49,10 @@ from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.inheritance import Inheritance
 from vecenv._engine.worker.logs import SendLog, logs_muted
 from vecenv._engine.worker.output import Output
-from vecenv._engine.worker.policy import PolicyCopy, Regions
-from vecenv._engine.worker.replay import Replayer
-from vecenv._engine.worker.rollouts import RolloutPlayer
-from vecenv._engine.worker.status import BEAT, NO_ENV, RUNNING
+from vecenv._engine.worker.policy import Regions, WorkerPolicy
+from vecenv._engine.worker.recovery.replay import Replayer
+from vecenv._engine.worker.recovery.restore_points import RestorePoints
+from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 from vecenv._rollouts.records import RolloutOrder, RolloutPart
 
 _STEP_HEADER_BYTES = STEP_HEADER.size
@@ -85,7 +85,7 @@ class Server:
         self._instances = {id(env.unwrapped) for env in in_use}
         self._step_forms: dict[bytes, tuple[Any, ...]] = {}
         self._serving_seconds = 0.0
-        self._policy = PolicyCopy()
+        self._policy = WorkerPolicy()
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.BUILD: self._build,
             Command.ATTACH: self._attach,
@@ -96,7 +96,7 @@ class Server:
             Command.ROLLOUT: self._rollout,
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
-            Command.CARRIED: self._carried,
+            Command.GET_STATE: self._carried,
             Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
             Command.ECHO: lambda token: token,
@@ -107,7 +107,7 @@ class Server:
     def answer(self, message: bytes) -> bytes:
         """Carry out one command. If that raises, `status` still names the env."""
         began = perf_counter()
-        self.status[BEAT] += 1
+        self.status[PROGRESS] += 1
         code = message[CODE_AT]
         if code == STEP_CODE:  # The hot path: its actions are raw bytes, so it bypasses the table.
             header = message[:_STEP_HEADER_BYTES]
@@ -188,13 +188,13 @@ class Server:
         self._actions = checker.tree
         self._action_shape = action_space.shape or ()
         self._generators = generators = GlobalGenerators(self._own_process)
-        self._anchors = Anchors(generators, count)
+        self._restore_points = RestorePoints(generators, count)
         self._replayer = Replayer(
             self.envs, layout.tree, self._actions, self._rules, self.status, generators
         )
-        self.group = EnvGroup(envs, self._rules, output, self.status, self._anchors)
+        self.group = EnvGroup(envs, self._rules, output, self.status, self._restore_points)
         self.unprepared = self.group.unprepared
-        self._player = RolloutPlayer(
+        self._player = Collector(
             self.group, checker, self._policy, Regions(self._memory_fd), layout, self._own_process
         )
         self.attached = True
@@ -211,7 +211,7 @@ class Server:
             if root_seed is not None:
                 env.root_seed, env.next_episode = root_seed, 0
             if as_task:
-                env.task, env.anchor_due_at = options, 0.0
+                env.task, env.restore_point_due_at = options, 0.0
             if entropy is None and (own := root_seed if seed is None else seed) is not None:
                 entropy = [own, env.index]
         if entropy:
@@ -226,7 +226,7 @@ class Server:
         count, offset = len(envs), STEP_HEADER.size
         if flags & LISTED:
             count = (HEADER.size + size - offset) // (row_bytes + 4)
-        if flags & WHOLE:
+        if flags & FULL_BATCH:
             offset += envs[0].env_id * row_bytes
         form = slot, dtype, (count, *self._action_shape), offset, flags
         return self._step_forms.setdefault(header, form)
@@ -253,8 +253,8 @@ class Server:
         results = []
         for env_id, function in zip(env_ids, functions, strict=True):
             self.status[RUNNING] = env_id
-            self.status[BEAT] += 1
-            self.envs[env_id].anchor_due_at = 0.0  # A checkpoint could not repeat this call.
+            self.status[PROGRESS] += 1
+            self.envs[env_id].restore_point_due_at = 0.0  # A checkpoint could not repeat this call.
             try:
                 results.append(CallResult(dumps(pickle.loads(function)(self.envs[env_id].wrapped))))
             except Exception as error:
@@ -270,8 +270,8 @@ class Server:
         with logs_muted() if self._own_process else contextlib.nullcontext():
             return self._replayer.restore(records)
 
-    def _carried(self) -> list[Carried]:
-        return [self._anchors.carried(env, with_digests=True) for env in self.envs.values()]
+    def _carried(self) -> list[EnvState]:
+        return [self._restore_points.carried(env, with_digests=True) for env in self.envs.values()]
 
     def _catch_up(self, commands: list[bytes], records: list[EnvRecord]) -> dict[int, Restored]:
         """Repeat commands whose results the caller has had, and may still hold in shared memory."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 RUNNING = 0
 """Index of the env whose code is running, or one of the negative values below."""
-BEAT = 1
+PROGRESS = 1
 """Index of a count that rises whenever the worker moves on without changing env."""
 STEP = 2
 """Index of the step within a rollout."""
@@ -24,14 +24,14 @@ STACK_AT = 64
 PAGE_BYTES = 1 << 16
 
 
-class Position(NamedTuple):
+class WorkerPosition(NamedTuple):
     env_id: int
-    beat: int
+    progress: int
     step: int = 0
 
 
-def position_in(page: Any) -> Position:
-    return Position(*struct.unpack_from("qqq", page))
+def position_in(page: Any) -> WorkerPosition:
+    return WorkerPosition(*struct.unpack_from("qqq", page))
 
 
 def set_in(page: Any, index: int, value: int) -> None:

@@ -78,7 +78,7 @@ class WorkerProcess:
             self._process = self._leader = launcher.launch(descriptors, options, factories)
             self.pid = self._process.pid
 
-    def position(self) -> status.Position:
+    def position(self) -> status.WorkerPosition:
         return status.position_in(self._page)
 
     def cancel_rollouts(self, cancelled: bool) -> None:

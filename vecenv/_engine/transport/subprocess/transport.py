@@ -23,7 +23,7 @@ from vecenv._engine.transport.subprocess.process import WorkerProcess
 from vecenv._engine.transport.subprocess.waiting import Waiter
 from vecenv._engine.transport.subprocess.watchdog import Watchdog
 from vecenv._engine.worker.logs import SendLog, deliver_log
-from vecenv._engine.worker.status import Position
+from vecenv._engine.worker.status import WorkerPosition
 
 _CHECK_SECONDS = 0.02
 _FLUSH_SECONDS = 3.0
@@ -252,7 +252,7 @@ class SubprocessTransport(Transport):
             if message[CODE_AT] == FAILED:
                 self._ignore(process)
                 failure: Failure = result_of(message)
-                position = Position(failure.env_id, failure.beat, failure.step)
+                position = WorkerPosition(failure.env_id, failure.progress, failure.step)
                 return [*replies, Fault.raised(failure.error.unpack(), position)]
             if message[CODE_AT] == LOG:
                 self._on_log(message)

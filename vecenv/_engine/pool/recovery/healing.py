@@ -8,15 +8,15 @@ from typing import Any
 from vecenv._data.messages import Command, command, result_of
 from vecenv._data.records import Restored
 from vecenv._engine.pool.builder import Builder
-from vecenv._engine.pool.copies import Copies
-from vecenv._engine.pool.journal import Journal
+from vecenv._engine.pool.recovery.copies import Copies
+from vecenv._engine.pool.recovery.journal import Journal
+from vecenv._engine.pool.recovery.restarts import Restarts
 from vecenv._engine.pool.requests import Request, Requests
-from vecenv._engine.pool.restarts import Restarts
-from vecenv._engine.pool.rollouts import Rollouts
+from vecenv._engine.pool.rollout_orders import RolloutOrders
 from vecenv._engine.pool.state import PoolState
 from vecenv._engine.transport.base import Fault
 from vecenv._engine.worker.status import NO_ENV
-from vecenv._rollouts.records import GiveUp
+from vecenv._rollouts.records import Truncation
 
 _PLAYING = (Command.STEP, Command.STEP_NESTED, Command.ROLLOUT, Command.RESTORE)
 _BUILD_ATTEMPTS = 3
@@ -33,12 +33,12 @@ class _Trouble:
     from_copy: bool = False
     """Whether the present worker came from a frozen copy."""
     against_copies: str = ""
-    given_up: dict[int, str] = field(default_factory=dict)
+    abandoned: dict[int, str] = field(default_factory=dict)
 
     def recurs(self, fault: Fault, code: int | None) -> bool:
         """Count the fault, and say whether it has now happened too often."""
-        env_id, beat, step = fault.position
-        moment = beat if code == Command.RESTORE else step if code == Command.ROLLOUT else 0
+        env_id, progress, step = fault.position
+        moment = progress if code == Command.RESTORE else step if code == Command.ROLLOUT else 0
         key = code if code == Command.CATCH_UP else (code, env_id, fault.cause, moment)
         self.counts[key] += 1
         if code == Command.CATCH_UP:
@@ -54,7 +54,7 @@ class Recovery:
     requests: Requests
     builder: Builder
     journal: Journal
-    rollouts: Rollouts
+    rollouts: RolloutOrders
     copies: Copies
     restarts: Restarts
 
@@ -150,8 +150,8 @@ class Recovery:
         if not (fault.fatal and code in _PLAYING and env_id >= 0):
             return False
         if code == Command.ROLLOUT and trouble.request:
-            trouble.given_up[env_id] = "it crashed at the same step again"
-            return self.rollouts.give_up(trouble.request, worker, GiveUp(step, env_id))
+            trouble.abandoned[env_id] = "it crashed at the same step again"
+            return self.rollouts.give_up(trouble.request, worker, Truncation(step, env_id))
         return self.journal.give_up(env_id, _KEEPS_CRASHING, with_anchor=True)
 
     def _heal(self, worker: int, trouble: _Trouble) -> None:
@@ -174,7 +174,7 @@ class Recovery:
         lost = {env_id: outcome.lost for env_id, outcome in outcomes.items() if outcome.lost}
         for env_id, why in lost.items():
             self.journal.give_up(env_id, why)
-        self.restarts.note_back(worker, why_rebuilt, trouble.given_up | lost)
+        self.restarts.note_back(worker, why_rebuilt, trouble.abandoned | lost)
         if trouble.request is None:
             self._troubles.pop(worker, None)
 

@@ -17,7 +17,7 @@ def diagnose(record: EnvRecord, made_differently: list[str], drew_from_globals: 
     """A clause about one env, with the likeliest cause first."""
     history = record.history
     assert history
-    carried = record.latest or history.anchor.carried
+    carried = record.latest or history.restore_point.carried
     if made_differently:
         return (
             f"it was made with another {_some(made_differently)}. Make it as the saved one was "

@@ -19,8 +19,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv._engine.worker.carried.emulator import emulator_state, is_emulator
 from vecenv._engine.worker.generators import state_of
+from vecenv._engine.worker.recovery.state.emulator import emulator_state, is_emulator
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 COLLECTIONS: dict[str, Any] = {"list": list, "set": set, "deque": collections.deque}

@@ -6,7 +6,7 @@ _MOST_ROWS = 1024
 _MOST_BYTES_PER_WORKER = 4 << 20
 
 
-class Tape:
+class RecentSteps:
     """A row for each accepted step, so that one costs a few array writes however many envs took it.
 
     Actions are replayed in the caller's dtypes, so all rows must have the same ones.

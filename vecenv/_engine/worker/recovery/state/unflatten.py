@@ -8,8 +8,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv._engine.worker.carried.emulator import is_emulator, set_emulator_state
-from vecenv._engine.worker.carried.flatten import (
+from vecenv._engine.worker.generators import with_state
+from vecenv._engine.worker.recovery.state.emulator import is_emulator, set_emulator_state
+from vecenv._engine.worker.recovery.state.flatten import (
     COLLECTIONS,
     DEFAULTS,
     MAPPINGS,
@@ -20,7 +21,6 @@ from vecenv._engine.worker.carried.flatten import (
     has_only_attributes,
     state_in,
 )
-from vecenv._engine.worker.generators import with_state
 
 
 class Unflattener:

@@ -13,13 +13,13 @@ from vecenv._data.records import EpisodeStart
 from vecenv._data.trees import copy_columns, snapshot, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.group import EnvGroup
-from vecenv._engine.worker.policy import PolicyCopy, Regions
+from vecenv._engine.worker.policy import Regions, WorkerPolicy
 from vecenv._engine.worker.status import (
-    BEAT,
     CANCELLED,
     IN_POLICY,
     LOADING_POLICY,
     NO_ENV,
+    PROGRESS,
     RUNNING,
     STEP,
 )
@@ -28,14 +28,14 @@ from vecenv._rollouts.policy import Actor
 from vecenv._rollouts.records import OpenEpisodes, RolloutOrder, RolloutPart, RolloutTimes
 
 
-class RolloutPlayer:
+class Collector:
     """`layout` is that of all workers' envs."""
 
     def __init__(
         self,
         group: EnvGroup,
         actions: ActionChecker,
-        policy: PolicyCopy,
+        policy: WorkerPolicy,
         regions: Regions,
         layout: Layout,
         own_process: bool,
@@ -49,7 +49,7 @@ class RolloutPlayer:
         began, group = perf_counter(), self._group
         policy_before, env_before = self.policy_seconds, group.busy_seconds
         group.status[STEP] = 0
-        cut_short = [env.env_id for env in group.envs if env.given_up and not env.finished]
+        cut_short = [env.env_id for env in group.envs if env.abandoned and not env.finished]
         timeline = self._timeline(order)
         began_episode = [not env.length for env in group.envs]
         began_with_filler = [env.finished for env in group.envs]
@@ -109,7 +109,7 @@ class RolloutPlayer:
                 return
             status[STEP] = t
             status[RUNNING] = IN_POLICY
-            status[BEAT] += 1
+            status[PROGRESS] += 1
             observations = latest.copy() if is_array else to_batch(copy_columns(latest))
             began = perf_counter()
             swap()
@@ -125,7 +125,7 @@ class RolloutPlayer:
                 self._kept_actions.append([*map(snapshot, columns)])
             # An env may keep or edit its row, but a number is a copy.
             actions = tree.rows([*map(snapshot, columns)], count) if has_rows else columns[0]
-            for give_up in order.give_ups:
+            for give_up in order.truncations:
                 if give_up.step == t:
                     env = envs[give_up.env_id - first]
                     env.leave_stream((order.entropy, give_up))

@@ -15,8 +15,8 @@ from vecenv._data.layout import SCRATCH, Layout
 from vecenv._data.messages import Command, command
 from vecenv._data.records import Description, EnvRecord, Restored
 from vecenv._data.trees import Tree
-from vecenv._engine.pool.checkpoint_file import CheckpointFile
-from vecenv._engine.pool.recovery import Recovery
+from vecenv._engine.pool.recovery.checkpoint_file import CheckpointFile
+from vecenv._engine.pool.recovery.healing import Recovery
 from vecenv._engine.pool.requests import Request, Requests
 from vecenv._engine.pool.settings import Settings
 
@@ -90,7 +90,7 @@ class Checkpoints:
 
     def _export(self) -> list[EnvRecord]:
         """The journal's records, each with its env's present state."""
-        workers, message = range(len(self._requests.transport.shares)), command(Command.CARRIED)
+        workers, message = range(len(self._requests.transport.shares)), command(Command.GET_STATE)
         asked = [Request.to(worker, message, expendable=True) for worker in workers]
         self._requests.submit(asked, together=True)
         self._requests.wait()

@@ -11,10 +11,10 @@ import gymnasium
 
 from vecenv._base.errors import reraise_interrupt
 from vecenv._data.pickling import dumps
-from vecenv._data.records import Carried
-from vecenv._engine.worker.carried.box2d import has_solid_ground, worlds_of
-from vecenv._engine.worker.carried.emulator import hold_each_action
-from vecenv._engine.worker.carried.flatten import (
+from vecenv._data.records import EnvState
+from vecenv._engine.worker.recovery.state.box2d import has_solid_ground, worlds_of
+from vecenv._engine.worker.recovery.state.emulator import hold_each_action
+from vecenv._engine.worker.recovery.state.flatten import (
     SCALARS,
     AsBuilt,
     Flattener,
@@ -22,7 +22,7 @@ from vecenv._engine.worker.carried.flatten import (
     fingerprint,
     state_in,
 )
-from vecenv._engine.worker.carried.unflatten import Unflattener
+from vecenv._engine.worker.recovery.state.unflatten import Unflattener
 
 _DELETED = ["deleted"]
 
@@ -38,7 +38,7 @@ class _Look(NamedTuple):
     flattener: Flattener
 
 
-class EnvState:
+class StateTracker:
     """Only what has changed since the factory returned is taken, so settings stay the user's."""
 
     def __init__(self, env: Any) -> None:
@@ -68,7 +68,7 @@ class EnvState:
             if type(tree) in (int, str) and _layer_of(key) in owners and self._changed(key, tree)
         }
 
-    def take(self, with_digests: bool = False) -> Carried:
+    def take(self, with_digests: bool = False) -> EnvState:
         trees, opaque, flattener = self._look()
         changed, left, digests = {}, list(opaque), {}
         for key, tree in trees.items():
@@ -79,20 +79,20 @@ class EnvState:
             elif with_digests:
                 digests[key] = zlib.crc32(self._first_prints[key])
         changed |= dict.fromkeys(sorted(self._first_trees.keys() - {*trees, *opaque}), _DELETED)
-        hooked = any(hasattr(type(layer), "_not_carried") for layer in self._layers.values())
+        hooked = any(hasattr(type(layer), "_not_state") for layer in self._layers.values())
         covered = all(_layer_of(key) in self._with_state_dict for key in opaque)
         whole = covered and not (flattener.entangled or hooked)
         state_dicts, error = self._state_dicts()
         sharing = sorted(flattener.sharing)
-        return Carried(changed, left, sharing, digests, state_dicts, self.started, whole, error)
+        return EnvState(changed, left, sharing, digests, state_dicts, self.started, whole, error)
 
-    def needs_a_reset_for(self, carried: Carried) -> bool:
+    def needs_a_reset_for(self, carried: EnvState) -> bool:
         """Whether the state refers to what only a first reset would set up."""
         late = [key for key in carried.left if _layer_of(key) in self._layers]
         needs = bool(carried.state_dicts) or not self._first_opaque.issuperset(late)
         return carried.started and not self.started and needs
 
-    def put(self, carried: Carried) -> None:
+    def put(self, carried: EnvState) -> None:
         """Attributes that are right already stay the objects that they are."""
         trees, opaque, flattener = self._look()
         untouched = {*carried.left, *opaque} - carried.attributes.keys()
@@ -125,7 +125,7 @@ class EnvState:
                 raise Unfit(f"it has no {name} with a load_state_dict, as the saved env had")
             self._with_state_dict[name].load_state_dict(pickle.loads(pickled))
 
-    def made_differently(self, carried: Carried) -> list[str]:
+    def made_differently(self, carried: EnvState) -> list[str]:
         """The attributes that the factory has set to other values than the saved env's did."""
         prints = self._first_prints
         return [
@@ -139,7 +139,7 @@ class EnvState:
         kept = [w for w in worlds_of(self._unwrapped) if any(w is f for f in self._first_worlds)]
         return any(map(has_solid_ground, kept))
 
-    def try_held_actions(self, carried: Carried) -> Iterator[None]:
+    def try_held_actions(self, carried: EnvState) -> Iterator[None]:
         for tree in carried.attributes.values():
             match tree:
                 case ["emulator", label, state]:
@@ -148,7 +148,7 @@ class EnvState:
     def _look(self, builds: bool = False) -> _Look:
         flattener, trees, opaque = Flattener(self._built, builds), {}, []
         for layer_name, layer in self._layers.items():
-            for name, value in state_in(layer, getattr(type(layer), "_not_carried", ())).items():
+            for name, value in state_in(layer, getattr(type(layer), "_not_state", ())).items():
                 key = f"{layer_name}.{name}"
                 try:
                     trees[key] = (

@@ -11,17 +11,17 @@ from vecenv._data.layout import SCRATCH
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     Attribute,
-    Carried,
     EnvRecord,
     EnvReset,
+    EnvState,
     EpisodeStart,
     History,
     MethodCall,
 )
 from vecenv._engine.pool.buffers import Buffers
-from vecenv._engine.pool.last_observations import LastObservations
+from vecenv._engine.pool.recovery.last_observations import LastObservations
+from vecenv._engine.pool.recovery.recent_steps import RecentSteps
 from vecenv._engine.pool.settings import Settings
-from vecenv._engine.pool.tape import Tape
 from vecenv._rollouts.records import OpenEpisodes
 
 MAX_EPISODE_STEPS = 200_000
@@ -47,7 +47,7 @@ class Journal:
         self._same_step = settings.autoreset_mode is AutoresetMode.SAME_STEP
         self._latest_attributes: dict[int, dict[Any, Attribute]] = {}
         self._buffers = buffers
-        self._tape = Tape(buffers.rewards.shape, bytes_per_worker)
+        self._tape = RecentSteps(buffers.rewards.shape, bytes_per_worker)
         self._anchor_at: dict[int, int] = {}
         """For an env with a new anchor, the tape's first row after it."""
         self._episode_at: dict[int, int] = {}
@@ -140,7 +140,7 @@ class Journal:
             self._last_call = MethodCall(function)
         self._note_change(env_id, self._last_call, len(function) * is_new)
 
-    def note_overwritten(self, env_id: int, carried: Carried) -> None:
+    def note_overwritten(self, env_id: int, carried: EnvState) -> None:
         """A checkpoint's state stands in for the calls that it has not kept."""
         self._note_change(env_id, carried, 0)
 
@@ -154,7 +154,7 @@ class Journal:
             return False
         history.lost, history.events = why, []
         if with_anchor:
-            history.anchor = history.anchor._replace(carried=None)
+            history.restore_point = history.restore_point._replace(carried=None)
         return True
 
     def export(self, env_ids: Iterable[int], with_episodes: bool = True) -> list[EnvRecord]:
@@ -227,7 +227,7 @@ class Journal:
         size = sum(len(dumps(c)) if c.dtype.hasobject else c.nbytes for c in actions)
         self._extend(env_id, actions, size + _EVENT_OVERHEAD_BYTES)
 
-    def _note_change(self, env_id: int, event: MethodCall | Carried, size: int) -> None:
+    def _note_change(self, env_id: int, event: MethodCall | EnvState, size: int) -> None:
         if history := self.records[env_id].history:
             self._sort()
             history.called = True

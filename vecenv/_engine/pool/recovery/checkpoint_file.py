@@ -12,10 +12,10 @@ from vecenv._base.archive import read_archive, refusing_to_load, refusing_to_sav
 from vecenv._base.checks import check_seed, whole_number
 from vecenv._base.errors import VecEnvError, name_envs
 from vecenv._data.layout import Layout
-from vecenv._data.records import Anchor, Attribute, Carried, EnvRecord, Event, History
+from vecenv._data.records import Attribute, EnvRecord, EnvState, Event, History, RestorePoint
 from vecenv._data.trees import Tree, object_column
-from vecenv._engine.pool.checkpoint_fields import count, numbers, typed
-from vecenv._engine.pool.checkpoint_state import (
+from vecenv._engine.pool.recovery.checkpoint_fields import count, numbers, typed
+from vecenv._engine.pool.recovery.checkpoint_state import (
     GeneratorTable,
     checked_generators,
     state_from_fields,
@@ -29,7 +29,7 @@ _VERSION = 2
 _MOST_STEPS = 2_000_000
 _MOST_EPISODES = 1 << 63
 
-_ReadState = Callable[[Any], Carried | None]
+_ReadState = Callable[[Any], EnvState | None]
 
 
 class CheckpointFile:
@@ -135,7 +135,7 @@ class CheckpointFile:
             raise ValueError(f"an episode of length {length} has {steps} actions")
         seed, carried = check_seed(episode["seed"]), read_state(episode["state"])
         return History(
-            Anchor(seed, episode["generator"], carried, episode["options"]),
+            RestorePoint(seed, episode["generator"], carried, episode["options"]),
             next_episode - 1 - earlier,
             events,
             steps,
@@ -189,7 +189,7 @@ def _check_complete(path: Any, records: list[EnvRecord]) -> None:
             lost,
         )
     for record in records:
-        for carried in (record.latest, record.history and record.history.anchor.carried):
+        for carried in (record.latest, record.history and record.history.restore_point.carried):
             if carried and carried.error:
                 raise VecEnvError(
                     f"Cannot save {path}: in env {record.env_id}, {carried.error}. Have it return "
@@ -208,10 +208,10 @@ def _to_fields(record: EnvRecord, generators: GeneratorTable) -> dict[str, Any]:
         "attributes": [_named(attribute) for attribute in record.attributes],
         "state": state_to_fields(record.latest, generators),
         "episode": {
-            "seed": history.anchor.seed,
-            "generator": history.anchor.generator,
-            "options": history.anchor.options,
-            "state": state_to_fields(history.anchor.carried, generators),
+            "seed": history.restore_point.seed,
+            "generator": history.restore_point.generator,
+            "options": history.restore_point.options,
+            "state": state_to_fields(history.restore_point.carried, generators),
             "earlier": record.next_episode - 1 - history.first_episode,
             "events": _storable(history.events),
             "called": history.called,

@@ -13,14 +13,14 @@ from vecenv._data.trees import map_leaves, object_column, take
 from vecenv._engine.pool.areas import Areas, Timeline
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder
-from vecenv._engine.pool.copies import Copies
 from vecenv._engine.pool.episodes import EpisodeLog
-from vecenv._engine.pool.journal import Journal
+from vecenv._engine.pool.recovery.copies import Copies
+from vecenv._engine.pool.recovery.journal import Journal
 from vecenv._engine.pool.requests import Request
 from vecenv._engine.transport.base import Transport
 from vecenv._rollouts.buffer import Boundaries
 from vecenv._rollouts.policy import Decision
-from vecenv._rollouts.records import GiveUp, RolloutOrder, RolloutPart, RolloutTimes
+from vecenv._rollouts.records import RolloutOrder, RolloutPart, RolloutTimes, Truncation
 from vecenv._rollouts.rollout import Rollout
 
 
@@ -45,7 +45,7 @@ class Played(NamedTuple):
 
 
 @dataclass(eq=False)
-class Rollouts:
+class RolloutOrders:
     transport: Transport
     builder: Builder
     buffers: Buffers
@@ -73,7 +73,7 @@ class Rollouts:
             self._timeline = self._areas.timeline(self._timeline_layout.total_bytes)
         deliveries = self._deliveries(copy)
         self._copy = copy
-        self._give_ups: list[GiveUp] = []
+        self._truncations: list[Truncation] = []
         self._order = order = order._replace(
             for_journal=self.journal.keeps_episodes,
             weights_number=self._weights_number,
@@ -93,13 +93,13 @@ class Rollouts:
     def steps(self) -> int:
         return self._order.steps
 
-    def give_up(self, request: Request, worker: int, give_up: GiveUp) -> bool:
+    def give_up(self, request: Request, worker: int, give_up: Truncation) -> bool:
         """Amend a worker's order before it is sent again. False if it says so already."""
-        if give_up in self._give_ups:
+        if give_up in self._truncations:
             return False
-        self._give_ups.append(give_up)
+        self._truncations.append(give_up)
         (order,) = result_of(request.messages[worker])
-        amended = order._replace(give_ups=(*order.give_ups, give_up))
+        amended = order._replace(truncations=(*order.truncations, give_up))
         request.messages[worker] = _command(Command.ROLLOUT, amended)
         return True
 
@@ -180,7 +180,7 @@ class Rollouts:
                 self.buffers.store(SCRATCH, part.latest)
             journal.note_rollout(share, part.starts, part.open_episodes)
         self.cut_short = {env_id for part in parts for env_id in part.cut_short}
-        for step, env_id in self._give_ups:
+        for step, env_id in self._truncations:
             self.cut_short.add(env_id)
             if step == self.steps - 1 and env_id in journal.finished:
                 journal.give_up(env_id, "its last action would crash a replay")

@@ -6,8 +6,8 @@ import random
 from typing import Any
 
 from vecenv._data.pickling import dumps
-from vecenv._data.records import Carried
-from vecenv._engine.pool.checkpoint_fields import count, names, typed
+from vecenv._data.records import EnvState
+from vecenv._engine.pool.recovery.checkpoint_fields import count, names, typed
 from vecenv._engine.worker.generators import checked_bit_generator
 
 
@@ -34,7 +34,7 @@ def checked_generators(rows: Any) -> list[Any]:
     return list(rows)
 
 
-def state_to_fields(carried: Carried | None, generators: GeneratorTable) -> dict[str, Any] | None:
+def state_to_fields(carried: EnvState | None, generators: GeneratorTable) -> dict[str, Any] | None:
     return carried and {
         "attributes": carried.attributes,
         "left": carried.left,
@@ -48,14 +48,14 @@ def state_to_fields(carried: Carried | None, generators: GeneratorTable) -> dict
     }
 
 
-def state_from_fields(fields: Any, generators: list[Any], adopts: bool) -> Carried | None:
+def state_from_fields(fields: Any, generators: list[Any], adopts: bool) -> EnvState | None:
     """`adopts`: whether the workers take over the global generators."""
     if fields is None:
         return None
     state_dicts = names("state_dicts", fields["state_dicts"], dict)
     row = fields["generators"]
     states = None if row is None else generators[count("generators", row, len(generators) - 1)]
-    return Carried(
+    return EnvState(
         names("attributes", fields["attributes"], dict),
         names("left", fields["left"], list),
         names("sharing", fields["sharing"], list),

@@ -10,20 +10,20 @@ from gymnasium.vector import AutoresetMode
 from vecenv._base.errors import ignoring, reraise_interrupt
 from vecenv._data.records import (
     Attribute,
-    Carried,
     EnvRecord,
+    EnvState,
     History,
     MethodCall,
     Restored,
     StepRules,
 )
 from vecenv._data.trees import Tree, snapshot
-from vecenv._engine.worker.carried.state import Unfit
-from vecenv._engine.worker.diagnosis import KEPT_WORLD, SHARED_GENERATORS, diagnose
 from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
 from vecenv._engine.worker.output import conform
-from vecenv._engine.worker.status import BEAT, RUNNING
+from vecenv._engine.worker.recovery.diagnosis import KEPT_WORLD, SHARED_GENERATORS, diagnose
+from vecenv._engine.worker.recovery.state.tracker import Unfit
+from vecenv._engine.worker.status import PROGRESS, RUNNING
 
 Info = dict[str, Any]
 
@@ -46,7 +46,7 @@ class Replayer:
             # Each env has replayed its own draws, but where they left off together is lost.
             for record in records:
                 history = record.history
-                if history and history.anchor.carried and not outcomes[record.env_id].lost:
+                if history and history.restore_point.carried and not outcomes[record.env_id].lost:
                     self._give_up(self.envs[record.env_id], record)
                     outcomes[record.env_id] = Restored({}, SHARED_GENERATORS)
         return outcomes
@@ -56,7 +56,7 @@ class Replayer:
         outcomes = {}
         for record in records:
             env = self.envs[record.env_id]
-            env.anchor_due_at = 0.0  # The journal's anchors are not the ones that it has just made.
+            env.restore_point_due_at = 0.0  # The journal lacks those just made.
             if record.history is None:
                 continue
             env.steps_before = record.history.steps - record.history.length
@@ -69,7 +69,7 @@ class Replayer:
         env, history = self.envs[record.env_id], record.history
         self.status[RUNNING] = env.env_id
         env.root_seed, env.task, env.flag_restart = record.root_seed, record.task, False
-        env.anchor_due_at = 0.0
+        env.restore_point_due_at = 0.0
         for attribute in record.attributes:
             attribute.set_on(env.wrapped)
         if history is None:
@@ -88,10 +88,10 @@ class Replayer:
 
     def _bring_back(self, env: ManagedEnv, record: EnvRecord, history: History) -> Restored:
         assert env.state
-        carried, latest = history.anchor.carried, record.latest
+        carried, latest = history.restore_point.carried, record.latest
         if why := history.lost or (carried and carried.error):
             if carried:  # It is out of date, but nearer than a new env's.
-                env.put(carried, history.anchor.options)
+                env.put(carried, history.restore_point.options)
                 for attribute in record.attributes:
                     attribute.set_on(env.wrapped)
             return Restored({}, why)
@@ -111,7 +111,7 @@ class Replayer:
             drew = self.generators.drew_since_set() or bool(latest and latest.drawn)
             return Restored({}, diagnose(record, differences, drew))
         if latest:
-            env.put(latest, history.anchor.options)
+            env.put(latest, history.restore_point.options)
         if info is None:
             self._stand_at_the_end(env, record)
         return Restored(snapshot(info or {}))
@@ -126,7 +126,7 @@ class Replayer:
         assert env.state
         if (info := self._replay(env, record, history)) is not None:
             return info
-        if carried := history.anchor.carried:
+        if carried := history.restore_point.carried:
             for _ in env.state.try_held_actions(carried):
                 if (info := self._replay(env, record, history)) is not None:
                     break
@@ -137,7 +137,7 @@ class Replayer:
 
     def _replay(self, env: ManagedEnv, record: EnvRecord, history: History) -> Info | None:
         """The env's latest info, or None if it ends up elsewhere."""
-        seed, generator, carried, options = history.anchor
+        seed, generator, carried, options = history.restore_point
         if carried:
             env.put(carried, options)
         self.generators.adopt(carried and carried.generators, bool(carried and carried.drawn))
@@ -151,7 +151,7 @@ class Replayer:
                 _repeat(event, env)
                 continue
             for action in self.actions.rows(event, len(event[0])):
-                self.status[BEAT] += 1
+                self.status[PROGRESS] += 1
                 if not env.finished:
                     info = _step(env, action)
                     if has_fillers or not env.finished or env.next_episode == record.next_episode:
@@ -210,10 +210,10 @@ def _step(env: ManagedEnv, action: Any) -> Info:
     return info
 
 
-def _repeat(event: Attribute | MethodCall | Carried, env: ManagedEnv) -> None:
+def _repeat(event: Attribute | MethodCall | EnvState, env: ManagedEnv) -> None:
     if isinstance(event, Attribute):
         event.set_on(env.wrapped)
-    elif isinstance(event, Carried):
+    elif isinstance(event, EnvState):
         env.put(event, env.task)
     else:
         with ignoring(Exception):  # If that matters, the env does not arrive.
