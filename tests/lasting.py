@@ -62,7 +62,7 @@ class Tunable(Short):
 
 
 class Hidden(Short):
-    """Counts its episodes where no attribute shows it."""
+    """Counts its episodes in an iterator, which cannot be stored."""
 
     def __init__(self):
         self.count = iter(range(1, 1000))
@@ -71,6 +71,10 @@ class Hidden(Short):
         observation, info = super().reset(**keywords)
         self.t = next(self.count) % 5
         return observation + self.t, info
+
+    def pay(self, action):
+        next(self.count)
+        return action
 
 
 class Threaded(gymnasium.Wrapper):

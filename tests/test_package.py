@@ -163,6 +163,21 @@ def test_no_package_imports_the_private_parts_of_another():
     assert not trespasses
 
 
+@pytest.mark.parametrize(
+    "package", ["vecenv._engine.pool.recovery", "vecenv._engine.worker.recovery"]
+)
+def test_recovery_is_reached_only_through_its_door(package):
+    outside = [module for module in SOURCES if not module.startswith(package)]
+    used = {name for module in outside for name in own_imports_of(module)}
+    assert {name for name in used if name.startswith(package)} == {package}
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for name, path in SOURCES.items() if ".train" not in name]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert not {name for name in names if names.count(name) > 1 and not name.startswith("_")}
+
+
 def test_the_trainer_needs_only_public_names():
     pinned = {re.match(r"[\w.]+", line)[0] for line in PINNED.read_text().splitlines()}
     modules = [module for module in SOURCES if layer_of(module) == "train"]

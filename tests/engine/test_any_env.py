@@ -76,7 +76,7 @@ def test_heals_by_a_rebuild(name, caplog):
 
 
 @pytest.mark.parametrize("name", RESUMABLE)
-def test_resumes(name, tmp_path):
+def test_resumes(name, tmp_path, caplog):
     with make(RESUMABLE[name], journal=True) as envs:
         observations = play(envs, 95)[-1][0]
         assert envs.log().episodes >= 2
@@ -86,6 +86,7 @@ def test_resumes(name, tmp_path):
     with make(RESUMABLE[name], journal=True) as envs:
         assert_same(envs.load_state(tmp_path / "state")[0], observations)
         assert_same(play(envs, 90, 1, reset=False), expected)
+    assert "may not" not in caplog.text
 
 
 def test_car_racing_is_rebuilt_for_pygames_thread_and_resumes(caplog, tmp_path):
@@ -99,6 +100,7 @@ def test_car_racing_is_rebuilt_for_pygames_thread_and_resumes(caplog, tmp_path):
     with vecenv.make(limited("CarRacing-v3"), 1, max_restarts=2) as envs:
         assert_same(in_three_parts(envs, interrupt), expected)
     assert caplog.text.count("replayed, as it runs threads. The result is exact") == 2
+    assert "may not" not in caplog.text
 
 
 def test_a_bipedal_walker_resumes_only_in_its_first_episode(tmp_path):

@@ -20,7 +20,6 @@ from tests.lasting import Curriculum, Gambler, Hidden, Short
 from tests.support import assert_same
 from vecenv._base.archive import read_archive, write_archive
 
-FIXTURE = Path(__file__).parent / "hoarder-format-2.checkpoint"
 Mood = enum.Enum("Mood", ["CALM", "WILD"])
 Visit = collections.namedtuple("Visit", ["place", "weight"])
 
@@ -31,7 +30,7 @@ class Ledger:
 
 
 class Hoarder(Short):
-    """Keeps one of each kind of value that the format has. The fixture is of this env."""
+    """Keeps one of each kind of value that the format has. The kept files are of it."""
 
     def __init__(self):
         self.table = np.zeros((2, 3), np.float32)
@@ -99,9 +98,10 @@ def saved(factory, path, num_envs=1, **keywords):
     return path
 
 
-@pytest.mark.parametrize("kept", [False, True], ids=["new file", "kept file of format 2"])
+@pytest.mark.parametrize("kept", [None, 2, 3], ids=["new file", "kept format 2", "kept format 3"])
 def test_every_kind_of_plain_value_comes_back(kept, tmp_path):
-    path = FIXTURE if kept else saved(hoarder, tmp_path / "state")
+    path = Path(__file__).parent / f"hoarder-format-{kept}.checkpoint"
+    path = path if kept else saved(hoarder, tmp_path / "state")
     with make(hoarder) as envs:
         play(envs, 27)
         expected = envs.call("hoard"), play(envs, 30, reset=False), envs.call("hoard")
@@ -112,7 +112,7 @@ def test_every_kind_of_plain_value_comes_back(kept, tmp_path):
             assert_same((hoard, play(envs, 30, reset=False), envs.call("hoard")), expected)
 
 
-def test_settings_stay_those_of_the_factory(tmp_path):
+def test_settings_stay_those_of_the_factory_and_are_named(tmp_path, caplog):
     def labelled(label):
         env = Curriculum()
         env.label = label
@@ -122,6 +122,7 @@ def test_settings_stay_those_of_the_factory(tmp_path):
     with make(lambda: labelled("new")) as envs:
         envs.load_state(path)
         assert envs.get_attr("label") == ("new",) and envs.get_attr("level")[0] >= 4
+    assert "made with another Curriculum.label" in caplog.text
 
 
 class Clocked(Short):
@@ -222,15 +223,21 @@ def test_a_bad_state_dict_stops_only_the_save(state, error, message, tmp_path):
 @pytest.mark.parametrize(
     "tree",
     [
-        ["object", "+a", "subprocess.Popen", ["args"], ["true"]],
-        ["object", "+a", "this.Unimported", [], []],
+        ["object", "+a", "subprocess.Popen", [], [], [], ["true"], ["args"]],
+        ["object", "+a", "this.Unimported", [], [], [], [], []],
+        ["object", "+a", "gymnasium.vector.async_vector_env.AsyncVectorEnv", [], [], [], [], []],
+        ["object", "+a", "bytearray", [1 << 40], [], [], [], []],
+        ["object", None, "os.stat_result", [["tuple", []]], [], [], [], []],
+        ["object", "+a", "defaultdict", [["class", "builtins.exit"]], [], [], [], []],
         ["enum", "builtins.print", "text"],
         ["enum", f"{__name__}.Ledger", []],
-        ["namedtuple", "os.stat_result", []],
-        ["dict", "+a", "exit", [], []],
-        ["array", "+a", "O", [1], bytes(8)],
-        ["array", "+a", "<f4", [1 << 40], bytes(8)],
-        ["generator", "+a", {"bit_generator": "seed"}],
+        ["array", "+a", "|O", [1], [0], bytes(8)],
+        ["array", "+a", [("a", "|O")], [1], [0], bytes(8)],
+        ["array", "+a", "<f4", [1 << 40], [0], bytes(8)],
+        ["view", "+a", ["array", "+b", "<f4", [2], [0], bytes(8)], "<f4", [2], 0, [1 << 30]],
+        ["view", "+a", ["array", "+b", "O", [1], [0], [None]], "<i8", [1], 0, [8]],
+        ["generator", "+a", {"bit_generator": "seed"}, None],
+        ["generator", "+a", None, [0, [], 1 << 40, 0]],
         ["emulator", "Curriculum", b""],
         ["same", "nowhere"],
         ["call", "exit"],
@@ -240,9 +247,9 @@ def test_a_bad_state_dict_stops_only_the_save(state, error, message, tmp_path):
 )
 def test_a_file_makes_only_plain_values(tree, tmp_path):
     path = saved(Curriculum, tmp_path / "state", num_workers=0)
-    content = read_archive(path, "checkpoint", 2)
+    content = read_archive(path, "checkpoint", 3)
     content["envs"][0]["state"]["attributes"]["Curriculum.level"] = tree
-    write_archive(path, "checkpoint", 2, content)
+    write_archive(path, "checkpoint", 3, content)
     with make(Curriculum, num_workers=0) as envs, make(Curriculum, num_workers=0) as other:
         play(envs, 10), play(other, 10)
         with pytest.raises(vecenv.VecEnvError, match=r"stored Curriculum\.level does not fit"):

@@ -315,22 +315,40 @@ def test_a_crash_that_recurs_truncates_its_episode_alone(mode):
     assert_same(played.observations[:, 1], unharmed.observations[:, 1])
 
 
-def test_a_reset_keeps_the_workers_of_a_long_rollout(monkeypatch):
+def test_a_reset_cancels_a_long_rollout_and_keeps_its_workers():
     def policy(observations):
         time.sleep(0.01)
         return zeros(observations)
 
-    monkeypatch.setattr("vecenv._engine.pool.pool._DRAIN_SECONDS", 0.1)
     with VecEnv([Counter]) as envs:
         sampler, pids = WorkerSampler(envs, policy), envs.worker_pids
         sampler.steps(1)
-        sampler.steps_async(30)
+        sampler.steps_async(100_000)  # Longer than this test's deadline.
         with pytest.warns(UserWarning, match="pending rollout"):
             envs.reset()
         with pytest.raises(TimeoutError, match="alarm"), signalled(alarm, after=0.1):
             sampler.steps(100_000)
         assert sampler.steps(5).observations[:, 0, 1].tolist() == [0, 1, 2, 3, 0]
         assert envs.worker_pids == pids
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_after_a_cancelled_rollout_the_envs_save_and_heal(workers, caplog):
+    def policy(observations):
+        time.sleep(0.01)
+        return zeros(observations)
+
+    with VecEnv([Counter] * 2, num_workers=workers, context="fork", max_restarts=1) as envs:
+        sampler = WorkerSampler(envs, policy)
+        sampler.steps_async(100_000)
+        time.sleep(0.1)
+        with pytest.warns(UserWarning, match="pending rollout"):
+            envs.reset(options={"reset_mask": np.array([True, False])})
+        envs.save_state("state", verify=True)
+        for pid in envs.worker_pids:
+            os.kill(pid, signal.SIGKILL)
+        assert sampler.steps(4).observations[:, 0, 1].tolist() == [0, 1, 2, 3]
+    assert caplog.text.count("The result is exact") == workers
 
 
 @every_mode

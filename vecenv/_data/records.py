@@ -61,6 +61,12 @@ class EnvReset(NamedTuple):
     options: Any
 
 
+class FirstReset(NamedTuple):
+    seed: int | None
+    matters: bool
+    """Whether it set up something that is not stored, so that a new env needs one too."""
+
+
 class EnvState(NamedTuple):
     """An env's state at one moment, as far as it is plain data. Keys are "Layer.attribute"."""
 
@@ -71,17 +77,20 @@ class EnvState(NamedTuple):
     sharing: list[str]
     """Those that have an object in common, and so come back together."""
     digests: dict[str, int]
-    """Of the unchanged ones, in a checkpoint's latest state."""
+    """Of the others, as the factory made them."""
+    unstored: dict[str, int]
+    """A fingerprint for each that is no plain data, and has changed since the first reset."""
+    set_orders: dict[str, int]
+    """A fingerprint for each that holds a set."""
     state_dicts: dict[str, bytes]
     """Pickled, by layer."""
-    started: bool
-    """Whether the env had been reset."""
-    whole: bool
+    first_reset: FirstReset | None
+    complete: bool
     """Whether the env has no other state, for all that shows."""
     error: str | None = None
     generators: Any = None
     """The global ones of its worker."""
-    drawn: bool = False
+    uses_globals: bool = False
     """Whether that worker's envs draw from them."""
 
 
@@ -91,15 +100,22 @@ class RestorePoint(NamedTuple):
     seed: int | None
     generator: Any
     """Without a seed, what `ManagedEnv.generator_state` gave."""
-    carried: EnvState | None
+    state: EnvState | None
     """A checkpoint of version 1 has none."""
     options: Any = None
+    after_reset: EnvState | None = None
+    """Only where `state` may lack something, to tell whether the reset made that anew."""
+
+    def at_risk(self) -> list[str]:
+        """The keys that are not stored, and that the reset did not put back as the first did."""
+        before = self.state.unstored if self.state else ()
+        return [key for key in before if self.after_reset and key in self.after_reset.unstored]
 
 
 class EpisodeStart(NamedTuple):
     env_id: int
     number: int
-    anchor: RestorePoint | None
+    restore_point: RestorePoint | None
     """The parent knows the options, and adds them."""
 
 
@@ -183,7 +199,9 @@ class Restored(NamedTuple):
 
     info: dict[str, Any]
     lost: str | None = None
-    """Why the env is given up, if it is."""
+    """Why its episode is truncated, if it is."""
+    doubt: str | None = None
+    """Why it may go on differently, though it has arrived."""
 
 
 class WorkerTimes(NamedTuple):
@@ -230,14 +248,14 @@ Event = Attribute | MethodCall | EnvState | list[np.ndarray]
 
 
 @dataclass
-class History:
-    """An env's latest anchor, what was done since, and where that led."""
+class EnvHistory:
+    """An env's latest restore point, what was done since, and where that led."""
 
     restore_point: RestorePoint
     first_episode: int
     events: list[Event] = field(default_factory=list)
     steps: int = 0
-    """How many actions there have been since the anchor."""
+    """How many actions there have been since the restore point."""
     called: bool = False
     lost: str | None = None
     """Why it cannot be replayed, if it cannot."""
@@ -262,7 +280,7 @@ class EnvRecord:
     task: Any = None
     attributes: list[Attribute] = field(default_factory=list)
     """The latest of each name from before `history` began."""
-    history: History | None = None
+    history: EnvHistory | None = None
     latest: EnvState | None = None
     """In a checkpoint, the env's state when it was saved."""
 

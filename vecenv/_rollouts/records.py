@@ -42,7 +42,7 @@ class OpenEpisodes(NamedTuple):
     actions: list[np.ndarray]
     """Time-major, with a column for each leaf."""
     steps: list[int]
-    """How many of the last rows of `actions` came after the latest anchor."""
+    """How many of the last rows of `actions` came after the latest restore point."""
     lengths: list[int]
     total_rewards: list[Any]
     finished: list[bool]
@@ -67,9 +67,11 @@ class RolloutPart(NamedTuple):
     ends: list[tuple[Any, ...]]
     """The step, followed by the fields of an `EpisodeEnd`."""
     starts: list[EpisodeStart]
-    """The latest of each env, and its latest anchor."""
+    """The latest of each env, and its latest restore point."""
     open_episodes: OpenEpisodes | None
     latest: PipedRows | None
     cut_short: list[int]
     """The envs whose episode a restart has truncated."""
+    unreplayable: list[int]
+    """Those of them whose last action would crash a replay."""
     times: RolloutTimes

@@ -75,7 +75,7 @@ class PoolAdapter:
     @property
     def restart_count(self) -> int:
         """How many of `max_restarts` have been used."""
-        return self._pool.recovery.restarts.count
+        return self._pool.recovery.restart_count
 
     def log(self) -> EpisodeStats:
         """The episodes that have finished since the last call."""

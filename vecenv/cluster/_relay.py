@@ -70,6 +70,9 @@ class Relay(NodeActor):
         self._begin(worker, generation)
         return self._transport.flush(worker, patient)
 
+    def cancel_rollouts(self, cancelled: bool) -> None:
+        self._transport.cancel_rollouts(cancelled)
+
     def wake_copy(self, worker: int, generation: int, pid: int) -> bool:
         self._begin(worker, generation)
         return self._transport.wake_copy(worker, pid)

@@ -93,6 +93,12 @@ class RayTransport(Transport):
         node = self._node_of[worker]
         node.outbox.append(Relayed(node.workers.index(worker), self._generations[worker], message))
 
+    def cancel_rollouts(self, cancelled: bool) -> None:
+        for node in (node for node in self._nodes if node.actor):
+            if not node.calls:
+                node.heard_at = self._clock.read()
+            node.calls.append(node.actor.cancel_rollouts.remote(cancelled))
+
     def push(self, together: bool) -> None:
         for node in self._nodes:
             if node.outbox and node.actor:

@@ -39,7 +39,7 @@ class WorkerSampler:
         self.envs = envs
         self.times = SamplerTimes()
         self._memory = Actor(policy, envs.single_action_space, range(envs.num_envs)).memory
-        self._policy, self._copy = policy, PickledPolicy(_pickled(policy, "policy"), None, 0)
+        self._policy, self._pickled = policy, PickledPolicy(_pickled(policy, "policy"), None, 0)
         self._reset_seed = seed = check_seed(seed)
         self._entropy = secrets.randbits(52) if seed is None else seed
         self._rollouts = 0
@@ -49,7 +49,7 @@ class WorkerSampler:
     @property
     def version(self) -> int:
         """How often `set_weights` has been called."""
-        return self._copy.version
+        return self._pickled.version
 
     def set_weights(self, weights: Any) -> int:
         """Play these weights in every rollout that is asked for from now on. Return their version.
@@ -58,8 +58,8 @@ class WorkerSampler:
         """
         self._pool.state.check_open("set_weights")
         weight_setter(self._policy)
-        self._copy = PickledPolicy(
-            self._copy.policy, _pickled(weights, "weights"), self.version + 1
+        self._pickled = PickledPolicy(
+            self._pickled.policy, _pickled(weights, "weights"), self.version + 1
         )
         return self.version
 
@@ -115,7 +115,7 @@ class WorkerSampler:
         self._state = loaded_policy_state(self._memory, state)
         if state:
             self._entropy, self._rollouts = state["entropy"], state["rollouts"]
-            self._copy = self._copy._replace(version=state["version"])
+            self._pickled = self._pickled._replace(version=state["version"])
         self._claim, self._reset_seed = claim(self.envs), None
 
     def _start(self, steps: int, gives_way: bool) -> None:
@@ -124,7 +124,7 @@ class WorkerSampler:
             self.resume(self.envs.reset(seed=self._reset_seed)[0])
         entropy = self._entropy, self._rollouts
         order = RolloutOrder(int(steps), entropy, self._state, (self._entropy, self.version, -1))
-        self._pool.steps_async(self._copy, order, gives_way)
+        self._pool.steps_async(self._pickled, order, gives_way)
 
 
 def _pool_of_bare(envs: VectorEnv) -> Pool:

@@ -72,6 +72,10 @@ class Builder:
         requests.submit(Request.to(worker, self._attach) for worker in range(len(self._builds)))
         requests.wait()
 
+    def forget_policy(self) -> None:
+        """New workers go without, and the next rollout delivers it anew."""
+        self.policy_set_up = []
+
     def start(self, requests: Requests, worker: int) -> Request:
         """Start a worker, in place of any that there was. Later commands wait until it is ready."""
         requests.transport.start(worker, self._factories[worker])

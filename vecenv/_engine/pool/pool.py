@@ -26,11 +26,7 @@ from vecenv._engine.pool.calls import Call
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.monitor import MonitorFiles
 from vecenv._engine.pool.profile import Profile, Profiler
-from vecenv._engine.pool.recovery.checkpoints import Checkpoints
-from vecenv._engine.pool.recovery.copies import Copies
-from vecenv._engine.pool.recovery.healing import Recovery
-from vecenv._engine.pool.recovery.journal import Journal
-from vecenv._engine.pool.recovery.restarts import Restarts
+from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.requests import OnAnswered, Request, Requests
 from vecenv._engine.pool.resets import plan_resets
 from vecenv._engine.pool.results import Batch, Results
@@ -57,10 +53,15 @@ Assemble = Callable[[Batch], Result]
 EnvFunction = Callable[[Any], Any]
 
 _DRAIN_SECONDS = 3.0
+_LOADING_SECONDS = 30.0
+"""A rollout that is cancelled may be importing torch for its policy."""
 
 
 class Pool:
-    """Each method checks with `state`, submits requests, waits, and takes the results."""
+    """Each method checks with `state`, submits requests, waits, and takes the results.
+
+    Once a method has set `state.moving`, an exception leaves the envs in need of a reset.
+    """
 
     def __init__(
         self,
@@ -85,8 +86,8 @@ class Pool:
     def _make_parts(self, adapt: EnvFunction) -> None:
         settings, transport = self.settings, self.transport
         self._env_ids, self._workers = range(self.num_envs), range(len(transport.shares))
-        self.state = state = PoolState(self.num_envs, has_workers=not transport.in_process)
         self._requests = requests = Requests(transport, settings.max_concurrency)
+        self.state = state = PoolState(self.num_envs, not transport.in_process, requests.lose_track)
         builder = Builder(transport, self.factories, adapt, settings)
         self.description = about = builder.build_all(requests)
         self.observation_space, self.action_space = agreed_spaces(about, settings.observation_mode)
@@ -96,22 +97,16 @@ class Pool:
         builder.attach_all(requests, buffers.layout, self.action_space)
         self._monitor = MonitorFiles(settings, about, self.num_envs)
         self.log = EpisodeLog(self._monitor)
-        self._journal = journal = Journal(buffers, settings, self._actions.bytes_per_worker)
+        self.recovery = recovery = Recovery(
+            state, requests, builder, buffers, self._actions, settings, about.name
+        )
         self._planner = SendPlanner(transport.shares)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
-        self._results = Results(state, buffers, journal, self.log, self._planner, manual)
+        self._results = Results(state, buffers, recovery, self.log, self._planner, manual)
         self._accept_step = partial(self._results.accept_step, None)
         self._profiler = Profiler(transport.shares)
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
-        self._copies = copies = Copies(requests, wanted=settings.max_restarts > 0)
-        self.rollouts = RolloutOrders(
-            transport, builder, buffers, journal, copies, self.log, fillers
-        )
-        restarts = Restarts(settings.max_restarts, transport.shares)
-        self.recovery = Recovery(state, requests, builder, journal, self.rollouts, copies, restarts)
-        self._checkpoints = Checkpoints(
-            self.recovery, buffers.layout, self._actions.tree, about, settings
-        )
+        self.rollouts = RolloutOrders(transport, builder, buffers, recovery, self.log, fillers)
 
     # Lock-step
 
@@ -121,23 +116,17 @@ class Pool:
     def _step(self, actions: Any, assemble: Assemble[Result]) -> Result:
         began = perf_counter()
         messages, accept = self._plan_step(actions)
-        try:
-            self._requests.broadcast(messages, accept)
-            return self._finish(assemble, None, began)
-        except BaseException:
-            self.recovery.abort()
-            raise
+        self.state.moving = True
+        self._requests.broadcast(messages, accept)
+        return self._finish(assemble, None, began)
 
     @exclusive
     def step_async(self, actions: Any) -> None:
         began = perf_counter()
         messages, accept = self._plan_step(actions)
-        try:
-            self.state.begin(STEP)
-            self._requests.broadcast(messages, accept)
-        except BaseException:
-            self.recovery.abort()
-            raise
+        self.state.moving = True
+        self.state.begin(STEP)
+        self._requests.broadcast(messages, accept)
         self._profiler.in_calls += perf_counter() - began
 
     @exclusive
@@ -177,21 +166,20 @@ class Pool:
         if not (self.state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
             self._prepare_to_step("step", self._env_ids)
         slot = self._buffers.free_slot() if self._buffers.lends else SCRATCH
-        if not self._journal.keeps_episodes:
+        if not self.recovery.keeps_episodes:
             messages, accept = self._actions.for_all(slot, actions), self._accept_step
         else:
-            messages = self._actions.for_all(slot, actions, self._journal.observations.spare)
             columns = self._actions.check(actions, self.num_envs)
+            messages = self._actions.for_all(slot, actions, self.recovery.before_step())
             accept = partial(self._results.accept_step, [*map(snapshot, columns)])
-            self._copies.renew_if_due()
         self._results.slot = slot
         return messages, accept
 
     def _start_reset(
         self, seed: Any, options: dict[int, Any], as_task: bool, discard: bool
     ) -> None:
-        resets = plan_resets(self._journal.records, self.settings, seed, options, as_task)
-        state, whole = self.state, len(options) == self.num_envs
+        resets = plan_resets(self.recovery.records, self.settings, seed, options, as_task)
+        state, of_all = self.state, len(options) == self.num_envs
         state.check_open("reset")
         slot, requests = self._buffers.free_slot(), []
         for worker, share in enumerate(self.transport.shares):
@@ -203,48 +191,46 @@ class Pool:
         if pending := state.pending(options):
             message = f"reset() discards the results of a pending {noun_for(pending)}."
             warnings.warn(message, stacklevel=7)
-        if pending or whole:
+        if pending or of_all:
             self._drain()
         self.recovery.resync()
-        if not whole:
+        if not of_all:
             state.check_intact("reset only some envs")
-        try:
-            self._results.slot = slot
-            state.begin_reset(options)
-            self._requests.submit(requests, together=True)
-            self._copies.renew_if_due()  # Afterwards, as a first reset may be slow or random.
-        except BaseException:
-            self.recovery.abort()
-            raise
+        self.state.moving = True
+        self._results.slot = slot
+        state.begin_reset(options)
+        self._requests.submit(requests, together=True)
+        self.recovery.before_command()  # Afterwards, as a first reset may be slow or random.
 
     def _drain(self) -> None:
-        """Let the workers finish what they were asked, unless that takes too long, and drop it."""
-        finished = False
-        self.transport.take_back_cores()
-        try:
-            with ignoring(Exception):  # The reset deals with whatever failed.
-                steps = self.rollouts.steps if self.state.phase is ROLLOUT else 1
-                patience = None if self.settings.worker_timeout else _DRAIN_SECONDS * steps
-                finished = self._requests.wait(patience)
-            self.state.discard_pending()
-            self._results.clear()
-        finally:
-            if not finished:
-                self.recovery.abort()
+        """Cancel a rollout, let the workers finish anything else, and drop the results."""
+        state, transport, cancels = self.state, self.transport, self.state.phase is ROLLOUT
+        transport.take_back_cores()
+        state.moving = True
+        with ignoring(Exception):  # The reset deals with whatever failed.
+            if cancels:
+                self.recovery.before_cancelling()
+                transport.cancel_rollouts(True)
+            patience = _DRAIN_SECONDS + cancels * _LOADING_SECONDS
+            if self._requests.wait(None if self.settings.worker_timeout else patience):
+                if cancels:
+                    transport.cancel_rollouts(False)
+                state.moving = False
+        state.discard_pending()
+        self._results.clear()
+        state.abort_if_moving()
 
     def _finish(self, assemble: Assemble[Result], timeout: float | None, began: float) -> Result:
         profiler = self._profiler
-        try:
-            asked = perf_counter()
-            arrived = self._requests.wait(timeout)
-            profiler.waiting += perf_counter() - asked
-            if arrived:
-                result = assemble(self._results.take_all())
-                if self.state.phase is not IDLE:
-                    self.state.end()
-        except BaseException:
-            self.recovery.abort()
-            raise
+        self.state.moving = True
+        asked = perf_counter()
+        arrived = self._requests.wait(timeout)
+        profiler.waiting += perf_counter() - asked
+        if arrived:
+            result = assemble(self._results.take_all())
+            if self.state.phase is not IDLE:
+                self.state.end()
+        self.state.moving = False
         profiler.in_calls += perf_counter() - began
         return result if arrived else _time_out(f"{self.state.pending()}_wait", timeout)
 
@@ -252,7 +238,7 @@ class Pool:
         self, assemble: Assemble[Result], timeout: float | None, began: float
     ) -> Result:
         result = self._finish(assemble, timeout, began)
-        self.recovery.note_reset()
+        self.recovery.note_reset_finished()
         return result
 
     def _prepare_to_step(self, name: str, env_ids: Any) -> None:
@@ -276,17 +262,14 @@ class Pool:
             own = columns
             if len(subset.env_ids) < len(env_ids):
                 own = [column.take(subset.positions, 0) for column in columns]
-            kept = [*map(snapshot, own)] if self._journal.keeps_episodes else None
+            kept = [*map(snapshot, own)] if self.recovery.keeps_episodes else None
             message = self._actions.for_some(SCRATCH, subset.env_ids, own, flags)
             accept = partial(self._results.accept_send, subset, kept)
             requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
-        try:
-            self.state.note_sent(env_ids)
-            self._copies.renew_if_due()
-            self._requests.submit(requests)
-        except BaseException:
-            self.recovery.abort()
-            raise
+        self.state.moving = True
+        self.state.note_sent(env_ids)
+        self.recovery.before_command()
+        self._requests.submit(requests)
         self._profiler.in_calls += perf_counter() - began
 
     @exclusive
@@ -298,36 +281,31 @@ class Pool:
         if not (type(rows) is int and 0 < rows <= in_flight):
             rows = in_flight if count is None else whole_number("batch_size", count, 1)
             self.state.check_can_receive(rows)
-        try:
-            until = None if rows == in_flight else lambda: len(results.ready) >= rows
-            arrived = self._requests.wait(timeout, until) or len(results.ready) >= rows
-            self._profiler.waiting += perf_counter() - began
-            if arrived:
-                result = assemble(results.take_first(rows))
-        except BaseException:
-            self.recovery.abort()
-            raise
+        self.state.moving = True
+        until = None if rows == in_flight else lambda: len(results.ready) >= rows
+        arrived = self._requests.wait(timeout, until) or len(results.ready) >= rows
+        self._profiler.waiting += perf_counter() - began
+        if arrived:
+            result = assemble(results.take_first(rows))
+        self.state.moving = False
         self._profiler.in_calls += perf_counter() - began
         return result if arrived else _time_out("recv", timeout)
 
     # Rollouts in the workers
 
     @exclusive
-    def steps_async(self, copy: PickledPolicy, order: RolloutOrder, gives_way: bool) -> None:
+    def steps_async(self, policy: PickledPolicy, order: RolloutOrder, gives_way: bool) -> None:
         began = perf_counter()
         self._prepare_to_step("steps_async", self._env_ids)
-        plan = self.rollouts.plan(copy, order)
-        try:
-            self._results.slot = SCRATCH
-            self.state.begin(ROLLOUT)
-            self._copies.renew_if_due()
-            if gives_way:
-                self.transport.give_way()
-            self._requests.broadcast(plan.orders, self.rollouts.accept, plan.deliveries)
-            self.transport.finish_sending()
-        except BaseException:
-            self.recovery.abort()
-            raise
+        plan = self.rollouts.plan(policy, order)
+        self.state.moving = True
+        self._results.slot = SCRATCH
+        self.state.begin(ROLLOUT)
+        self.recovery.before_command()
+        if gives_way:
+            self.transport.give_way()
+        self._requests.broadcast(plan.orders, self.rollouts.accept, plan.deliveries)
+        self.transport.finish_sending()
         self._profiler.in_calls += perf_counter() - began
 
     @exclusive
@@ -374,7 +352,7 @@ class Pool:
         setters = [dumps_with_code(attribute.set_on) for attribute in attributes]
 
         def note(position: int) -> None:
-            self._journal.note_attribute(
+            self.recovery.note_attribute(
                 env_ids[position], pickle.loads(setters[position]).__self__
             )
 
@@ -391,9 +369,9 @@ class Pool:
         pickled = dumps_with_code(function)
 
         def note(position: int) -> None:
-            self._journal.note_call(env_ids[position], pickled)
+            self.recovery.note_call(env_ids[position], pickled)
 
-        on_success = note if changes and self._journal.keeps_episodes else None
+        on_success = note if changes and self.recovery.keeps_episodes else None
         return self._start_call(env_ids, [pickled] * len(env_ids), on_success, expendable=True)
 
     def _start_call(
@@ -402,7 +380,7 @@ class Pool:
         self._settle("call")
         call = Call(self._planner.split(env_ids, whole=True), functions, on_success, expendable)
         if not (self.state.unstarted or self.state.failed):
-            self._copies.renew_if_due()
+            self.recovery.before_command()
         self._requests.submit(call.requests, together=True)
         return call
 
@@ -416,12 +394,12 @@ class Pool:
     def save_state(self, path: Any, verify: bool) -> None:
         self._settle("save_state", self._env_ids)
         self._monitor.try_to_write()
-        self._checkpoints.save(path, verify)
+        self.recovery.save(path, verify)
 
     @exclusive
     def load_state(self, path: Any, assemble: Assemble[Result]) -> Result:
         self._settle("load_state", self._env_ids)
-        infos = self._checkpoints.load(path)
+        infos = self.recovery.load(path)
         self._results.slot = SCRATCH
         self._results.clear()
         return assemble(self._results.take_all()._replace(infos=[infos]))

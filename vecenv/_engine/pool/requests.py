@@ -70,13 +70,16 @@ class Requests:
         self.on_fault: Callable[[int, Fault], None] = _raise
         self.in_sync = True
         """False once an exception may have lost a command or a reply. See `Recovery.resync`."""
-        self.accepted: dict[int, list[Any]] = {}
-        """For each worker that has a frozen copy, the commands that it has carried out since."""
+        self.on_accepted: Callable[[range, list[bytes]], None] | None = None
+        """Is told of these workers' commands, once their replies count."""
         self._limit = limit if limit and limit < len(transport.shares) else 0
         self._queues = [collections.deque[Request]() for _ in transport.shares]
         self._held: dict[int, list[bytes]] = {}
         self._broadcast: tuple[list[bytes], OnAnswered] | None = None
         """It becomes a request in the queues only if its replies do not all come at once."""
+
+    def lose_track(self) -> None:
+        self.in_sync = False
 
     def pending(self, worker: int) -> list[Request]:
         return list(self._queues[worker])
@@ -121,7 +124,6 @@ class Requests:
         self._broadcast = None
         self._queues[worker].clear()
         self._held.pop(worker, None)
-        self.accepted.pop(worker, None)
 
     def wait(self, timeout: float | None = None, until: Callable[[], Any] | None = None) -> bool:
         """Take replies until none is owed, or `until()` holds. False if time runs out first."""
@@ -131,8 +133,8 @@ class Requests:
             (steps, on_answered), self._broadcast = self._broadcast, None
             if timeout is None and (all_replies := self.transport.gather()):
                 on_answered(all_replies)
-                for worker, commands in self.accepted.items():
-                    commands.append(steps[worker])
+                if self.on_accepted:
+                    self.on_accepted(range(len(steps)), steps)
                 return True
             request = Request(range(len(steps)), steps, on_answered)
             for queue in self._queues:
@@ -167,8 +169,8 @@ class Requests:
         request.on_answered([*map(request.replies.__getitem__, request.workers)])
         for worker in request.replies:
             self._queues[worker].popleft()
-            if worker in self.accepted:
-                self.accepted[worker].append(request.messages[worker - request.workers.start])
+        if self.on_accepted:
+            self.on_accepted(request.workers, request.messages)
 
     def _push(self, together: bool) -> None:
         if self._held:

@@ -11,7 +11,7 @@ from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
 from vecenv._data.records import EnvReset, EpisodeEnd, Report, record_of
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
-from vecenv._engine.pool.recovery.journal import Journal
+from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.send_plan import EnvSubset, SendPlanner
 from vecenv._engine.pool.state import PoolState
 
@@ -37,7 +37,7 @@ class Results:
 
     state: PoolState
     buffers: Buffers
-    journal: Journal
+    recovery: Recovery
     log: EpisodeLog
     planner: SendPlanner
     manual_resets: bool
@@ -62,8 +62,7 @@ class Results:
         if actions is None and replies.count(PLAIN_STEP_REPLY) == len(replies):
             return
         reports = self._read(replies, self.slot)
-        if actions is not None:
-            self.journal.note_step(self.slot, actions)
+        self.recovery.note_step(self.slot, actions, reports)
         for report in reports:
             self._note_episodes(report)
             self._ends += report.ends
@@ -74,8 +73,7 @@ class Results:
         env_ids = subset.env_ids
         if actions is not None or replies[0] != PLAIN_STEP_REPLY:
             reports = self._read(replies, SCRATCH)
-            if actions is not None:
-                self.journal.note_send(env_ids, actions)
+            self.recovery.note_send(env_ids, actions, reports)
             for report in reports:
                 self._note_episodes(report)
                 self.planner.note_time(subset.worker, report.seconds / len(env_ids))
@@ -91,8 +89,7 @@ class Results:
         report = Report.decode(replies[0])
         if report.piped:
             self.buffers.store(self.slot, report.piped._replace(rewards=None))
-        self.journal.note_resets(resets, report.starts, as_task)
-        self.journal.observations.note_rows(self.slot, slice(share.start, share.stop))
+        self.recovery.note_reset(self.slot, share, resets, report, as_task)
         if report.infos:
             self._infos.append(report.infos)
 
@@ -125,12 +122,7 @@ class Results:
         return reports
 
     def _note_episodes(self, report: Report) -> None:
-        journal = self.journal
         for end in report.ends:
             if self.manual_resets:
                 self.state.note_over(end.env_id)
-            if journal.keeps_episodes:
-                journal.note_end(end.env_id)
             self.log.add(end)
-        for start in report.starts:
-            journal.note_start(start, journal.records[start.env_id].task)

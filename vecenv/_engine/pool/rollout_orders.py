@@ -14,18 +14,17 @@ from vecenv._engine.pool.areas import Areas, Timeline
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.episodes import EpisodeLog
-from vecenv._engine.pool.recovery.copies import Copies
-from vecenv._engine.pool.recovery.journal import Journal
+from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.requests import Request
 from vecenv._engine.transport.base import Transport
 from vecenv._rollouts.buffer import Boundaries
 from vecenv._rollouts.policy import Decision
-from vecenv._rollouts.records import RolloutOrder, RolloutPart, RolloutTimes, Truncation
+from vecenv._rollouts.records import RolloutOrder, RolloutPart, RolloutTimes
 from vecenv._rollouts.rollout import Rollout
 
 
 class PickledPolicy(NamedTuple):
-    """Workers keep their copy for as long as the bytes are the same objects."""
+    """Workers keep what they have loaded for as long as the bytes are the same objects."""
 
     policy: bytes
     weights: bytes | None
@@ -49,8 +48,7 @@ class RolloutOrders:
     transport: Transport
     builder: Builder
     buffers: Buffers
-    journal: Journal
-    copies: Copies
+    recovery: Recovery
     log: EpisodeLog
     has_fillers: bool
 
@@ -66,16 +64,15 @@ class RolloutOrders:
         self.cut_short: set[int] = set()
         """The envs whose episode a restart truncated in the last rollout."""
 
-    def plan(self, copy: PickledPolicy, order: RolloutOrder) -> RolloutPlan:
+    def plan(self, pickled: PickledPolicy, order: RolloutOrder) -> RolloutPlan:
         shares, self._timeline = self.transport.shares, None
         self._timeline_layout = TimelineLayout(self._layout, order.steps, self._layout.num_envs)
         if self._areas:
             self._timeline = self._areas.timeline(self._timeline_layout.total_bytes)
-        deliveries = self._deliveries(copy)
-        self._copy = copy
-        self._truncations: list[Truncation] = []
+        deliveries = self._deliveries(pickled)
+        self._pickled = pickled
         self._order = order = order._replace(
-            for_journal=self.journal.keeps_episodes,
+            for_journal=self.recovery.keeps_episodes,
             weights_number=self._weights_number,
             weights=self._weights,
             timeline=self._timeline and self._timeline.region,
@@ -88,20 +85,6 @@ class RolloutOrders:
         workers = range(len(shares))
         requests = [Request.to(worker, message) for message in deliveries for worker in workers]
         return RolloutPlan(requests, orders)
-
-    @property
-    def steps(self) -> int:
-        return self._order.steps
-
-    def give_up(self, request: Request, worker: int, give_up: Truncation) -> bool:
-        """Amend a worker's order before it is sent again. False if it says so already."""
-        if give_up in self._truncations:
-            return False
-        self._truncations.append(give_up)
-        (order,) = result_of(request.messages[worker])
-        amended = order._replace(truncations=(*order.truncations, give_up))
-        request.messages[worker] = _command(Command.ROLLOUT, amended)
-        return True
 
     def take(self) -> Played:
         """The rollout that was accepted last, or else its policy's error."""
@@ -123,14 +106,10 @@ class RolloutOrders:
             layout.tree.join(observations),
             rewards[1:].copy(),  # Or whoever kept them would keep the observations too.
             _joined([part.decisions for part in parts]),
-            self._copy.version,
+            self._pickled.version,
         )
         times = zip(*[part.times for part in parts], strict=True)
         return Played(rollout, RolloutTimes(*[sum(each) / len(parts) for each in times]))
-
-    def forget_policy(self) -> None:
-        """New workers go without, and the next rollout delivers it anew."""
-        self._delivered, self.builder.policy_set_up = _NOTHING, []
 
     def release(self) -> None:
         self._timeline = None
@@ -153,38 +132,33 @@ class RolloutOrders:
                 boundaries.finals[index] = object_column(all_ends.final_observation)
         return boundaries
 
-    def _deliveries(self, copy: PickledPolicy) -> list[bytes]:
-        """The commands that bring the workers' copies up to date. All workers get the same
+    def _deliveries(self, pickled: PickledPolicy) -> list[bytes]:
+        """The commands that bring the workers' policies up to date. All workers get the same
         objects, so Ray carries each once to a node.
         """
         delivered, self._delivered, messages = self._delivered, _NOTHING, []
-        if copy.policy is not delivered.policy:
-            messages.append(_command(Command.POLICY, copy.policy))
+        if pickled.policy is not delivered.policy or not self.builder.policy_set_up:
+            messages.append(_command(Command.POLICY, pickled.policy))
             self.builder.policy_set_up, self._weights = messages.copy(), None
-        if copy.weights and (messages or copy.weights is not delivered.weights):
+        if pickled.weights and (messages or pickled.weights is not delivered.weights):
             self._weights_number += 1
             if self._areas:
-                self._weights = self._areas.put_weights(copy.weights)
+                self._weights = self._areas.put_weights(pickled.weights)
             else:
-                messages.append(_command(Command.WEIGHTS, copy.weights))
+                messages.append(_command(Command.WEIGHTS, pickled.weights))
                 self.builder.policy_set_up[1:] = messages[-1:]
         return messages
 
     def accept(self, replies: list[bytes]) -> None:
-        self._delivered, journal = self._copy, self.journal
-        if self._weights and self._copy.weights:
-            self.copies.note_weights(self._weights_number, self._copy.weights)
+        self._delivered = self._pickled
+        if self._weights and self._pickled.weights:
+            self.recovery.note_weights(self._weights_number, self._pickled.weights)
         self._parts = parts = [result_of(reply) for reply in replies]
         for share, part in zip(self.transport.shares, parts, strict=True):
             if part.latest:
                 self.buffers.store(SCRATCH, part.latest)
-            journal.note_rollout(share, part.starts, part.open_episodes)
+            self.recovery.note_rollout(share, part)
         self.cut_short = {env_id for part in parts for env_id in part.cut_short}
-        for step, env_id in self._truncations:
-            self.cut_short.add(env_id)
-            if step == self.steps - 1 and env_id in journal.finished:
-                journal.give_up(env_id, "its last action would crash a replay")
-        journal.observations.note_rows(SCRATCH, slice(None))
         # By step and env, as they would have come from `step`.
         self._ends = sorted([end for part in parts for end in part.ends])
         for end in self._ends:

@@ -54,9 +54,11 @@ def exclusive(method: Method) -> Method:
 
 
 class PoolState:
-    def __init__(self, num_envs: int, has_workers: bool) -> None:
+    def __init__(self, num_envs: int, has_workers: bool, on_abort: Callable[[], None]) -> None:
         self.running: str | None = None
         """The call that is being carried out at this moment."""
+        self.moving = False
+        """Whether it has moved the envs, so that an exception would lose their results."""
         self.phase = IDLE
         self.failed = False
         """Whether a call left the envs half way, so that all of them need a reset."""
@@ -66,6 +68,7 @@ class PoolState:
         """Envs whose episode has ended, where autoreset is disabled."""
         self.in_flight: set[int] = set()
         """Envs that `send` has started, and `recv` has not returned."""
+        self._on_abort = on_abort
         self._lock = threading.RLock()
         self._deferred: Callable[[], None] | None = None
         if has_workers:
@@ -85,11 +88,20 @@ class PoolState:
             try:
                 self.running = name
                 return call(first, second)
+            except BaseException:
+                self.abort_if_moving()
+                raise
             finally:
-                self.running = None
+                self.running, self.moving = None, False
                 if self._deferred:
                     deferred, self._deferred = self._deferred, None
                     deferred()
+
+    def abort_if_moving(self) -> None:
+        if self.moving:
+            self._on_abort()
+            self.fail()
+            self.moving = False
 
     def begin(self, phase: Phase) -> None:
         self.phase = phase
@@ -111,8 +123,10 @@ class PoolState:
     def note_returned(self, env_ids: Iterable[int]) -> None:
         self.in_flight.difference_update(env_ids)
 
-    def note_restored(self, unstarted: set[int], over: set[int]) -> None:
-        self.failed, self.unstarted, self.over = False, unstarted, over
+    def note_restored(self, env_id: int, started: bool, over: bool) -> None:
+        self.failed = False
+        (self.unstarted.discard if started else self.unstarted.add)(env_id)
+        (self.over.add if over else self.over.discard)(env_id)
 
     def discard_pending(self) -> None:
         self.phase, self.in_flight = IDLE, set()

@@ -65,6 +65,10 @@ class Transport(abc.ABC):
     def take_back_cores(self) -> None:  # noqa: B027
         """The caller only waits from now on."""
 
+    @abc.abstractmethod
+    def cancel_rollouts(self, cancelled: bool) -> None:
+        """While this holds, each worker ends its rollout before the next step, and replies."""
+
     def finish_sending(self) -> None:  # noqa: B027
         """Before the caller turns away: deliver what only `wait` would otherwise get going."""
 
@@ -92,7 +96,7 @@ class Transport(abc.ABC):
     def flush(self, worker: int, patient: bool) -> bool:
         """Drop every reply that a worker owes, whole or not. False if it must be started anew.
 
-        Unless `patient`, a worker that is still busy after a moment is given up.
+        Unless `patient`, a worker that is still busy after a moment counts as lost.
         """
 
     @abc.abstractmethod

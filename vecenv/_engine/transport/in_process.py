@@ -12,7 +12,7 @@ from vecenv._engine.transport.base import Awaited, Fault, Replies, Transport
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import globals_kept
 from vecenv._engine.worker.server import Server
-from vecenv._engine.worker.status import STACK_AT, position_in, status_of
+from vecenv._engine.worker.status import CANCELLED, STACK_AT, position_in, status_of
 
 
 class InProcessTransport(Transport):
@@ -52,8 +52,12 @@ class InProcessTransport(Transport):
             crash.__cause__ = error
             return {0: [Fault(crash, position, "exit", fatal=True)]}
 
+    def cancel_rollouts(self, cancelled: bool) -> None:
+        self._server.status[CANCELLED] = cancelled
+
     def flush(self, worker: int, patient: bool) -> bool:
         self._commands.clear()
+        self.cancel_rollouts(False)
         self._server.recover()
         return self._server.attached and not self._server.closed
 

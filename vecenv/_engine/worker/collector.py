@@ -69,9 +69,9 @@ class Collector:
             if not self._own_process:
                 reraise_interrupt(failure)
             error = pack_error(self._explained(failure))
-        report = group.report(SCRATCH, group.envs)
+        report, first = group.report(SCRATCH, group.envs), self._env_ids.start
         return RolloutPart(
-            None if error else decisions.stacked(),
+            None if error or group.status[CANCELLED] else decisions.stacked(),
             error,
             {i: c for i, c in enumerate(timeline) if c.dtype.hasobject or not order.timeline},
             began_episode,
@@ -80,7 +80,12 @@ class Collector:
             _latest(report.starts),
             self._open_episodes() if self._kept_actions else None,
             report.piped,
-            cut_short,
+            cut_short + [truncation.env_id for truncation in order.truncations],
+            [
+                env_id
+                for step, env_id in order.truncations
+                if step == order.steps - 1 and group.envs[env_id - first].finished
+            ],
             RolloutTimes(
                 self.policy_seconds - policy_before,
                 group.busy_seconds - env_before,
@@ -125,10 +130,10 @@ class Collector:
                 self._kept_actions.append([*map(snapshot, columns)])
             # An env may keep or edit its row, but a number is a copy.
             actions = tree.rows([*map(snapshot, columns)], count) if has_rows else columns[0]
-            for give_up in order.truncations:
-                if give_up.step == t:
-                    env = envs[give_up.env_id - first]
-                    env.leave_stream((order.entropy, give_up))
+            for truncation in order.truncations:
+                if truncation.step == t:
+                    env = envs[truncation.env_id - first]
+                    env.leave_stream((order.entropy, truncation))
                     env.truncate_next_step()
             group.step(SCRATCH, envs, actions)
             for column, values in copies:
@@ -190,6 +195,6 @@ class Collector:
 
 
 def _latest(starts: list[EpisodeStart]) -> list[EpisodeStart]:
-    """Each env's latest start with an anchor, and its latest without."""
-    kept = {(start.env_id, start.anchor is None): start for start in starts}
+    """Each env's latest start with a restore point, and its latest without."""
+    kept = {(start.env_id, start.restore_point is None): start for start in starts}
     return sorted(kept.values(), key=lambda start: start.number)

@@ -8,10 +8,9 @@ import gymnasium
 import numpy as np
 
 from vecenv._base.errors import ignoring
-from vecenv._data.records import EnvState, StepRules
+from vecenv._data.records import StepRules
 from vecenv._data.trees import as_array
 from vecenv._engine.worker.generators import state_of, with_state
-from vecenv._engine.worker.recovery.state.tracker import StateTracker
 from vecenv._engine.worker.skipping import Step, skipping_step
 
 
@@ -39,7 +38,6 @@ class ManagedEnv:
         self.episode_extras = getattr(self.unwrapped, "_episode_extras", None)
         self.prepare_reset = getattr(self.unwrapped, "_prepare_reset", None)
         self.restore_point_every_episode = hasattr(self.unwrapped, "_restore_point_every_episode")
-        self.state = StateTracker(env) if rules.keeps_episodes else None
 
         self.root_seed: int | None = None
         self.next_episode = 0
@@ -51,7 +49,7 @@ class ManagedEnv:
         self.flag_restart = False
         self.restore_point_due_at = 0.0
         self.steps_before = 0
-        """From the latest anchor to the start of this episode."""
+        """From the latest restore point to the start of this episode."""
         self.targets: list[memoryview] = []
         """This env's row in each slot, if its observation is one flat array."""
 
@@ -81,16 +79,7 @@ class ManagedEnv:
         self.observation = result[0]
         self.total_reward, self.length, self.finished = 0.0, 0, False
         self.step = self.env_step
-        if self.state and not self.state.started:
-            self.state.note_first_reset()
         return result[1]
-
-    def put(self, carried: EnvState, options: Any) -> None:
-        """Give the env this state. `options` are for a reset, if it must have one first."""
-        assert self.state
-        if self.state.needs_a_reset_for(carried):
-            self.reset(0, options)
-        self.state.put(carried)
 
     def leave_stream(self, origin: Any) -> None:
         """A new stream, so that a fatal episode is not played again, and the same in every run."""

@@ -75,7 +75,7 @@ class GlobalGenerators:
     """
 
     def __init__(self, own_process: bool) -> None:
-        self.drawn = False
+        self.in_use = False
         """Whether the envs of this worker have ever been seen to draw from them."""
         self._own_process = own_process
         self._as_set = _global_states()
@@ -92,16 +92,16 @@ class GlobalGenerators:
         """Their states, or None if they are the caller's."""
         if not self._own_process:
             return None
-        self.drawn = self.drawn or self.drew_since_set()
-        return _global_states() if self.drawn else self._as_set
+        self.in_use = self.in_use or self.drew_since_set()
+        return _global_states() if self.in_use else self._as_set
 
-    def adopt(self, states: Any, drawn: bool) -> None:
+    def adopt(self, states: Any, in_use: bool) -> None:
         """Go on from what `look` gave."""
         if self._own_process and states:
             checked_bit_generator(states[0])
             np.random.set_state(states[0])
             random.setstate(states[1])
-            self.drawn = self.drawn or drawn
+            self.in_use = self.in_use or in_use
         self._as_set = _global_states()
 
     def drew_since_set(self) -> bool:

@@ -3,18 +3,33 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import Infos, figures_in, pack_infos
 from vecenv._data.messages import SECOND_SLOT, TIMED
-from vecenv._data.records import EnvReset, EpisodeEnd, EpisodeStart, Report, StepRules, record_of
+from vecenv._data.records import (
+    EnvReset,
+    EpisodeEnd,
+    EpisodeStart,
+    Report,
+    RestorePoint,
+    StepRules,
+    record_of,
+)
 from vecenv._data.trees import snapshot
 from vecenv._engine.worker.env import ManagedEnv, one_number
-from vecenv._engine.worker.output import Output
-from vecenv._engine.worker.recovery.restore_points import RestorePoints
+from vecenv._engine.worker.output import BatchWriter
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
+
+
+class TakesRestorePoints(Protocol):
+    def before_reset(self, env: ManagedEnv, seed: int | None) -> RestorePoint | None: ...
+
+    def after_reset(
+        self, env: ManagedEnv, seed: int | None, point: RestorePoint
+    ) -> RestorePoint: ...
 
 
 class EnvGroup:
@@ -24,9 +39,8 @@ class EnvGroup:
         self,
         envs: list[ManagedEnv],
         rules: StepRules,
-        output: Output,
+        output: BatchWriter,
         status: memoryview,
-        anchors: RestorePoints,
     ) -> None:
         self.envs = envs
         self.status = status
@@ -34,16 +48,16 @@ class EnvGroup:
         """Finished envs that can get their next episode ready while the worker is idle."""
         self.busy_seconds = self.reset_seconds = 0.0
         self._rules = rules
-        self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
+        self.resets_in_the_same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self.has_fillers = rules.autoreset_mode is AutoresetMode.NEXT_STEP
         self._reports_steps = True
         self._infos: Infos = {}
         self.ends: list[EpisodeEnd] = []
         self._starts: list[EpisodeStart] = []
-        self._restore_points = anchors if rules.keeps_episodes else None
+        self.restore_points: TakesRestorePoints | None = None
         self.write_to(output)
 
-    def write_to(self, output: Output) -> None:
+    def write_to(self, output: BatchWriter) -> None:
         self.output = output
         if output.is_flat:
             for env in self.envs:
@@ -107,7 +121,7 @@ class EnvGroup:
                 usual = reset.seed is reset.root_seed is reset.options is env.task is None
                 if not (usual and env.finished and not self.has_fillers):
                     env.restore_point_due_at = 0.0
-                if info := self._begin_episode(env, reset.seed, reset.options):
+                if info := self.begin_episode(env, reset.seed, reset.options):
                     self._infos[env.env_id] = dict(info)
             elif env.observation is None:
                 continue
@@ -122,15 +136,34 @@ class EnvGroup:
 
         Where autoreset is disabled a sampler would reset at once, which is same-step autoreset.
         """
-        same_step, self._same_step, self._reports_steps = (
-            self._same_step,
+        same_step, self.resets_in_the_same_step, self._reports_steps = (
+            self.resets_in_the_same_step,
             not self.has_fillers,
             False,
         )
         try:
             yield
         finally:
-            self._same_step, self._reports_steps, self._infos = same_step, True, {}
+            self.resets_in_the_same_step, self._reports_steps, self._infos = same_step, True, {}
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Steps that the caller has had already: they report nothing, and leave no trace."""
+        kept = self.output, self.restore_points, self.busy_seconds, self.reset_seconds
+        self.restore_points, self._reports_steps = None, False
+        self.write_to(self.output.private)
+        try:
+            yield
+        finally:
+            output, self.restore_points, self.busy_seconds, self.reset_seconds = kept
+            self._reports_steps = True
+            self.write_to(output)
+            self.discard_report()
+
+    def take_info(self, env: ManagedEnv) -> dict[str, Any]:
+        """Of its last step, while `replaying`."""
+        self.ends.clear()
+        return self._infos.pop(env.env_id, {})
 
     def prepare_one_reset(self) -> None:
         env = self.unprepared.pop(next(iter(self.unprepared)))
@@ -149,10 +182,14 @@ class EnvGroup:
             extras = (extras or {}) | figures_in(info, self._rules.info_keywords)
         total = float(env.total_reward.sum()) if env.reward_shape else env.total_reward
         # Copied now, because the reset may write into the same array and dict.
-        final = (snapshot(env.observation), snapshot(info)) if self._same_step else (None, None)
+        final = (
+            (snapshot(env.observation), snapshot(info))
+            if self.resets_in_the_same_step
+            else (None, None)
+        )
         end = (env.env_id, terminated, truncated, total, env.length, extras, *final)
         self.ends.append(record_of(EpisodeEnd, end))
-        if self._same_step:
+        if self.resets_in_the_same_step:
             return self._autoreset(env)
         env.finished = True
         if env.prepare_reset and self._rules.reset_ahead:
@@ -160,29 +197,28 @@ class EnvGroup:
         return info
 
     def _autoreset(self, env: ManagedEnv) -> dict[str, Any]:
-        info = self._begin_episode(env, None, env.task, implied=self._reports_steps)
+        info = self.begin_episode(env, None, env.task, implied=self._reports_steps)
         if env.flag_restart:
             env.flag_restart = False
             return {**info, "restarted": True}
         return info
 
-    def _begin_episode(
+    def begin_episode(
         self, env: ManagedEnv, seed: int | None, options: Any, implied: bool = False
     ) -> dict[str, Any]:
         """`implied`: whether a journal that keeps episodes knows of it without being told."""
-        began = perf_counter()
+        began, points = perf_counter(), self.restore_points
         self.status[PROGRESS] += 1
         self.unprepared.pop(env.env_id, None)
         if seed is None:
             seed = env.next_seed()
-        if self._rules.report_starts:
-            anchor = self._restore_points and self._restore_points.before_reset(
-                env, seed, self.has_fillers
-            )
-            if anchor or not (implied and self._restore_points):
-                self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode, anchor)))
+        point = points.before_reset(env, seed) if points else None
         env.next_episode += 1
         info = env.reset(seed, options)
+        if point and points:
+            point = points.after_reset(env, seed, point)
+        if self._rules.report_starts and (point or not (implied and points)):
+            self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode - 1, point)))
         self.reset_seconds += perf_counter() - began
         return info
 

@@ -1,6 +1,8 @@
 """Writing a worker's observations and rewards where the parent reads them."""
 
 import copy
+import functools
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +14,13 @@ from vecenv._data.trees import Leaf, Tree
 from vecenv._engine.worker.env import ManagedEnv
 
 
-class Output:
+class BatchWriter:
     """A worker's `rows` of the batches in `memory`, which the parent can see if it is `shared`."""
 
     def __init__(self, layout: Layout, memory: Any, rows: slice, shared: bool) -> None:
         self.tree: Tree = layout.tree
         self.is_flat = self.tree.is_array and len(self.tree.leaves[0].shape) == 1
-        self._shared = shared
+        self._layout, self._shared = layout, shared
         self.reward_array = layout.rewards(memory)[rows]
         # A memoryview stores one number several times as fast as an array does.
         self.rewards: Any = self.reward_array if layout.reward_shape else self.reward_array.data
@@ -29,6 +31,18 @@ class Output:
         self._pairs = [list(zip(self.tree.leaves, own, strict=True)) for own in self.slots]
         self._piped = [i for i, leaf in enumerate(self.tree.leaves) if not (shared and leaf.fixed)]
         self.needs_pipe = bool(self._piped) or not shared
+
+    @staticmethod
+    def in_private(layout: Layout, rows: int, slots: int, shared: bool) -> "BatchWriter":
+        """One that writes where nobody reads."""
+        own = Layout(layout.tree, layout.reward_shape, rows, slots)
+        return BatchWriter(
+            own, mmap.mmap(-1, own.total_bytes, mmap.MAP_PRIVATE), slice(None), shared
+        )
+
+    @functools.cached_property
+    def private(self) -> "BatchWriter":
+        return self.in_private(self._layout, len(self.reward_array), slots=1, shared=True)
 
     def write(self, slot: int, row: int, observation: Any) -> None:
         for leaf, column in self._pairs[slot]:

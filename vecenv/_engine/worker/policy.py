@@ -1,4 +1,4 @@
-"""A worker's copy of the policy. It is loaded on first use, where its errors harm no env."""
+"""The policy in a worker. It is loaded on first use, where its errors harm no env."""
 
 import mmap
 import pickle

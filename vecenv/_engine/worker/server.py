@@ -33,7 +33,6 @@ from vecenv._data.records import (
     Description,
     EnvRecord,
     EnvReset,
-    EnvState,
     Report,
     Restored,
     StepRules,
@@ -48,10 +47,9 @@ from vecenv._engine.worker.gl import separate_gl_contexts
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.inheritance import Inheritance
 from vecenv._engine.worker.logs import SendLog, logs_muted
-from vecenv._engine.worker.output import Output
+from vecenv._engine.worker.output import BatchWriter
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
-from vecenv._engine.worker.recovery.replay import Replayer
-from vecenv._engine.worker.recovery.restore_points import RestorePoints
+from vecenv._engine.worker.recovery import EnvRecovery
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 from vecenv._rollouts.records import RolloutOrder, RolloutPart
 
@@ -96,7 +94,7 @@ class Server:
             Command.ROLLOUT: self._rollout,
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
-            Command.GET_STATE: self._carried,
+            Command.GET_STATE: lambda env_ids: self._recovery.states_of(env_ids),
             Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
             Command.ECHO: lambda token: token,
@@ -180,29 +178,21 @@ class Server:
         envs = list(self.envs.values())
         first, count, self._layout = envs[0].env_id, len(envs), layout
         if self._memory_fd is None:
-            output = self._private_output(slots=1, shared=False)
+            output = BatchWriter.in_private(layout, count, slots=1, shared=False)
         else:
             memory = mmap.mmap(self._memory_fd, layout.total_bytes)
-            output = Output(layout, memory, slice(first, first + count), shared=True)
+            output = BatchWriter(layout, memory, slice(first, first + count), shared=True)
         checker = ActionChecker(action_space)
         self._actions = checker.tree
         self._action_shape = action_space.shape or ()
-        self._generators = generators = GlobalGenerators(self._own_process)
-        self._restore_points = RestorePoints(generators, count)
-        self._replayer = Replayer(
-            self.envs, layout.tree, self._actions, self._rules, self.status, generators
-        )
-        self.group = EnvGroup(envs, self._rules, output, self.status, self._restore_points)
+        self._generators = GlobalGenerators(self._own_process)
+        self.group = EnvGroup(envs, self._rules, output, self.status)
+        self._recovery = EnvRecovery(self.group, self._rules, self._actions, self._generators)
         self.unprepared = self.group.unprepared
-        self._player = Collector(
+        self._collector = Collector(
             self.group, checker, self._policy, Regions(self._memory_fd), layout, self._own_process
         )
         self.attached = True
-
-    def _private_output(self, slots: int, shared: bool) -> Output:
-        layout = Layout(self._layout.tree, self._layout.reward_shape, len(self.envs), slots)
-        memory = mmap.mmap(-1, layout.total_bytes, mmap.MAP_PRIVATE)
-        return Output(layout, memory, slice(None), shared)
 
     def _reset(self, slot: int, resets: list[EnvReset], as_task: bool) -> Report:
         entropy = None
@@ -244,7 +234,7 @@ class Server:
         return self.group.step(slot, envs, self._actions.rows(columns, len(envs)), flags)
 
     def _rollout(self, order: RolloutOrder) -> RolloutPart:
-        part = self._player.play(order)
+        part = self._collector.play(order)
         self._serving_seconds += part.times.total
         return part
 
@@ -265,18 +255,14 @@ class Server:
         return results
 
     def _restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
-        self.unprepared.clear()
         # These steps were logged when they were first taken.
         with logs_muted() if self._own_process else contextlib.nullcontext():
-            return self._replayer.restore(records)
-
-    def _carried(self) -> list[EnvState]:
-        return [self._restore_points.carried(env, with_digests=True) for env in self.envs.values()]
+            return self._recovery.restore(records)
 
     def _catch_up(self, commands: list[bytes], records: list[EnvRecord]) -> dict[int, Restored]:
         """Repeat commands whose results the caller has had, and may still hold in shared memory."""
-        output = self.group.output
-        self.group.write_to(self._private_output(self._layout.slots, shared=True))
+        output, layout = self.group.output, self._layout
+        self.group.write_to(BatchWriter.in_private(layout, len(self.envs), layout.slots, True))
         with logs_muted():
             for message in commands:
                 if message[CODE_AT] == Command.ROLLOUT:
@@ -285,12 +271,12 @@ class Server:
                 else:
                     self.answer(message)
             self.group.write_to(output)
-            return self._replayer.verify(records)
+            return self._recovery.verify(records)
 
     def _profile(self) -> WorkerTimes:
         group = self.group
         busy, resets, serving = group.busy_seconds, group.reset_seconds, self._serving_seconds
-        policy, self._player.policy_seconds = self._player.policy_seconds, 0.0
+        policy, self._collector.policy_seconds = self._collector.policy_seconds, 0.0
         group.busy_seconds = group.reset_seconds = self._serving_seconds = 0.0
         return WorkerTimes(busy - resets, resets, max(serving - busy - policy, 0.0), policy)
 

@@ -1,1 +1,3 @@
-"""Going back in time, on the parent's side."""
+"""Going back in time, in the user's process. The rest of the pool knows only `Recovery`."""
+
+from vecenv._engine.pool.recovery.recovery import Recovery as Recovery

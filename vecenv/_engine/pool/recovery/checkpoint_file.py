@@ -12,7 +12,7 @@ from vecenv._base.archive import read_archive, refusing_to_load, refusing_to_sav
 from vecenv._base.checks import check_seed, whole_number
 from vecenv._base.errors import VecEnvError, name_envs
 from vecenv._data.layout import Layout
-from vecenv._data.records import Attribute, EnvRecord, EnvState, Event, History, RestorePoint
+from vecenv._data.records import Attribute, EnvHistory, EnvRecord, EnvState, Event, RestorePoint
 from vecenv._data.trees import Tree, object_column
 from vecenv._engine.pool.recovery.checkpoint_fields import count, numbers, typed
 from vecenv._engine.pool.recovery.checkpoint_state import (
@@ -21,11 +21,12 @@ from vecenv._engine.pool.recovery.checkpoint_state import (
     state_from_fields,
     state_to_fields,
 )
+from vecenv._engine.pool.recovery.checkpoint_versions import upgraded
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.worker.generators import checked_bit_generator
 
 _KIND = "checkpoint"
-_VERSION = 2
+_VERSION = 3
 _MOST_STEPS = 2_000_000
 _MOST_EPISODES = 1 << 63
 
@@ -72,14 +73,14 @@ class CheckpointFile:
                 if content["identity"][name] != value
             ]
             if not differences:
-                content = content if "workers" in content else _from_version_1(content)
+                content = upgraded(content)
                 records = self._records(content)
         if differences:
             raise ValueError(
                 f"{path} was saved from other envs: {'; '.join(differences)}. "
                 "Make these envs as the saved ones were made."
             )
-        drawing = [record.env_id for record in records if record.latest and record.latest.drawn]
+        drawing = [r.env_id for r in records if r.latest and r.latest.uses_globals]
         if drawing and content["workers"] != self._workers:
             raise VecEnvError(
                 f"The envs of {path} draw from np.random or random, which those of a worker "
@@ -117,7 +118,7 @@ class CheckpointFile:
 
     def _history(
         self, episode: dict[str, Any], next_episode: int, read_state: _ReadState
-    ) -> History:
+    ) -> EnvHistory:
         observation = typed("observation", episode["observation"], list)
         for leaf, part in zip(self._layout.tree.leaves, observation, strict=True):
             if leaf.fixed:
@@ -133,9 +134,10 @@ class CheckpointFile:
         steps = sum(len(event[0]) for event in events if isinstance(event, list) and event)
         if not length + earlier <= steps <= (_MOST_STEPS if earlier else length):
             raise ValueError(f"an episode of length {length} has {steps} actions")
-        seed, carried = check_seed(episode["seed"]), read_state(episode["state"])
-        return History(
-            RestorePoint(seed, episode["generator"], carried, episode["options"]),
+        seed, state = check_seed(episode["seed"]), read_state(episode["state"])
+        after_reset = read_state(episode["after_reset"])
+        return EnvHistory(
+            RestorePoint(seed, episode["generator"], state, episode["options"], after_reset),
             next_episode - 1 - earlier,
             events,
             steps,
@@ -155,16 +157,6 @@ class CheckpointFile:
                 raise ValueError("the parts of a run of actions differ in length")
             run.append(np.asarray(column) if leaf.fixed else object_column(column))
         return run
-
-
-def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
-    """It holds one episode of each env, and nothing of their state."""
-    added = {"state": None, "earlier": 0, "called": False}
-    envs = [
-        {**fields, "state": None, "episode": {**fields["episode"], **added}}
-        for fields in typed("envs", content["envs"], list)
-    ]
-    return {"envs": envs, "workers": [], "generators": []}
 
 
 def _describe(tree: Tree) -> list[str]:
@@ -189,10 +181,10 @@ def _check_complete(path: Any, records: list[EnvRecord]) -> None:
             lost,
         )
     for record in records:
-        for carried in (record.latest, record.history and record.history.restore_point.carried):
-            if carried and carried.error:
+        for state in (record.latest, record.history and record.history.restore_point.state):
+            if state and state.error:
                 raise VecEnvError(
-                    f"Cannot save {path}: in env {record.env_id}, {carried.error}. Have it return "
+                    f"Cannot save {path}: in env {record.env_id}, {state.error}. Have it return "
                     "numbers, strings and NumPy arrays, in lists and dicts.",
                     [record.env_id],
                 )
@@ -211,7 +203,8 @@ def _to_fields(record: EnvRecord, generators: GeneratorTable) -> dict[str, Any]:
             "seed": history.restore_point.seed,
             "generator": history.restore_point.generator,
             "options": history.restore_point.options,
-            "state": state_to_fields(history.restore_point.carried, generators),
+            "state": state_to_fields(history.restore_point.state, generators),
+            "after_reset": state_to_fields(history.restore_point.after_reset, generators),
             "earlier": record.next_episode - 1 - history.first_episode,
             "events": _storable(history.events),
             "called": history.called,

@@ -1,12 +1,13 @@
-"""The fields of a checkpoint that hold what envs carry between episodes."""
+"""The fields of a checkpoint that hold an env's state."""
 
 import marshal
 import pickle
 import random
 from typing import Any
 
+from vecenv._base.checks import check_seed
 from vecenv._data.pickling import dumps
-from vecenv._data.records import EnvState
+from vecenv._data.records import EnvState, FirstReset
 from vecenv._engine.pool.recovery.checkpoint_fields import count, names, typed
 from vecenv._engine.worker.generators import checked_bit_generator
 
@@ -34,17 +35,15 @@ def checked_generators(rows: Any) -> list[Any]:
     return list(rows)
 
 
-def state_to_fields(carried: EnvState | None, generators: GeneratorTable) -> dict[str, Any] | None:
-    return carried and {
-        "attributes": carried.attributes,
-        "left": carried.left,
-        "sharing": carried.sharing,
-        "digests": carried.digests,
-        "state_dicts": {name: pickle.loads(state) for name, state in carried.state_dicts.items()},
-        "started": carried.started,
-        "whole": carried.whole,
-        "generators": generators.row_of(carried.generators),
-        "drawn": carried.drawn,
+def state_to_fields(state: EnvState | None, generators: GeneratorTable) -> dict[str, Any] | None:
+    if state is None:
+        return None
+    fields = state._asdict()
+    del fields["error"]
+    return fields | {
+        "state_dicts": {name: pickle.loads(each) for name, each in state.state_dicts.items()},
+        "first_reset": state.first_reset and tuple(state.first_reset),
+        "generators": generators.row_of(state.generators),
     }
 
 
@@ -59,10 +58,23 @@ def state_from_fields(fields: Any, generators: list[Any], adopts: bool) -> EnvSt
         names("attributes", fields["attributes"], dict),
         names("left", fields["left"], list),
         names("sharing", fields["sharing"], list),
-        names("digests", fields["digests"], dict),
+        _checksums("digests", fields),
+        _checksums("unstored", fields),
+        _checksums("set_orders", fields),
         {name: dumps(state) for name, state in state_dicts.items()},
-        typed("started", fields["started"], bool),
-        typed("whole", fields["whole"], bool),
+        _first_reset(fields["first_reset"]),
+        typed("complete", fields["complete"], bool),
         generators=states if adopts else None,
-        drawn=typed("drawn", fields["drawn"], bool),
+        uses_globals=typed("uses_globals", fields["uses_globals"], bool),
     )
+
+
+def _checksums(name: str, fields: dict[str, Any]) -> dict[str, int]:
+    return {key: typed(name, value, int) for key, value in names(name, fields[name], dict).items()}
+
+
+def _first_reset(pair: Any) -> FirstReset | None:
+    if pair is None:
+        return None
+    seed, matters = typed("first_reset", pair, tuple)
+    return FirstReset(check_seed(seed), typed("first_reset", matters, bool))

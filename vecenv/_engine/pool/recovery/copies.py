@@ -23,17 +23,21 @@ class _Weights(NamedTuple):
     pickled: bytes
 
 
-class Copies:
+class FrozenCopies:
     def __init__(self, requests: Requests, wanted: bool) -> None:
         self._requests, self._transport = requests, requests.transport
         self._wanted = wanted and not self._transport.in_process
         self._latest: dict[int, Frozen] = {}
+        self._missed: dict[int, list[bytes | _Weights]] = {}
+        """For each worker that has a copy, the commands that it has carried out since."""
         self._weights, self._weight_bytes = _Weights(0, b""), 0
         self._due_at = 0.0
+        if self._wanted:
+            requests.on_accepted = self._note_accepted
 
     def renew_if_due(self) -> None:
         if not self._wanted:
-            self._requests.accepted.clear()
+            self._missed.clear()
         elif (now := perf_counter()) >= self._due_at:
             seconds = max((frozen.seconds for frozen in self._latest.values()), default=0)
             self._due_at = now + max(SHORTEST_INTERVAL, _INTERVAL_PER_FORK * seconds)
@@ -46,8 +50,11 @@ class Copies:
 
     def forget(self) -> None:
         """The envs are about to move in a way that the copies cannot follow."""
-        self._requests.accepted.clear()
+        self._missed.clear()
         self._due_at = 0.0
+
+    def note_rebuilt(self, worker: int) -> None:
+        self._missed.pop(worker, None)
 
     def stop(self) -> None:
         self._wanted = False
@@ -58,28 +65,27 @@ class Copies:
             self._weight_bytes += len(pickled)
         if self._weight_bytes > _MOST_WEIGHT_BYTES:
             self._due_at = 0.0
-        for missed in self._requests.accepted.values():
+        for missed in self._missed.values():
             missed.append(self._weights)
 
     def wake(self, worker: int) -> str:
         """Put the worker's copy in its place. If that cannot be done, the result says why."""
-        frozen, missed = self._latest.get(worker), self._requests.accepted.get(worker)
+        frozen = self._latest.get(worker)
         if self._transport.in_process:
             return "it is your own process"
         if frozen and not frozen.pid:
             return frozen.obstacle
-        if not (frozen and frozen.pid) or missed is None:
+        if not (frozen and frozen.pid) or worker not in self._missed:
             return "it had no frozen copy yet"
         if not self._transport.wake_copy(worker, frozen.pid):
             return "its frozen copy is lost, or memory ran out"
         self._requests.withdraw(worker)
-        self._requests.accepted[worker] = missed  # In case the copy is needed again.
         return ""
 
     def catch_up(self, worker: int, records: list[EnvRecord]) -> bytes:
         """The command that brings a woken copy to where `records` say its envs are."""
         commands, number = [], None
-        for entry in self._requests.accepted[worker]:
+        for entry in self._missed[worker]:
             if isinstance(entry, bytes):
                 commands += [entry] if entry[CODE_AT] not in _NOT_REPEATED else []
             elif entry.number != number:
@@ -87,13 +93,18 @@ class Copies:
                 commands.append(frame(Command.WEIGHTS, dumps((entry.pickled,))))
         return command(Command.CATCH_UP, commands, records)
 
+    def _note_accepted(self, workers: range, messages: list[bytes]) -> None:
+        for worker, missed in self._missed.items():
+            if worker in workers:
+                missed.append(messages[worker - workers.start])
+
     def _freeze(self, worker: int) -> Request:
-        message = command(Command.FREEZE, worker in self._requests.accepted)
+        message = command(Command.FREEZE, worker in self._missed)
         on_frozen = functools.partial(self._on_frozen, worker)
         return Request.to(worker, message, on_frozen, expendable=True)
 
     def _on_frozen(self, worker: int, replies: list[bytes]) -> None:
         self._latest[worker] = frozen = result_of(replies[0])
-        self._requests.accepted.pop(worker, None)
+        self._missed.pop(worker, None)
         if frozen.pid:
-            self._requests.accepted[worker] = []
+            self._missed[worker] = []

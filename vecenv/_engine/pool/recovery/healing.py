@@ -5,14 +5,14 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from vecenv._data.messages import Command, command, result_of
-from vecenv._data.records import Restored
+from vecenv._data.messages import Command, command, frame, result_of
+from vecenv._data.pickling import dumps
 from vecenv._engine.pool.builder import Builder
-from vecenv._engine.pool.recovery.copies import Copies
+from vecenv._engine.pool.recovery.copies import FrozenCopies
 from vecenv._engine.pool.recovery.journal import Journal
 from vecenv._engine.pool.recovery.restarts import Restarts
+from vecenv._engine.pool.recovery.rewinder import doubts_in, lost_in
 from vecenv._engine.pool.requests import Request, Requests
-from vecenv._engine.pool.rollout_orders import RolloutOrders
 from vecenv._engine.pool.state import PoolState
 from vecenv._engine.transport.base import Fault
 from vecenv._engine.worker.status import NO_ENV
@@ -33,7 +33,7 @@ class _Trouble:
     from_copy: bool = False
     """Whether the present worker came from a frozen copy."""
     against_copies: str = ""
-    abandoned: dict[int, str] = field(default_factory=dict)
+    truncated: dict[int, str] = field(default_factory=dict)
 
     def recurs(self, fault: Fault, code: int | None) -> bool:
         """Count the fault, and say whether it has now happened too often."""
@@ -49,13 +49,12 @@ class _Trouble:
 
 
 @dataclass(eq=False)
-class Recovery:
+class Healer:
     state: PoolState
     requests: Requests
     builder: Builder
     journal: Journal
-    rollouts: RolloutOrders
-    copies: Copies
+    copies: FrozenCopies
     restarts: Restarts
 
     def __post_init__(self) -> None:
@@ -65,13 +64,7 @@ class Recovery:
         self._raised: set[int] = set()
         """Workers in which an env raised, and may be beyond a reset."""
 
-    def abort(self) -> None:
-        """Give up a call that has moved the envs, and whose results the caller will never get."""
-        self.requests.in_sync = False
-        self.state.fail()
-
     def resync(self) -> None:
-        """If requests and replies may be out of step, drop both, and replace lost workers."""
         state, requests, workers = self.state, self.requests, range(len(self._shares))
         if requests.in_sync:
             return
@@ -88,7 +81,7 @@ class Recovery:
                 state.fail()
                 lost.append(worker)
         if lost:  # The policy may be what failed, as in a full object store.
-            self.rollouts.forget_policy()
+            self.builder.forget_policy()
         for worker in lost:  # Only now, as a later flush can lose a whole node.
             self._replace(worker)
         requests.in_sync = True
@@ -119,7 +112,7 @@ class Recovery:
         """Raise the fault, unless there is something left to try.
 
         A copy holds whatever led to the fault, such as a leak. So a rebuild follows it as a part
-        of the same restart, and only then is an episode given up.
+        of the same restart, and only then is an episode truncated.
         """
         recurred = fault.counted and trouble.recurs(fault, code)
         if code == Command.CATCH_UP:
@@ -131,7 +124,7 @@ class Recovery:
             trouble.against_copies = "the fault came again"
         if counted and self.restarts.spent:
             self._raise(worker, fault, f"All max_restarts={self.restarts.most} restarts are spent.")
-        if counted and recurred and not self._give_up(worker, fault, code, trouble):
+        if counted and recurred and not self._truncate(worker, fault, code, trouble):
             self._raise(worker, fault, "It happened again after the env was rebuilt and replayed.")
         self.restarts.begin(worker, fault, counted)
         if self.restarts.spent:
@@ -144,15 +137,15 @@ class Recovery:
             self._raised.add(worker)
         raise fault.error
 
-    def _give_up(self, worker: int, fault: Fault, code: int | None, trouble: _Trouble) -> bool:
+    def _truncate(self, worker: int, fault: Fault, code: int | None, trouble: _Trouble) -> bool:
         """Truncate the episode that keeps crashing. False if there is none, or that was tried."""
         env_id, _, step = fault.position
         if not (fault.fatal and code in _PLAYING and env_id >= 0):
             return False
         if code == Command.ROLLOUT and trouble.request:
-            trouble.abandoned[env_id] = "it crashed at the same step again"
-            return self.rollouts.give_up(trouble.request, worker, Truncation(step, env_id))
-        return self.journal.give_up(env_id, _KEEPS_CRASHING, with_anchor=True)
+            trouble.truncated[env_id] = "it crashed at the same step again"
+            return _amend(trouble.request, worker, Truncation(step, env_id))
+        return self.journal.drop_episode(env_id, _KEEPS_CRASHING, with_state=True)
 
     def _heal(self, worker: int, trouble: _Trouble) -> None:
         why_rebuilt = trouble.against_copies or self.copies.wake(worker)
@@ -160,7 +153,7 @@ class Recovery:
         self._raised.discard(worker)
         records = self.journal.export(self._shares[worker])
         if why_rebuilt:
-            self.builder.start(self.requests, worker)
+            self._rebuild(worker)
             message = command(Command.RESTORE, records)
         else:
             message = self.copies.catch_up(worker, records)
@@ -170,17 +163,31 @@ class Recovery:
     def _on_back(
         self, worker: int, trouble: _Trouble, why_rebuilt: str, replies: list[bytes]
     ) -> None:
-        outcomes: dict[int, Restored] = result_of(replies[0])
-        lost = {env_id: outcome.lost for env_id, outcome in outcomes.items() if outcome.lost}
+        outcomes = result_of(replies[0])
+        lost = lost_in(outcomes)
         for env_id, why in lost.items():
-            self.journal.give_up(env_id, why)
-        self.restarts.note_back(worker, why_rebuilt, trouble.abandoned | lost)
+            self.journal.drop_episode(env_id, why)
+        self.restarts.note_back(worker, why_rebuilt, trouble.truncated | lost, doubts_in(outcomes))
         if trouble.request is None:
             self._troubles.pop(worker, None)
 
     def _replace(self, worker: int) -> None:
         """New envs with their tasks and attributes, which need a reset."""
         self._raised.discard(worker)
-        self.builder.start(self.requests, worker)
+        self._rebuild(worker)
         records = self.journal.export(self._shares[worker], with_episodes=False)
         self.requests.submit([Request.to(worker, command(Command.RESTORE, records), internal=True)])
+
+    def _rebuild(self, worker: int) -> None:
+        self.copies.note_rebuilt(worker)
+        self.builder.start(self.requests, worker)
+
+
+def _amend(rollout: Request, worker: int, truncation: Truncation) -> bool:
+    """Add to a worker's order before it is sent again. False if it says so already."""
+    (order,) = result_of(rollout.messages[worker])
+    if truncation in order.truncations:
+        return False
+    amended = order._replace(truncations=(*order.truncations, truncation))
+    rollout.messages[worker] = frame(Command.ROLLOUT, dumps((amended,)))
+    return True

@@ -11,18 +11,19 @@ from vecenv._data.layout import SCRATCH
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     Attribute,
+    EnvHistory,
     EnvRecord,
     EnvReset,
     EnvState,
     EpisodeStart,
-    History,
     MethodCall,
+    Report,
 )
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.recovery.last_observations import LastObservations
 from vecenv._engine.pool.recovery.recent_steps import RecentSteps
 from vecenv._engine.pool.settings import Settings
-from vecenv._rollouts.records import OpenEpisodes
+from vecenv._rollouts.records import RolloutPart
 
 MAX_EPISODE_STEPS = 200_000
 MAX_EPISODE_BYTES = 32 << 20
@@ -33,8 +34,8 @@ _OUTGROWN = "its episode outgrew the journal"
 class Journal:
     """Seeds, tasks and attributes are always kept. Episodes are kept if `keeps_episodes`.
 
-    Steps go on a tape, and are sorted into the envs' histories only now and then. An autoreset
-    follows from the end before it, so workers report only those that come with an anchor.
+    Steps are gathered for all envs at once, and sorted into their histories only now and then. An
+    autoreset follows from the end before it, so workers report only those with a restore point.
     """
 
     def __init__(self, buffers: Buffers, settings: Settings, bytes_per_worker: int) -> None:
@@ -47,9 +48,9 @@ class Journal:
         self._same_step = settings.autoreset_mode is AutoresetMode.SAME_STEP
         self._latest_attributes: dict[int, dict[Any, Attribute]] = {}
         self._buffers = buffers
-        self._tape = RecentSteps(buffers.rewards.shape, bytes_per_worker)
-        self._anchor_at: dict[int, int] = {}
-        """For an env with a new anchor, the tape's first row after it."""
+        self._recent = RecentSteps(buffers.rewards.shape, bytes_per_worker)
+        self._point_at: dict[int, int] = {}
+        """For an env with a new restore point, the first row of the recent steps after it."""
         self._episode_at: dict[int, int] = {}
         """And for one with a new episode, its first row."""
         self._last_call = MethodCall(b"")
@@ -58,17 +59,17 @@ class Journal:
 
     def note_step(self, slot: int, actions: list[np.ndarray]) -> None:
         """A step of all envs."""
-        if not self._tape.takes(actions):
+        if not self._recent.takes(actions):
             self._make_room(actions)
-        self._tape.add_all(actions, self._buffers.rewards)
+        self._recent.add_all(actions, self._buffers.rewards)
         self.observations.note_step(slot)
         while self.finished:
             self._note_autoreset(self.finished.pop())
 
     def note_send(self, env_ids: list[int], actions: list[np.ndarray]) -> None:
-        if not self._tape.takes(actions):
+        if not self._recent.takes(actions):
             self._make_room(actions)
-        self._tape.add_some(env_ids, actions, self._buffers.rewards)
+        self._recent.add_some(env_ids, actions, self._buffers.rewards)
         self.observations.note_rows(SCRATCH, env_ids)
         for env_id in self.finished.intersection(env_ids):
             self.finished.remove(env_id)
@@ -88,25 +89,24 @@ class Journal:
             self.note_start(start, options[start.env_id])
 
     def note_start(self, start: EpisodeStart, options: Any) -> None:
-        env_id, number, anchor = start
+        env_id, number, point = start
         record = self.records[env_id]
         record.next_episode = number + 1
-        if anchor:
-            record.history = History(anchor._replace(options=options), number)
+        if point:
+            record.history = EnvHistory(point._replace(options=options), number)
             if env_id in self._latest_attributes:
                 record.attributes = list(self._latest_attributes[env_id].values())
-            self._anchor_at[env_id], self._bytes[env_id] = self._tape.rows, 0
+            self._point_at[env_id], self._bytes[env_id] = self._recent.rows, 0
         if record.history:
             self.finished.discard(env_id)
-            self._episode_at[env_id] = self._tape.rows
+            self._episode_at[env_id] = self._recent.rows
 
-    def note_rollout(
-        self, env_ids: range, starts: list[EpisodeStart], episodes: OpenEpisodes | None
-    ) -> None:
-        for start in starts:
+    def note_rollout(self, env_ids: range, part: RolloutPart) -> None:
+        for start in part.starts:
             self.note_start(start, self.records[start.env_id].task)
         self._sort()
-        if episodes is None:
+        self.observations.note_rows(SCRATCH, slice(env_ids.start, env_ids.stop))
+        if (episodes := part.open_episodes) is None:
             return
         self._totals[env_ids.start : env_ids.stop] = [
             np.broadcast_to(total, self._totals.shape[1:]) if self._totals.ndim > 1 else total
@@ -118,12 +118,17 @@ class Journal:
                 self._extend_run(env_id, actions, episodes.lengths[row])
             if episodes.finished[row]:
                 self.finished.add(env_id)
+        for env_id in part.unreplayable:
+            self.drop_episode(env_id, "its last action would crash a replay")
 
-    def note_end(self, env_id: int) -> None:
-        if self._same_step:
-            self._note_autoreset(env_id)
-        else:
-            self.finished.add(env_id)
+    def note_episodes(self, report: Report) -> None:
+        for end in report.ends if self.keeps_episodes else ():
+            if self._same_step:
+                self._note_autoreset(end.env_id)
+            else:
+                self.finished.add(end.env_id)
+        for start in report.starts:
+            self.note_start(start, self.records[start.env_id].task)
 
     def note_attribute(self, env_id: int, attribute: Attribute) -> None:
         latest = self._remember(env_id, attribute)
@@ -140,21 +145,21 @@ class Journal:
             self._last_call = MethodCall(function)
         self._note_change(env_id, self._last_call, len(function) * is_new)
 
-    def note_overwritten(self, env_id: int, carried: EnvState) -> None:
+    def note_overwritten(self, env_id: int, state: EnvState) -> None:
         """A checkpoint's state stands in for the calls that it has not kept."""
-        self._note_change(env_id, carried, 0)
+        self._note_change(env_id, state, 0)
 
-    def give_up(self, env_id: int, why: str, with_anchor: bool = False) -> bool:
+    def drop_episode(self, env_id: int, why: str, with_state: bool = False) -> bool:
         """Stop keeping the env's current episode. False if there was none to stop keeping.
 
-        `with_anchor`: also forget the state that the env had before it.
+        `with_state`: also forget the state that the env had before it.
         """
         history = self.records[env_id].history
         if history is None or history.lost:
             return False
         history.lost, history.events = why, []
-        if with_anchor:
-            history.restore_point = history.restore_point._replace(carried=None)
+        if with_state:
+            history.restore_point = history.restore_point._replace(state=None, after_reset=None)
         return True
 
     def export(self, env_ids: Iterable[int], with_episodes: bool = True) -> list[EnvRecord]:
@@ -179,16 +184,19 @@ class Journal:
         return records
 
     def adopt(self, records: list[EnvRecord]) -> None:
-        """Go on from what `export` gave for all envs."""
+        """Go on from what `export` gave for these envs."""
         self._sort()
-        self.records = [dataclasses.replace(record, latest=None) for record in records]
-        self._latest_attributes = {}
-        self.finished = {r.env_id for r in records if r.history and r.history.finished}
-        for env_id, record in enumerate(records):
+        for record in records:
+            env_id = record.env_id
+            self.records[env_id] = dataclasses.replace(record, latest=None)
+            self._latest_attributes.pop(env_id, None)
+            self.finished.discard(env_id)
             for attribute in record.all_attributes():
                 self._remember(env_id, attribute)
             if history := record.history:
                 self._totals[env_id] = history.total_reward
+                if history.finished:
+                    self.finished.add(env_id)
                 self._bytes[env_id] = len(dumps(history.events))
                 self.observations.put(env_id, history.observation)
 
@@ -201,25 +209,25 @@ class Journal:
 
     def _note_autoreset(self, env_id: int) -> None:
         self.records[env_id].next_episode += 1
-        self._episode_at[env_id] = self._tape.rows
+        self._episode_at[env_id] = self._recent.rows
 
     def _make_room(self, actions: list[np.ndarray]) -> None:
         self._sort()
-        self._tape.adapt_to(actions)
+        self._recent.adapt_to(actions)
 
     def _sort(self) -> None:
-        tape, totals = self._tape, self._totals
+        recent, totals = self._recent, self._totals
         for env_id in self._episode_at:
             self._history(env_id).length = totals[env_id] = 0
-        for env_id in range(len(self.records) if tape.rows else 0):
-            if len(rewards := tape.rewards_of(env_id, self._episode_at.get(env_id, 0))):
+        for env_id in range(len(self.records) if recent.rows else 0):
+            if len(rewards := recent.rewards_of(env_id, self._episode_at.get(env_id, 0))):
                 rewards[0] += totals[env_id]
                 totals[env_id] = rewards.cumsum(0)[-1]  # `sum` would round unlike the worker.
-            actions = tape.actions_of(env_id, self._anchor_at.get(env_id, 0))
+            actions = recent.actions_of(env_id, self._point_at.get(env_id, 0))
             if len(actions[0]):
                 self._extend_run(env_id, actions, self._history(env_id).length + len(rewards))
-        self._anchor_at, self._episode_at = {}, {}
-        tape.clear()
+        self._point_at, self._episode_at = {}, {}
+        recent.clear()
 
     def _extend_run(self, env_id: int, actions: list[np.ndarray], episode_length: int) -> None:
         history = self._history(env_id)
@@ -237,11 +245,11 @@ class Journal:
         history = self._history(env_id)
         self._bytes[env_id] += size
         if history.length > MAX_EPISODE_STEPS or self._bytes[env_id] > MAX_EPISODE_BYTES:
-            self.give_up(env_id, _OUTGROWN)
+            self.drop_episode(env_id, _OUTGROWN)
         if not history.lost:
             history.events.append(event)
 
-    def _history(self, env_id: int) -> History:
+    def _history(self, env_id: int) -> EnvHistory:
         history = self.records[env_id].history
         assert history is not None
         return history

@@ -25,7 +25,7 @@ class RecentSteps:
         return self.rows < self._capacity and self._characters == [c.dtype.char for c in actions]
 
     def adapt_to(self, actions: list[np.ndarray]) -> None:
-        """For an empty tape."""
+        """While there are no rows."""
         if not self.takes(actions):
             self._characters = [column.dtype.char for column in actions]
             self._columns = [np.empty(self._idle.shape + c.shape[1:], c.dtype) for c in actions]

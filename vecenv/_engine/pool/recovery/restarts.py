@@ -16,6 +16,7 @@ class _Restart:
     workers: list[int] = field(default_factory=list)
     """More than one if their node was lost."""
     lost: dict[int, str] = field(default_factory=dict)
+    doubts: dict[int, str] = field(default_factory=dict)
 
 
 class Restarts:
@@ -35,23 +36,28 @@ class Restarts:
         restart.workers.append(worker)
 
     def note_cut_short(self, worker: int) -> None:
-        if restart := self._finish(worker, {}):
+        if restart := self._finish(worker, {}, {}):
             self._report(restart, "failed again before it was back")
 
-    def note_back(self, worker: int, why_rebuilt: str, lost: dict[int, str]) -> None:
-        if restart := self._finish(worker, lost):
+    def note_back(
+        self, worker: int, why_rebuilt: str, lost: dict[int, str], doubts: dict[int, str]
+    ) -> None:
+        if restart := self._finish(worker, lost, doubts):
             way = "is back from its frozen copy"
             if why_rebuilt:
                 way = f"was rebuilt and replayed, as {why_rebuilt}"
-            result = "exact"
+            result = "may not be exact" if restart.doubts else "is exact"
             if lost := restart.lost:
-                result = f"not exact. Truncated, with info['restarted']: {explain_by_env(lost)}"
-            self._report(restart, f"{way}. The result is {result}")
+                result = f"is not exact. Truncated, with info['restarted']: {explain_by_env(lost)}"
+            if restart.doubts:
+                result += f". In {explain_by_env(restart.doubts)}"
+            self._report(restart, f"{way}. The result {result}")
 
-    def _finish(self, worker: int, lost: dict[int, str]) -> _Restart | None:
+    def _finish(self, worker: int, lost: dict[int, str], doubts: dict[int, str]) -> _Restart | None:
         """The worker's restart, if no other worker is still in it."""
         if restart := self._under_way.pop(worker, None):
             restart.lost |= lost
+            restart.doubts |= doubts
         return None if any(restart is other for other in self._under_way.values()) else restart
 
     def _report(self, restart: _Restart, outcome: str) -> None:

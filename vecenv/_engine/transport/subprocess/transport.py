@@ -121,6 +121,11 @@ class SubprocessTransport(Transport):
     def take_back_cores(self) -> None:
         self._cores.take_back()
 
+    def cancel_rollouts(self, cancelled: bool) -> None:
+        for process in self._processes.values():
+            if not process.closed:
+                process.cancel_rollouts(cancelled)
+
     def finish_sending(self) -> None:
         while unfinished := [p for p in self._processes.values() if not p.write(b"")]:
             poller = select.poll()

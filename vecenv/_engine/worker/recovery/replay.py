@@ -1,223 +1,193 @@
-"""Bringing envs back to where their records say they were."""
+"""Bringing one env back to where its record says it was."""
 
 import pickle
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import ignoring, reraise_interrupt
-from vecenv._data.records import (
-    Attribute,
-    EnvRecord,
-    EnvState,
-    History,
-    MethodCall,
-    Restored,
-    StepRules,
-)
+from vecenv._data.layout import SCRATCH
+from vecenv._data.records import Attribute, EnvRecord, EnvState, MethodCall, Restored
 from vecenv._data.trees import Tree, snapshot
-from vecenv._engine.worker.env import ManagedEnv, one_number
-from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
+from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.generators import GlobalGenerators
+from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.output import conform
-from vecenv._engine.worker.recovery.diagnosis import KEPT_WORLD, SHARED_GENERATORS, diagnose
-from vecenv._engine.worker.recovery.state.tracker import Unfit
+from vecenv._engine.worker.recovery.diagnosis import KEPT_WORLD, Findings
+from vecenv._engine.worker.recovery.state.tracker import StateTracker, Unfit
 from vecenv._engine.worker.status import PROGRESS, RUNNING
 
 Info = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Replayer:
-    envs: dict[int, ManagedEnv]
-    observations: Tree
-    actions: Tree
-    rules: StepRules
-    status: memoryview
-    generators: GlobalGenerators
+class Replay:
+    """The env is given its state at the restore point, and plays on through the group's loop."""
 
-    def restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
-        """An env that ends up elsewhere is given up."""
-        outcomes = {record.env_id: self._restore(record) for record in records}
-        if latest := records[0].latest:
-            self.generators.adopt(latest.generators, latest.drawn)
-        elif self.generators.drawn and len(records) > 1:
-            # Each env has replayed its own draws, but where they left off together is lost.
-            for record in records:
-                history = record.history
-                if history and history.restore_point.carried and not outcomes[record.env_id].lost:
-                    self._give_up(self.envs[record.env_id], record)
-                    outcomes[record.env_id] = Restored({}, SHARED_GENERATORS)
-        return outcomes
+    def __init__(
+        self,
+        env: ManagedEnv,
+        tracker: StateTracker,
+        record: EnvRecord,
+        group: EnvGroup,
+        actions: Tree,
+        generators: GlobalGenerators,
+    ) -> None:
+        assert record.history
+        self._env, self._tracker, self._record = env, tracker, record
+        self._history, self._point = record.history, record.history.restore_point
+        self._group, self._actions, self._generators = group, actions, generators
+        self._findings = Findings(record)
+        self._was_used = tracker.first_reset is not None
 
-    def verify(self, records: list[EnvRecord]) -> dict[int, Restored]:
-        """For envs that should be there already. Those that are not are replayed."""
-        outcomes = {}
-        for record in records:
-            env = self.envs[record.env_id]
-            env.restore_point_due_at = 0.0  # The journal lacks those just made.
-            if record.history is None:
-                continue
-            env.steps_before = record.history.steps - record.history.length
-            if not self._arrived(env, record):
-                with globals_kept():
-                    outcomes[record.env_id] = self._restore(record)
-        return outcomes
-
-    def _restore(self, record: EnvRecord) -> Restored:
-        env, history = self.envs[record.env_id], record.history
-        self.status[RUNNING] = env.env_id
-        env.root_seed, env.task, env.flag_restart = record.root_seed, record.task, False
-        env.restore_point_due_at = 0.0
-        for attribute in record.attributes:
-            attribute.set_on(env.wrapped)
-        if history is None:
-            env.next_episode = record.next_episode
-            if record.latest:
-                env.put(record.latest, None)
-            return Restored({})
-        env.steps_before = history.steps - history.length
+    def run(self) -> Restored:
         try:
-            outcome = self._bring_back(env, record, history)
+            with self._group.replaying():
+                outcome = self._bring_back()
         except Unfit as error:
             outcome = Restored({}, str(error))
         if outcome.lost:
-            self._give_up(env, record)
+            self.abandon()
         return outcome
 
-    def _bring_back(self, env: ManagedEnv, record: EnvRecord, history: History) -> Restored:
-        assert env.state
-        carried, latest = history.restore_point.carried, record.latest
-        if why := history.lost or (carried and carried.error):
-            if carried:  # It is out of date, but nearer than a new env's.
-                env.put(carried, history.restore_point.options)
-                for attribute in record.attributes:
-                    attribute.set_on(env.wrapped)
-            return Restored({}, why)
-        differences = env.state.made_differently(latest) if latest else []
-        can_overwrite = latest is not None and latest.whole and not differences
-        has_a_past = carried is not None and (carried.started or env.state.started)
-        info = None
-        try:
-            info = self._replay_somehow(env, record, history)
-        except Exception as error:  # In another episode, the actions may not even be allowed.
-            reraise_interrupt(error)
-            if not (can_overwrite and self._was_to_be_expected(record, history)):
-                raise
-        if has_a_past and env.state.keeps_its_world():
-            return Restored({}, KEPT_WORLD)
-        if info is None and not (can_overwrite and self._was_to_be_expected(record, history)):
-            drew = self.generators.drew_since_set() or bool(latest and latest.drawn)
-            return Restored({}, diagnose(record, differences, drew))
-        if latest:
-            env.put(latest, history.restore_point.options)
-        if info is None:
-            self._stand_at_the_end(env, record)
-        return Restored(snapshot(info or {}))
-
-    def _was_to_be_expected(self, record: EnvRecord, history: History) -> bool:
-        """Whether a replay lacks something that the env's latest state has."""
-        assert record.latest
-        drew = record.latest.drawn or self.generators.drew_since_set()
-        return drew or history.called or bool(record.latest.state_dicts)
-
-    def _replay_somehow(self, env: ManagedEnv, record: EnvRecord, history: History) -> Info | None:
-        assert env.state
-        if (info := self._replay(env, record, history)) is not None:
-            return info
-        if carried := history.restore_point.carried:
-            for _ in env.state.try_held_actions(carried):
-                if (info := self._replay(env, record, history)) is not None:
-                    break
-        elif as_of_old := getattr(env.unwrapped, "_as_in_old_checkpoints", None):
-            with as_of_old():
-                info = self._replay(env, record, history)
-        return info
-
-    def _replay(self, env: ManagedEnv, record: EnvRecord, history: History) -> Info | None:
-        """The env's latest info, or None if it ends up elsewhere."""
-        seed, generator, carried, options = history.restore_point
-        if carried:
-            env.put(carried, options)
-        self.generators.adopt(carried and carried.generators, bool(carried and carried.drawn))
-        if generator is not None:
-            env.set_generator_state(*generator)
-        env.next_episode = history.first_episode + 1
-        info = env.reset(seed, options)
-        has_fillers = self.rules.autoreset_mode is AutoresetMode.NEXT_STEP
-        for event in history.events:
-            if not isinstance(event, list):
-                _repeat(event, env)
-                continue
-            for action in self.actions.rows(event, len(event[0])):
-                self.status[PROGRESS] += 1
-                if not env.finished:
-                    info = _step(env, action)
-                    if has_fillers or not env.finished or env.next_episode == record.next_episode:
-                        continue
-                elif env.next_episode == record.next_episode:
-                    return None
-                seed = env.next_seed()
-                env.next_episode += 1
-                info = env.reset(seed, env.task)
-        self.generators.look()
-        return (info or {}) if self._arrived(env, record) else None
-
-    def _arrived(self, env: ManagedEnv, record: EnvRecord) -> bool:
-        history = record.history
-        assert history
-        place = env.next_episode, env.length, env.finished
-        if place != (record.next_episode, history.length, history.finished):
-            return False
-        for leaf, expected in zip(self.observations.leaves, history.observation, strict=True):
-            part = leaf.pick(env.observation, "observation")
-            if leaf.fixed:
-                part = conform(leaf, part).astype(leaf.space.dtype)
-            if not _same(part, expected):
-                return False
-        return _same(np.broadcast_to(env.total_reward, env.reward_shape), history.total_reward)
-
-    def _give_up(self, env: ManagedEnv, record: EnvRecord) -> None:
+    def abandon(self) -> None:
         """The env's next step ends the episode as truncated, at its last observation."""
-        history = record.history
-        assert history
+        env, history = self._env, self._history
+        self._group.status[RUNNING] = env.env_id
         for attribute in history.attributes():  # The replay may have stopped short of some.
             attribute.set_on(env.wrapped)
         seen = [np.asarray(part).tolist() for part in history.observation if np.size(part) < 1000]
-        env.leave_stream((seen, history.total_reward, record.next_episode, history.length))
-        env.reset(None, env.task)  # Until then the env could not even render.
-        self._stand_at_the_end(env, record)
-        env.flag_restart = history.finished or self.rules.autoreset_mode is AutoresetMode.SAME_STEP
+        env.leave_stream((seen, history.total_reward, self._record.next_episode, history.length))
+        self._reset(None, env.task)  # Until then the env could not even render.
+        self._stand_at_the_end()
+        env.flag_restart = history.finished or self._group.resets_in_the_same_step
         env.truncate_next_step()
 
-    def _stand_at_the_end(self, env: ManagedEnv, record: EnvRecord) -> None:
-        history = record.history
-        assert history
-        env.observation = self.observations.join(history.observation)
+    def _bring_back(self) -> Restored:
+        tracker, findings = self._tracker, self._findings
+        state, latest = self._point.state, self._record.latest
+        if why := self._history.lost or (state and state.error):
+            if state:  # It is out of date, but nearer than a new env's.
+                self._put(state)
+                for attribute in self._record.attributes:
+                    attribute.set_on(self._env.wrapped)
+            return Restored({}, why)
+        info = failure = None
+        try:
+            info = self._replay_somehow()
+        except Exception as error:  # In another episode, the actions may not even be allowed.
+            reraise_interrupt(error)
+            failure = error
+        if state:
+            findings.made = tracker.made_differently(latest or state)
+        if failure and not self._latest_state_stands_in():
+            raise failure
+        if state and (state.first_reset or self._was_used) and tracker.keeps_its_world():
+            return Restored({}, KEPT_WORLD)
+        if info is None and not self._latest_state_stands_in():
+            return Restored({}, findings.cause(self._drew_from_globals()))
+        if latest:
+            self._put(latest)
+            findings.compare_at_the_end(tracker.take(thorough=True))
+        if info is None:
+            self._stand_at_the_end()
+        return Restored(snapshot(info or {}), doubt=findings.doubt())
+
+    def _latest_state_stands_in(self) -> bool:
+        """Whether the replay was bound to lack something, all of which a checkpoint's state has."""
+        latest = self._record.latest
+        if not (latest and latest.complete) or any(self._findings.made):
+            return False
+        return self._drew_from_globals() or self._history.called or bool(latest.state_dicts)
+
+    def _drew_from_globals(self) -> bool:
+        latest = self._record.latest
+        return bool(latest and latest.uses_globals) or self._generators.drew_since_set()
+
+    def _replay_somehow(self) -> Info | None:
+        if (info := self._replay()) is not None:
+            return info
+        if self._point.state:
+            for _ in self._tracker.try_held_actions(self._point.state):
+                if (info := self._replay()) is not None:
+                    break
+        elif as_of_old := getattr(self._env.unwrapped, "_as_in_old_checkpoints", None):
+            with as_of_old():
+                info = self._replay()
+        return info
+
+    def _replay(self) -> Info | None:
+        """The env's latest info, or None if it ends up elsewhere."""
+        env, group, last_episode = self._env, self._group, self._record.next_episode
+        info, alone = self._begin(), [self._env]
+        for event in self._history.events:
+            if not isinstance(event, list):
+                self._repeat(event)
+                continue
+            for action in self._actions.rows(event, len(event[0])):
+                group.status[PROGRESS] += 1
+                group.step(SCRATCH, alone, [action])
+                info = group.take_info(env)
+                group.status[RUNNING] = env.env_id
+                if env.finished and not group.has_fillers and env.next_episode < last_episode:
+                    info = group.begin_episode(env, None, env.task)  # As the caller did.
+        self._generators.look()
+        return info if has_arrived(env, self._record, group.output.tree) else None
+
+    def _begin(self) -> Info:
+        env, point, state = self._env, self._point, self._point.state
+        if state:
+            self._put(state)
+        self._generators.adopt(state and state.generators, bool(state and state.uses_globals))
+        if point.generator is not None:
+            env.set_generator_state(*point.generator)
+        info = self._reset(point.seed, point.options)
+        env.next_episode = self._history.first_episode + 1
+        if state and (point.after_reset or self._was_used):
+            self._findings.compare_after_reset(self._tracker.take(thorough=True), self._was_used)
+        if state and state.unstored and point.after_reset:
+            self._put(point.after_reset)  # The reset may have read what could not be stored.
+        return info
+
+    def _repeat(self, event: Attribute | MethodCall | EnvState) -> None:
+        if isinstance(event, Attribute):
+            event.set_on(self._env.wrapped)
+        elif isinstance(event, EnvState):
+            self._put(event)
+        else:
+            with ignoring(Exception):  # If that matters, the env does not arrive.
+                pickle.loads(event.function)(self._env.wrapped)
+
+    def _put(self, state: EnvState) -> None:
+        if state.first_reset and self._tracker.needs_a_reset_for(state):
+            self._reset(state.first_reset.seed, self._point.options)
+        self._tracker.put(state)
+
+    def _reset(self, seed: int | None, options: Any) -> Info:
+        info = self._env.reset(seed, options)
+        if not self._tracker.first_reset:
+            self._tracker.note_first_reset(seed)
+        return info
+
+    def _stand_at_the_end(self) -> None:
+        env, history = self._env, self._history
+        env.observation = self._group.output.tree.join(history.observation)
         env.total_reward, env.length = history.total_reward, history.length
-        env.finished, env.next_episode = history.finished, record.next_episode
+        env.finished, env.next_episode = history.finished, self._record.next_episode
 
 
-def _step(env: ManagedEnv, action: Any) -> Info:
-    env.observation, reward, terminated, truncated, info = env.step(action)
-    if env.reward_shape:
-        env.total_reward += np.asarray(reward, float)
-    else:
-        env.total_reward += one_number(reward) if np.ndim(reward) else float(reward)
-    env.length += 1
-    env.finished = bool(terminated or truncated)
-    return info
-
-
-def _repeat(event: Attribute | MethodCall | EnvState, env: ManagedEnv) -> None:
-    if isinstance(event, Attribute):
-        event.set_on(env.wrapped)
-    elif isinstance(event, EnvState):
-        env.put(event, env.task)
-    else:
-        with ignoring(Exception):  # If that matters, the env does not arrive.
-            pickle.loads(event.function)(env.wrapped)
+def has_arrived(env: ManagedEnv, record: EnvRecord, observations: Tree) -> bool:
+    history = record.history
+    assert history
+    place = env.next_episode, env.length, env.finished
+    if place != (record.next_episode, history.length, history.finished):
+        return False
+    for leaf, expected in zip(observations.leaves, history.observation, strict=True):
+        part = leaf.pick(env.observation, "observation")
+        if leaf.fixed:
+            part = conform(leaf, part).astype(leaf.space.dtype)
+        if not _same(part, expected):
+            return False
+    return _same(np.broadcast_to(env.total_reward, env.reward_shape), history.total_reward)
 
 
 def _same(ours: Any, theirs: Any) -> bool:

@@ -1,1 +1,1 @@
-"""What an env carries from one episode to the next: taking it as plain data, and giving it back."""
+"""An env's state: taking what has changed since it was built, and naming what cannot be taken."""

@@ -1,55 +1,40 @@
 """An env's attributes as trees of lists and scalars. docs/formats.md lists the nodes.
 
 Every object that can change has a label, so that two attributes which share one still do when they
-come back. Those that the factory made are filled in place then, as others may refer to them.
+come back. Those that the factory made are filled in place then, as others may refer to them. What
+is no plain data is *foreign*: if the factory made it, a tree refers to it and leaves it alone.
 """
 
 import collections
 import enum
-import functools
-import logging
 import marshal
-import pathlib
 import random
 import sys
-import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from vecenv._engine.worker.generators import state_of
+from vecenv._engine.worker.recovery.state import arrays, plain
 from vecenv._engine.worker.recovery.state.emulator import emulator_state, is_emulator
-
-SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-COLLECTIONS: dict[str, Any] = {"list": list, "set": set, "deque": collections.deque}
-MAPPINGS: dict[str, Any] = {
-    "dict": dict,
-    "OrderedDict": collections.OrderedDict,
-    "Counter": collections.Counter,
-    "defaultdict": collections.defaultdict,
-}
-DEFAULTS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-NUMBER_KINDS = "biufcSU"
+from vecenv._engine.worker.recovery.state.foreign import is_simulator
+from vecenv._engine.worker.recovery.state.plain import SCALARS, class_name, package_of
 
 MOST_BYTES = 16 << 20
 MOST_ITEMS = 100_000
 _MOST_DEPTH = 30
-_INERT = (
-    *(types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial),
-    *(type, types.ModuleType, logging.Logger, pathlib.PurePath, np.dtype, np.ufunc, range, slice),
-)
-_NO_STATE = frozenset(
-    {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
-    | {"metadata", "_metadata", "render_mode"}
-    | {"episode_start_time", "t_start"}  # Readings of one machine's clock.
-)
-"""Attributes of Gymnasium's and Stable-Baselines3's envs and wrappers."""
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, np.random.SeedSequence)
+_SPACE_STATE = ("_np_random", "spaces")
 
 
-class Opaque(Exception):
-    """The value is no plain data, or is too large."""
+class Unstorable(Exception):
+    """The attribute is too large, or holds a foreign object that the factory did not make."""
+
+    def __init__(self, culprit: Any) -> None:
+        self.culprit = culprit
 
 
 class AsBuilt:
@@ -59,153 +44,175 @@ class AsBuilt:
         self.layers = {id(layer): key for key, layer in layers.items()}
         self.objects = dict(layers)
         self.labels = dict(self.layers)
-        self.classes: dict[str, type] = {}
-        self._packages = {
-            _package(base) for layer in layers.values() for base in type(layer).__mro__
-        } - sys.stdlib_module_names
+        self.classes: dict[str, type] = dict(plain.LISTED)
+        """By name: those of the allow-list, and those of the objects."""
+        self.found = collections.ChainMap({}, self.classes)
+        """With the admitted ones that a stored state has asked for."""
+        packages = {package_of(base) for layer in layers.values() for base in type(layer).__mro__}
+        self._packages = packages - sys.stdlib_module_names | plain.PLAIN_MODULES
 
     def add(self, objects: dict[str, Any]) -> None:
         self.objects |= objects
         self.labels |= {id(value): label for label, value in objects.items()}
 
     def admits(self, kind: type) -> bool:
-        return _package(kind) in self._packages or class_name(kind) in self.classes
+        return package_of(kind) in self._packages or class_name(kind) in self.classes
+
+
+@dataclass(slots=True)
+class Flat:
+    """One attribute."""
+
+    tree: Any = None
+    objects: dict[str, Any] = field(default_factory=dict)
+    """The plain ones that were first met here, by label."""
+    foreign: dict[str, Any] = field(default_factory=dict)
+    refers_to: set[str] = field(default_factory=set)
+    """The labels of objects that were met in other attributes."""
+    random: bool = False
+    has_set: bool = False
+    """One with several items, and so an order."""
 
 
 class Flattener:
-    """One look at an env's attributes. The look at a new env is the one that `builds`."""
+    """One look at an env's attributes. The look at a new env is the one that `builds`.
 
-    def __init__(self, built: AsBuilt, builds: bool = False) -> None:
-        self.objects: dict[str, Any] = {}
-        self.sharing: set[str] = set()
-        """The attributes that have a new object in common with another."""
-        self.random: set[str] = set()
-        """Those that hold a generator."""
-        self.entangled = False
-        """Whether the trees miss something: an emulator's screen, or that two arrays overlap."""
-        self._built, self._builds = built, builds
-        self._labels = dict(built.layers)
-        self._memories: set[int] = set()
+    `unchanged` has the keys whose objects need not be looked into.
+    """
 
-    def attribute(self, key: str, value: Any) -> Any:
-        self._key, self._first = key, len(self.objects)
+    def __init__(self, built: AsBuilt, unchanged: Container[str] = (), builds: bool = False):
+        self.overlapping: dict[int, np.ndarray] = {}
+        """Arrays of which several views were met. Knowing of them, a second look keeps that."""
+        self._built, self._unchanged, self._builds = built, unchanged, builds
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._labels = dict(self._built.layers)
+        self._views: dict[int, list[np.ndarray]] = {}
+
+    def attribute(self, key: str, value: Any) -> Flat:
+        self._key, self._flat, self._count = key, Flat(), 0
         self._bytes_left, self._items_left = MOST_BYTES, MOST_ITEMS
+        known = len(self._labels)
         try:
-            return self._tree(value, _MOST_DEPTH)
-        except Opaque:
-            while len(self.objects) > self._first:
-                del self._labels[id(self.objects.popitem()[1])]
+            self._flat.tree = self._tree(value, _MOST_DEPTH)
+        except Unstorable:
+            while len(self._labels) > known:
+                self._labels.popitem()
             raise
+        return self._flat
 
     def _tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind in SCALARS:
             return value
-        if label := self._labels.get(id(value)):
-            if id(value) not in self._built.labels:
-                self.sharing |= {self._key, label.strip("+").rpartition(":")[0]}
-            return ["same", label]
-        if isinstance(value, np.generic) and value.dtype.kind in NUMBER_KINDS and value.nbytes:
-            return ["number", value.dtype.str, value.tobytes()]
-        if isinstance(value, enum.Enum):
-            return ["enum", self._class(kind), self._tree(value.value, depth - 1)]
-        if kind is tuple or kind is frozenset:
-            return [kind.__name__, self._items(value, depth)]
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return ["namedtuple", self._class(kind), self._items(value, depth)]
+        if kind is tuple:
+            return ["tuple", self._items(value, depth)]
+        built = self._built.labels.get(id(value))
+        label = self._labels.get(id(value))
+        if label or (built and key_of(built) in self._unchanged):
+            self._flat.refers_to.add(label or str(built))
+            return ["same", label or built]
+        if isinstance(value, np.generic) and arrays.holds_only_bytes(value.dtype):
+            return ["number", arrays.describe(value.dtype), value.tobytes()]
+        if isinstance(value, enum.Enum) and self._admits(kind):
+            return ["enum", class_name(kind), self._tree(value.value, depth - 1)]
+        if isinstance(value, type) and self._built.classes.get(class_name(value)) is value:
+            return ["class", class_name(value)]
+        if isinstance(value, tuple | frozenset) and (node := self._object(value, None, depth)):
+            return node
 
-        is_new = not self._builds and id(value) not in self._built.labels
-        label = self._built.labels.get(id(value))
-        label = label or f"{'+' * is_new}{self._key}:{len(self.objects) - self._first}"
-        self._labels[id(value)], self.objects[label] = label, value
-        name, *body = self._node(value, is_new, depth)
-        return [name, label, *body]
+        is_new = not (built or self._builds)
+        label = built or f"{'+' * is_new}{self._key}:{self._count}"
+        self._labels[id(value)], self._count = label, self._count + 1
+        if node := self._node(value, label, is_new, depth):
+            self._flat.objects[label] = value
+            return node
+        if is_new:
+            raise Unstorable(value)
+        self._flat.foreign[label] = value
+        return ["same", label]
 
-    def _node(self, value: Any, is_new: bool, depth: int) -> list[Any]:
-        kind: Any = type(value)
-        name = kind.__name__
-        if kind is np.ndarray:
-            return self._array(value, is_new)
-        if COLLECTIONS.get(name) is kind:
-            return [name, getattr(value, "maxlen", None), self._items(value, depth)]
-        if MAPPINGS.get(name) is kind:
-            default = getattr(value, "default_factory", None)
-            if is_new and default and default not in DEFAULTS.values():
-                raise Opaque
-            default = default.__name__ if is_new and default else None
-            return [name, default, self._items(value, depth), self._items(value.values(), depth)]
-        if kind in (np.random.Generator, np.random.RandomState, random.Random):
-            self.random.add(self._key)
-            return ["generator", state_of(value)]
+    def _node(self, value: Any, label: str, is_new: bool, depth: int) -> list[Any] | None:
+        """None for a foreign object."""
+        if type(value) is np.ndarray:
+            return self._array(value, label, is_new, depth)
+        if type(value) in _GENERATORS:
+            self._flat.random, seeds = True, arrays.seeds_of(value)
+            state = None if seeds is value else state_of(value)
+            return ["generator", label, state, seeds and arrays.seeds_state(seeds)]
         if is_emulator(value) and not is_new:
-            self.random.add(self._key)
-            self.entangled = True
-            return ["emulator", emulator_state(value)]
-        if isinstance(value, gymnasium.Space) and not is_new:  # Its bounds are large, and stay.
-            parts = {n: part for n, part in vars(value).items() if n in ("_np_random", "spaces")}
-            return ["space", [*parts], self._items(parts.values(), depth)]
-        if isinstance(value, _INERT) and not is_new:
-            return ["same"]
-        if not has_only_attributes(kind):
-            raise Opaque
-        parts = state_in(value)
-        return ["object", self._class(kind), [*parts], self._items(parts.values(), depth)]
+            self._flat.random = True
+            return ["emulator", label, emulator_state(value)]
+        if isinstance(value, gymnasium.Space) and not is_new:
+            # Its bounds are large and stay, so they are only watched.
+            parts = {name: part for name, part in vars(value).items() if name in _SPACE_STATE}
+            bounds = tuple([part for name, part in vars(value).items() if name not in parts])
+            self._flat.foreign[f"{label} bounds"] = bounds
+            return ["space", label, [*parts], self._items(parts.values(), depth)]
+        return self._object(value, label, depth)
+
+    def _object(self, value: Any, label: str | None, depth: int) -> list[Any] | None:
+        kind: Any = type(value)
+        base = plain.listed_base(kind)
+        if not base or is_simulator(value) or not self._admits(kind):
+            return None
+        arguments, keys, items, attributes = plain.take_apart(value, base)
+        if not plain.takes(base, arguments):
+            return None
+        self._flat.has_set |= base in (set, frozenset) and len(arguments[0]) > 1
+        parts = [self._items(each, depth) for each in (arguments, keys, items, attributes.values())]
+        return ["object", label, class_name(kind), *parts, [*attributes]]
 
     def _items(self, items: Collection[Any], depth: int) -> list[Any]:
         self._items_left -= len(items)
-        if self._items_left < 0 or depth <= 0:
-            raise Opaque
+        if self._items_left < 0 or (depth <= 0 and len(items)):
+            raise Unstorable(items)
         if SCALARS.issuperset(map(type, items)):
-            trees = list(items)
-        else:
-            trees = [self._tree(item, depth - 1) for item in items]
-        # A set's order differs between processes.
-        return sorted(trees, key=fingerprint) if isinstance(items, set | frozenset) else trees
+            return list(items)
+        return [self._tree(item, depth - 1) for item in items]
 
-    def _array(self, array: np.ndarray, is_new: bool) -> list[Any]:
-        self._bytes_left -= array.nbytes
-        if self._bytes_left < 0 or array.dtype.kind not in NUMBER_KINDS:
-            raise Opaque
-        owner = array.base if isinstance(array.base, np.ndarray) else array
+    def _array(self, array: np.ndarray, label: str, is_new: bool, depth: int) -> list[Any] | None:
+        shape, order = [*array.shape], arrays.memory_order(array)
+        if array.dtype == object:
+            return ["array", label, "O", shape, order, self._items(array.ravel(), depth)]
+        if not arrays.holds_only_bytes(array.dtype):
+            return None
+        dtype, owner = arrays.describe(array.dtype), array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if is_new and owner is not array and self._is_part_of_the_state(owner):
+            place = arrays.offset_in(owner, array), [*array.strides]
+            return ["view", label, self._tree(owner, depth - 1), dtype, shape, *place]
         if is_new and not isinstance(owner.base, bytes | None):  # A view into a simulator.
-            raise Opaque
-        self.entangled |= is_new and id(owner) in self._memories
-        self._memories.add(id(owner))
-        return ["array", array.dtype.str, [*array.shape], array.tobytes()]
+            return None
+        if array.nbytes > MOST_BYTES:
+            return None
+        self._bytes_left -= array.nbytes
+        if self._bytes_left < 0:
+            raise Unstorable(array)
+        if is_new:
+            others = self._views.setdefault(id(owner), [])
+            if any(np.may_share_memory(array, other) for other in others):
+                self.overlapping[id(owner)] = owner
+            others.append(array)
+        return ["array", label, dtype, shape, order, array.tobytes()]
 
-    def _class(self, kind: type) -> str:
+    def _is_part_of_the_state(self, owner: np.ndarray) -> bool:
+        known = (self._labels, self._built.labels, self.overlapping)
+        return any(id(owner) in each for each in known) and arrays.is_dense(owner)
+
+    def _admits(self, kind: type) -> bool:
         if self._builds:
             self._built.classes[class_name(kind)] = kind
-        if not self._built.admits(kind):
-            raise Opaque
-        return class_name(kind)
+        return self._built.admits(kind)
 
 
-def fingerprint(tree: Any) -> bytes:
+def key_of(label: str) -> str:
+    """The attribute in which a labelled object was first met. A layer has none."""
+    return label.lstrip("+").rpartition(":")[0]
+
+
+def serialized(tree: Any) -> bytes:
     """Equal for equal trees, NaNs included. Later versions of marshal also write what is shared."""
     return marshal.dumps(tree, 2)
-
-
-def class_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def state_in(value: Any, without: Iterable[str] = ()) -> dict[str, Any]:
-    skipped = _NO_STATE.union(without) if isinstance(value, gymnasium.Env) else ()
-    return {name: part for name, part in vars(value).items() if name not in skipped}
-
-
-@functools.lru_cache(maxsize=1024)
-def has_only_attributes(kind: Any) -> bool:
-    """Whether its instances are nothing but their `vars`."""
-    return kind is types.SimpleNamespace or (
-        kind.__new__ is object.__new__
-        and bool(kind.__dictoffset__)
-        and _package(kind) not in sys.stdlib_module_names
-        and not hasattr(kind, "__del__")
-        and not any(vars(base).get("__slots__") for base in kind.__mro__)
-    )
-
-
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]

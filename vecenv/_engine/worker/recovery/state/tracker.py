@@ -1,207 +1,308 @@
-"""The plain attributes and `state_dict`s of an env and its wrappers."""
+"""Taking one env's state, and giving it back."""
 
-import collections
-import pickle
-import sys
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import gymnasium
-
 from vecenv._base.errors import reraise_interrupt
-from vecenv._data.pickling import dumps
-from vecenv._data.records import EnvState
+from vecenv._data.records import EnvState, FirstReset
+from vecenv._engine.worker.recovery.state import digests
 from vecenv._engine.worker.recovery.state.box2d import has_solid_ground, worlds_of
-from vecenv._engine.worker.recovery.state.emulator import hold_each_action
+from vecenv._engine.worker.recovery.state.contents import Contents
+from vecenv._engine.worker.recovery.state.emulator import hold_each_action, is_emulator
 from vecenv._engine.worker.recovery.state.flatten import (
-    SCALARS,
     AsBuilt,
+    Flat,
     Flattener,
-    Opaque,
-    fingerprint,
-    state_in,
+    Unstorable,
+    key_of,
+    serialized,
 )
+from vecenv._engine.worker.recovery.state.foreign import (
+    UNREADABLE,
+    Watcher,
+    is_simulator,
+    may_hold_an_episode,
+)
+from vecenv._engine.worker.recovery.state.layers import Layers, layer_of
+from vecenv._engine.worker.recovery.state.plain import SCALARS
 from vecenv._engine.worker.recovery.state.unflatten import Unflattener
 
 _DELETED = ["deleted"]
+_PRESENTATION = ("spec", "metadata", "_metadata", "render_mode")
+"""Gymnasium's attributes that describe an env. One that differs in them plays the same."""
+_NO_FOREIGN_PARTS = 0
 
 
 class Unfit(Exception):
     """Stored state cannot be given to this env."""
 
 
-class _Look(NamedTuple):
-    trees: dict[str, Any]
-    """By key, which is "Layer.attribute"."""
-    opaque: list[str]
-    flattener: Flattener
+class Differences(NamedTuple):
+    """The keys that one factory has set otherwise than another."""
+
+    in_value: list[str]
+    in_order: list[str]
+
+
+@dataclass(slots=True)
+class _Original:
+    """An attribute as the factory left it."""
+
+    value: Any
+    flat: Flat
+    serialized: bytes
+    contents: Contents | None
+    """None if it must be taken apart each time."""
+    refers_to: set[str]
+    """The keys in which objects of its own were met first."""
+
+
+@dataclass
+class _Look:
+    values: dict[str, Any]
+    flats: dict[str, Flat] = field(default_factory=dict)
+    """Of those that may have changed."""
+    unchanged: set[str] = field(default_factory=set)
+    unstorable: dict[str, Any] = field(default_factory=dict)
+    """With the object that is to blame."""
 
 
 class StateTracker:
-    """Only what has changed since the factory returned is taken, so settings stay the user's."""
+    """Only what has changed since the factory returned is taken, so settings stay the user's.
+
+    What cannot be taken is compared with how the env's first reset left it, as a new env can be
+    brought that far.
+    """
 
     def __init__(self, env: Any) -> None:
-        self._layers = _layers_by_name(env)
-        self._with_state_dict = {
-            name: layer for name, layer in self._layers.items() if _has_state_dict(type(layer))
-        }
-        for layer in self._layers.values():
-            _keep_attributes_fast(layer)
-        self._built = AsBuilt(self._layers)
-        first = self._look(builds=True)
-        self._built.add(first.flattener.objects)
-        self._first_trees, self._first_opaque = first.trees, set(first.opaque)
-        self._first_prints = {key: fingerprint(tree) for key, tree in first.trees.items()}
-        self._handles: dict[str, Any] = {}
-        self._first_worlds = worlds_of(env.unwrapped)
-        self._unwrapped = env.unwrapped
-        self.started = False
+        self.first_reset: FirstReset | None = None
+        self._layers = Layers(env)
+        self._built = built = AsBuilt(self._layers.by_name)
+        self._originals: dict[str, _Original] = {}
+        self._plain_labels = dict(built.layers)
+        look = self._look(builds=True)
+        for key, flat in look.flats.items():
+            built.add(flat.objects | flat.foreign)
+            if id(value := look.values[key]) in built.labels:
+                built.objects.setdefault(f"{key}:0", value)  # As files of version 2 may call it.
+            self._plain_labels |= {id(part): label for label, part in flat.objects.items()}
+            contents = None if flat.random else Contents(flat.objects.values())
+            others = {key_of(label) for label in flat.refers_to} - {"", key}
+            self._originals[key] = _Original(value, flat, serialized(flat.tree), contents, others)
+        self._too_large = set(look.unstorable)
+        self._watcher = Watcher()
+        self._baseline = self._fingerprints(look, thorough=True)
+        self._digests = self._digests_of_originals()
+        self._addresses: dict[str, Any] = {}
+        self._unwrapped, self._first_worlds = env.unwrapped, worlds_of(env.unwrapped)
 
-    def note_first_reset(self) -> None:
-        """Numbers and names that come with a late resource may be its port, path or process id."""
-        self.started, look = True, self._look()
-        owners = {_layer_of(key) for key in look.opaque if key not in self._first_opaque}
-        self._handles = {
-            key: tree
-            for key, tree in look.trees.items()
-            if type(tree) in (int, str) and _layer_of(key) in owners and self._changed(key, tree)
-        }
+    def note_first_reset(self, seed: int | None) -> None:
+        look, as_built = self._look(), self._baseline
+        self._baseline = self._fingerprints(look, thorough=True)
+        changed = any(as_built.get(key) != seen for key, seen in self._baseline.items())
+        self.first_reset = FirstReset(seed, matters=changed)
+        # Numbers and names that come with a late resource may be its port, path or process id.
+        late = look.unstorable.keys() - self._too_large
+        owners = {layer_of(key) for key in late if not is_simulator(look.unstorable[key])}
+        for key, flat in look.flats.items():
+            is_address = type(flat.tree) in (int, str) and not key.endswith("._np_random_seed")
+            if is_address and layer_of(key) in owners and self._has_changed(key, flat):
+                self._addresses[key] = flat.tree
+                self._digests[key] = digests.digest(serialized(flat.tree), _NO_FOREIGN_PARTS)
 
-    def take(self, with_digests: bool = False) -> EnvState:
-        trees, opaque, flattener = self._look()
-        changed, left, digests = {}, list(opaque), {}
-        for key, tree in trees.items():
-            if key in self._handles and self._handles[key] == tree:
+    def take(self, thorough: bool = False) -> EnvState:
+        """`thorough`: look into large attributes, even if that was done a moment ago."""
+        look = self._look()
+        changed, left = {}, list(look.unstorable)
+        for key, flat in look.flats.items():
+            if key in self._addresses and self._addresses[key] == flat.tree:
                 left.append(key)
-            elif key in flattener.random or self._changed(key, tree):
-                changed[key] = tree
-            elif with_digests:
-                digests[key] = zlib.crc32(self._first_prints[key])
-        changed |= dict.fromkeys(sorted(self._first_trees.keys() - {*trees, *opaque}), _DELETED)
-        hooked = any(hasattr(type(layer), "_not_state") for layer in self._layers.values())
-        covered = all(_layer_of(key) in self._with_state_dict for key in opaque)
-        whole = covered and not (flattener.entangled or hooked)
-        state_dicts, error = self._state_dicts()
-        sharing = sorted(flattener.sharing)
-        return EnvState(changed, left, sharing, digests, state_dicts, self.started, whole, error)
-
-    def needs_a_reset_for(self, carried: EnvState) -> bool:
-        """Whether the state refers to what only a first reset would set up."""
-        late = [key for key in carried.left if _layer_of(key) in self._layers]
-        needs = bool(carried.state_dicts) or not self._first_opaque.issuperset(late)
-        return carried.started and not self.started and needs
-
-    def put(self, carried: EnvState) -> None:
-        """Attributes that are right already stay the objects that they are."""
-        trees, opaque, flattener = self._look()
-        untouched = {*carried.left, *opaque} - carried.attributes.keys()
-        unchanged = {
-            k: tree for k, tree in self._first_trees.items() if k not in carried.attributes
+            elif flat.random or self._has_changed(key, flat):
+                changed[key] = flat.tree
+        changed |= dict.fromkeys(sorted(self._originals.keys() - look.values.keys()), _DELETED)
+        unstored = {
+            key: seen
+            for key, seen in self._fingerprints(look, thorough).items()
+            if self.first_reset and (seen == UNREADABLE or seen != self._baseline.get(key))
         }
+        first_reset = self.first_reset
+        if first_reset and not self._too_large.issuperset(left):
+            first_reset = first_reset._replace(matters=True)
+        state_dicts, error = self._state_dicts()
+        return EnvState(
+            changed,
+            left,
+            sorted(_sharing(look)),
+            {key: digest for key, digest in self._digests.items() if key not in changed},
+            unstored,
+            self._set_orders(look),
+            state_dicts,
+            first_reset,
+            complete=not unstored and self._shows_all(look),
+            error=error,
+        )
+
+    def needs_a_reset_for(self, state: EnvState) -> bool:
+        """Whether the state builds on what only a first reset would set up."""
+        theirs = state.first_reset
+        return bool(theirs and not self.first_reset and (theirs.matters or state.state_dicts))
+
+    def put(self, state: EnvState) -> None:
+        """Attributes that are right already stay the objects that they are."""
+        look = self._look()
+        untouched = {*state.left, *self._too_large} - state.attributes.keys()
         wanted = {
             key: tree
-            for key, tree in (carried.attributes | unchanged).items()
-            if key not in untouched and _layer_of(key) in self._layers and tree != _DELETED
+            for key, tree in state.attributes.items()
+            if tree != _DELETED and self._layers.has(key)
+        } | {
+            key: original.flat.tree
+            for key, original in self._originals.items()
+            if not (key in state.attributes or key in untouched or key in look.unchanged)
         }
         stale = {
             key
             for key, tree in wanted.items()
-            if key not in trees or fingerprint(trees[key]) != fingerprint(tree)
+            if key not in look.flats or serialized(look.flats[key].tree) != serialized(tree)
         }
-        if stale & (sharing := flattener.sharing.union(carried.sharing)):
+        if stale & (sharing := _sharing(look).union(state.sharing)):
             stale |= sharing
+        surplus = look.flats.keys() | look.unchanged.intersection(state.attributes)
         unflattener, key = Unflattener(self._built), ""
         try:
             for key in filter(stale.__contains__, wanted):
-                self._attributes_of(key)[key.partition(".")[2]] = unflattener.value(wanted[key])
-            for key in trees.keys() - wanted.keys() - untouched:
-                del self._attributes_of(key)[key.partition(".")[2]]
+                self._layers.set(key, unflattener.value(wanted[key]))
+            for key in surplus - wanted.keys() - untouched:
+                self._layers.delete(key)
         except Exception as error:
             reraise_interrupt(error)
             raise Unfit(f"its stored {key} does not fit it ({error!r:.200})") from error
-        for name, pickled in carried.state_dicts.items():
-            if name not in self._with_state_dict:
+        for name, pickled in state.state_dicts.items():
+            if name not in self._layers.with_state_dict:
                 raise Unfit(f"it has no {name} with a load_state_dict, as the saved env had")
-            self._with_state_dict[name].load_state_dict(pickle.loads(pickled))
+            self._layers.load_state_dict(name, pickled)
+        self.first_reset = self.first_reset or state.first_reset
 
-    def made_differently(self, carried: EnvState) -> list[str]:
-        """The attributes that the factory has set to other values than the saved env's did."""
-        prints = self._first_prints
-        return [
-            key
-            for key, digest in carried.digests.items()
-            if key in prints and zlib.crc32(prints[key]) != digest
-        ]
+    def made_differently(self, state: EnvState) -> Differences:
+        found = Differences([], [])
+        for key, theirs in state.digests.items():
+            ours, original = self._digests.get(key), self._originals.get(key)
+            is_scalar = original is not None and type(original.value) in SCALARS
+            if ours and digests.differ(ours, theirs, is_scalar):
+                if is_scalar or not digests.differ_only_in_order(ours, theirs):
+                    found.in_value.append(key)
+                elif not (original and original.flat.has_set):  # `set_orders` tells of those.
+                    found.in_order.append(key)
+        return found
 
     def keeps_its_world(self) -> bool:
         """Whether its episodes share a Box2D world, whose past can show long after a replay."""
         kept = [w for w in worlds_of(self._unwrapped) if any(w is f for f in self._first_worlds)]
         return any(map(has_solid_ground, kept))
 
-    def try_held_actions(self, carried: EnvState) -> Iterator[None]:
-        for tree in carried.attributes.values():
+    def try_held_actions(self, state: EnvState) -> Iterator[None]:
+        for tree in state.attributes.values():
             match tree:
-                case ["emulator", label, state]:
-                    yield from hold_each_action(self._built.objects[label], state)
+                case ["emulator", label, saved]:
+                    yield from hold_each_action(self._built.objects[label], saved)
 
     def _look(self, builds: bool = False) -> _Look:
-        flattener, trees, opaque = Flattener(self._built, builds), {}, []
-        for layer_name, layer in self._layers.items():
-            for name, value in state_in(layer, getattr(type(layer), "_not_state", ())).items():
-                key = f"{layer_name}.{name}"
+        look = _Look(self._layers.attributes())
+        for key, original in self._originals.items():
+            if (
+                look.values.get(key, _DELETED) is original.value
+                and original.contents
+                and original.refers_to <= look.unchanged
+                and (not original.flat.objects or original.contents.are_the_same())
+            ):
+                look.unchanged.add(key)
+        flattener = Flattener(self._built, look.unchanged, builds)
+        self._flatten(look, flattener)
+        if flattener.overlapping:
+            flattener.start_over()
+            self._flatten(look, flattener)
+        return look
+
+    def _flatten(self, look: _Look, flattener: Flattener) -> None:
+        look.flats, look.unstorable = {}, {}
+        for key, value in look.values.items():
+            if key not in look.unchanged:
                 try:
-                    trees[key] = (
-                        value if type(value) in SCALARS else flattener.attribute(key, value)
-                    )
-                except Opaque:
-                    opaque.append(key)
-        return _Look(trees, opaque, flattener)
+                    look.flats[key] = flattener.attribute(key, value)
+                except Unstorable as error:
+                    look.unstorable[key] = error.culprit
 
-    def _changed(self, key: str, tree: Any) -> bool:
-        return fingerprint(tree) != self._first_prints.get(key)
+    def _has_changed(self, key: str, flat: Flat) -> bool:
+        return (
+            key not in self._originals or serialized(flat.tree) != self._originals[key].serialized
+        )
 
-    def _attributes_of(self, key: str) -> dict[str, Any]:
-        return vars(self._layers[_layer_of(key)])
+    def _all_flats(self, look: _Look) -> dict[str, Flat]:
+        return {key: self._originals[key].flat for key in look.unchanged} | look.flats
+
+    def _fingerprints(self, look: _Look, thorough: bool) -> dict[str, int]:
+        """Of what is not stored, in the layers that have no `state_dict` to answer for it."""
+        watched = {key: [value] for key, value in self._layers.class_attributes().items()}
+        for key, flat in self._all_flats(look).items():
+            if flat.foreign:
+                watched[key] = [*flat.foreign.values()]
+        for key, culprit in look.unstorable.items():
+            if not is_simulator(culprit):
+                watched[key] = [look.values[key]]
+
+        def stored(value: Any) -> str | None:
+            label = self._plain_labels.get(id(value))
+            return None if label and key_of(label) in look.unstorable else label
+
+        return {
+            key: self._watcher.fingerprint(key, values, stored, thorough)
+            for key, values in sorted(watched.items())
+            if layer_of(key) not in self._layers.with_state_dict
+        }
+
+    def _digests_of_originals(self) -> dict[str, int]:
+        trees = dict.fromkeys(self._too_large, b"")
+        trees |= {key: original.serialized for key, original in self._originals.items()}
+        return {
+            key: digests.digest(tree, self._baseline.get(key, _NO_FOREIGN_PARTS))
+            for key, tree in trees.items()
+            if key.partition(".")[2] not in _PRESENTATION
+        }
+
+    def _set_orders(self, look: _Look) -> dict[str, int]:
+        flats = self._all_flats(look).items()
+        return {key: zlib.crc32(serialized(flat.tree)) for key, flat in flats if flat.has_set}
+
+    def _shows_all(self, look: _Look) -> bool:
+        holders = set(look.unstorable)
+        for key, flat in self._all_flats(look).items():
+            if any(map(is_emulator, flat.objects.values()) if flat.random else ()):
+                return False  # Its screen is no part of its state.
+            if any(map(may_hold_an_episode, flat.foreign.values())):
+                holders.add(key)
+        covered = all(layer_of(key) in self._layers.with_state_dict for key in holders)
+        return covered and not self._layers.hide_state
 
     def _state_dicts(self) -> tuple[dict[str, bytes], str | None]:
         pickles = {}
-        for name, layer in self._with_state_dict.items():
+        for name in self._layers.with_state_dict:
             try:
-                pickles[name] = dumps(layer.state_dict())
+                pickles[name] = self._layers.state_dict(name)
             except Exception as error:  # It must not end a run that never needs it.
                 reraise_interrupt(error)
-                if self.started:
+                if self.first_reset:
                     return {}, f"{name}.state_dict() failed ({error!r:.200})"
         return pickles, None
 
 
-def _layers_by_name(env: Any) -> dict[str, Any]:
-    """Innermost first, so that adding a wrapper renames none."""
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    if hasattr(type(layers[-1]), "_inner_layers"):
-        layers += layers[-1]._inner_layers()
-    counts, named = collections.Counter[str](), {}
-    for layer in reversed(layers):
-        counts[name := type(layer).__name__.replace(".", "_")] += 1
-        named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = layer
-    return named
-
-
-def _keep_attributes_fast(layer: Any) -> None:
-    """After `vars`, older Pythons read attributes slowly while instances share their keys."""
-    if sys.version_info < (3, 13):
-        vars(layer)["_vecenv_probe"] = None
-        vars(layer).popitem()  # It gives the dict keys of its own.
-
-
-def _layer_of(key: str) -> str:
-    return key.partition(".")[0]
-
-
-def _has_state_dict(kind: type) -> bool:
-    """torch gives the pair to every `Module`, and there it says nothing about the env."""
-    methods = [getattr(kind, name, None) for name in ("state_dict", "load_state_dict")]
-    return all(methods) and not getattr(methods[0], "__module__", "").startswith("torch.")
+def _sharing(look: _Look) -> set[str]:
+    """The keys that have a new object in common with another."""
+    return {
+        each
+        for key, flat in look.flats.items()
+        for label in flat.refers_to
+        if label.startswith("+")
+        for each in (key, key_of(label))
+    }

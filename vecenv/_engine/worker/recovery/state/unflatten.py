@@ -1,5 +1,6 @@
-"""Making values of `flatten`'s trees. They may come from a file, so no constructor is run."""
+"""Making values of `flatten`'s trees. They may come from a file, so nothing in them is trusted."""
 
+import array
 import collections
 import enum
 from collections.abc import Callable
@@ -9,102 +10,103 @@ import gymnasium
 import numpy as np
 
 from vecenv._engine.worker.generators import with_state
+from vecenv._engine.worker.recovery.state import arrays, plain
 from vecenv._engine.worker.recovery.state.emulator import is_emulator, set_emulator_state
-from vecenv._engine.worker.recovery.state.flatten import (
-    COLLECTIONS,
-    DEFAULTS,
-    MAPPINGS,
-    NUMBER_KINDS,
-    SCALARS,
-    AsBuilt,
-    class_name,
-    has_only_attributes,
-    state_in,
-)
+from vecenv._engine.worker.recovery.state.flatten import AsBuilt
+from vecenv._engine.worker.recovery.state.plain import SCALARS, Parts, class_name
 
 
 class Unflattener:
     def __init__(self, built: AsBuilt) -> None:
         self._built = built
-        self._objects = dict(built.objects)
+        self._objects: collections.ChainMap[Any, Any] = collections.ChainMap({}, built.objects)
 
     def value(self, tree: Any) -> Any:
         if type(tree) in SCALARS:
             return tree
         match tree:
+            case ["object", str() | None as label, str(name), *parts]:
+                return self._object(label, self._class(name, plain.listed_base), *parts)
+            case ["array", str(label), dtype, list(shape), list(order), data]:
+                return self._array(label, self._flat_array(dtype, data).reshape(shape), order)
             case ["same", str(label)]:
                 return self._objects[label]
-            case ["number", str(dtype), bytes(data)]:
-                return _numbers(data, dtype)[0]
+            case ["tuple", list(items)]:
+                return tuple(self._values(items))
+            case ["number", dtype, bytes(data)]:
+                return self._flat_array(dtype, data).copy()[0]
+            case ["generator", str(label), state, seeds]:
+                return self._generator(label, state, seeds)
+            case ["view", str(label), owner, dtype, list(shape), int(offset), list(strides)]:
+                view = arrays.view_of(self.value(owner), dtype, shape, offset, strides)
+                return self._objects.setdefault(label, view)
             case ["enum", str(name), value]:
                 kind = self._class(name, lambda kind: issubclass(kind, enum.Enum))
                 return kind(self.value(value))
-            case ["tuple" | "frozenset" as name, list(items)]:
-                return (tuple if name == "tuple" else frozenset)(map(self.value, items))
-            case ["namedtuple", str(name), list(items)]:
-                kind = self._class(name, lambda kind: issubclass(kind, tuple))
-                return tuple.__new__(kind, map(self.value, items))
-            case ["array", str(label), str(dtype), list(shape), bytes(data)]:
-                return self._array(label, _numbers(data, dtype).reshape(shape))
-            case ["generator", str(label), state]:
-                self._objects[label] = with_state(self._objects.get(label), state)
-                return self._objects[label]
+            case ["class", str(name)]:
+                return self._built.classes[name]
             case ["emulator", str(label), bytes(state)] if is_emulator(self._objects[label]):
                 set_emulator_state(self._objects[label], state)
                 return self._objects[label]
             case ["space", str(label), list(names), list(items)]:
                 if isinstance(space := self._objects[label], gymnasium.Space):
-                    vars(space).update(zip(names, map(self.value, items), strict=True))
+                    vars(space).update(zip(names, self._values(items), strict=True))
                     return space
-            case ["object", str(label), str(name), list(names), list(items)]:
-                return self._object(label, name, names, items)
-            case [str(name), str(label), longest, list(items)] if name in COLLECTIONS:
-                new = collections.deque(maxlen=longest) if name == "deque" else COLLECTIONS[name]()
-                collection = self._place(label, new)
-                values = [*map(self.value, items)]
-                collection.clear()
-                (collection.update if name == "set" else collection.extend)(values)
-                return collection
-            case [str(name), str(label), default, list(keys), list(items)] if name in MAPPINGS:
-                mapping = self._place(
-                    label, MAPPINGS[name](*[DEFAULTS[default]] if default else ())
-                )
-                pairs = dict(zip(map(self.value, keys), map(self.value, items), strict=True))
-                mapping.clear()
-                mapping.update(pairs)
-                return mapping
         raise ValueError(f"{tree!r:.60} is malformed")
 
-    def _place(self, label: str, new: Any) -> Any:
-        """The object that the factory made for this label, if there is one of the right class."""
-        if type(self._objects.get(label)) is not type(new):
+    def _values(self, trees: list[Any]) -> list[Any]:
+        return [tree if type(tree) in SCALARS else self.value(tree) for tree in trees]
+
+    def _object(self, label: str | None, kind: Any, *trees: list[Any]) -> Any:
+        *contents, names = trees
+        base, value = plain.listed_base(kind), self._objects.get(label)
+        if plain.is_refilled(base) and type(value) is not kind:
+            value = self._objects[label] = base.__new__(kind)  # First, as it may hold itself.
+        arguments, keys, items, attributes = map(self._values, contents)
+        if not plain.takes(base, arguments):
+            raise ValueError(f"a {base.__name__} is not made of {arguments!r:.60}")
+        parts = Parts(tuple(arguments), keys, items, dict(zip(names, attributes, strict=True)))
+        if plain.is_refilled(base):
+            plain.fill(value, base, parts)
+            return value
+        new = base.__new__(kind, *arguments)
+        plain.fill(new, base, parts)
+        if type(value) is kind and isinstance(value, bytearray | array.array):
+            base.__setitem__(value, slice(None), new)
+            plain.set_attributes(value, parts.attributes)
+            return value
+        if label:
             self._objects[label] = new
-        return self._objects[label]
+        return new
 
-    def _array(self, label: str, values: np.ndarray) -> np.ndarray:
-        array = self._objects.get(label)
+    def _flat_array(self, dtype: Any, data: Any) -> np.ndarray:
+        if dtype == "O" and isinstance(data, list):
+            return np.fromiter(self._values(data), object, len(data))
+        return np.frombuffer(data, arrays.checked_dtype(dtype))
+
+    def _array(self, label: str, values: np.ndarray, order: list[int]) -> np.ndarray:
+        built = self._objects.get(label)
         form = values.shape, values.dtype
-        if type(array) is not np.ndarray or (array.shape, array.dtype) != form:
-            array = self._objects[label] = values.copy()
-        elif array.flags.writeable:
-            array[...] = values
-        return array
+        if type(built) is not np.ndarray or (built.shape, built.dtype) != form:
+            built = self._objects[label] = arrays.copy_in_order(values, order)
+        elif built.flags.writeable:
+            built[...] = values
+        return built
 
-    def _object(self, label: str, name: str, names: list[Any], items: list[Any]) -> Any:
-        value = self._objects.get(label)
-        kind: Any = type(value)
-        if class_name(kind) != name or not has_only_attributes(kind):
-            kind = self._class(name, has_only_attributes)
-            value = self._objects[label] = kind.__new__(kind)
-        parts = dict(zip(names, map(self.value, items), strict=True))
-        for stale in state_in(value).keys() - parts.keys():
-            del vars(value)[stale]
-        vars(value).update(parts)
-        return value
+    def _generator(self, label: str, state: Any, seeds: Any) -> Any:
+        generator = self._objects.get(label)
+        if state is not None:
+            generator = with_state(generator, state)
+        elif type(generator) is not np.random.SeedSequence:
+            generator = np.random.SeedSequence(0)
+        if seeds is not None and (own := arrays.seeds_of(generator)):
+            arrays.set_seeds_state(own, seeds)
+        self._objects[label] = generator
+        return generator
 
-    def _class(self, name: str, fits: Callable[[Any], bool]) -> Any:
+    def _class(self, name: str, fits: Callable[[Any], Any]) -> Any:
         """Among those that exist already. Not all are in a module: a script's come by value."""
-        known = self._built.classes
+        known = self._built.found
         waiting: list[type] = [] if name in known else [object]
         while waiting:
             kind = waiting.pop()
@@ -115,9 +117,3 @@ class Unflattener:
         if name not in known or not fits(known[name]):
             raise ValueError(f"this env has no plain class {name}")
         return known[name]
-
-
-def _numbers(data: bytes, dtype: str) -> np.ndarray:
-    if np.dtype(dtype).kind not in NUMBER_KINDS:
-        raise ValueError(f"{dtype} is no dtype of numbers or text")
-    return np.frombuffer(data, dtype)

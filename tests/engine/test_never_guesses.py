@@ -1,0 +1,171 @@
+"""Every heal and every resume equals an unbroken run, or names the attribute that it may lack."""
+
+import functools
+import random
+import re
+
+import gymnasium
+import pytest
+
+import vecenv
+from tests.engine.keepsakes import FOREIGN, PLAIN, Keeping
+from tests.lasting import Short, Threaded, kill
+from vecenv._engine.worker.recovery.state import flatten
+from vecenv._engine.worker.recovery.state.tracker import StateTracker
+
+AFTERWARDS = 14
+
+
+def make(factory, **keywords):
+    return vecenv.VecEnv([factory], **{"num_workers": 1, "context": "fork"} | keywords)
+
+
+def rewards(envs, steps):
+    return [float(envs.step([0])[1][0]) for _ in range(steps)]
+
+
+def resumed(factory, steps, verify=False):
+    """Whether the run goes on as the saved one did."""
+    with make(factory, journal=True) as envs:
+        envs.reset(seed=0)
+        rewards(envs, steps)
+        for _ in range(2):
+            envs.save_state("state", verify=verify)
+        expected = rewards(envs, AFTERWARDS)
+    with make(factory, journal=True) as envs:
+        envs.load_state("state")
+        return rewards(envs, AFTERWARDS) == expected
+
+
+def healed(factory, steps):
+    runs = []
+    for killed in ((), (0,)):
+        with make(factory, max_restarts=1) as envs:
+            envs.reset(seed=0)
+            rewards(envs, steps)
+            kill(envs, *killed)
+            runs.append(rewards(envs, AFTERWARDS))
+    return runs[0] == runs[1]
+
+
+def rebuilt(factory, steps):
+    return healed(lambda: Threaded(factory()), steps)
+
+
+@pytest.mark.parametrize("way", [resumed, healed, rebuilt])
+def test_plain_data_of_any_kind_comes_back_and_nothing_is_said(way, caplog):
+    assert way(functools.partial(Keeping, [*PLAIN]), 21)
+    assert all("The result is exact" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize("kind", sorted(FOREIGN.keys() - {"drawn_by_the_constructor"}))
+def test_what_is_not_stored_is_named_once_by_the_save_and_once_by_the_load(kind, caplog):
+    assert not resumed(functools.partial(Keeping, [kind]), 21)
+    saving, loading = caplog.messages
+    assert saving.startswith("state may not resume exactly") and "go on exactly" in loading
+    assert all(f"Keeping.{kind}" in text and "state_dict()" in text for text in caplog.messages)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mixture_is_equal_or_named(seed, caplog):
+    rng = random.Random(seed)
+    foreign = sorted(FOREIGN)[seed::12]
+    kinds = rng.sample([*rng.sample(sorted(PLAIN), 6), *foreign], 6 + len(foreign))
+    steps = 4 * rng.randrange(3, 8) + rng.randrange(3)
+    for way in (functools.partial(resumed, verify=seed % 2 == 0), healed, rebuilt):
+        caplog.clear()
+        try:
+            equal = way(functools.partial(Keeping, kinds), steps)
+        except vecenv.VecEnvError as error:
+            equal, said = False, str(error)
+        else:
+            said = caplog.text
+        named = set(re.findall(r"Keeping\.(\w+)", said))
+        assert named <= set(foreign)
+        if way is healed and "from its frozen copy" in said:
+            assert equal or "drawn_by_the_constructor" in foreign  # The unbroken run drew anew.
+        else:
+            assert named == set(foreign) and "is exact" not in said
+
+
+def test_a_state_dict_answers_for_its_layer(caplog):
+    class Answering(Keeping):
+        def state_dict(self):
+            return {"n": self.mapping[0]}
+
+        def load_state_dict(self, state):
+            self.mapping[0] = state["n"]
+
+    assert resumed(lambda: Answering(["mapping"]), 21) and not caplog.messages
+
+
+def test_a_reset_that_reads_what_it_then_makes_anew_heals(caplog):
+    class Collecting(Short):
+        _restore_point_every_episode = True
+        ticks, level = iter(()), 0
+
+        def reset(self, **keywords):
+            self.level += next(self.ticks, 0)
+            self.ticks = iter(range(99))
+            return super().reset(**keywords)
+
+        def pay(self, action):
+            return self.level + next(self.ticks)
+
+    assert rebuilt(Collecting, 26) and "is exact" in caplog.text
+
+
+def test_a_load_into_used_envs_does_not_keep_what_they_have_used_up(caplog):
+    with make(lambda: Keeping(["count"]), journal=True) as envs:
+        envs.reset(seed=0)
+        envs.save_state("state")
+        expected = rewards(envs, AFTERWARDS)
+        envs.load_state("state")
+        assert rewards(envs, AFTERWARDS) == expected and not caplog.messages
+
+
+class Picking(Short):
+    """Pays by the order of a set of strings, which each process has its own way."""
+
+    def __init__(self, keep):
+        self.names = keep({f"name {number}" for number in range(40)})
+
+    def pay(self, action):
+        return int("".join(name[5:] for name in self.names)[:12])
+
+
+@pytest.mark.parametrize(
+    ("keep", "steps", "cause"),
+    [
+        (set, 3, r"the set in Picking\.names has its items in another order"),
+        (set, 7, r"the set in Picking\.names has its items in another order"),
+        (list, 7, r"items of Picking\.names in another order\. The order of a set differs"),
+    ],
+)
+def test_the_order_of_a_set_is_named_as_the_cause(keep, steps, cause, caplog, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    with make(functools.partial(Picking, keep), journal=True, context=None) as envs:
+        envs.reset(seed=0)
+        rewards(envs, steps)
+        try:
+            envs.save_state("state", verify=True)
+        except vecenv.VecEnvError as error:
+            said = str(error)
+        else:
+            said = caplog.text
+    assert re.search(cause, said) and "state_dict" not in said
+
+
+def test_a_table_that_stays_is_not_taken_apart_again(monkeypatch):
+    env = gymnasium.make("Taxi-v4")
+    tracker, keys, attribute = StateTracker(env), [], flatten.Flattener.attribute
+    monkeypatch.setattr(
+        flatten.Flattener,
+        "attribute",
+        lambda own, key, value: (keys.append(key), attribute(own, key, value))[1],
+    )
+    env.reset(seed=0)
+    assert "TaxiEnv.P" not in tracker.take().attributes
+    assert "TaxiEnv.s" in keys and "TaxiEnv.P" not in keys
+    env.unwrapped.P[499][5][0] = (1.0, 0, 0, True)
+    assert "TaxiEnv.P" in tracker.take().attributes

@@ -1,0 +1,59 @@
+"""Telling that an attribute is still as it was built, without taking it apart."""
+
+import array
+import collections
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from vecenv._engine.worker.recovery.state import plain
+
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_CONTAINERS = (list, set, collections.deque, *_MAPPINGS)
+_BUFFERS = (np.ndarray, bytearray, array.array)
+
+
+class Contents:
+    """What some plain objects hold directly. Comparing that by identity takes a few loops in C."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._containers: list[Any] = []
+        self._buffers: list[Any] = []
+        self._instances: list[Any] = []
+        self._comparable = all([*map(self._add, objects)])
+        self._mappings = [each for each in self._containers if type(each) in _MAPPINGS]
+        self._sizes, self._members, self._bytes = self._read()
+
+    def are_the_same(self) -> bool:
+        if not self._comparable:
+            return False
+        sizes, members, data = self._read()
+        same_members = all(map(operator.is_, members, self._members))
+        return sizes == self._sizes and same_members and data == self._bytes
+
+    def _add(self, value: Any) -> bool:
+        """False for an object whose changes would not show."""
+        kind: Any = type(value)
+        if kind in _CONTAINERS:
+            self._containers.append(value)
+        elif kind in _BUFFERS:
+            self._buffers.append(value)
+        if kind.__dictoffset__:
+            self._instances.append(value)
+        if kind in _CONTAINERS or kind in _BUFFERS:
+            return getattr(value, "dtype", None) != object  # noqa: E721
+        return not (isinstance(value, _CONTAINERS + _BUFFERS) or plain.slots_of(kind))
+
+    def _read(self) -> tuple[list[int], list[Any], list[bytes]]:
+        attributes = [*map(vars, self._instances)]
+        containers = self._containers + attributes
+        values = map(dict.values, self._mappings + attributes)
+        members = [*itertools.chain(*containers, *values)]
+        return [*map(len, containers)], members, [*map(_bytes_of, self._buffers)]
+
+
+def _bytes_of(buffer: Any) -> bytes:
+    return buffer.tobytes() if hasattr(buffer, "tobytes") else bytes(buffer)

@@ -1,0 +1,93 @@
+"""The layers of an env: itself and its wrappers. A *key* is "Layer.attribute"."""
+
+import collections
+import pickle
+import sys
+from typing import Any
+
+import gymnasium
+
+from vecenv._data.pickling import dumps
+from vecenv._engine.worker.recovery.state import plain
+
+_FRAMEWORKS = frozenset({"gymnasium", "pettingzoo", "torch", "vecenv"}) | sys.stdlib_module_names
+
+
+class Layers:
+    def __init__(self, env: Any) -> None:
+        self.by_name = _by_name(env)
+        self.with_state_dict = {
+            name: layer for name, layer in self.by_name.items() if _has_state_dict(type(layer))
+        }
+        self.hide_state = any(hasattr(type(layer), "_not_state") for layer in self.by_name.values())
+        for layer in self.by_name.values():
+            _keep_attributes_fast(layer)
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            f"{layer_name}.{name}": value
+            for layer_name, layer in self.by_name.items()
+            for name, value in plain.attributes_of(layer).items()
+        }
+
+    def class_attributes(self) -> dict[str, Any]:
+        """The data on the user's own classes, which all envs of a worker share."""
+        return {
+            f"{layer_name}.{name} (of its class)": value
+            for layer_name, layer in self.by_name.items()
+            for kind in reversed(type(layer).__mro__)
+            if plain.package_of(kind) not in _FRAMEWORKS
+            for name, value in vars(kind).items()
+            if not (name.startswith(("__", "_abc_", "_is_protocol")) or _is_declaration(value))
+        }
+
+    def has(self, key: str) -> bool:
+        return layer_of(key) in self.by_name
+
+    def set(self, key: str, value: Any) -> None:
+        plain.set_attribute(self.by_name[layer_of(key)], key.partition(".")[2], value)
+
+    def delete(self, key: str) -> None:
+        plain.delete_attribute(self.by_name[layer_of(key)], key.partition(".")[2])
+
+    def state_dict(self, name: str) -> bytes:
+        return dumps(self.with_state_dict[name].state_dict())
+
+    def load_state_dict(self, name: str, pickled: bytes) -> None:
+        self.with_state_dict[name].load_state_dict(pickle.loads(pickled))
+
+
+def layer_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _by_name(env: Any) -> dict[str, Any]:
+    """Innermost first, so that adding a wrapper renames none."""
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    if hasattr(type(layers[-1]), "_inner_layers"):
+        layers += layers[-1]._inner_layers()
+    counts, named = collections.Counter[str](), {}
+    for layer in reversed(layers):
+        counts[name := type(layer).__name__.replace(".", "_")] += 1
+        named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = layer
+    return named
+
+
+def _is_declaration(value: Any) -> bool:
+    """A method, a property, a class or a space."""
+    return hasattr(type(value), "__get__") or isinstance(value, type | gymnasium.Space)
+
+
+def _keep_attributes_fast(layer: Any) -> None:
+    """After `vars`, older Pythons read attributes slowly while instances share their keys."""
+    if sys.version_info < (3, 13):
+        vars(layer)["_vecenv_probe"] = None
+        vars(layer).popitem()  # It gives the dict keys of its own.
+
+
+def _has_state_dict(kind: type) -> bool:
+    """torch gives the pair to every `Module`, and there it says nothing about the env."""
+    methods = [getattr(kind, name, None) for name in ("state_dict", "load_state_dict")]
+    return all(methods) and not getattr(methods[0], "__module__", "").startswith("torch.")
