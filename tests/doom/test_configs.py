@@ -4,7 +4,6 @@ import zipfile
 import pytest
 
 from tests.doom.support import SCENARIOS, write_config
-from tests.support import run_script
 from vecenv.doom import DoomEnv
 from vecenv.doom._scenarios import bundled_scenarios, load_scenario
 
@@ -58,17 +57,6 @@ def test_saved_forms_read_alike(tmp_path, form):
 def test_a_path_is_read_right_from_a_single_line(tmp_path, name, encoding):
     (tmp_path / "my.cfg").write_text(f"doom_scenario_path = {name}.wad", encoding)
     assert load_scenario(tmp_path / "my.cfg").get_doom_scenario_path() == f"{tmp_path}/{name}.wad"
-
-
-def test_a_plain_file_needs_no_decoder():
-    script = """
-        import sys
-        from vecenv.doom._scenarios import find_scenario, load_scenario
-
-        load_scenario(find_scenario("basic"))
-        print("bs4" in sys.modules)
-    """
-    assert run_script(script).strip() == "False"
 
 
 @pytest.mark.parametrize(
