@@ -37,7 +37,8 @@ class MonitorLog:
 
 def read_monitor(path: Path, column: str = "r") -> MonitorLog:
     """Read `column` of each episode; it is NaN where the file has no value."""
-    text = decode(path.read_bytes())
+    data = path.read_bytes()
+    text = decode(data) if data else ""  # A new run's file is empty, which bs4 takes for a fault.
     # After a power cut, a file may end in zeros.
     lines = io.StringIO(text.rstrip("\0"), newline="").readlines()
     header = _find_header(lines)
