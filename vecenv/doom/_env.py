@@ -315,7 +315,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         if start == self._prepared:
             return
         self._prepared = None
-        with contextlib.suppress(*ENGINE_ERRORS):  # The reset itself will try again.
+        # The reset itself will try again, and report a file of bots that has gone bad.
+        with contextlib.suppress(*ENGINE_ERRORS, OSError, ValueError):
             self._ending = _Ending(self.get_game_variables(), self._episode_extras())
             self._begin_in_engine(start)
             self._prepared = start

@@ -11,13 +11,14 @@ from typing import Any
 
 import vizdoom
 
+from vecenv.doom._bots import BOTS_FILE
 from vecenv.doom._wads import Wads
 
 _ARGUMENT = re.compile(r'"[^"]*"|\S+')
 _FLAG = re.compile(r"[-+][A-Za-z]")
 _FLAGS_OF_PATHS = {
     *("-bex", "-deh", "-loadgame", "-playdemo", "-record", "-savedir", "-shotdir"),
-    *("+exec", "+logfile", "+viz_bots_path"),
+    *("+exec", "+logfile"),
 }
 # ViZDoom splits arguments at spaces, and drops console commands that are too long.
 _HARMLESS_PATH = re.compile(r"[\w./+-]{1,80}", re.ASCII)
@@ -46,22 +47,29 @@ class GameFiles:
         game.set_doom_config_path(os.path.abspath(config) if config else os.devnull)
         for flag, argument in _flagged(game.get_game_args()):
             if flag == "-file":
-                additions += self._find_additions(argument)
+                additions += self._find(flag, argument)
         self.wads = Wads(base, additions)
 
     def engine_arguments(self, arguments: str) -> str:
-        if os.path.isfile(self._here / "bots.cfg"):  # The engine looks in its working directory.
-            arguments = f"+viz_bots_path bots.cfg {arguments}"
         rewritten: list[str] = []
         for flag, argument in _flagged(arguments):
             path = self._here / argument.strip('"')
             if flag == "-file":
-                rewritten += map(self.engine_path, self._find_additions(argument))
+                rewritten += map(self.engine_path, self._find(flag, argument))
+            elif flag == "+viz_bots_path":
+                rewritten.append(BOTS_FILE)  # The copy in the engine's folder.
             elif flag in _FLAGS_OF_PATHS or (path.suffix and os.path.isfile(path)):
                 rewritten.append(self.engine_path(path))
             else:
                 rewritten.append(argument)
         return " ".join(rewritten)
+
+    def find_bots(self, arguments: str) -> Path | None:
+        """The user's list of bots, or None for ViZDoom's own."""
+        named = [argument for flag, argument in _flagged(arguments) if flag == "+viz_bots_path"]
+        if named:
+            return self._find("+viz_bots_path", named[-1])[0]
+        return self._here / BOTS_FILE if os.path.isfile(self._here / BOTS_FILE) else None
 
     def engine_path(self, path: Path) -> str:
         """The path itself if the engine can take it, or else a way there through a descriptor."""
@@ -80,14 +88,14 @@ class GameFiles:
         _translate_path_arguments()
         _FILES_OF_GAMES[game] = self
 
-    def _find_additions(self, argument: str) -> list[Path]:
+    def _find(self, flag: str, argument: str) -> list[Path]:
         name = os.path.expanduser(argument.strip('"').replace("\\", "/"))
         for folder in filter(None, self._folders):
             for pattern in (glob.escape(name), glob.escape(f"{name}.wad"), name):
                 if found := sorted(glob.glob(pattern, root_dir=folder)):
                     return [Path(folder, match).absolute() for match in found]
         raise FileNotFoundError(
-            f"The file {name}, which game_args gives after -file, is missing. Put it beside the "
+            f"The file {name}, which game_args gives after {flag}, is missing. Put it beside the "
             f".cfg file or in {self._here}, or correct it. A path with spaces needs double quotes."
         )
 

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import vizdoom
 
+from vecenv.doom._bots import bots_copied
 from vecenv.doom._files import GameFiles
 
 ENGINE_ERRORS = (
@@ -98,12 +99,17 @@ class EngineLauncher:
                 "or remove it to use the engine that comes with ViZDoom."
             )
         self.files.keep_relative_paths(self._game)
+        bots = self.files.find_bots(self._game.get_game_args())
         self._pid = None
         folder = Path(tempfile.gettempdir(), f"vecenv-doom-{secrets.token_hex(8)}")
         with _janitor(folder):
             try:
                 folder.mkdir(mode=0o700)
-                with self._with_engine_arguments(), self._running_in(folder):
+                with (
+                    bots_copied(bots, folder) if bots else contextlib.nullcontext(),
+                    self._with_engine_arguments(),
+                    self._running_in(folder),
+                ):
                     yield
             except vizdoom.ViZDoomNoOpenALSoundException as error:
                 raise RuntimeError(
