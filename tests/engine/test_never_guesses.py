@@ -88,6 +88,19 @@ def test_any_mixture_is_equal_or_named(seed, caplog):
             assert named == set(foreign) and "is exact" not in said
 
 
+def test_a_mujoco_model_that_a_curriculum_edits_is_named(caplog):
+    class Heavier(gymnasium.Wrapper):
+        def reset(self, **keywords):
+            self.unwrapped.model.body_mass[-1] += 1
+            return super().reset(**keywords)
+
+    with make(lambda: Heavier(gymnasium.make("InvertedPendulum-v5")), journal=True) as envs:
+        for seed in range(3):
+            envs.reset(seed=seed)
+        envs.save_state("state")
+    assert "InvertedPendulumEnv.model is no plain data" in caplog.text
+
+
 def test_a_state_dict_answers_for_its_layer(caplog):
     class Answering(Keeping):
         def state_dict(self):

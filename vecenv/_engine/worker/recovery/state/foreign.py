@@ -155,4 +155,6 @@ def _stand_in(value: Any, kind: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _is_known(kind: Any) -> bool:
+    if kind.__name__ == "MjModel":  # No reset puts back a mass that a curriculum has changed.
+        return False
     return _is_of_a_simulator(kind) or any(class_name(base) in _HANDLES for base in kind.__mro__)
