@@ -78,7 +78,7 @@ class FrozenCopies:
         if not (frozen and frozen.pid) or worker not in self._missed:
             return "it had no frozen copy yet"
         if not self._transport.wake_copy(worker, frozen.pid):
-            return "its frozen copy is lost, or memory ran out"
+            return "its frozen copy is lost, one of its files has changed, or memory ran out"
         self._requests.withdraw(worker)
         return ""
 
