@@ -142,9 +142,9 @@ class Saboteur(threading.Thread):
         return [victim.pid]
 
     def _kill_copies(self, worker_pid, moment):
-        """The latest is the worker's child. One that has taken over is its parent."""
+        """The latest is the worker's child. During a takeover, the woken one is its parent."""
         worker, killed = psutil.Process(worker_pid), []
-        for process in [*worker.children(), worker.parent()]:
+        for process in filter(None, [*worker.children(), worker.parent()]):
             with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
                 in_group = os.getpgid(process.pid) == os.getpgid(worker_pid)
                 if in_group and process.name() != "vizdoom" and alive(process.pid):

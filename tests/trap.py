@@ -1,20 +1,18 @@
 """The workers' half of tests/chaos.py."""
 
-import functools
 import os
+import struct
 import time
 
 import gymnasium
-import numpy as np
 
-# The board is a file that the saboteur and the traps map: what it waits for, and who got there.
+# The board is a file that says what the saboteur waits for, and who got there. The traps neither
+# map it nor keep it open, as their worker would then have no frozen copy.
 AWAITED, CALLS_TO_PASS, CAUGHT_PID = range(3)
 NOTHING, RESET, REPLAY = range(3)
 
-
-@functools.cache
-def board_at(path):
-    return np.memmap(path, np.int64).view(np.ndarray)
+settled_pid = None
+"""This process, unless it is a new worker in the incident that made it."""
 
 
 class Trap(gymnasium.Wrapper):
@@ -22,9 +20,6 @@ class Trap(gymnasium.Wrapper):
 
     Its state is not in attributes, which a replay would put back.
     """
-
-    settled_pid = None
-    """This process, unless it is a new worker in the incident that made it."""
 
     def __init__(self, env, board_path):
         super().__init__(env)
@@ -39,12 +34,18 @@ class Trap(gymnasium.Wrapper):
         return self.env.step(action)
 
     def _linger(self, resetting):
-        board = board_at(self._board_path)
-        if board[AWAITED] == NOTHING:
-            Trap.settled_pid = os.getpid()
-        elif resetting if board[AWAITED] == RESET else Trap.settled_pid != os.getpid():
-            board[CALLS_TO_PASS] -= 1
-            if board[CALLS_TO_PASS] < 0:
-                board[CAUGHT_PID] = os.getpid()
-                board[AWAITED] = NOTHING
-                time.sleep(0.05)
+        global settled_pid
+        with open(self._board_path, "r+b", buffering=0) as board:
+            awaited, calls_to_pass, _ = struct.unpack("3q", board.read())
+            if awaited == NOTHING:
+                settled_pid = os.getpid()
+            elif resetting if awaited == RESET else settled_pid != os.getpid():
+                note(board, CALLS_TO_PASS, calls_to_pass - 1)
+                if calls_to_pass <= 0:
+                    note(board, CAUGHT_PID, os.getpid())
+                    note(board, AWAITED, NOTHING)
+                    time.sleep(0.05)
+
+
+def note(board, index, value):
+    os.pwrite(board.fileno(), struct.pack("q", value), 8 * index)
