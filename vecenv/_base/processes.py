@@ -1,25 +1,51 @@
 """What Linux's /proc says about processes that are not our children, and about this one."""
 
 import contextlib
+import fcntl
 import os
+import re
 import signal
+import struct
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from vecenv._base.errors import ignoring
 
+UNKNOWN_EXIT = 256
+"""Stands for the exit code of a process that someone else has reaped."""
 _STATE, _EXIT_STATUS = 0, 49
 _DYING_SECONDS = 10
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("Q52xi")
+"""Which fields are wanted or given, and the exit status."""
+_SHARED_MAPPING = re.compile(rb"s [0-9a-f]{8,} \S+ \d+ *(.*)")
 
 
 def exit_code(pid: int) -> int | None:
-    """None while it runs. The code is known until it is reaped, and after that is taken for 0."""
+    """None while it runs. The code is known until it is reaped."""
     with ignoring(OSError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         if fields[_STATE] not in b"ZX":
             return None
         return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
-    return 0
+    return UNKNOWN_EXIT
+
+
+def open_pidfd(pid: int) -> int | None:
+    with ignoring(OSError):
+        return os.pidfd_open(pid) if hasattr(os, "pidfd_open") else None
+    return None
+
+
+def reaped_exit_code(pidfd: int) -> int:
+    """From 6.15 on, Linux keeps it for those who opened a pidfd in time."""
+    with ignoring(OSError):
+        info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+        given, status = _PIDFD_INFO.unpack(info)
+        if given & _PIDFD_INFO_EXIT:
+            return os.waitstatus_to_exitcode(status)
+    return UNKNOWN_EXIT
 
 
 def group_of(pid: int) -> int | None:
@@ -39,11 +65,32 @@ def empty_group(group: int, but: int | None = None) -> bool:
     while time.monotonic() < deadline:
         pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
         members = [p for p in pids if p != but and group_of(p) == group and exit_code(p) is None]
-        if not members:
+        if not members and (not reap_group(group) or but):
             return True
         for pid in members:
             send_signal(pid, signal.SIGKILL)
         time.sleep(0.001)
+    return False
+
+
+def end_member(group: int, pid: int) -> None:
+    """Kill a process and wait for it, unless its id has passed to a stranger."""
+    deadline = time.monotonic() + _DYING_SECONDS
+    while group_of(pid) == group and time.monotonic() < deadline:
+        if exit_code(pid) is not None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+            return
+        send_signal(pid, signal.SIGKILL)
+        time.sleep(0.0005)
+
+
+def reap_group(group: int) -> bool:
+    """Reap the dead orphans that PID 1 or a subreaper is given. True if living ones remain."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-group, os.WNOHANG)[0]:
+            pass
+        return True
     return False
 
 
@@ -62,6 +109,35 @@ def own_descriptors() -> dict[int, os.stat_result]:
         with ignoring(OSError):  # The listing's own is closed again.
             found[descriptor] = os.fstat(descriptor)
     return found
+
+
+def holds_lock(descriptor: int) -> bool:
+    """Any kind: flock, POSIX, OFD or a lease."""
+    with open(f"/proc/self/fdinfo/{descriptor}", "rb", buffering=0) as info:
+        return b"\nlock:" in info.read()
+
+
+class SharedMapping(NamedTuple):
+    name: str
+    writable: bool
+
+
+class Mappings(NamedTuple):
+    listing: bytes
+    """It can have thousands of lines, so it is searched and never split."""
+
+    def shared(self) -> list[SharedMapping]:
+        return [
+            SharedMapping(os.fsdecode(found[1]), self.listing[found.start() - 2] == ord("w"))
+            for found in _SHARED_MAPPING.finditer(self.listing)
+        ]
+
+    def include(self, path: str) -> bool:
+        return b" %b\n" % os.fsencode(path).replace(b"\n", rb"\012") in self.listing
+
+
+def own_mappings() -> Mappings:
+    return Mappings(Path("/proc/self/maps").read_bytes())
 
 
 def out_of_memory_kills() -> int:

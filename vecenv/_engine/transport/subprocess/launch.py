@@ -6,7 +6,6 @@ import multiprocessing.process
 import multiprocessing.reduction
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import time
@@ -33,6 +32,8 @@ run_interpreter(*orders)
 
 class Process(Protocol):
     pid: int
+    descriptor: int | None
+    """One that tells of its end, and that a fork of this process inherits."""
 
     def exit_code(self, wait: bool) -> int | None: ...
 
@@ -120,6 +121,8 @@ def _detach(duplicate: Any) -> int:
 class _Interpreter:
     """`Popen`'s own waiting swallows an alarm's TimeoutError, and Ctrl-C can leave it locked."""
 
+    descriptor: int | None = None
+
     def __init__(self, popen: subprocess.Popen[bytes]) -> None:
         self._popen, self.pid = popen, popen.pid
 
@@ -135,23 +138,38 @@ class _Interpreter:
 
 
 class Successor:
-    """A worker that a frozen copy has started, and so no child of ours."""
+    """A worker that a frozen copy has started, and so as a rule no child of ours."""
 
     def __init__(self, pid: int, group: int) -> None:
         self.pid, self._group = pid, group
+        self.descriptor = processes.open_pidfd(pid)
+        self._code: int | None = None
 
     def exit_code(self, wait: bool) -> int | None:
-        # If its parent is gone too, it is reaped, and its id may become a stranger's.
-        while processes.group_of(self.pid) == self._group:
-            if (code := processes.exit_code(self.pid)) is not None or not wait:
-                return code
-            time.sleep(0.001)
-        return -signal.SIGKILL
+        while self._code is None:
+            # Once the copy is gone, init reaps it, and its id may become a stranger's.
+            is_listed = processes.group_of(self.pid) == self._group
+            code = processes.exit_code(self.pid) if is_listed else processes.UNKNOWN_EXIT
+            if code is not None:
+                self._note_end(code)
+            elif wait:
+                time.sleep(0.001)
+            else:
+                break
+        return self._code
+
+    def _note_end(self, code: int) -> None:
+        self._code, pidfd, self.descriptor = code, self.descriptor, None
+        if pidfd is not None:
+            if code == processes.UNKNOWN_EXIT:
+                self._code = processes.reaped_exit_code(pidfd)
+            os.close(pidfd)
 
 
 class _ContextProcess:
     def __init__(self, process: Any) -> None:
         self._process, self.pid = process, process.pid
+        self.descriptor: int | None = process.sentinel
 
     def exit_code(self, wait: bool) -> int | None:
         if wait:

@@ -20,6 +20,7 @@ from vecenv._data.pickling import dumps
 from vecenv._data.records import Failure
 from vecenv._engine.transport.subprocess.board import BoardFiles
 from vecenv._engine.transport.subprocess.connection import Connection
+from vecenv._engine.transport.subprocess.forkable import Forkable
 from vecenv._engine.transport.subprocess.freezer import Freezer
 from vecenv._engine.worker.server import Server
 from vecenv._engine.worker.status import PAGE_BYTES, STACK_AT, position_in, status_of
@@ -49,6 +50,8 @@ class WorkerOptions(NamedTuple):
     spin: bool
     threads: int
     """The most that any library may use."""
+    of_other_workers: tuple[int, ...] = ()
+    """The parent's descriptors for them, which a fork inherits."""
 
 
 def run_interpreter(authkey: bytes, descriptors: Descriptors, options: WorkerOptions) -> None:
@@ -79,13 +82,16 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     # last one most of all. In a fork this also leaves the parent's garbage to the parent.
     gc.freeze()
 
+    forkable = Forkable()
     status = status_of(mmap.mmap(descriptors.status, PAGE_BYTES))
     connection = Connection(
         descriptors.commands, descriptors.replies, descriptors.board, options.worker, options.spin
     )
+    forkable.note_vecenvs([*descriptors.listed(), *options.of_other_workers])
+    freezer = Freezer(connection, status, descriptors.status, forkable)
     server = Server(status, descriptors.memory, inherited, connection.send_aside)
     try:
-        _serve(server, connection, Freezer(connection, status, descriptors.status))
+        _serve(server, connection, freezer)
     except SystemExit as request:
         # Leave as a crash would, with a stack, and without waiting for the envs' threads.
         os.write(descriptors.status, traceback.format_exc().encode())

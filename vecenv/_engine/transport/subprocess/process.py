@@ -14,9 +14,17 @@ from typing import Any
 
 from vecenv._base import processes, system
 from vecenv._base.errors import WorkerCrash, WorkerTimeout, name_envs
-from vecenv._data.messages import PLAIN_STEP_REPLY, READ_BYTES, take_message
+from vecenv._data.messages import (
+    CODE_AT,
+    PLAIN_STEP_REPLY,
+    READ_BYTES,
+    Command,
+    result_of,
+    take_message,
+)
 from vecenv._engine.transport.base import Fault
 from vecenv._engine.transport.subprocess.board import BoardFiles
+from vecenv._engine.transport.subprocess.freezer import EARLIER_COPY_STAYS
 from vecenv._engine.transport.subprocess.launch import Launcher, Process, Successor
 from vecenv._engine.transport.subprocess.main import (
     READ_THE_TERMINAL,
@@ -44,6 +52,10 @@ class WorkerProcess:
         self._process: Process | None = None
         self._leader: Process | None = None
         """The first worker of this handle. Its id names the group, which successors stay in."""
+        self._board: BoardFiles | None = None
+        self._woken_copy: int | None = None
+        """It is the worker's parent, and its only copy until the worker has made another."""
+        self._last_cause = ""
 
     def launch(
         self,
@@ -53,6 +65,10 @@ class WorkerProcess:
         options: WorkerOptions,
         factories: Any,
     ) -> None:
+        if launcher.forks:
+            held = [fd for handle in list(_handles) for fd in handle._held_descriptors()]
+            options = options._replace(of_other_workers=tuple(held))
+        self._board = board
         _handles.add(self)
         with contextlib.ExitStack() as theirs:
 
@@ -115,7 +131,12 @@ class WorkerProcess:
             return [data]
         if data == b"":
             return None
-        return self.messages_after(data or b"")
+        messages = self.messages_after(data or b"")
+        if self._woken_copy and any(map(_replaces_the_copy, messages)):
+            if group := self._group():
+                processes.end_member(group, self._woken_copy)
+            self._woken_copy = None
+        return messages
 
     def read_raw(self) -> bytes:
         return self._replies.read(READ_BYTES) or b""
@@ -135,9 +156,13 @@ class WorkerProcess:
         if code == READ_THE_TERMINAL:
             cause = "was stopped for reading the terminal"
             hint = " Only your own process can: ask there, and pass the answer to the factory."
+        if code == processes.UNKNOWN_EXIT:  # It may be the last fault again, so it counts as that.
+            cause = "ended"
+        else:
+            self._last_cause = cause
         self._close_unless_copied()
-        message = self._describe(cause, position.env_id, hint, stack)
-        return Fault(WorkerCrash(message, self.env_ids), position, cause, fatal=True)
+        error = WorkerCrash(self._describe(cause, position.env_id, hint, stack), self.env_ids)
+        return Fault(error, position, self._last_cause or cause, fatal=True)
 
     def overran(self, limit: str) -> Fault:
         """End a worker that is stuck, and say where."""
@@ -180,7 +205,7 @@ class WorkerProcess:
                 return False
             processes.send_signal(copy, signal.SIGCONT)
             time.sleep(0.001)
-        self._process, self.pid = Successor(pid, group), pid
+        self._process, self.pid, self._woken_copy = Successor(pid, group), pid, copy
         return True
 
     def close(self) -> None:
@@ -188,13 +213,18 @@ class WorkerProcess:
         if group := self._group():
             system.kill_group(group)
         self._kill()
-        if group and self._has_copy():  # It holds the envs' files and locks until it is gone.
+        if group and (processes.reap_group(group) or self._has_copy()):
             processes.empty_group(group)
         self._leader = None
         for resource in (*self._pipes, self._page):
             if resource is not None:
                 resource.close()
         self.closed = True
+
+    def _held_descriptors(self) -> list[int]:
+        """Besides the pipes, which a fork closes."""
+        ends = [process.descriptor for process in (self._leader, self._process) if process]
+        return [] if self.closed else [fd for fd in (*ends, *(self._board or ())) if fd is not None]
 
     def _close_unless_copied(self) -> None:
         if self._has_copy():
@@ -232,6 +262,10 @@ class WorkerProcess:
         who = f"Worker {self.number} (pid {self.pid}, {name_envs(self.env_ids)})"
         stack = _STACK_LINE.sub(_with_source, stack)
         return f"{who} {cause} while {doing}.{hint}" + (stack and f"\nIts last stack:\n{stack}")
+
+
+def _replaces_the_copy(reply: bytes) -> bool:
+    return reply[CODE_AT] == Command.FREEZE and result_of(reply) != EARLIER_COPY_STAYS
 
 
 def _with_source(line: re.Match[str]) -> str:
