@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.support import ROOT, alive, eventually
+from vecenv._base import processes
 
 # These start first, so that no process is still in a long file when the others have finished.
 LONGEST_FILES = [
@@ -58,6 +59,24 @@ def _children():
 def outside_the_checkout(tmp_path_factory, monkeypatch):
     """Some envs leave files in the working folder, as MuJoCo does its log."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    """Forked workers overlook what pytest and earlier tests hold, which would cost them copies."""
+    descriptors, shared = processes.own_descriptors, processes.Mappings.shared
+    held = {(fd, file.st_ino) for fd, file in descriptors().items() if fd > 2}
+    mapped = set(processes.own_mappings().listing.splitlines())
+
+    def new_descriptors():
+        return {fd: file for fd, file in descriptors().items() if (fd, file.st_ino) not in held}
+
+    def newly_shared(mappings):
+        lines = [line for line in mappings.listing.splitlines() if line not in mapped]
+        return shared(processes.Mappings(b"\n".join(lines)))
+
+    monkeypatch.setattr(processes, "own_descriptors", new_descriptors)
+    monkeypatch.setattr(processes.Mappings, "shared", newly_shared)
 
 
 def _fail_if_any_besides(allowed):
