@@ -1,14 +1,23 @@
 """Frozen copies: when a worker has one, what a takeover repeats, and how they end."""
 
 import contextlib
+import fcntl
 import functools
+import gc
+import mmap
+import multiprocessing
 import os
+import select
+import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -19,10 +28,10 @@ import vecenv
 from tests.envs import Counter, Faulty, play
 from tests.lasting import Curriculum, Gambler, Hidden, Short, Threaded, kill
 from tests.sampling.support import contents
-from tests.support import alive, assert_same, eventually
+from tests.support import ROOT, alive, assert_same, eventually, run_script
 from vecenv._base import processes
 from vecenv._engine.pool.recovery import copies
-from vecenv._engine.transport.subprocess import freezer
+from vecenv._engine.transport.subprocess import files, freezer
 from vecenv.sampling import WorkerSampler
 
 FROM_COPY = "is back from its frozen copy. The result is exact"
@@ -111,7 +120,7 @@ def test_copies_die_with_a_killed_parent():
         groups = {int(word) for word in parent.stdout.readline().split()}
         pids = [pid for pid in psutil.pids() if processes.group_of(pid) in groups]
         parent.kill()
-    assert len(pids) >= 5  # Two workers, their copies, and the copy that took over.
+    assert len(pids) >= 4  # Two workers and their copies.
     assert eventually(lambda: not any(map(alive, pids)))
 
 
@@ -156,20 +165,112 @@ def test_only_the_steps_since_the_copy_are_repeated(tmp_path, monkeypatch):
     ]
 
 
-def test_an_open_file_is_read_on_from_the_right_place(tmp_path, only_after_resets, caplog):
-    class Reader(Short):
-        def __init__(self):
-            self.file = open(tmp_path / "data", "rb", buffering=0)  # noqa: SIM115
+class Clerk(Short):
+    """Reads one file through two duplicates and apart from them, and writes two others."""
 
-        def pay(self, action):
-            return self.file.read(1)[0]
+    def __init__(self):
+        first = os.open("data", os.O_RDONLY)
+        self.readers = first, os.dup(first), os.open("data", os.O_RDONLY | os.O_NONBLOCK)
+        self.readers += (os.open("data", os.O_RDONLY),)
+        self.mapped = mmap.mmap(first, 0, prot=mmap.PROT_READ)
+        os.set_inheritable(first, True)
+        os.read(first, 3)
+        self.placed = os.open("placed", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        self.appended = os.open("appended", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
 
-    (tmp_path / "data").write_bytes(bytes(range(100)))
-    with make(Reader) as envs:
-        results = play(envs, 30)
+    def pay(self, action):
+        paid = sum(os.read(reader, 1)[0] for reader in self.readers)
+        for writer in (self.placed, self.appended):
+            os.write(writer, bytes([paid]))
+        return paid
+
+    def modes(self):
+        descriptors = *self.readers, self.placed, self.appended
+        return [(files.flags_of(fd), os.get_inheritable(fd)) for fd in descriptors]
+
+
+@pytest.fixture
+def data():
+    Path("data").write_bytes(bytes(range(100)))
+
+
+def test_open_files_go_on_from_the_right_place(data, only_after_resets, caplog):
+    expected, written = unharmed(Clerk, 30), Path("placed").read_bytes()
+    with make(Clerk) as envs:
+        results, modes = play(envs, 30), envs.call("modes")
+        so_far = Path("appended").read_bytes()
         kill(envs, 0)
-        assert_same(results + play(envs, 30, reset=False), unharmed(Reader, 30))
+        assert_same(results + play(envs, 30, reset=False), expected)
+        assert envs.call("modes") == modes
     assert FROM_COPY in caplog.text
+    assert Path("placed").read_bytes() == written
+    assert Path("appended").read_bytes() == so_far + written
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: os.remove("appended"),
+        lambda: os.replace(shutil.copy("placed", "new"), "placed"),
+        lambda: Path("data").write_bytes(bytes(101)),
+    ],
+    ids=["removed", "replaced", "rewritten"],
+)
+def test_a_copy_whose_file_has_changed_is_not_used(change, data, only_after_resets, caplog):
+    with make(Clerk) as envs:
+        play(envs, 3)
+        change()
+        kill(envs, 0)
+        play(envs, 3, reset=False)
+    assert "was rebuilt" in caplog.text and "one of its files has changed" in caplog.text
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_copy_holds_no_lock_that_is_taken_after_the_fork(
+    mapped, data, monkeypatch, at_every_call
+):
+    class Locking(Short):
+        def __init__(self):
+            self.open()
+
+        def open(self):
+            self.file = os.open("data", os.O_RDONLY)
+            self.memory = mapped and mmap.mmap(self.file, 0, prot=mmap.PROT_READ)
+
+        def step(self, action):
+            for _ in range(2):
+                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.close(self.file)
+                self.memory = None
+                self.open()
+            return super().step(action)
+
+    let_go = files.OpenFile.let_go
+    monkeypatch.setattr(files.OpenFile, "let_go", lambda file: time.sleep(0.02) or let_go(file))
+    with make(Locking) as envs:
+        play(envs, 5)
+        assert copies_of(envs) and envs.restart_count == 0
+
+
+def test_a_copy_runs_no_finalizer(monkeypatch, only_after_resets):
+    class Litter:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            Path("finalized").touch()
+
+    def sleep_among_garbage(*arguments):
+        Litter()
+        _ = [[] for _ in range(10 * gc.get_threshold()[0])]
+        Path("asleep").touch()
+        sleep(*arguments)
+
+    sleep = freezer.Freezer._sleep
+    monkeypatch.setattr(freezer.Freezer, "_sleep", sleep_among_garbage)
+    with make(Short) as envs:
+        play(envs, 2)
+        assert eventually(Path("asleep").exists) and not Path("finalized").exists()
 
 
 class Owner(Curriculum):
@@ -178,21 +279,160 @@ class Owner(Curriculum):
         self.resource = acquire()
 
 
-@pytest.mark.parametrize(
-    ("factory", "why"),
-    [
-        (lambda: Threaded(Curriculum()), "it runs threads"),
-        (lambda: Owner(lambda: subprocess.Popen(["sleep", "100"])), "it has child processes"),
-        (lambda: Owner(socket.socketpair), "it has socket:"),
-    ],
-)
-def test_what_a_fork_would_not_hold_is_rebuilt(factory, why, caplog):
+def owning(acquire):
+    return lambda: Owner(acquire)
+
+
+def holding(flags, act=lambda descriptor: None):
+    return owning(lambda: act(os.open("data", flags)))
+
+
+def map_and_close(descriptor):
+    earlier = processes.own_descriptors().keys() - {descriptor}
+    memory = mmap.mmap(descriptor, 0)
+    for duplicate in processes.own_descriptors().keys() - earlier:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), duplicate)
+    return memory
+
+
+READ_LOCK = struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 0, 0)
+LOCKS = {
+    "flock": lambda fd: fcntl.flock(fd, fcntl.LOCK_SH),
+    "POSIX lock": lambda fd: fcntl.lockf(fd, fcntl.LOCK_SH),
+    "OFD lock": lambda fd: fcntl.fcntl(fd, fcntl.F_OFD_SETLK, READ_LOCK),
+    "lease": lambda fd: fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK),
+}
+OBSTACLES = {
+    "thread": (lambda: Threaded(Curriculum()), "it runs threads"),
+    "child": (owning(lambda: subprocess.Popen(["sleep", "100"])), "it has child processes"),
+    "SIGCHLD": (owning(lambda: signal.signal(signal.SIGCHLD, print)), "it has a handler for"),
+    "timer": (owning(lambda: signal.alarm(1000)), "it has a timer running"),
+    "socket": (owning(socket.socketpair), "it has socket:"),
+    "epoll": (owning(select.epoll), "it has anon_inode:[eventpoll] open"),
+    "/proc": (owning(lambda: os.open("/proc/uptime", os.O_RDONLY)), "it has /proc/uptime open"),
+    "listing": (owning(os.scandir), "it has the folder {cwd} open"),
+    "read and write": (holding(os.O_RDWR), "it has {cwd}/data open for both reading and writing"),
+    "temporary": (owning(lambda: tempfile.TemporaryFile("wb", dir=".")), "it has {cwd}/"),  # noqa: SIM115
+    "deleted": (
+        owning(lambda: (os.open(shutil.copy("data", "gone"), os.O_RDONLY), os.remove("gone"))),
+        "it has {cwd}/gone (deleted) open, which cannot be opened again",
+    ),
+    "anonymous": (owning(lambda: mmap.mmap(-1, 1)), "it has a shared mapping of anonymous memory"),
+    "mapped": (holding(os.O_RDWR, map_and_close), "it has a shared mapping of {cwd}/data"),
+    "semaphore": (owning(multiprocessing.Lock), "it has a shared mapping of /dev/shm/sem."),
+} | {name: (holding(os.O_RDONLY, f), "it holds a lock on {cwd}/data") for name, f in LOCKS.items()}
+
+
+def assert_rebuilt(factory, why, caplog):
     with make(factory) as envs:
         results = play(envs, 30)
+        assert not [child for child in copies_of(envs) if child.name() != "sleep"]
         kill(envs, 0)
         assert_same(results + play(envs, 30, reset=False), unharmed(Curriculum, 30))
     (warning,) = caplog.messages
-    assert f"was rebuilt and replayed, as {why}" in warning and "result is exact" in warning
+    assert f"was rebuilt and replayed, as {why.format(cwd=os.getcwd())}" in warning
+    assert "result is exact" in warning
+
+
+@pytest.mark.parametrize("kind", OBSTACLES)
+def test_what_a_fork_would_not_hold_is_rebuilt(kind, data, caplog):
+    assert_rebuilt(*OBSTACLES[kind], caplog)
+
+
+@pytest.mark.parametrize("mode", ["rb", "wb"])
+def test_a_position_shared_with_the_caller_means_a_rebuild(mode, data, caplog):
+    with open("data", mode):
+        assert_rebuilt(Curriculum, "it may share its position in {cwd}/data", caplog)
+
+
+def test_a_forked_worker_knows_what_is_vecenvs_and_what_is_only_output():
+    """In a new interpreter, where no fixture hides anything from the workers."""
+    source = """
+        import logging, os, sys, vecenv
+        logging.basicConfig(stream=sys.stdout)
+        log = open("log", "a")
+        options = dict(num_workers=2, context="fork", max_restarts=9)
+        with vecenv.make("CartPole-v1", 2, **options) as first:
+            first.reset()
+            os.kill(first.worker_pids[0], 9)
+            first.step([0, 0])
+            with vecenv.make("CartPole-v1", 2, **options) as second:
+                second.reset()
+                second.step([0, 0])
+                os.kill(second.worker_pids[1], 9)
+                second.step([0, 0])
+    """
+    printed = run_script(source)
+    assert printed.count(FROM_COPY) == 2, printed
+
+
+def group_members(group):
+    return {pid for pid in psutil.pids() if processes.group_of(pid) == group and alive(pid)}
+
+
+def test_one_copy_after_every_heal(only_after_resets, caplog):
+    with make(Hidden) as envs:
+        results, (group,) = play(envs, 12), envs.worker_pids
+        for _ in range(4):
+            kill(envs, 0)
+            results += play(envs, 3, reset=False)
+            (copy,) = copies_of(envs)
+            assert group_members(group) == {copy.pid, *envs.worker_pids}
+    with make(Hidden, max_restarts=0) as envs:
+        expected = play(envs, 12)
+        for _ in range(4):
+            expected += play(envs, 3, reset=False)
+    assert_same(results, expected)
+    assert caplog.text.count(FROM_COPY) == 4
+
+
+@pytest.mark.parametrize("linux_keeps_codes", [True, False])
+def test_how_a_successor_ended_is_told_if_it_is_known(linux_keeps_codes, monkeypatch, caplog):
+    if not linux_keeps_codes:
+        monkeypatch.setattr(processes, "open_pidfd", lambda pid: None)
+    elif tuple(map(int, os.uname().release.split(".")[:2])) < (6, 15):
+        pytest.skip("This Linux forgets the exit code of a reaped process.")
+    with make(Hidden) as envs:
+        play(envs, 3)
+        kill(envs, 0)
+        play(envs, 3, reset=False)
+        (successor,) = envs.worker_pids
+        os.kill(successor, signal.SIGTERM)
+        if not eventually(lambda: not psutil.pid_exists(successor)):
+            pytest.skip("Nothing reaps orphans here.")
+        play(envs, 3, reset=False)
+    assert FROM_COPY in caplog.messages[1]
+    assert (") was killed by SIGTERM" if linux_keeps_codes else ") ended") in caplog.messages[1]
+
+
+def test_no_zombie_is_left_to_a_caller_that_is_pid_1():
+    unshare = ["unshare", "-Urpf", "--mount-proc", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("No PID namespace can be made here.")
+    source = """if True:
+        import os, subprocess, psutil, vecenv
+        from tests.lasting import Short, kill
+
+        class Parent(Short):
+            def __init__(self):
+                self.child = subprocess.Popen(["sleep", "100"])
+
+        stranger = subprocess.Popen(["sh", "-c", "exit 7"])
+        others = lambda: set(psutil.pids()) - {1, stranger.pid}
+        assert os.getpid() == 1
+        for factory in (Short, Parent):
+            with vecenv.VecEnv([factory], num_workers=1, context="fork", max_restarts=9) as envs:
+                envs.reset()
+                envs.step([0])
+                for _ in range(3):
+                    kill(envs, 0)
+                    envs.step([0])
+                    assert len(others()) == 2, others()  # The worker, and its copy or child.
+            assert not others(), others()
+        assert stranger.wait() == 7
+    """
+    result = subprocess.run([*unshare, sys.executable, "-c", source], cwd=ROOT, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
 
 
 @pytest.mark.parametrize(("factory", "exact"), [(Curriculum, True), (Hidden, False)])
