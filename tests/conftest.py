@@ -2,12 +2,15 @@ import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
+import signal
+from unittest import mock
 
 import psutil
 import pytest
 
 from tests.support import ROOT, alive, eventually
 from vecenv._base import processes
+from vecenv._engine.transport.subprocess.launch import Launcher
 
 # These start first, so that no process is still in a long file when the others have finished.
 LONGEST_FILES = [
@@ -26,8 +29,20 @@ LONGEST_FILES = [
     "doom/test_vector.py",
 ]
 
+PRELOADED = [
+    "hypothesis",
+    "psutil",
+    "pytest",
+    "threadpoolctl",
+    "vecenv._engine.transport.subprocess.launch",
+    "vecenv.doom",
+    "vecenv.sampling",
+]
+
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and so would every script that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.option.loadscopereorder = False  # xdist would start the files with the most tests.
     # Idle threads of OpenBLAS spin for 0.1 s after each fork, and those of OpenMP between calls.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
@@ -43,6 +58,29 @@ def pytest_collection_finish():
     """Otherwise each full garbage collection walks all of torch and Ray."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    # The server ignores our `sys.path`, and might preload another checkout.
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+        multiprocessing.forkserver.ensure_running()
+
+
+@pytest.fixture
+def preloaded_workers(request, fork_server, monkeypatch):
+    """Workers come from a fork server, which saves their imports. Factories are still pickled.
+
+    A test of how a worker starts or ends, or of what it imports or prints, needs the default
+    interpreters, and keeps them with the mark `fresh_workers`.
+    """
+    if request.node.get_closest_marker("fresh_workers"):
+        return
+    start = Launcher.__init__
+    monkeypatch.setattr(
+        Launcher, "__init__", lambda self, context: start(self, context or "forkserver")
+    )
 
 
 def _children():

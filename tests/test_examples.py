@@ -10,6 +10,8 @@ import pytest
 from tests.media.support import read_video
 from tests.support import ROOT
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 torch = pytest.importorskip("torch")
 
 EXAMPLES = ROOT / "examples"

@@ -9,6 +9,8 @@ from tests.support import run_python
 from vecenv._bench import benchmark
 from vecenv._cli import main
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 ENGINES = {"limit", "vecenv", "SyncVectorEnv", "AsyncVectorEnv"}
 OWN_ENV = """
 import os

@@ -14,6 +14,8 @@ from tests.media.support import (
 from tests.support import run_python
 from vecenv._cli import main
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 FACTORIES = """
 import gymnasium
 from tests.media.support import Counter

@@ -13,6 +13,8 @@ from tests.media.support import environment
 from tests.support import run_script
 from vecenv.doom import DoomEnv
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 def returns_in_plain_vizdoom(scenario, demos):
     returns = []

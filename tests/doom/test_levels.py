@@ -9,6 +9,8 @@ import vecenv
 from tests.doom.support import IDLE, SCENARIOS, episode, play, write_config
 from tests.support import assert_same
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 def idle_life(env, **options):
     env.reset(seed=0, options=options)

@@ -10,6 +10,8 @@ import vecenv
 from tests.doom.support import SCENARIOS, episode, play, write_config
 from tests.support import assert_same
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 OWN_FEET = [[], ["ATTACK", {"LOOK_UP_DOWN_DELTA": -10}]]
 
 

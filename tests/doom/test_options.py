@@ -10,6 +10,8 @@ from tests.doom.support import ATTACK, IDLE, LEFT, RIGHT, episode, raw_game, wri
 from tests.support import assert_same
 from vecenv.doom import DoomEnv
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 def frames(env, steps=4):
     return [result[0] for result in episode(env, seed=0, steps=steps, action=LEFT)]

@@ -11,6 +11,8 @@ from tests.doom.support import ATTACK, LEFT, kill_engine, raw_game, write_config
 from tests.support import assert_same, eventually
 from vecenv.doom import DoomEnv
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 class Reporter(gymnasium.Wrapper):
     """Reads the old episode during a reset, and takes a seed from the options."""

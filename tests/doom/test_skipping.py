@@ -16,6 +16,8 @@ from tests.support import assert_same
 from vecenv.doom import DoomEnv
 from vecenv.sb3 import SB3VecEnv
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 STACKING = functools.partial(DoomEnv, frame_stack=3)
 AUDIO = functools.partial(DoomEnv, "basic_audio", buffers=["audio"])
 

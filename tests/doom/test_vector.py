@@ -25,6 +25,8 @@ from vecenv.doom import DoomEnv
 from vecenv.sampling import Sampler, WorkerSampler
 from vecenv.sb3 import SB3VecEnv
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 @pytest.fixture(scope="module")
 def short(tmp_path_factory):

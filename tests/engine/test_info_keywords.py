@@ -12,6 +12,8 @@ from vecenv import VecEnv
 from vecenv._cli._curves import load_curves
 from vecenv.sampling import evaluate
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 class Task(Counter):
     """Its seed decides how long it lasts. Long episodes succeed, and the shortest do not say."""

@@ -13,6 +13,8 @@ import vecenv
 from tests.envs import Counter, Scripted, Sleeper, cartpole, factories, play
 from tests.support import run_script
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 @pytest.fixture(scope="module")
 def counters():

@@ -15,6 +15,8 @@ from tests.lasting import Threaded, kill
 from tests.support import assert_same
 from vecenv._engine.pool.recovery import journal
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def test_killed_before_every_call(mode, seeding):
     made = factories(Random, 3, observation_space=space, action_space=space)
 
     def run(killing):
-        options = {"autoreset_mode": mode, "seeding": seeding, "context": "fork", "num_workers": 2}
+        options = {"autoreset_mode": mode, "seeding": seeding, "num_workers": 2}
         with vecenv.VecEnv(made, max_restarts=100, **options) as envs:
             results = [envs.reset_task([{"goal": i} for i in range(3)], seed=3)]
             envs.action_space.seed(0)
@@ -80,6 +82,7 @@ def test_a_long_episode_with_changing_dtypes():
         assert_same(ours, theirs)
 
 
+@pytest.mark.fresh_workers
 def test_a_fault_during_replay(tmp_path):
     def twice_faulty():
         env = Faulty(Threaded(cartpole()), "kill", at=6, marker=tmp_path / "first")
@@ -163,6 +166,7 @@ def test_an_exception_that_recurs_is_raised():
         assert envs.restart_count == 1
 
 
+@pytest.mark.fresh_workers
 def test_a_spent_budget_raises_the_fault():
     with vecenv.VecEnv([Steady], max_restarts=1) as envs:
         envs.reset()

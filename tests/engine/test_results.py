@@ -17,6 +17,8 @@ import vecenv
 from tests.envs import Counter, Frames, Scripted, Sleeper, cartpole, factories, play
 from tests.support import assert_same
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 def tensor(maker):
     """Imports torch late, as workers that import this file would load it too."""
@@ -211,6 +213,7 @@ class TestSeedsAndOptions:
         assert_same(options, {"items": [1], "reset_mask": np.array([True, True])})
 
     @pytest.mark.parametrize("context", [None, "fork"])
+    @pytest.mark.fresh_workers
     def test_global_generators(self, context):
         def draws(seed):
             with vecenv.VecEnv([Counter] * 2, context=context, num_workers=2) as envs:

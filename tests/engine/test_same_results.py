@@ -16,6 +16,8 @@ from tests.envs import Random, cartpole, factories, play
 from tests.strategies import any_space
 from tests.support import assert_same
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 CALLS = ["step"] * 6 + ["halves", "reset", "seeded", "masked", "set_attr", "get_attr"]
 
 
@@ -44,7 +46,7 @@ def test_any_spaces_and_calls(
         ours.append(getattr(envs, method)(*args, **kwargs))
         theirs.append(copy.deepcopy(getattr(plain, method)(*args, **copy.deepcopy(kwargs))))
 
-    with vecenv.VecEnv(made, shared_memory, context="fork", **options) as envs:
+    with vecenv.VecEnv(made, shared_memory, **options) as envs:
         assert envs.observation_space == plain.observation_space
         assert envs.action_space == plain.action_space
         plain.action_space.seed(seed)
@@ -114,6 +116,7 @@ def test_vector_wrappers():
         assert_same(without_clock(play(wrapped(envs), 60)), expected)
 
 
+@pytest.mark.fresh_workers
 def test_make_vec_with_the_class_swapped(monkeypatch):
     monkeypatch.setattr(gymnasium.vector, "AsyncVectorEnv", vecenv.VecEnv)
     with gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="async") as envs:

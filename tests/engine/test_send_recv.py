@@ -12,6 +12,8 @@ import vecenv
 from tests.envs import Counter, Random, Scripted, Sleeper, factories, with_fault
 from tests.support import assert_same
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 SPACE = spaces.Dict(text=spaces.Text(4), box=spaces.Box(0, 1, (2,)))
 
 

@@ -25,6 +25,8 @@ from vecenv import VecEnv
 from vecenv._base.archive import read_archive, write_archive
 from vecenv.sampling import Sampler
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 @contextlib.contextmanager
 def signalled_at_call(handler, matches):
@@ -111,6 +113,7 @@ def test_threads_that_race_for_the_envs_corrupt_nothing():
     assert set(answers) == {(3, 3, 3, 3)}
 
 
+@pytest.mark.fresh_workers
 def test_close_in_a_signal_handler_waits_for_the_step():
     envs = VecEnv(factories(Sleeper, 2, length=1))
     envs.reset()
@@ -202,6 +205,7 @@ def test_a_sampler_keeps_its_episodes_after_a_failed_log_write(tmp_path, overlap
 
 # Python drops an interrupt that lands in a weak reference's callback, and says so.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.fresh_workers
 def test_close_can_be_finished_wherever_it_was_interrupted():
     def interrupt(number, frame):
         raise KeyboardInterrupt
@@ -324,6 +328,7 @@ except vecenv.WorkerCrash as error:
     assert "Echo: True" in shown
 
 
+@pytest.mark.fresh_workers
 def test_a_child_in_a_session_of_its_own_outlives_the_envs():
     def start_children(env):
         command = [shutil.which("sleep"), "100"]

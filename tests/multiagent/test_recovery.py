@@ -14,6 +14,8 @@ from tests.support import assert_same
 from vecenv import VecEnvError, WorkerCrash
 from vecenv.multiagent import MultiAgentVecEnv
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 def play(envs, steps):
     """The same actions every time."""

@@ -17,6 +17,8 @@ from vecenv import VideoRecorder
 from vecenv._data.infos import info_of_row
 from vecenv.multiagent import AgentRows, MultiAgentVecEnv, _vec_env
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 MODES = ["NextStep", "SameStep", "Disabled"]
 
 

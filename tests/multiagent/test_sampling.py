@@ -13,6 +13,8 @@ from tests.support import ROOT, assert_same, run_python
 from vecenv.multiagent import AgentRows, MultiAgentVecEnv, TeamPolicy, by_agent, merge_agents
 from vecenv.sampling import Episode, PolicyOutput, Sampler, WorkerSampler, evaluate
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 AGENTS = Arena.possible_agents
 
 

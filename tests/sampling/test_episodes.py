@@ -26,6 +26,8 @@ from tests.sampling.support import (
 from tests.support import assert_same
 from vecenv.sampling import Evaluation, Sampler, evaluate, group_by_env, rollout
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 ENGINES = {
     "vecenv": inline,
     "sync": sync,

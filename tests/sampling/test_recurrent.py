@@ -13,6 +13,8 @@ from vecenv import VecEnv
 from vecenv.sampling import EnvLoop, PolicyOutput, Sampler, WorkerSampler, evaluate, rollout
 from vecenv.torch import TorchPolicy, to_torch
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 @every_mode
 @pytest.mark.parametrize("overlap", [False, True])

@@ -18,6 +18,8 @@ from tests.support import assert_same
 from vecenv.doom import DoomEnv
 from vecenv.sampling import EnvLoop, PolicyOutput, evaluate, rollout
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 def cartpole():
     return gymnasium.make("CartPole-v1")

@@ -29,6 +29,8 @@ from tests.support import assert_same
 from vecenv import VecEnv
 from vecenv.sampling import PolicyOutput, Sampler, evaluate
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 FIELDS = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations")
 overlap_or_not = pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlap"])
 

@@ -41,6 +41,8 @@ from vecenv._data.trees import Tree
 from vecenv._vector.make import env_factory
 from vecenv.sampling import PolicyOutput, Sampler, WorkerSampler, evaluate
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 class Hashing:
     """For any spaces: each row's action follows from that row's observation and state alone."""
@@ -113,7 +115,7 @@ def test_equal_to_a_sampler(
     policy = kind(observation_space, action_space)
     options = options | {"info_keywords": ["draw", "nested.n"]}
     with (
-        VecEnv(made, context="fork", num_workers=workers, **options) as envs,
+        VecEnv(made, num_workers=workers, **options) as envs,
         VecEnv(made, num_workers=0, **options) as plain,
     ):
         ours, theirs = WorkerSampler(envs, policy, seed=seed), Sampler(plain, policy, seed=seed)
@@ -124,6 +126,7 @@ def test_equal_to_a_sampler(
         assert_same(envs.observations, plain.observations)
 
 
+@pytest.mark.fresh_workers
 def test_doom_and_a_killed_worker():
     made, options = [env_factory("doom/basic")] * 2, {"frame_skip": 4, "max_restarts": 1}
 
@@ -163,6 +166,7 @@ def test_a_rollout_plays_the_weights_that_were_set_before_it(shared_memory):
         assert (other.steps(1).actions.max(), sampler.steps(1).actions.min()) == (0, 3)
 
 
+@pytest.mark.fresh_workers
 def test_the_workers_play_while_the_caller_does_nothing(tmp_path):
     class Signing:
         ballast = bytes(1 << 20)
@@ -274,7 +278,7 @@ def train(sampler, versions):
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_a_kill_in_the_middle_changes_no_bit(mode, shared_memory, tmp_path):
     def run(made, restarts):
-        with VecEnv(made, num_workers=2, max_restarts=1, context="fork", **options) as envs:
+        with VecEnv(made, num_workers=2, max_restarts=1, **options) as envs:
             results = train(WorkerSampler(envs, DrawingWithState(), seed=0), range(4))
             assert envs.restart_count == restarts
             return results, episodes(envs)
@@ -306,7 +310,7 @@ def test_a_crash_that_recurs_truncates_its_episode_alone(mode):
 
     rollouts = []
     for kind in (Cursed, Counter):
-        with VecEnv([kind, Counter], autoreset_mode=mode, max_restarts=9, context="fork") as envs:
+        with VecEnv([kind, Counter], autoreset_mode=mode, max_restarts=9) as envs:
             rollouts.append(WorkerSampler(envs, zeros).steps(12))
             assert envs.restart_count == 2 * (kind is Cursed)
     played, unharmed = rollouts

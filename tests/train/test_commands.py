@@ -16,6 +16,8 @@ from vecenv.train._agent import Agent
 from vecenv.train._settings import Request, checked_overrides, choose_settings
 from vecenv.train._spaces import inputs_of, output_of
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 KEPT = Path(__file__).with_name("cartpole-format-1")
 
 

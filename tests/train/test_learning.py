@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 QUICK = "--out run --set num_envs=8 rollout_steps=16 score_episodes=16 video_seconds=0 gamma=0.5"
 
 

@@ -19,6 +19,8 @@ from tests.support import run_python
 from vecenv.sampling import WorkerSampler, evaluate
 from vecenv.train import load_policy
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 TRAIN = (
     "train CartPole-v1 --wrapper tests.train.envs:Sabotage --steps 2048 "
     "--set num_envs=4 workers=2 epochs=1 score_episodes=2 video_seconds=0"
