@@ -57,6 +57,12 @@ def cluster(running_cluster):
 
 
 @pytest.fixture
+def stop_waiting_for_cpus(monkeypatch):
+    """A function to call once no more CPUs can come free, as vecenv would wait 3 s for them."""
+    return lambda: monkeypatch.setattr("vecenv.cluster._nodes._STALE_SECONDS", 0.1)
+
+
+@pytest.fixture
 def lose_node(cluster):
     """A function that ends all of the second node at once, as a power cut would."""
 

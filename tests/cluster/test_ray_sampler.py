@@ -67,9 +67,14 @@ def test_rollouts_equal_a_local_samplers_and_carry_their_version(cluster):
         remote.steps(1)
 
 
-def test_errors_and_calls_out_of_turn(cluster):
-    made = with_fault(Sleeper, 2, 1, "raise", at=3)
-    with RaySampler(made, lambda observations: [300], num_nodes=2) as sampler:
+def test_errors_calls_out_of_turn_and_memory_counted_from_a_nodes_first_env(cluster):
+    class Drowsy(Recalling):
+        def act(self, *arguments, **keywords):
+            output = super().act(*arguments, **keywords)
+            return PolicyOutput(output.actions + 300, output.extras)
+
+    made = with_fault(Sleeper, 4, 3, "raise", at=3)
+    with RaySampler(made, Drowsy(2), num_nodes=2) as sampler:
         with pytest.raises(TypeError, match="set_weights"):
             sampler.set_weights({})
         with pytest.raises(NoAsyncCallError):
@@ -79,8 +84,9 @@ def test_errors_and_calls_out_of_turn(cluster):
             sampler.steps(1)
         with pytest.raises(multiprocessing.TimeoutError):
             sampler.steps_wait(timeout=0.01)
-        assert [len(part.rollout) for part in sampler.steps_wait()] == [2, 2]
-        with pytest.raises(KeyError, match="Raised in env 1"):
+        seen = [part.rollout.extras["seen"].tolist() for part in sampler.steps_wait()]
+        assert seen == [[[0, 0], [1, 1]]] * 2
+        with pytest.raises(KeyError, match="Raised in env 3"):
             sampler.steps(1)
         assert len(sampler.steps(1)) == 2
 
@@ -143,7 +149,9 @@ def test_vecenv_train_runs_on_the_users_cluster(cluster, capfd):
     assert json.loads(Path("run/run.json").read_text())["settings"]["nodes"] == 2
 
 
-def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(lose_node, monkeypatch):
+def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(
+    lose_node, stop_waiting_for_cpus, monkeypatch
+):
     class Heavy(Counting):
         def set_weights(self, weights):
             self.threshold = weights[0]
@@ -165,6 +173,7 @@ def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(lose_nod
     with vecenv.VecEnv([cartpole] * 4, num_workers=4) as envs:
         expected = run(envs, lambda: None)
     with RayVecEnv([cartpole] * 4, num_nodes=2, max_restarts=1) as envs:
+        stop_waiting_for_cpus()
         transport, sizes = envs._pool.transport, []
 
         def exchange(node, together, send=transport._exchange):
@@ -175,10 +184,3 @@ def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(lose_nod
         assert_same(run(envs, lose_node), expected)
         assert (envs.num_workers, envs.restart_count) == (4, 1)
         assert 1_000_000 < max(sizes) < 2_000_000  # One copy for the two workers of a node.
-
-
-def test_memory_is_counted_from_a_nodes_first_env(cluster):
-    with RaySampler(factories(Counter, 4), Recalling(2), num_nodes=2) as sampler:
-        for part in sampler.steps(3):
-            (seen,) = part.rollout.extras.values()
-            assert (np.diff(seen, axis=0) == 1).all() and seen.shape == (3, 2)

@@ -24,7 +24,7 @@ def free_cpus():
     return ray.available_resources().get("CPU", 0)
 
 
-def test_results_calls_and_cpus(cluster):
+def test_results_calls_and_cpus(cluster, stop_waiting_for_cpus):
     space = spaces.Dict(text=spaces.Text(4), box=spaces.Box(0, 1, (2,)))
     made = factories(Random, 5, observation_space=space, action_space=space)
     options = {"autoreset_mode": "SameStep", "frame_skip": 2}
@@ -46,6 +46,7 @@ def test_results_calls_and_cpus(cluster):
             remote.get_attr("missing")
         assert_same(play(remote, 10, reset=False), play(local, 10, reset=False))
         assert sorted(remote.log().returns) == sorted(local.log().returns)
+        stop_waiting_for_cpus()
         with pytest.raises(vecenv.VecEnvError, match=r"cannot supply 2 CPUs.* 1, 0 CPUs free"):
             RayVecEnv(made, num_workers=2)
     assert eventually(lambda: free_cpus() == 4)
@@ -146,9 +147,11 @@ def test_a_worker_is_back_from_its_copy_on_the_node(cluster, caplog):
     assert caplog.text.count("frozen copy. The result is exact") == 2
 
 
-def test_without_restarts_a_lost_node_is_named(lose_node, caplog):
+def test_without_restarts_a_lost_node_is_named(lose_node, stop_waiting_for_cpus, caplog):
     with RayVecEnv([cartpole] * 4, 2) as envs:
         first = play(envs, 3)
+        assert eventually(lambda: free_cpus() == 0)
+        stop_waiting_for_cpus()
         lost = lose_node()
         with pytest.raises(vecenv.WorkerCrash, match=f"Ray node {lost[:8]}"):
             _ = envs.worker_pids
@@ -159,11 +162,15 @@ def test_without_restarts_a_lost_node_is_named(lose_node, caplog):
     assert "overbooked" in caplog.text
 
 
-def test_new_envs_avoid_a_dead_node_that_ray_still_lists(lose_node):
+def test_new_envs_avoid_a_dead_node_that_ray_still_lists_and_log_to_the_driver(lose_node, caplog):
+    caplog.set_level("INFO", "my_env")
     assert eventually(lambda: free_cpus() == 4)
     lost = lose_node()
-    with RayVecEnv([cartpole] * 4) as envs:
+    with RayVecEnv([Chatty, Counter, Counter, Counter]) as envs:
         assert (envs.num_workers, lost in envs.node_ids) == (2, False)
+        play(envs, 2)
+        assert caplog.messages == ["step 0", "step 1"]
+    assert caplog.messages[2:] == ["closing"]
 
 
 def test_a_frozen_node_is_replaced(cluster, monkeypatch):
@@ -195,7 +202,8 @@ def test_bad_arguments(keywords, message):
         RayVecEnv([cartpole] * 2, **keywords)
 
 
-def test_too_few_nodes(cluster):
+def test_too_few_nodes(cluster, stop_waiting_for_cpus):
+    stop_waiting_for_cpus()
     with pytest.raises(vecenv.VecEnvError, match=r"cannot supply 4 CPUs on 4 node\(s\)"):
         RayVecEnv([cartpole] * 4, num_nodes=4)
 
@@ -209,11 +217,3 @@ def test_envs_that_outlive_their_ray_start_no_other(running_cluster, monkeypatch
                 with pytest.raises(vecenv.VecEnvError, match="Ray was shut down"):
                     call()
     ray.init(address=running_cluster.address, logging_level="ERROR", log_to_driver=False)
-
-
-def test_log_records_reach_the_drivers_handlers(cluster, caplog):
-    caplog.set_level("INFO", "my_env")
-    with RayVecEnv([Chatty]) as envs:
-        play(envs, 2)
-        assert caplog.messages == ["step 0", "step 1"]
-    assert caplog.messages[2:] == ["closing"]
