@@ -1,7 +1,8 @@
 # Each target makes its own virtual environment, .venv-NAME, on first use.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-PYTEST = pytest --numprocesses 2 --dist loadfile $(ARGS)
+TWO_PROCESSES = --numprocesses 2 --dist loadfile
+PYTEST = pytest $(TWO_PROCESSES) $(ARGS)
 
 # Many containers set this, and then every worker compiles vecenv anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,7 +26,9 @@ test: lint
 floors: .venv-floors/ready
 	.venv-floors/bin/$(PYTEST) @tests/quick.txt
 
+# ARGS go to the saboteur.
 chaos: .venv-test/ready
+	.venv-test/bin/pytest $(TWO_PROCESSES) -m matrix
 	.venv-test/bin/python -m tests.chaos $(ARGS)
 
 train: .venv-train/ready

@@ -20,6 +20,7 @@ from tests.doom.support import (
     raw_game,
     write_config,
 )
+from tests.matrix import cases
 from tests.support import assert_same
 from vecenv.doom import DoomEnv
 from vecenv.sampling import Sampler, WorkerSampler
@@ -39,7 +40,7 @@ def played_by_sync(short):
         return play(sync, 100, seed=0)
 
 
-@pytest.mark.parametrize("workers", range(5))
+@cases("workers", sample=[0, 3], rest=[1, 2, 4])
 def test_any_number_of_workers_equals_sync(short, played_by_sync, workers):
     assert ends(played_by_sync) >= 12
     with vecenv.make(short, 4, num_workers=workers) as envs:

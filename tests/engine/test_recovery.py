@@ -12,6 +12,7 @@ from gymnasium.vector import SyncVectorEnv
 import vecenv
 from tests.envs import Counter, Faulty, Random, cartpole, factories, misbehave, play, with_fault
 from tests.lasting import Threaded, kill
+from tests.matrix import combinations
 from tests.support import assert_same
 from vecenv._engine.pool.recovery import journal
 
@@ -43,8 +44,7 @@ def test_one_fault_changes_nothing(how, where, at, mode, tmp_path, caplog):
     assert sum(rows) == episodes
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
-@pytest.mark.parametrize("seeding", ["gymnasium", "episode"])
+@combinations(mode=["NextStep", "SameStep", "Disabled"], seeding=["gymnasium", "episode"])
 def test_killed_before_every_call(mode, seeding):
     space = spaces.Dict(text=spaces.Text(4), box=spaces.Box(0, 1, (2,)))
     made = factories(Random, 3, observation_space=space, action_space=space)

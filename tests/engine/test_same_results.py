@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vecenv
 from tests.envs import Random, cartpole, factories, play
+from tests.matrix import combinations, for_any
 from tests.strategies import any_space
 from tests.support import assert_same
 
@@ -21,8 +21,9 @@ pytestmark = pytest.mark.usefixtures("preloaded_workers")
 CALLS = ["step"] * 6 + ["halves", "reset", "seeded", "masked", "set_attr", "get_attr"]
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
-@given(
+@for_any(
+    sample_size=50,
+    full_size=120,
     observation_space=any_space,
     action_space=any_space,
     count=st.integers(1, 5),
@@ -80,13 +81,12 @@ def test_any_spaces_and_calls(
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "HalfCheetah-v5"])
-def test_real_envs_for_any_number_of_workers(name):
+@combinations(name=["CartPole-v1", "HalfCheetah-v5"], workers=[0, 1, 3, 2, 5])
+def test_real_envs_for_any_number_of_workers(name, workers):
     made = [functools.partial(gymnasium.make, name, max_episode_steps=30)] * 5
     expected = play(SyncVectorEnv(made), 80)
-    for workers in (0, 1, 2, 3, 5):
-        with vecenv.VecEnv(made, num_workers=workers) as envs:
-            assert_same(play(envs, 80), expected)
+    with vecenv.VecEnv(made, num_workers=workers) as envs:
+        assert_same(play(envs, 80), expected)
 
 
 def test_float64_actions_reach_a_float32_box_uncast():

@@ -20,6 +20,7 @@ from gymnasium.error import AlreadyPendingCallError
 
 import vecenv
 from tests.envs import Counter, Sleeper, cartpole, factories, play
+from tests.matrix import cases
 from tests.support import ROOT, alarm, alive, assert_same, eventually, run_script, signalled
 from vecenv import VecEnv
 from vecenv._base.archive import read_archive, write_archive
@@ -206,13 +207,14 @@ def test_a_sampler_keeps_its_episodes_after_a_failed_log_write(tmp_path, overlap
 # Python drops an interrupt that lands in a weak reference's callback, and says so.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.fresh_workers
-def test_close_can_be_finished_wherever_it_was_interrupted():
+@cases("stride", sample=[5], rest=[1])
+def test_close_can_be_finished_wherever_it_was_interrupted(stride):
     def interrupt(number, frame):
         raise KeyboardInterrupt
 
     gc.collect()
     descriptors, interruptions = psutil.Process().num_fds(), 0
-    for position in itertools.count():
+    for position in itertools.count(step=stride):
         envs = VecEnv(factories(Counter, 2), num_workers=2)
         pids, calls = envs.worker_pids, itertools.count()
         try:
@@ -227,7 +229,7 @@ def test_close_can_be_finished_wherever_it_was_interrupted():
         del envs
         gc.collect()
         assert psutil.Process().num_fds() == descriptors, position
-    assert interruptions > 20
+    assert interruptions * stride > 20
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -18,7 +18,6 @@ import pytest
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vecenv
@@ -33,6 +32,7 @@ from tests.envs import (
     misbehave,
     with_fault,
 )
+from tests.matrix import for_any
 from tests.sampling.support import Counting, contents, every_mode, lean, short_cartpole, sync, zeros
 from tests.strategies import any_space
 from tests.support import alarm, assert_not_loaded, assert_same, eventually, signalled
@@ -89,8 +89,9 @@ def episodes(envs):
     return [stats.env_ids, stats.returns, stats.lengths, dict(stats.extras)]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(
+@for_any(
+    sample_size=30,
+    full_size=60,
     observation_space=any_space,
     action_space=any_space,
     count=st.integers(1, 5),

@@ -1,0 +1,35 @@
+"""Long lists of cases. `make test` runs a sample of each, and `make chaos` the rest."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+
+
+def cases(names, sample, rest):
+    """Like `parametrize`, with the cases in `rest` left to `make chaos`."""
+    rows = [row if "," in names else [row] for row in rest]
+    marked = [pytest.param(*row, marks=pytest.mark.matrix) for row in rows]
+    return pytest.mark.parametrize(names, [*sample, *marked])
+
+
+def combinations(**axes):
+    """Every combination of two or more axes. The sample has each value of each at least once."""
+    longest = max(map(len, axes.values()))
+    sample = list(itertools.islice(zip(*map(itertools.cycle, axes.values()), strict=True), longest))
+    rest = [row for row in itertools.product(*axes.values()) if row not in sample]
+    return cases(",".join(axes), sample, rest)
+
+
+def for_any(sample_size, full_size, **strategies):
+    """Like `given`, with the same examples in every run."""
+
+    def decorate(check):
+        @cases("examples", [sample_size], [full_size])
+        def test(examples):
+            seeded = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+            seeded(given(**strategies)(check))()
+
+        return test
+
+    return decorate
