@@ -172,7 +172,7 @@ def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(
 
     with vecenv.VecEnv([cartpole] * 4, num_workers=4) as envs:
         expected = run(envs, lambda: None)
-    with RayVecEnv([cartpole] * 4, num_nodes=2, max_restarts=1) as envs:
+    with RayVecEnv([cartpole] * 4, num_nodes=2, num_workers=4, max_restarts=1) as envs:
         stop_waiting_for_cpus()
         transport, sizes = envs._pool.transport, []
 

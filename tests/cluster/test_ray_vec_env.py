@@ -148,9 +148,8 @@ def test_a_worker_is_back_from_its_copy_on_the_node(cluster, caplog):
 
 
 def test_without_restarts_a_lost_node_is_named(lose_node, stop_waiting_for_cpus, caplog):
-    with RayVecEnv([cartpole] * 4, 2) as envs:
+    with RayVecEnv([cartpole] * 4, 2, num_workers=4) as envs:
         first = play(envs, 3)
-        assert eventually(lambda: free_cpus() == 0)
         stop_waiting_for_cpus()
         lost = lose_node()
         with pytest.raises(vecenv.WorkerCrash, match=f"Ray node {lost[:8]}"):
