@@ -16,17 +16,18 @@ from vecenv._engine.transport.subprocess.launch import Launcher
 LONGEST_FILES = [
     "test_docs.py",
     "cluster/test_ray_vec_env.py",
-    "test_examples.py",
-    "cluster/test_ray_sampler.py",
-    "train/test_runs.py",
-    "train/test_commands.py",
-    "train/test_learning.py",
-    "test_chaos.py",
     "engine/test_any_env.py",
-    "engine/test_state.py",
-    "engine/test_same_results.py",
-    "sampling/test_worker_sampler.py",
+    "cluster/test_ray_sampler.py",
+    "engine/test_failures.py",
     "doom/test_vector.py",
+    "test_examples.py",
+    "engine/test_checkpoints.py",
+    "engine/test_drop_in.py",
+    "train/test_runs.py",
+    "test_chaos.py",
+    "engine/test_copies.py",
+    "doom/test_env.py",
+    "sampling/test_worker_sampler.py",
 ]
 
 PRELOADED = [

@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-from hypothesis import given, settings
 
 
 def cases(names, sample, rest):
@@ -19,17 +18,3 @@ def combinations(**axes):
     sample = list(itertools.islice(zip(*map(itertools.cycle, axes.values()), strict=True), longest))
     rest = [row for row in itertools.product(*axes.values()) if row not in sample]
     return cases(",".join(axes), sample, rest)
-
-
-def for_any(sample_size, full_size, **strategies):
-    """Like `given`, with the same examples in every run."""
-
-    def decorate(check):
-        @cases("examples", [sample_size], [full_size])
-        def test(examples):
-            seeded = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
-            seeded(given(**strategies)(check))()
-
-        return test
-
-    return decorate

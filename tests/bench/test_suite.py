@@ -10,6 +10,8 @@ from benchmarks.isolation import run_isolated
 from benchmarks.section import figure
 from tests.support import ROOT, alive, eventually, run_python
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 def run_suite(*arguments):
     process = run_python("-m", "benchmarks", *arguments, cwd=ROOT)

@@ -135,17 +135,20 @@ def test_a_killed_engine_is_healed_without_a_trace(short):
         assert_same(envs.log().extras, expected_log.extras)
 
 
-def test_a_checkpoint_continues_in_other_workers(short, tmp_path):
+# The checkpoints lie all over an episode. In numbers 2 and 9, one has just ended.
+@cases("resumed", sample=[[9, 2, 0]], rest=[range(9, -1, -1)])
+def test_a_checkpoint_continues_in_other_workers(short, tmp_path, resumed):
     keywords = {"frame_skip": 4, "journal": True, "env_kwargs": {"frame_stack": 3}}
     paths, expected = [tmp_path / f"{i}.checkpoint" for i in range(10)], []
     with vecenv.make(short, 2, num_workers=1, **keywords) as envs:
         play(envs, 20, seed=0)
-        for path in paths:  # One at every point of an episode, and after its end.
+        for path in paths:
             envs.save_state(path)
             expected.append((envs.observations.copy(), play(envs, 10)))
     with vecenv.make(short, 2, num_workers=2, **keywords) as envs:
-        for path, (observations, later) in reversed(list(zip(paths, expected, strict=True))):
-            assert_same(envs.load_state(path)[0], observations)
+        for number in resumed:
+            observations, later = expected[number]
+            assert_same(envs.load_state(paths[number])[0], observations)
             assert_same(play(envs, 10), later)
 
 

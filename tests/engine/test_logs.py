@@ -11,6 +11,8 @@ import vecenv
 from tests.envs import Counter, factories, play
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_three_step_episodes_log_three(mode, tmp_path):

@@ -57,7 +57,7 @@ def test_final_observation_and_info_are_from_before_the_reset():
 def test_every_info_value_survives(values, dtype):
     made = [functools.partial(Scripted, info={"key": value}) for value in values]
     for workers in (0, 2):
-        with vecenv.VecEnv(made, num_workers=workers, context="fork") as envs:
+        with vecenv.VecEnv(made, num_workers=workers) as envs:
             infos = play(envs, 1)[-1][-1]
         assert infos["key"].dtype == dtype
         assert infos["_key"].all()

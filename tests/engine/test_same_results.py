@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vecenv
 from tests.envs import Random, cartpole, factories, play
-from tests.matrix import combinations, for_any
+from tests.matrix import combinations
 from tests.strategies import any_space
 from tests.support import assert_same
 
@@ -21,9 +22,8 @@ pytestmark = pytest.mark.usefixtures("preloaded_workers")
 CALLS = ["step"] * 6 + ["halves", "reset", "seeded", "masked", "set_attr", "get_attr"]
 
 
-@for_any(
-    sample_size=50,
-    full_size=120,
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(
     observation_space=any_space,
     action_space=any_space,
     count=st.integers(1, 5),

@@ -1,6 +1,5 @@
 """Policies for several agents, and the rollouts and episodes that each agent gets."""
 
-import re
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,7 @@ from mpe2 import simple_adversary_v3
 
 from tests.multiagent.envs import Arena, PlainLoop
 from tests.sampling.support import Counting, contents
-from tests.support import ROOT, assert_same, run_python
+from tests.support import assert_same
 from vecenv.multiagent import AgentRows, MultiAgentVecEnv, TeamPolicy, by_agent, merge_agents
 from vecenv.sampling import Episode, PolicyOutput, Sampler, WorkerSampler, evaluate
 
@@ -187,14 +186,6 @@ def test_agent_rows_name_the_autoreset_they_need():
         pytest.raises(ValueError, match='autoreset_mode="NextStep"'),
     ):
         AgentRows(envs)
-
-
-def test_the_example_runs():
-    result = run_python(ROOT / "examples/simple_spread.py", "--steps", 1600, "--episodes", 4)
-    assert result.returncode == 0, result.stderr
-    labels, returns = zip(*re.findall(r"(\w+): team return (\S+)", result.stdout), strict=True)
-    assert labels == ("steps", "steps", "Trained", "still", "Random")
-    assert all(-300 < float(value) < 0 for value in returns)
 
 
 def test_a_recurrent_team_plays_alike_in_the_workers():

@@ -18,6 +18,7 @@ import pytest
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vecenv
@@ -32,7 +33,6 @@ from tests.envs import (
     misbehave,
     with_fault,
 )
-from tests.matrix import for_any
 from tests.sampling.support import Counting, contents, every_mode, lean, short_cartpole, sync, zeros
 from tests.strategies import any_space
 from tests.support import alarm, assert_not_loaded, assert_same, eventually, signalled
@@ -89,9 +89,8 @@ def episodes(envs):
     return [stats.env_ids, stats.returns, stats.lengths, dict(stats.extras)]
 
 
-@for_any(
-    sample_size=30,
-    full_size=60,
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
     observation_space=any_space,
     action_space=any_space,
     count=st.integers(1, 5),
@@ -295,7 +294,7 @@ def test_two_faults_at_different_steps_are_no_recurrence(how, tmp_path):
         once = Faulty(short_cartpole(), how, at=5, marker=tmp_path / "first")
         return Faulty(once, how, at=15, marker=tmp_path / "second")
 
-    with VecEnv([twice], max_restarts=9, context="fork") as envs:
+    with VecEnv([twice], max_restarts=9) as envs:
         played = WorkerSampler(envs, lean, seed=0).steps(30)
         assert envs.restart_count == 2
     assert_same(contents(played), contents(Sampler(sync([short_cartpole]), lean, seed=0).steps(30)))
@@ -440,7 +439,7 @@ def failing(how):
     ],
 )
 def test_a_policys_error_names_the_worker_and_harms_no_env(how, error, message):
-    with VecEnv(factories(Counter, 3), num_workers=2, max_restarts=1, context="fork") as envs:
+    with VecEnv(factories(Counter, 3), num_workers=2, max_restarts=1) as envs:
         with pytest.raises(error, match=rf"(?s){message}.*env 2, at step 1.*worker 1"):
             WorkerSampler(envs, failing(how)).steps(6)
         assert (envs.restart_count, envs.log().episodes) == (0, 2)
