@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import pickle
+import time
 from pathlib import Path
 
 import numpy as np
@@ -184,3 +185,16 @@ def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(
         assert_same(run(envs, lose_node), expected)
         assert (envs.num_workers, envs.restart_count) == (4, 1)
         assert 1_000_000 < max(sizes) < 2_000_000  # One copy for the two workers of a node.
+
+
+def test_a_reset_cancels_a_rollout_on_a_node(cluster):
+    def policy(observations):
+        time.sleep(0.01)
+        return np.zeros(len(observations), int)
+
+    with RayVecEnv([Counter], num_nodes=1) as envs:
+        sampler, pids = WorkerSampler(envs, policy), envs.worker_pids
+        sampler.steps_async(100_000)  # Longer than this test's deadline.
+        with pytest.warns(UserWarning, match="pending rollout"):
+            envs.reset()
+        assert len(sampler.steps(3)) == 3 and envs.worker_pids == pids

@@ -12,6 +12,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Random, cartpole, factories, play
+from tests.matrix import combinations
 from tests.support import assert_same, run_python
 
 FIXTURE = Path(__file__).parent / "cartpole-format-1.checkpoint"
@@ -22,8 +23,10 @@ NESTED = spaces.Dict(
 )
 
 
-@pytest.mark.parametrize("seeding", ["gymnasium", "episode"])
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
+
+@combinations(mode=["NextStep", "SameStep"], seeding=["gymnasium", "episode"])
 def test_continues_bit_for_bit_with_other_workers(mode, seeding, tmp_path):
     made = factories(Random, 7, observation_space=NESTED, action_space=NESTED)
     make = functools.partial(
