@@ -274,6 +274,8 @@ def test_a_copy_runs_no_finalizer(monkeypatch, only_after_resets):
 
 
 class Owner(Curriculum):
+    _not_state = ("resource",)
+
     def __init__(self, acquire):
         super().__init__()
         self.resource = acquire()
@@ -447,7 +449,7 @@ def test_a_killed_copy_ends_in_a_rebuild(factory, exact, only_after_resets, capl
     if exact:
         assert_same(results, unharmed(factory, 10))
     else:
-        assert results[11][3].all() and results[11][4]["restarted"].all()
+        assert "changes in Hidden.count are not stored" in caplog.text
 
 
 def test_a_killed_copy_is_replaced(at_every_call, caplog):

@@ -3,12 +3,13 @@
 import functools
 import random
 import re
+import weakref
 
 import gymnasium
 import pytest
 
 import vecenv
-from tests.engine.keepsakes import FOREIGN, PLAIN, Keeping
+from tests.engine.keepsakes import FOREIGN, PLAIN, Keeping, temporary_file
 from tests.lasting import Short, Threaded, kill
 from vecenv._engine.worker.recovery.state import flatten
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
@@ -98,7 +99,16 @@ def test_a_mujoco_model_that_a_curriculum_edits_is_named(caplog):
         for seed in range(3):
             envs.reset(seed=seed)
         envs.save_state("state")
-    assert "InvertedPendulumEnv.model is no plain data" in caplog.text
+    assert "changes in InvertedPendulumEnv.model are not stored" in caplog.text
+
+
+def test_what_an_env_lets_go_of_is_not_kept_alive():
+    env = Short()
+    env.files = [temporary_file()]
+    tracker, file = StateTracker(env), weakref.ref(env.files[0])
+    tracker.take()
+    env.files = None
+    assert file() is None
 
 
 def test_a_state_dict_answers_for_its_layer(caplog):

@@ -113,8 +113,8 @@ def _about_unstored(keys: Collection[str]) -> str:
     if not keys:
         return ""
     return (
-        f"what changes in {_some(keys)} is no plain data, and is not stored. If it lasts from one "
-        f"episode to the next, {_STATE_DICT}"
+        f"changes in {_some(keys)} are not stored, as that is no plain data. If they last from "
+        f"one episode to the next, {_STATE_DICT}"
     )
 
 

@@ -31,7 +31,7 @@ _SPACE_STATE = ("_np_random", "spaces")
 
 
 class Unstorable(Exception):
-    """The attribute is too large, or holds a foreign object that the factory did not make."""
+    """The attribute is too large, or holds a foreign object that is new or has to be closed."""
 
     def __init__(self, culprit: Any) -> None:
         self.culprit = culprit
@@ -128,7 +128,8 @@ class Flattener:
         if node := self._node(value, label, is_new, depth):
             self._flat.objects[label] = value
             return node
-        if is_new:
+        # A label would keep a file alive, and so open and locked, after the env has let go of it.
+        if is_new or hasattr(kind, "close") or hasattr(kind, "__del__"):
             raise Unstorable(value)
         self._flat.foreign[label] = value
         return ["same", label]

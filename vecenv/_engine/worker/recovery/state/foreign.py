@@ -31,7 +31,7 @@ _HANDLES = frozenset(
     | {"_socket.socket", "subprocess.Popen", "multiprocessing.process.BaseProcess"}
     | {"multiprocessing.connection.Connection", "weakref.ReferenceType", "weakref.finalize"}
     | {"builtins.type", "builtins.module", "builtins.code", "builtins.frame"}
-    | {"logging.Logger", "_csv.writer"}
+    | {"logging.Logger", "_csv.writer", "multiprocessing.synchronize.Lock", "select.epoll"}
 )
 """They hold nothing of an env's: at most, they lead to something outside the process."""
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)

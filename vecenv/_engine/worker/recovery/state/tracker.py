@@ -91,7 +91,7 @@ class StateTracker:
             contents = None if flat.random else Contents(flat.objects.values())
             others = {key_of(label) for label in flat.refers_to} - {"", key}
             self._originals[key] = _Original(value, flat, serialized(flat.tree), contents, others)
-        self._too_large = set(look.unstorable)
+        self._never_stored = set(look.unstorable)
         self._watcher = Watcher()
         self._baseline = self._fingerprints(look, thorough=True)
         self._digests = self._digests_of_originals()
@@ -104,7 +104,7 @@ class StateTracker:
         changed = any(as_built.get(key) != seen for key, seen in self._baseline.items())
         self.first_reset = FirstReset(seed, matters=changed)
         # Numbers and names that come with a late resource may be its port, path or process id.
-        late = look.unstorable.keys() - self._too_large
+        late = look.unstorable.keys() - self._never_stored
         owners = {layer_of(key) for key in late if not is_simulator(look.unstorable[key])}
         for key, flat in look.flats.items():
             is_address = type(flat.tree) in (int, str) and not key.endswith("._np_random_seed")
@@ -128,7 +128,7 @@ class StateTracker:
             if self.first_reset and (seen == UNREADABLE or seen != self._baseline.get(key))
         }
         first_reset = self.first_reset
-        if first_reset and not self._too_large.issuperset(left):
+        if first_reset and not self._never_stored.issuperset(left):
             first_reset = first_reset._replace(matters=True)
         state_dicts, error = self._state_dicts()
         return EnvState(
@@ -152,7 +152,7 @@ class StateTracker:
     def put(self, state: EnvState) -> None:
         """Attributes that are right already stay the objects that they are."""
         look = self._look()
-        untouched = {*state.left, *self._too_large} - state.attributes.keys()
+        untouched = {*state.left, *self._never_stored} - state.attributes.keys()
         wanted = {
             key: tree
             for key, tree in state.attributes.items()
@@ -263,7 +263,7 @@ class StateTracker:
         }
 
     def _digests_of_originals(self) -> dict[str, int]:
-        trees = dict.fromkeys(self._too_large, b"")
+        trees = dict.fromkeys(self._never_stored, b"")
         trees |= {key: original.serialized for key, original in self._originals.items()}
         return {
             key: digests.digest(tree, self._baseline.get(key, _NO_FOREIGN_PARTS))
