@@ -159,8 +159,8 @@ class SecondGenerators:
         _PYTHON.gauss_next, self._spare_normal = self._spare_normal, spare_normal
 
 
-# The public way to swap takes longer than stepping several cheap envs. So the same bytes are copied
-# directly, wherever a look at them finds just what the public way reports.
+# With the public way to swap, a rollout takes from 1.2 (Hopper) to 4 (CartPole) times as long. So
+# the same bytes are copied directly, wherever a look finds just what the public way reports.
 
 
 @functools.cache

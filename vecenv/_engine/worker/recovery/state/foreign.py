@@ -112,6 +112,11 @@ class _Fingerprinter(pickle.Pickler):
             return None
         if label := self._stored(value):
             return label
+        if isinstance(value, np.dtype | np.number | np.bool_):  # NumPy's own pickles are slow.
+            return str(value) if isinstance(value, np.generic) else value.str
+        if kind is np.ndarray and value.flags.carray and not value.dtype.hasobject:
+            self._checksum.write(value.reshape(-1).view(np.uint8))
+            return str(value.shape)
         if seen := self._seen.get(id(value)):
             return seen[0]
         self._seen[id(value)] = len(self._seen), value

@@ -20,6 +20,12 @@ class Layers:
             name: layer for name, layer in self.by_name.items() if _has_state_dict(type(layer))
         }
         self.hide_state = any(hasattr(type(layer), "_not_state") for layer in self.by_name.values())
+        self._own_classes = [
+            (name, kind)
+            for name, layer in self.by_name.items()
+            for kind in reversed(type(layer).__mro__)
+            if plain.package_of(kind) not in _FRAMEWORKS
+        ]
         for layer in self.by_name.values():
             _keep_attributes_fast(layer)
 
@@ -34,9 +40,7 @@ class Layers:
         """The data on the user's own classes, which all envs of a worker share."""
         return {
             f"{layer_name}.{name} (of its class)": value
-            for layer_name, layer in self.by_name.items()
-            for kind in reversed(type(layer).__mro__)
-            if plain.package_of(kind) not in _FRAMEWORKS
+            for layer_name, kind in self._own_classes
             for name, value in vars(kind).items()
             if not (name.startswith(("__", "_abc_", "_is_protocol")) or _is_declaration(value))
         }

@@ -91,6 +91,7 @@ class StateTracker:
             contents = None if flat.random else Contents(flat.objects.values())
             others = {key_of(label) for label in flat.refers_to} - {"", key}
             self._originals[key] = _Original(value, flat, serialized(flat.tree), contents, others)
+        self._compound = {key: flat for key, flat in look.flats.items() if type(flat.tree) is list}
         self._never_stored = set(look.unstorable)
         self._watcher = Watcher()
         self._baseline = self._fingerprints(look, thorough=True)
@@ -210,14 +211,15 @@ class StateTracker:
 
     def _look(self, builds: bool = False) -> _Look:
         look = _Look(self._layers.attributes())
+        values, unchanged = look.values, look.unchanged
         for key, original in self._originals.items():
             if (
-                look.values.get(key, _DELETED) is original.value
+                values.get(key, _DELETED) is original.value
                 and original.contents
-                and original.refers_to <= look.unchanged
+                and original.refers_to <= unchanged
                 and (not original.flat.objects or original.contents.are_the_same())
             ):
-                look.unchanged.add(key)
+                unchanged.add(key)
         flattener = Flattener(self._built, look.unchanged, builds)
         self._flatten(look, flattener)
         if flattener.overlapping:
@@ -229,6 +231,9 @@ class StateTracker:
         look.flats, look.unstorable = {}, {}
         for key, value in look.values.items():
             if key not in look.unchanged:
+                if type(value) in SCALARS:
+                    look.flats[key] = Flat(value)
+                    continue
                 try:
                     look.flats[key] = flattener.attribute(key, value)
                 except Unstorable as error:
@@ -240,7 +245,8 @@ class StateTracker:
         )
 
     def _all_flats(self, look: _Look) -> dict[str, Flat]:
-        return {key: self._originals[key].flat for key in look.unchanged} | look.flats
+        """Without those of unchanged scalars, which are most."""
+        return {k: flat for k, flat in self._compound.items() if k in look.unchanged} | look.flats
 
     def _fingerprints(self, look: _Look, thorough: bool) -> dict[str, int]:
         """Of what is not stored, in the layers that have no `state_dict` to answer for it."""
