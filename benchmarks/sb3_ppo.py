@@ -23,9 +23,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks.engines import subproc_vec_env
 from benchmarks.monitors import COLUMN, EPISODES, arrival
 from vecenv._vector.make import env_factory
-from vecenv.train import Run
 from vecenv.train._agent import Agent
-from vecenv.train._spaces import inputs_of
+from vecenv.train._run import Run
 
 _STEPS_FACTOR = 2
 # The run's own decay ends at 0, where the further steps would teach nothing.
@@ -97,14 +96,14 @@ def _env(run: Run, log: Path) -> gymnasium.Env:
 def _model(run: Run, envs: VecNormalize) -> PPO:
     settings = run.settings
     torch.manual_seed(settings.seed)
-    agent = Agent(run.inputs, run.output, settings)
+    agent = Agent(run.blueprint, settings)
 
     def learning_rate(remaining: float) -> float:
         share = 1 - _STEPS_FACTOR * (1 - remaining)
         return settings.learning_rate * max(share, _LEAST_LEARNING_RATE)
 
     model = PPO(
-        "MultiInputPolicy" if run.inputs[0].path else "CnnPolicy",
+        "MultiInputPolicy" if run.blueprint.inputs[0].path else "CnnPolicy",
         envs,
         learning_rate,
         n_steps=settings.rollout_steps,
@@ -129,7 +128,7 @@ def _model(run: Run, envs: VecNormalize) -> PPO:
     )
     policy = model.policy
     ours, theirs = (sum(map(torch.numel, network.parameters())) for network in (agent, policy))
-    if ours != theirs or list(inputs_of(model.observation_space)) != run.inputs:
+    if ours != theirs or run.blueprint.misfit(model.observation_space, model.action_space):
         raise RuntimeError(
             f"SB3's network has {theirs:,} weights and reads {model.observation_space}, unlike the "
             f"run's, which has {ours:,}. Make {__file__} build what Agent does."

@@ -1,14 +1,28 @@
-"""`--kwarg NAME=VALUE` and `--wrapper module:function`, which every command with envs takes."""
+"""Flags that several commands take: `--kwarg` and `--wrapper`, and those of a trained agent."""
 
 import argparse
-import ast
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
-from vecenv._cli._env import resolve_wrapper
+from vecenv._base.literals import parsed
+from vecenv._base.names import resolve_wrapper
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+if TYPE_CHECKING:
+    from vecenv.train import Player
+
+
+def add_agent_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--weights", choices=("latest", "best"), default="latest", help="a run's (default: latest)")
+    add("--greedy", action="store_true", help="take the likeliest action, and draw none")
+
+
+def player_of(folder: str, arguments: argparse.Namespace) -> "Player":
+    """The command's --kwarg and --wrapper come on top of the run's own."""
+    from vecenv.train import Player
+
+    kwargs = parsed(assignments(arguments.kwarg, "--kwarg"))
+    return Player.of(folder, arguments.weights, arguments.greedy, kwargs, arguments.wrapper)
 
 
 def add_env_options(parser: argparse.ArgumentParser) -> None:
@@ -46,26 +60,3 @@ def assignments(texts: Iterable[str], flag: str) -> dict[str, str]:
             raise ValueError(f"{flag} takes NAME=VALUE, with no space around the =, not {text!r}.")
         values[name] = value
     return values
-
-
-def parsed(values: Mapping[str, str]) -> dict[str, Any]:
-    """Python or JSON literals. Words need no quotes, which a shell would remove anyway."""
-    return {name: _parse(name, text) for name, text in values.items()}
-
-
-class _WordsAsText(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.Constant:
-        return ast.Constant(_WORDS.get(node.id.lower(), node.id))
-
-
-def _parse(name: str, text: str) -> Any:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(_WordsAsText().visit(ast.parse(text, mode="eval")))
-    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-        if text.startswith(("[", "(", "{")):
-            raise ValueError(
-                f"Cannot read the value of {name}, {text!r}. Write it as in Python or JSON, and "
-                "put single quotes around the whole NAME=VALUE, to keep the shell from it."
-            ) from None
-        return text

@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from vecenv._base.names import ENV_HELP, resolve_env
 from vecenv._bench.benchmark import bench
 from vecenv._bench.comparison import compare
 from vecenv._bench.records import load
 from vecenv._bench.scaling import check_picture
 from vecenv._cli._banners import banners_to_stderr
-from vecenv._cli._env import ENV_HELP, resolve_env
 from vecenv._cli._options import add_env_options, env_keywords
 
 

@@ -4,10 +4,10 @@ import argparse
 import json
 from typing import Any
 
+from vecenv._base.names import ENV_HELP, resolve_env
 from vecenv._bench.records import plain
 from vecenv._bench.tuning import tune
 from vecenv._cli._banners import banners_to_stderr
-from vecenv._cli._env import ENV_HELP, resolve_env
 from vecenv._cli._options import add_env_options, env_keywords
 
 

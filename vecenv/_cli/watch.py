@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -12,12 +12,10 @@ from typing import Any
 import gymnasium
 
 import vecenv
-from vecenv._cli._env import ENV_HELP, resolve_env
-from vecenv._cli._options import add_env_options, env_keywords
-from vecenv._cli._trained import add_agent_options, envs_to_show, open_run
+from vecenv._base.names import ENV_HELP, resolve_env
+from vecenv._cli._options import add_agent_options, add_env_options, env_keywords, player_of
 from vecenv._media.animation import Animation
 from vecenv._media.encoder import check_video_path, playback_fps
-from vecenv.sampling import Sampler
 
 _VIDEO_SECONDS = 10
 _Begin = Callable[[Any, argparse.Namespace], Callable[[], Any]]
@@ -52,23 +50,21 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{name} must be a positive number, not {value:g}.")
     if arguments.out:
         check_video_path(arguments.out)
-    is_run = Path(arguments.env, "run.json").exists()
-    with (_envs_of_run if is_run else _envs_for_random_play)(arguments) as envs:
+    player = Path(arguments.env, "run.json").exists() and player_of(arguments.env, arguments)
+    begin = functools.partial(_agent, player) if player else _random
+    with _envs_of_run(player, arguments) if player else _envs_for_random_play(arguments) as envs:
         if envs.render_mode != "rgb_array":
             raise ValueError(
                 f"{arguments.env} has render_mode={envs.render_mode!r}. "
                 "To be watched, it must build its env with render_mode='rgb_array'."
             )
         fps = playback_fps(envs.metadata, envs.frame_skip) * arguments.speedup
-        (_record if arguments.out else _show)(envs, arguments, fps, _agent if is_run else _random)
+        (_record if arguments.out else _show)(envs, arguments, fps, begin)
 
 
-def _envs_of_run(arguments: argparse.Namespace) -> vecenv.VecEnv:
-    saved = open_run(arguments.env, arguments)
-    if arguments.frame_skip is not None:
-        settings = dataclasses.replace(saved.settings, frame_skip=arguments.frame_skip)
-        saved = dataclasses.replace(saved, settings=settings)
-    return envs_to_show(saved, 1 if arguments.num_envs is None else arguments.num_envs)
+def _envs_of_run(player: Any, arguments: argparse.Namespace) -> vecenv.VecEnv:
+    keywords = {} if arguments.frame_skip is None else {"frame_skip": arguments.frame_skip}
+    return player.envs_to_show(1 if arguments.num_envs is None else arguments.num_envs, **keywords)
 
 
 def _envs_for_random_play(arguments: argparse.Namespace) -> vecenv.VecEnv:
@@ -93,12 +89,8 @@ def _random(envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
     return lambda: envs.step(envs.action_space.sample())
 
 
-def _agent(envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
-    from vecenv.train import load_policy, seed_actions
-
-    seed_actions(arguments.seed)
-    sampler = Sampler(envs, load_policy(arguments.env, arguments.weights, greedy=arguments.greedy))
-    sampler.resume(envs.reset(seed=arguments.seed)[0])
+def _agent(player: Any, envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
+    sampler = player.sampler(envs, arguments.seed)
     return lambda: sampler.steps(1)
 
 

@@ -1,7 +1,8 @@
-"""PPO and A2C behind `vecenv train`, written on vecenv's public API alone."""
+"""PPO and A2C on any env, written on vecenv's public API. `vecenv train` is a layer over it."""
 
-# ruff: noqa: E402
+import importlib
 import importlib.util
+from typing import TYPE_CHECKING, Any
 
 for _package in ("torch", "tensorboard", "matplotlib"):
     if not importlib.util.find_spec(_package):
@@ -10,16 +11,33 @@ for _package in ("torch", "tensorboard", "matplotlib"):
             name=_package,
         )
 
-from vecenv.train._loop import train as train
-from vecenv.train._report import draw_curve as draw_curve
-from vecenv.train._run import Run as Run
-from vecenv.train._run import load_policy
-from vecenv.train._score import Score as Score
-from vecenv.train._score import random_policy as random_policy
-from vecenv.train._score import score as score
-from vecenv.train._score import seed_actions as seed_actions
-from vecenv.train._settings import Request as Request
-from vecenv.train._settings import Settings as Settings
+if TYPE_CHECKING:
+    from vecenv.train._play import Player as Player
+    from vecenv.train._play import load_envs, load_policy
+    from vecenv.train._score import Score
+    from vecenv.train._settings import checked_overrides as checked_overrides
+    from vecenv.train._train import TrainResult, train
 
-# The other names serve the `vecenv` command, and are not public.
-__all__ = ["load_policy"]
+__all__ = ["Score", "TrainResult", "load_envs", "load_policy", "train"]
+
+# Workers import this package for its wrappers, and should not pay for torch. The names that are
+# not in `__all__` serve the `vecenv` command, and are not public.
+_HOMES = {
+    "Player": "_play",
+    "Score": "_score",
+    "TrainResult": "_train",
+    "checked_overrides": "_settings",
+    "load_envs": "_play",
+    "load_policy": "_play",
+    "train": "_train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vecenv.train' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

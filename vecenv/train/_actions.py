@@ -1,15 +1,17 @@
-"""Distributions over actions, written out because torch.distributions is slow on a few rows."""
+"""The distribution over actions, written out because torch.distributions is slow on a few rows."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vecenv.train._spaces import Output
+from vecenv.train._outputs import Output
 
-_IMPOSSIBLE = -1e9
+_ILLEGAL = -1e9
+_NO_SUCH_CHOICE = 2 * _ILLEGAL
+_FIRST_LOG_STD = -0.5
 
 
 class Likelihood(NamedTuple):
@@ -17,64 +19,119 @@ class Likelihood(NamedTuple):
     entropy: Tensor
 
 
-class Categories(nn.Module):
-    """One choice from each of several groups. A draw is each group's index."""
+class ActionDistribution(nn.Module):
+    """Independent categories and Gaussians, for all leaves of an action.
+
+    The actor's outputs are the categories' logits, each padded to the widest, and then the means.
+    A *draw* has an index for each category, and then the Gaussians' values in units of their
+    radius. The env gets those clipped to its bounds.
+    """
 
     padding: Tensor
+    choice_at: Tensor
     first: Tensor
-
-    def __init__(self, output: Output) -> None:
-        super().__init__()
-        sizes = torch.tensor(output.high) - torch.tensor(output.low) + 1
-        beyond = torch.arange(int(sizes.max())) >= sizes[:, None]
-        self.register_buffer("padding", beyond * _IMPOSSIBLE, persistent=False)
-        self.register_buffer("first", torch.tensor(output.low), persistent=False)
-        self.width = beyond.numel()
-
-    def draw(self, outputs: Tensor, greedy: bool) -> Tensor:
-        logits = outputs.view(-1, *self.padding.shape) + self.padding
-        return (
-            logits if greedy else logits - torch.empty_like(logits).exponential_().log_()
-        ).argmax(2)
-
-    def likelihood(self, outputs: Tensor, draws: Tensor) -> Likelihood:
-        log_probs = (outputs.view(-1, *self.padding.shape) + self.padding).log_softmax(2)
-        chosen = log_probs.gather(2, draws[..., None]).sum((1, 2))
-        return Likelihood(chosen, -(log_probs.exp() * log_probs).sum((1, 2)))
-
-    def actions(self, draws: Tensor) -> Tensor:
-        return draws + self.first
-
-
-class Gaussian(nn.Module):
-    """A draw is in units in which the bounds are -1 and 1. The env gets it clipped to them."""
-
     low: Tensor
     high: Tensor
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, outputs: list[Output]) -> None:
         super().__init__()
-        low, high = np.array(output.low, float), np.array(output.high, float)
-        for name, values in {
-            "low": np.nan_to_num(low, nan=-np.inf),
-            "high": np.nan_to_num(high, nan=np.inf),
-            "centre": np.nan_to_num((low + high) / 2, nan=0),
-            "radius": np.nan_to_num((high - low) / 2, nan=1),
-        }.items():
-            exact = torch.from_numpy(values.astype(output.dtype))
-            self.register_buffer(name, exact, persistent=False)
-        self.width = len(low)
-        self.log_std = nn.Parameter(torch.full((self.width,), -0.5))
+        self._outputs = outputs
+        sizes = np.array([size for output in outputs for size in output.sizes], int)
+        exists = np.arange(sizes.max(initial=0)) < sizes[:, None]
+        numbers = [output for output in outputs if not output.sizes]
+        self._groups, self._logits = len(sizes), exists.size
+        self._means = sum(len(output.low) for output in numbers)
+        self.width = self._logits + self._means
+        dtype = np.result_type(np.float32, *[output.dtype for output in numbers])
 
-    def draw(self, outputs: Tensor, greedy: bool) -> Tensor:
-        return outputs if greedy else outputs + torch.randn_like(outputs) * self.log_std.exp()
+        def joined(name: str, if_open: float = 0) -> np.ndarray:
+            values = [value for output in numbers for value in getattr(output, name)]
+            return np.array([if_open if value is None else value for value in values], dtype)
+
+        buffers = {
+            "padding": np.where(exists, 0, _NO_SUCH_CHOICE).astype(np.float32),
+            "choice_at": (exists.cumsum() - 1).astype(np.int64),
+            "first": np.array([low for o in outputs if o.sizes for low in o.low], np.int64),
+            "low": joined("low", -math.inf),
+            "high": joined("high", math.inf),
+            "centre": joined("centre"),
+            "radius": joined("radius"),
+        }
+        for name, values in buffers.items():
+            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+        if self._means:
+            self.log_std = nn.Parameter(torch.full((self._means,), _FIRST_LOG_STD))
+
+    def masked(self, outputs: Tensor, mask: Tensor) -> Tensor:
+        """`mask` has a column for each choice, and is true for the legal ones."""
+        logits = torch.where(mask[:, self.choice_at], outputs[:, : self._logits], _ILLEGAL)
+        return torch.cat([logits, outputs[:, self._logits :]], 1) if self._means else logits
+
+    def draw(self, outputs: Tensor, greedy: bool = False) -> Tensor:
+        parts = []
+        if self._groups:
+            logits = self._padded_logits(outputs)
+            if not greedy:  # The Gumbel-max trick.
+                logits = logits - torch.empty_like(logits).exponential_().log_()
+            parts.append(logits.argmax(2).float())
+        if self._means:
+            means = outputs[:, self._logits :]
+            parts.append(means if greedy else means + torch.randn_like(means) * self.log_std.exp())
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def draw_at_random(self, rows: int, mask: Tensor | None) -> Tensor:
+        """Every legal choice is as likely, and so is every number within its radius."""
+        outputs = torch.zeros(rows, self.width)
+        draws = self.draw(outputs if mask is None else self.masked(outputs, mask))
+        draws[:, self._groups :].uniform_(-1, 1)
+        return draws
 
     def likelihood(self, outputs: Tensor, draws: Tensor) -> Likelihood:
-        log_peak = -(self.log_std + math.log(2 * math.pi) / 2).sum()
-        distance = ((draws - outputs) / self.log_std.exp()).square().sum(1)
-        return Likelihood(log_peak - distance / 2, (self.width / 2 - log_peak).expand(len(draws)))
+        parts = []
+        if self._groups:
+            log_probs = self._padded_logits(outputs).log_softmax(2)
+            chosen = log_probs.gather(2, draws[:, : self._groups, None].long()).sum((1, 2))
+            parts.append(Likelihood(chosen, -(log_probs.exp() * log_probs).sum((1, 2))))
+        if self._means:
+            log_peak = -(self.log_std + math.log(2 * math.pi) / 2).sum()
+            offsets = draws[:, self._groups :] - outputs[:, self._logits :]
+            distance = (offsets / self.log_std.exp()).square().sum(1)
+            entropy = (self._means / 2 - log_peak).expand(len(draws))
+            parts.append(Likelihood(log_peak - distance / 2, entropy))
+        return parts[0] if len(parts) == 1 else Likelihood(*map(torch.add, *parts))
 
-    def actions(self, draws: Tensor) -> Tensor:
-        return (self.centre + self.radius * draws.to(self.radius.dtype)).clamp(self.low, self.high)
+    def leaves(self, draws: Tensor) -> list[Tensor]:
+        """What the env takes, with a batch for each output."""
+        columns = {}
+        if self._groups:
+            columns["categories"] = draws[:, : self._groups].long() + self.first
+        if self._means:
+            units = draws[:, self._groups :].to(self.radius.dtype)
+            columns["continuous"] = (self.centre + self.radius * units).clamp(self.low, self.high)
+        batches = []
+        for output in self._outputs:
+            own = columns[output.kind]
+            if len(self._outputs) > 1:
+                own, columns[output.kind] = own[:, : len(output.low)], own[:, len(output.low) :]
+            batches.append(own.reshape(-1, *output.shape).to(getattr(torch, output.dtype)))
+        return batches
+
+    def actions(self, draws: Tensor) -> Any:
+        """The `leaves`, nested as the action space is."""
+        return _nested([output.path for output in self._outputs], self.leaves(draws))
+
+    def _padded_logits(self, outputs: Tensor) -> Tensor:
+        logits = outputs[:, : self._logits] if self._means else outputs
+        return logits.reshape(-1, *self.padding.shape) + self.padding
+
+
+def _nested(paths: list[list[Any]], leaves: list[Tensor]) -> Any:
+    if not paths[0]:
+        return leaves[0]
+    parts = {}
+    for key in dict.fromkeys(path[0] for path in paths):
+        own = [number for number, path in enumerate(paths) if path[0] == key]
+        parts[key] = _nested([paths[n][1:] for n in own], [leaves[n] for n in own])
+    return tuple(parts.values()) if [*parts] == [*range(len(parts))] else parts

@@ -1,35 +1,55 @@
 """The actor and the critic, and the policies that the samplers call."""
 
+import functools
+import logging
+import operator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vecenv.sampling import PolicyOutput
 from vecenv.torch import TorchPolicy
-from vecenv.train._actions import Categories, Gaussian
+from vecenv.train._actions import ActionDistribution
+from vecenv.train._blueprint import Blueprint
 from vecenv.train._encoders import Encoder
-from vecenv.train._settings import Settings
-from vecenv.train._spaces import Input, Output
+from vecenv.train._network import Network, OwnNetwork
+from vecenv.train._settings import TrainSettings
+from vecenv.train._spaces import space_from_json
+from vecenv.train._wrappers import MASK, OBSERVATION
+
+logger = logging.getLogger("vecenv")
 
 
 class Estimates(NamedTuple):
     outputs: Tensor
+    """For the distribution, with the mask applied."""
     values: Tensor
     state: Tensor | None
 
 
-class Agent(nn.Module):
-    """Actor and critic share a CNN or a GRU, which are costly. Otherwise each has its own MLP."""
+class Seen(NamedTuple):
+    observations: Any
+    mask: Tensor | None
 
-    def __init__(self, inputs: list[Input], output: Output, settings: Settings) -> None:
+
+class Agent(nn.Module):
+    """Actor and critic share a CNN, a GRU or the user's network. Otherwise each has its own MLP."""
+
+    def __init__(
+        self, blueprint: Blueprint, settings: TrainSettings, network: Network | None = None
+    ) -> None:
         super().__init__()
-        self.output, self.greedy, hidden = output, False, settings.hidden_size
-        encoders = [Encoder(leaf, settings.channels) for leaf in inputs]
+        self.blueprint, self.greedy, hidden = blueprint, False, settings.hidden_size
+        inputs = blueprint.inputs
+        encoders: list[Any] = [Encoder(leaf, settings.channels) for leaf in inputs if not network]
+        if network:
+            encoders = [OwnNetwork(network, space_from_json(blueprint.observation_space), inputs)]
         self.encoders = nn.ModuleList(encoders)
-        self.distribution = (Categories if output.kind == "categories" else Gaussian)(output)
+        self.distribution = ActionDistribution(blueprint.outputs)
         width = sum(encoder.width for encoder in encoders)
-        shared = settings.recurrent or any(leaf.kind == "image" for leaf in inputs)
+        shared = network or settings.recurrent or any(leaf.kind == "image" for leaf in inputs)
         self.body = nn.Sequential(*([nn.Linear(width, hidden), nn.ReLU()] if shared else []))
         self.gru = nn.GRUCell(hidden, hidden) if settings.recurrent else None
 
@@ -42,37 +62,61 @@ class Agent(nn.Module):
             return nn.Sequential(*own, nn.Linear(hidden, size))
 
         self.actor, self.critic = head(self.distribution.width), head(1)
-        gains = {self.actor[-1]: 0.01, self.critic[-1]: 1.0}
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, gains.get(layer, 2**0.5))
-                nn.init.zeros_(layer.bias)
-            if isinstance(layer, nn.GRUCell):  # Torch's own start forgets too soon.
-                for weight in (*layer.weight_ih.chunk(3), *layer.weight_hh.chunk(3)):
-                    nn.init.orthogonal_(weight)
-            if isinstance(layer, nn.Conv2d):  # A CPU's convolutions are faster that way.
-                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+        self._initialise(but=set(self.encoders.modules() if network else ()))
+        self._misses_masks = False
+        self.eval()  # Only the learner turns dropout and batch statistics on.
 
     def forward(
         self, observations: Any, state: Tensor | None = None, starts: Tensor | None = None
     ) -> Estimates:
         """With `starts`, the observations are time-major chunks. The estimates are always rows."""
+        observations, mask = self.see(observations)
         parts = [encoder(observations) for encoder in self.encoders]
         features = self.body(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
         if self.gru is not None and state is not None:
             states = []
-            for t, step in enumerate(features.view(-1, *state.shape)):
+            steps = [features] if starts is None else features.view(-1, *state.shape)
+            for t, step in enumerate(steps):
                 state = self.gru(step, state if starts is None else state * ~starts[t, :, None])
                 states.append(state)
             features = features + torch.cat(states)  # What is in sight need not pass the gates.
-        return Estimates(self.actor(features), self.critic(features)[:, 0], state)
+        outputs = self.actor(features)
+        if mask is not None:
+            outputs = self.distribution.masked(outputs, mask)
+        return Estimates(outputs, self.critic(features)[:, 0], state)
+
+    def see(self, observations: Any) -> Seen:
+        """The env's own observations, and a row of legal choices for each."""
+        blueprint = self.blueprint
+        if blueprint.masks == "observation":
+            parts = [
+                _pick(observations, leaf.path).reshape(-1, int(np.prod(leaf.shape)))
+                for leaf in blueprint.inputs
+                if leaf.path[0] == MASK
+            ]
+            return Seen(observations, torch.cat(parts, 1) != 0)
+        if isinstance(observations, dict) and OBSERVATION in observations:
+            mask = observations[MASK]
+            return Seen(observations[OBSERVATION], mask.reshape(-1, mask.shape[-1]) != 0)
+        if blueprint.masks and not self._misses_masks:
+            self._misses_masks = True
+            logger.warning(
+                "This agent was trained with masks, and gets none from these envs, so it may "
+                "choose illegal actions. Make them with vecenv.train.load_envs."
+            )
+        return Seen(observations, None)
+
+    def update_statistics(self, observations: Any) -> None:
+        for encoder in self.encoders:
+            if isinstance(encoder, Encoder):
+                encoder.update_statistics(self.see(observations).observations)
 
     def policy(self, device: str = "cpu") -> TorchPolicy:
         return TorchPolicy(self.play if self.gru is None else self.play_with_state, device)
 
     def initial_state(self, rows: int) -> Tensor:
         assert self.gru is not None
-        return torch.zeros(rows, self.gru.hidden_size)
+        return torch.zeros(rows, self.gru.hidden_size, dtype=torch.float32)
 
     def play(self, observations: Any) -> PolicyOutput:
         return self.play_with_state(observations, None)[0]
@@ -82,9 +126,31 @@ class Agent(nn.Module):
             outputs, values, state = self(observations, state)
             draws = self.distribution.draw(outputs, self.greedy)
             log_probs = self.distribution.likelihood(outputs, draws).log_probs
-            actions = self.distribution.actions(draws).view(-1, *self.output.shape)
-        extras = {"draws": draws, "log_probs": log_probs, "values": values}
-        return PolicyOutput(actions.to(getattr(torch, self.output.dtype)), extras), state
+            actions = self.distribution.actions(draws)
+        return PolicyOutput(
+            actions, {"draws": draws, "log_probs": log_probs, "values": values}
+        ), state
+
+    def play_at_random(self, observations: Any) -> Any:
+        seen = self.see(observations)
+        rows = len(_pick(seen.observations, self.blueprint.inputs[0].path))
+        return self.distribution.actions(self.distribution.draw_at_random(rows, seen.mask))
 
     def value(self, observations: Any, state: Tensor | None = None) -> Tensor:
         return self(observations, state).values
+
+    def _initialise(self, but: set[nn.Module]) -> None:
+        gains = {self.actor[-1]: 0.01, self.critic[-1]: 1.0}
+        for layer in (layer for layer in self.modules() if layer not in but):
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, gains.get(layer, 2**0.5))
+                nn.init.zeros_(layer.bias)
+            if isinstance(layer, nn.GRUCell):  # Torch's own start forgets too soon.
+                for weight in (*layer.weight_ih.chunk(3), *layer.weight_hh.chunk(3)):
+                    nn.init.orthogonal_(weight)
+            if isinstance(layer, nn.Conv2d):  # A CPU's convolutions are faster that way.
+                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+
+
+def _pick(observations: Any, path: list[Any]) -> Any:
+    return functools.reduce(operator.getitem, path, observations)

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vecenv.train._spaces import Input
+from vecenv.train._inputs import Input
 
 _MOST_CELLS = 100
 _WORD_BUCKETS = 64
 _AUDIO_BANDS = 8
 _MOST_DEVIATIONS = 10
+_NUMBERS_IN_CACHE = 1 << 20
 
 
 class Normalizer(nn.Module):
@@ -35,7 +36,8 @@ class Normalizer(nn.Module):
         self.register_buffer("factor", torch.ones(() if shared_variance else shape))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.mean).mul_(self.factor).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        """In place, since fresh memory for a batch of images costs more than the arithmetic."""
+        return rows.sub_(self.mean).mul_(self.factor).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
     def update(self, rows: Tensor) -> None:
         self.count += len(rows)
@@ -56,48 +58,66 @@ class Encoder(nn.Module):
         example = ("",) if leaf.kind == "text" else torch.zeros(1, *leaf.shape)
         shape = tuple(self._numbers(example).shape[1:])
         self.normalizer = Normalizer(shape, shared_variance=leaf.kind == "image")
-        self.cnn = _cnn(channels, *shape) if leaf.kind == "image" else nn.Identity()
+        self.cnn = _cnn(channels, leaf.padded, *shape) if leaf.kind == "image" else nn.Identity()
         self.width = self.cnn(torch.zeros(1, *shape)).shape[1]
 
     def forward(self, observations: Any) -> Tensor:
         numbers = self._numbers(self._pick(observations)).to(self.normalizer.mean.device)
-        return self.cnn(self.normalizer(numbers))
+        numbers = self.normalizer(numbers)
+        if self.leaf.kind == "image":  # Or the first layer would convert it twice.
+            numbers = numbers.contiguous(memory_format=torch.channels_last)
+        return self.cnn(numbers)
 
     def update_statistics(self, observations: Any) -> None:
         if self.leaf.kind not in ("categories", "text"):  # A rare 1 would become a large number.
-            self.normalizer.update(self._numbers(self._pick(observations)))
+            rows = self._pick(observations).reshape(-1, *self.leaf.shape)
+            for part in rows.split(max(_NUMBERS_IN_CACHE // math.prod(self.leaf.shape), 16)):
+                self.normalizer.update(self._numbers(part))
 
     def _pick(self, observations: Any) -> Any:
         return functools.reduce(operator.getitem, self.leaf.path, observations)
 
     def _numbers(self, values: Any) -> Tensor:
+        """A tensor of its own."""
         leaf = self.leaf
         if leaf.kind == "text":
             return torch.from_numpy(_bags_of_words(np.ravel(np.asarray(values, object))))
         rows = values.reshape(-1, *leaf.shape)
         if leaf.kind == "image":
             rows = rows.movedim(-1, -3) if leaf.channels_last else rows
-            return rows.reshape(len(rows), -1, *rows.shape[-2:]).float() * (1 / 255)
+            planes = math.prod(rows.shape[1:-2])
+            rows = rows.reshape(-1, planes, *rows.shape[-2:])
+            return rows.to(torch.float32, copy=True).mul_(1 / leaf.brightest)
         if leaf.kind == "audio":
             return _loudness(rows.float())
-        rows = rows.reshape(len(rows), -1)
+        rows = rows.reshape(-1, math.prod(leaf.shape))
         if leaf.kind == "vector":
-            return rows.float()
+            return rows.to(torch.float32, copy=True)
         columns = zip(rows.long().T, leaf.low, leaf.high, strict=True)
         ones = [c[:, None] == torch.arange(a, b + 1, device=c.device) for c, a, b in columns]
         return torch.cat(ones, 1).float()
 
 
-def _cnn(channels: int, depth: int, height: int, width: int) -> nn.Module:
+def _cnn(channels: int, padded: bool, depth: int, height: int, width: int) -> nn.Module:
     """A first layer whose stride suits the size, and then halvings until few cells are left."""
-    stride = min(max(round(math.sqrt(height * width) / 12), 1), 4, min(height, width) // 4)
+    stride = max(min(round(math.sqrt(height * width) / 12), 4, min(height, width) // 4), 1)
     kernel, filters = max(2 * stride, 3), channels
     layers: list[nn.Module] = []
     while len(layers) < 4 or (height * width > _MOST_CELLS and min(height, width) >= kernel):
-        layers += [nn.Conv2d(depth, filters, kernel, stride), nn.ReLU(inplace=True)]
-        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        rows, columns = (_padding(side, kernel, stride) * padded for side in (height, width))
+        layers += [
+            nn.Conv2d(depth, filters, kernel, stride, (rows, columns)),
+            nn.ReLU(inplace=True),
+        ]
+        height = (height + 2 * rows - kernel) // stride + 1
+        width = (width + 2 * columns - kernel) // stride + 1
         depth, filters, kernel, stride = filters, 2 * channels, 3, 2
     return nn.Sequential(*layers, nn.Flatten())
+
+
+def _padding(side: int, kernel: int, stride: int) -> int:
+    """The least with which the last window reaches the last pixel."""
+    return math.ceil(max(kernel - side, (kernel - side) % stride) / 2)
 
 
 def _loudness(sound: Tensor) -> Tensor:

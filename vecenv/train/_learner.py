@@ -1,5 +1,6 @@
-"""One update of PPO or A2C."""
+"""One update of PPO or A2C: advantages, minibatches and gradient steps."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,13 +13,16 @@ from vecenv.sampling import Rollout
 from vecenv.torch import TorchPolicy, to_torch
 from vecenv.train._agent import Agent
 from vecenv.train._encoders import Normalizer
-from vecenv.train._settings import Settings
+from vecenv.train._loss import Loss, Samples, loss_of
+from vecenv.train._settings import TrainSettings
+
+_LARGEST_SCALED_REWARD = 10
 
 
 class Learner:
-    def __init__(self, agent: Agent, settings: Settings) -> None:
+    def __init__(self, agent: Agent, settings: TrainSettings) -> None:
         self.agent, self._settings = agent, settings
-        self._parameters = list(agent.parameters())
+        self._parameters = [each for each in agent.parameters() if each.requires_grad]
         self._optimizer = torch.optim.Adam(self._parameters, eps=1e-5, fused=True)
         self._return_statistics = Normalizer(())
         self._running_returns = torch.zeros(settings.num_envs)
@@ -32,98 +36,99 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
-        self._return_statistics.load_state_dict(state["return_statistics"])
+        self.adopt_return_statistics(state)
         self._running_returns = state["running_returns"]
 
+    def adopt_return_statistics(self, state: dict[str, Any]) -> None:
+        """The critic's values are in their units."""
+        self._return_statistics.load_state_dict(state["return_statistics"])
+
     def update(self, rollout: Rollout, steps_done: int) -> dict[str, float]:
-        """Learn from a rollout, which older weights may have played. Return the mean losses."""
-        settings = self._settings
-        self._optimizer.param_groups[0]["lr"] = settings.learning_rate * (
-            1 - steps_done / settings.steps
-        )
-        values = rollout.extras["values"]
-        advantages = replace(rollout, rewards=self._scaled_rewards(rollout)).advantages(
-            values,
-            TorchPolicy(self.agent.value, settings.device),
-            settings.gamma,
-            settings.gae_lambda,
-        )
+        """Learn from a rollout, which older weights may have played. Return the mean figures."""
+        settings, values = self._settings, rollout.extras["values"]
+        learning_rate = settings.learning_rate * (1 - steps_done / settings.steps)
+        self._optimizer.param_groups[0]["lr"] = learning_rate
+        advantages = self.advantages(rollout)
         targets = (advantages + values).astype(np.float32)
         if settings.algo == "ppo":
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         if settings.normalize_observations:
-            observations = to_torch(rollout.observations, settings.device)
-            for encoder in self.agent.encoders:
-                encoder.update_statistics(observations)  # type: ignore[operator]
+            self.agent.update_statistics(to_torch(rollout.observations, settings.device))
 
         rng = np.random.default_rng([settings.seed, steps_done])
         arrays = {"advantages": advantages.astype(np.float32), "targets": targets}
-        losses = torch.stack(
-            [self._descend(batch) for batch in self._batches(rollout, rng, arrays)]
-        )
-        if not losses.isfinite().all():
+        self.agent.train()
+        losses = torch.stack([self._descend(each) for each in self._batches(rollout, rng, arrays)])
+        self.agent.eval()
+        if not losses[:, 0].isfinite().all():
             raise RuntimeError(
                 f"The loss became NaN or infinite after {steps_done:,} steps. Check that the env's "
-                "observations and rewards are finite, or lower it with --set learning_rate=..."
+                "observations and rewards are finite, or lower the setting learning_rate."
             )
-        return dict(
-            zip(("policy_loss", "value_loss", "entropy"), losses.mean(0).tolist(), strict=True)
+        figures = dict(zip(Loss._fields[1:], losses[:, 1:].mean(0).tolist(), strict=True))
+        explained = 1 - np.var(targets - values) / spread if (spread := targets.var()) else math.nan
+        return figures | {"explained_variance": float(explained), "learning_rate": learning_rate}
+
+    def advantages(self, rollout: Rollout) -> np.ndarray:
+        settings = self._settings
+        return replace(rollout, rewards=self.scaled_rewards(rollout)).advantages(
+            rollout.extras["values"],
+            TorchPolicy(self.agent.value, settings.device),
+            settings.gamma,
+            settings.gae_lambda,
         )
 
-    def _scaled_rewards(self, rollout: Rollout) -> np.ndarray:
+    def scaled_rewards(self, rollout: Rollout) -> np.ndarray:
         """Divided by the spread of discounted returns, so that the settings suit many envs."""
         if rollout.rewards.ndim > 2:
-            raise TypeError("The env's rewards are vectors. Sum them with a --wrapper.")
+            raise TypeError("The env's rewards are vectors. Sum them with a wrapper.")
+        rewards = rollout.rewards.clip(-1, 1) if self._settings.clip_rewards else rollout.rewards
         if not self._settings.normalize_returns:
-            return rollout.rewards
+            return rewards
         goes_on = ~(rollout.terminated | rollout.truncated)
-        returns, running = (
-            np.empty(rollout.rewards.shape, np.float32),
-            self._running_returns.numpy(),
-        )
-        for t, rewards in enumerate(rollout.rewards):
-            returns[t] = self._settings.gamma * running + rewards
+        returns, running = np.empty(rewards.shape, np.float32), self._running_returns.numpy()
+        for t, row in enumerate(rewards):
+            returns[t] = self._settings.gamma * running + row
             running = returns[t] * goes_on[t]
         self._running_returns = torch.from_numpy(running)
         self._return_statistics.update(torch.from_numpy(returns.ravel()))
-        return (rollout.rewards * float(self._return_statistics.factor)).clip(-10, 10)
+        scaled = rewards * float(self._return_statistics.factor)
+        return scaled.clip(-_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD)
 
     def _batches(self, rollout: Rollout, rng: Any, arrays: dict[str, np.ndarray]) -> Iterator[Any]:
         settings = self._settings
-        is_ppo = settings.algo == "ppo"
-        size = settings.minibatch_size if is_ppo else rollout.valid.size
+        epochs, size = (settings.epochs, settings.minibatch_size)
         length = min(settings.sequence_length, len(rollout))
-        for _ in range(settings.epochs if is_ppo else 1):
+        is_one_step = settings.algo == "a2c"
+        for _ in range(1 if is_one_step else epochs):
             if settings.recurrent:
-                yield from rollout.sequences(length, -(-size // length), rng, **arrays)
+                chunks = None if is_one_step else -(-size // length)
+                yield from rollout.sequences(length, chunks, rng, **arrays)
             else:
-                yield from rollout.minibatches(size, rng, **arrays)
+                yield from rollout.minibatches(None if is_one_step else size, rng, **arrays)
 
-    def _descend(self, batch: Any) -> Tensor:
+    def samples(self, batch: Any) -> Samples:
         settings, agent = self._settings, self.agent
         observations, old = to_torch((batch.observations, batch.extras), settings.device)
         if settings.recurrent:
             state, starts, valid = to_torch(
                 (batch.state, batch.episode_starts, batch.valid), settings.device
             )
-            outputs, values = (
-                rows[valid.ravel()] for rows in agent(observations, state, starts)[:2]
-            )
+            estimates = agent(observations, state, starts)
+            outputs, values = estimates.outputs[valid.ravel()], estimates.values[valid.ravel()]
             old = {name: column[valid] for name, column in old.items()}
         else:
             outputs, values, _ = agent(observations)
         log_probs, entropy = agent.distribution.likelihood(outputs, old["draws"])
-        ratio = (log_probs - old["log_probs"]).exp()
-        if settings.algo == "ppo":
-            clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-            gain = torch.min(ratio * old["advantages"], clipped * old["advantages"])
-        else:  # The weight corrects for the workers being one update behind, as in V-trace.
-            gain = ratio.detach().clamp(max=1) * log_probs * old["advantages"]
-        losses = torch.stack([-gain, (values - old["targets"]).square(), entropy]).mean(1)
+        return Samples(
+            log_probs, entropy, values, old["log_probs"], old["advantages"], old["targets"]
+        )
+
+    def _descend(self, batch: Any) -> Tensor:
+        loss = loss_of(self.samples(batch), self._settings)
         self._optimizer.zero_grad()
-        (
-            losses[0] + settings.value_weight * losses[1] - settings.entropy_weight * losses[2]
-        ).backward()
-        torch.nn.utils.clip_grad_norm_(self._parameters, settings.max_grad_norm, foreach=True)
+        loss.total.backward()
+        torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm, foreach=True)
         self._optimizer.step()
-        return losses.detach()
+        with torch.no_grad():
+            return torch.stack(loss)

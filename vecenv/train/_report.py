@@ -1,80 +1,97 @@
-"""How a run is going: its recent episodes, the progress line, TensorBoard and the curve."""
+"""Telling how a run goes: what was built, the progress line, TensorBoard and the curve."""
 
+import io
+import math
 import shutil
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from vecenv import EpisodeStats
+from vecenv.train._blueprint import MASK_SOURCES
 from vecenv.train._run import Run
-from vecenv.train._score import other_extras, own_returns
+from vecenv.train._score import in_digits
 
-_RECENT_EPISODES = 100
-_POINTS_ON_CURVE = 1000
+_EVENTS_VERSION = "brain.Event:2"
 
 
-class History:
-    """Plain lists, which a save holds as they are."""
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
-    def __init__(self) -> None:
-        self.recent: dict[str, list[float]] = {"return": [], "length": []}
-        self.curve: list[list[float]] = []
-        """Steps, and the recent mean return at that point."""
 
-    def add(self, stats: EpisodeStats, steps: int, all_steps: int) -> None:
-        # Workers report in any order.
-        order = np.argsort(stats.env_ids, kind="stable")
-        figures = {"return": own_returns(stats.returns, stats.extras), "length": stats.lengths}
-        for name, values in (figures | other_extras(stats.extras)).items():
-            kept = self.recent.get(name, []) + values[order].tolist()
-            self.recent[name] = kept[-max(_RECENT_EPISODES, len(order)) :]
-        is_due = not self.curve or steps - self.curve[-1][0] >= all_steps / _POINTS_ON_CURVE
-        if stats.episodes and is_due:
-            self.curve.append([steps, self.means()["return"]])
+def describe(run: Run, presets: list[str], statistics: Iterable[str]) -> None:
+    request, settings, blueprint = run.request, run.settings, run.blueprint
+    inputs = [*map(str, blueprint.inputs)]
+    if request.network:
+        inputs = [f"{request.network} gets the observations as they are"]
+    memory = ", with a GRU" * settings.recurrent
+    skip = f", frame skip {settings.frame_skip}" * (settings.frame_skip > 1)
+    wrappers = sorted({name.partition(".")[0] for name in statistics})
+    lines = {
+        "Training": [f"{settings.algo.upper()}{memory} on {request.env}{skip}"],
+        "Inputs": inputs,
+        "Actions": [*map(str, blueprint.outputs)],
+        "Masks": [MASK_SOURCES[blueprint.masks] if settings.masks else "turned off"],
+        "Presets": [", ".join(presets) or "none"],
+        "Saved too": [f"the running statistics of {name}" for name in wrappers],
+        "Machine": [
+            f"{settings.num_envs} envs in {_counted(settings.workers, 'worker')}; the learner on "
+            f"{settings.device} with {_counted(settings.threads, 'thread')}"
+        ],
+    }
+    for label, texts in lines.items():
+        for number, text in enumerate(texts):
+            say(f"{'' if number else label + ':':<11}{text}")
 
-    def means(self) -> dict[str, float]:
-        return {name: sum(values) / len(values) for name, values in self.recent.items() if values}
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether there are enough episodes that a high mean is no luck."""
-        return len(self.recent["return"]) >= _RECENT_EPISODES
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 class Progress:
     """One line that is rewritten in a terminal, and a line now and then in a log."""
 
     def __init__(self, run: Run, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # Policies need not load it.
-
-        # After a kill, the events since the last save are dropped.
-        self._events = SummaryWriter(str(run.folder / "tensorboard"), purge_step=first_step + 1)
-        self._total, self._first_step = run.settings.steps, first_step
-        self._began = time.monotonic()
+        self._run, self._first_step, self._began = run, first_step, time.monotonic()
+        self._events = f"tensorboard/events.out.tfevents.{time.time():017.6f}.vecenv"
         self._is_terminal = sys.stderr.isatty()
-        self._line, self._shown_at, self._is_shown = "", -np.inf, True
+        self._line, self._shown_at, self._is_shown = "", -math.inf, True
+        # With this, TensorBoard drops the events that a kill has left after the last save.
+        restart = Event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._write(Event(file_version=_EVENTS_VERSION), restart)
 
-    def show(self, steps: int, means: dict[str, float], losses: dict[str, float]) -> None:
+    def show(self, steps: int, means: dict[str, float], losses: dict[str, float]) -> dict[str, Any]:
+        """Return the figures under the names that they have in TensorBoard."""
         now = time.monotonic()
         rate = (steps - self._first_step) / (now - self._began)
         groups = {"episode": means, "train": {**losses, "steps_per_second": rate}}
-        for group, figures in groups.items():
-            for name, value in figures.items():
-                self._events.add_scalar(f"{group}/{name}", value, steps)
-        figures_text = "".join(f"  {name} {value:.4g}" for name, value in means.items())
-        self._line = f"{steps:,}/{self._total:,} steps  {rate:,.0f} steps/s{figures_text}"
+        figures = {f"{group}/{name}": x for group in groups for name, x in groups[group].items()}
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
+        self._write(Event(step=steps, summary=Summary(value=values)))
+        text = "".join(f"  {name} {in_digits(value)}" for name, value in means.items())
+        self._line = f"{steps:,}/{self._run.settings.steps:,} steps  {rate:,.0f} steps/s{text}"
         self._is_shown = False
         if now - self._shown_at >= (0.25 if self._is_terminal else 10):
             self._print()
+        return {"steps": steps} | figures
 
     def close(self) -> None:
         if not self._is_shown:
             self._print()
         if self._is_terminal:
-            print(file=sys.stderr)
-        self._events.close()
+            say("")
+
+    def _write(self, *events: Any) -> None:
+        """At once, since TensorBoard's own thread would hide a full disk."""
+        writer = RecordWriter(records := io.BytesIO())
+        for event in events:
+            event.wall_time = time.time()
+            writer.write(event.SerializeToString())
+        self._run.folder.append(self._events, records.getvalue())
 
     def _print(self) -> None:
         fitting = self._line[: shutil.get_terminal_size().columns - 1]
@@ -83,16 +100,20 @@ class Progress:
         self._shown_at, self._is_shown = time.monotonic(), True
 
 
-def draw_curve(run: Run, curve: list[list[float]], random_return: float) -> None:
-    """From the saved history, since after a kill the monitor files hold some episodes twice."""
+def draw_curve(run: Run, curve: list[dict[str, Any]], score: float, random_score: float) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes: Any = figure.add_subplot(xlabel="Agent steps", ylabel="Return")
-    axes.plot(*zip(*curve, strict=True), label=f"Mean of {_RECENT_EPISODES} training episodes")
-    axes.axhline(random_return, color="gray", linestyle="--", label="Random play")
+    points = [(each["steps"], each["means"].get("return", math.nan)) for each in curve]
+    if points:
+        axes.plot(*zip(*points, strict=True), label="Mean of recent training episodes")
+    axes.axhline(score, color="C1", linestyle=":", label="Final score")
+    axes.axhline(random_score, color="gray", linestyle="--", label="Random play")
+    axes.set_xlim(left=0)
     axes.set_title(run.request.env, parse_math=False)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend()
-    figure.savefig(run.folder / "curve.png", dpi=130)
+    figure.savefig(picture := io.BytesIO(), dpi=130)
+    run.folder.replace("curve.png", picture.getvalue())

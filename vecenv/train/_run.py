@@ -1,196 +1,145 @@
-"""The folder of a run: a stored format, which docs/formats.md describes."""
+"""A run as it is stored: `run.json` and the weights. docs/formats.md describes the format."""
 
+import contextlib
 import dataclasses
-import fcntl
 import importlib.metadata
-import io
 import json
 import os
 import platform
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from gymnasium.vector import VectorEnv
+from torch import Tensor
 
 import vecenv
-from vecenv.torch import TorchPolicy
+from vecenv.train import _format_1
 from vecenv.train._agent import Agent
-from vecenv.train._settings import Request, Settings
-from vecenv.train._spaces import Input, Output, inputs_of, output_of
+from vecenv.train._blueprint import MASK_SOURCES, Blueprint
+from vecenv.train._folder import RunFolder
+from vecenv.train._inputs import Input
+from vecenv.train._network import Network
+from vecenv.train._outputs import Output
+from vecenv.train._request import RunRequest
+from vecenv.train._settings import TrainSettings, checked_overrides, checked_settings
+from vecenv.train._wrappers import Statistics
 
-_FORMAT, _VERSION = "vecenv run", 1
-_CONTENTS = (
-    "latest.pt",
-    "best.pt",
-    "resume.pt",
-    "logs",
-    "tensorboard",
-    "curve.png",
-    "agent.mp4",
-    "score.json",
-)
+_FORMAT, _VERSION = "vecenv run", 2
+_PACKAGES = ("gymnasium", "numpy", "torch", "vizdoom", "ale-py", "mujoco", "minigrid")
+_OF_WRAPPERS = "wrappers."
+
+
+class Weights(NamedTuple):
+    network: dict[str, Tensor]
+    statistics: Statistics
+    """The wrappers' own. A file has both in one dict."""
+
+    def joined(self) -> dict[str, Tensor]:
+        statistics = self.statistics.items()
+        return self.network | {_OF_WRAPPERS + name: torch.tensor(each) for name, each in statistics}
+
+    @staticmethod
+    def split(joined: dict[str, Tensor]) -> "Weights":
+        network = {name: t for name, t in joined.items() if not name.startswith(_OF_WRAPPERS)}
+        others = {name: joined[name] for name in joined if name not in network}
+        return Weights(
+            network, {n.removeprefix(_OF_WRAPPERS): t.numpy() for n, t in others.items()}
+        )
 
 
 @dataclass(frozen=True)
 class Run:
-    folder: Path
-    request: Request
-    settings: Settings
-    inputs: list[Input]
-    output: Output
+    folder: RunFolder
+    request: RunRequest
+    settings: TrainSettings
+    blueprint: Blueprint
 
     @staticmethod
-    def open(folder: str | os.PathLike[str]) -> "Run":
-        path = Path(folder, "run.json")
-        if not path.is_file():
-            raise FileNotFoundError(
-                f"{folder} has no run.json. Name the --out folder of a vecenv train."
-            )
+    def open(path: str | os.PathLike[str]) -> "Run":
+        folder = RunFolder(path)
+        file = folder.path / "run.json"
+        if not file.is_file():
+            raise FileNotFoundError(f"{path} has no run.json. Name the folder of a training run.")
         try:
-            saved = json.loads(path.read_bytes())
-            if (saved["format"], saved["version"]) == (_FORMAT, _VERSION):
-                inputs = [Input(**leaf) for leaf in saved["inputs"]]
-                request, settings = Request(**saved["request"]), Settings(**saved["settings"])
-                return Run(Path(folder), request, settings, inputs, Output(**saved["output"]))
-        except (KeyError, TypeError, ValueError) as error:
+            saved = json.loads(file.read_bytes())
+            if saved["format"] == _FORMAT and saved["version"] in range(1, _VERSION + 1):
+                return _run_from(folder, _format_1.run(saved) if saved["version"] == 1 else saved)
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             raise ValueError(
-                f"{path} is damaged or is not vecenv's ({error!r}). Restore it from a copy."
+                f"{file} is damaged, or is not vecenv's: {reason.rstrip('.')}. Undo the edit, or "
+                "restore it from a copy."
             ) from None
         raise ValueError(
-            f"{path} is a {saved['format']!r} of version {saved['version']!r}, and this vecenv "
+            f"{file} is a {saved['format']!r} of version {saved['version']!r}, and this vecenv "
             f"reads a {_FORMAT!r} up to version {_VERSION}. Upgrade vecenv."
         )
 
-    @staticmethod
-    def resumed(folder: Path, request: Request) -> "Run | None":
-        """The run that this same request began in `folder`, or None if the folder is free."""
-        if not (folder / "run.json").exists():
-            if taken := [name for name in _CONTENTS if (folder / name).exists()]:
-                raise FileExistsError(
-                    f"{folder} is no run, but holds {', '.join(taken)}, which a run would "
-                    "overwrite. Choose another --out."
-                )
-            return None
-        run = Run.open(folder)
-        there, here = (_flat(each) for each in (run.request, request))
-        if differences := [
-            f"{name} is {there.get(name, 'not given')} there and {here.get(name, 'not given')} here"
-            for name in {**there, **here}
-            if there.get(name) != here.get(name)
-        ]:
-            raise FileExistsError(
-                f"{folder} holds another run: {'; '.join(differences)}. To resume it, repeat its "
-                "command. For a new run, choose another --out."
-            )
-        return run
-
     def write(self) -> None:
-        packages = ("gymnasium", "numpy", "torch", "vizdoom")
         versions = {"vecenv": vecenv.__version__, "python": platform.python_version()}
-        versions |= {name: importlib.metadata.version(name) for name in packages}
-        fields = dataclasses.asdict(self)
-        del fields["folder"]
-        saved = {"format": _FORMAT, "version": _VERSION, "versions": versions, **fields}
-        self.replace_file("run.json", json.dumps(saved, indent=1).encode())
+        for name in _PACKAGES:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                versions[name] = importlib.metadata.version(name)
+        saved = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "versions": versions,
+            "request": dataclasses.asdict(self.request),
+            "settings": dataclasses.asdict(self.settings),
+            **dataclasses.asdict(self.blueprint),
+        }
+        self.folder.replace("run.json", json.dumps(saved, indent=1).encode())
 
-    def check_spaces(self, envs: VectorEnv) -> None:
-        inputs = list(inputs_of(envs.single_observation_space))
-        if (inputs, output_of(envs.single_action_space)) != (self.inputs, self.output):
-            shapes = ", ".join(str(tuple(leaf.shape)) for leaf in self.inputs)
+    def check_spaces(self, envs: vecenv.VecEnv) -> None:
+        if misfit := self.blueprint.misfit(envs.single_observation_space, envs.single_action_space):
             raise ValueError(
-                f"The agent in {self.folder} has other spaces than these envs, which observe "
-                f"{envs.single_observation_space} and take {envs.single_action_space}. It was "
-                f"trained on shapes {shapes}, with actions from {self.output.low} to "
-                f"{self.output.high}. Leave out the options that change them."
+                f"The agent in {self.folder} {misfit}. Leave out the options that change them."
             )
 
-    def save(self, name: str, content: Any) -> None:
-        data = io.BytesIO()
-        torch.save(content, data)
-        self.replace_file(name, data.getvalue())
+    def weights(self, which: str) -> Weights:
+        if which not in ("latest", "best"):
+            raise ValueError(f"weights is 'latest' or 'best', not {which!r}.")
+        joined = self.folder.load(f"{which}.pt")
+        if not (isinstance(joined, dict) and all(isinstance(name, str) for name in joined)):
+            raise self._another_network(f"{which}.pt")
+        return Weights.split(joined)
 
-    def load(self, name: str) -> Any:
-        path = self.folder / name
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is not saved yet. Let vecenv train run for longer.")
+    def agent(self, which: str, network: Network | None) -> Agent:
+        weights = self.weights(which)
+        with torch.random.fork_rng(devices=[]):  # The caller's draws should not change.
+            agent = Agent(self.blueprint, self.settings, network)
+        self.load_into(agent, weights, f"{which}.pt")
+        return agent
+
+    def load_into(self, agent: Agent, weights: Weights, file: str) -> None:
         try:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise ValueError(
-                f"{path} is damaged, or holds more than tensors and numbers, and is not loaded. "
-                "Restore it from a copy."
-            ) from error
+            agent.load_state_dict(weights.network)
+        except (RuntimeError, TypeError) as error:
+            raise self._another_network(file) from error
 
-    def replace_file(self, name: str, data: bytes) -> None:
-        """A kill or a full disk leaves the earlier file whole."""
-        draft = self.folder / f".{name}.draft"
-        try:
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+    def _another_network(self, file: str) -> ValueError:
+        own = f", pass the {self.request.network} that it was trained with" * bool(
+            self.request.network
+        )
+        return ValueError(
+            f"{file} in {self.folder} holds another network than run.json describes. Undo any edit "
+            f"of run.json{own}, or put the run's own weights back."
+        )
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Keep other trainers out. A new run that fails before it has saved leaves the folder free."""
-    was_there, is_new = folder.exists(), not (folder / "run.json").exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
-        try:  # Forked workers do not inherit this kind of lock, and it ends with the process.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise RuntimeError(
-                f"Another vecenv train is running in {folder}. Stop it, or choose another --out."
-            ) from None
-        try:
-            yield
-        finally:
-            if is_new and not (folder / "latest.pt").exists():
-                for name in ("logs", "tensorboard"):
-                    shutil.rmtree(folder / name, ignore_errors=True)
-                for name in ("run.json", ".lock"):
-                    (folder / name).unlink(missing_ok=True)
-                if not was_there and not any(folder.iterdir()):
-                    folder.rmdir()
-
-
-def load_policy(
-    run: str | os.PathLike[str], weights: str = "latest", *, greedy: bool = False
-) -> TorchPolicy:
-    """The agent that `vecenv train` left in the folder `run`, as a policy for the samplers.
-
-    Args:
-        run: The folder. Nothing in it is run as code.
-        weights: "latest", or "best" for those with the highest recent return in training.
-        greedy: Take the likeliest action, and draw none.
-    """
-    if weights not in ("latest", "best"):
-        raise ValueError(f"weights is 'latest' or 'best', not {weights!r}.")
-    saved = Run.open(run)
-    with torch.random.fork_rng(
-        devices=[]
-    ):  # Loading is no reason for the caller's draws to change.
-        agent = Agent(saved.inputs, saved.output, saved.settings)
-    try:
-        agent.load_state_dict(saved.load(f"{weights}.pt"))
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(
-            f"{weights}.pt in {run} holds another network than run.json describes. Undo any edit "
-            "of run.json, or put the run's own weights back."
-        ) from error
-    agent.greedy = greedy
-    return agent.policy()
-
-
-def _flat(request: Request) -> dict[str, Any]:
-    kwargs = {f"--kwarg {name}": value for name, value in request.kwargs.items()}
-    return {"ENV": request.env, "--wrapper": request.wrappers, **kwargs, **request.overrides}
+def _run_from(folder: RunFolder, saved: dict[str, Any]) -> Run:
+    request = RunRequest(**saved["request"])
+    texts = [request.env, request.network, request.init, *request.wrappers]
+    if not all(isinstance(text, str) for text in (*texts, *request.kwargs.values())):
+        raise ValueError("the request's env, kwargs, wrappers, network and init must be text")
+    request = dataclasses.replace(request, overrides=checked_overrides(request.overrides))
+    if missing := vars(TrainSettings()).keys() - saved["settings"].keys():
+        raise KeyError(min(missing))
+    inputs = [Input(**leaf) for leaf in saved["inputs"]]
+    outputs = [Output(**leaf) for leaf in saved["outputs"]]
+    if not (inputs and outputs and all(map(str, [*inputs, *outputs]))):  # It reads every field.
+        raise ValueError("it has no inputs or no outputs")
+    if saved["masks"] not in MASK_SOURCES:
+        raise ValueError(f"masks must be one of {[*MASK_SOURCES]}")
+    blueprint = Blueprint(inputs, outputs, saved["masks"], saved["observation_space"])
+    return Run(folder, request, checked_settings(saved["settings"]), blueprint)

@@ -1,93 +1,85 @@
-"""What a network needs to know of an env's spaces, as plain data that a run can store."""
+"""Walking Gymnasium's spaces, and storing them as JSON."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
-_SMALLEST_IMAGE_SIDE = 12
-_LARGEST_BOUND = 1e6
+_LONGEST_TEXT = 10_000
 
 
-@dataclass(frozen=True)
-class Input:
-    """One leaf of the observation. `kind` is image, vector, audio, text or categories."""
-
+class SpaceLeaf(NamedTuple):
     path: list[Any]
-    kind: str
-    shape: list[int]
-    low: list[int]
-    high: list[int]
-    """These two hold the first and last value of each category."""
-
-    @property
-    def channels_last(self) -> bool:
-        return self.shape[-1] < _SMALLEST_IMAGE_SIDE
+    space: Space[Any]
 
 
-@dataclass(frozen=True)
-class Output:
-    """The action, flattened. `kind` is categories or continuous; an open bound is None."""
-
-    kind: str
-    shape: list[int]
-    dtype: str
-    low: list[Any]
-    high: list[Any]
+class CategoryRanges(NamedTuple):
+    first: list[int]
+    last: list[int]
 
 
-def inputs_of(space: Space[Any], path: tuple[Any, ...] = ()) -> Iterator[Input]:
+def leaves_of(space: Space[Any], path: tuple[Any, ...] = ()) -> Iterator[SpaceLeaf]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        for key, part in parts:
-            yield from inputs_of(part, (*path, key))
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        yield Input(list(path), "categories", list(space.shape or ()), *_ranges(space))
-    elif isinstance(space, spaces.Box | spaces.MultiBinary | spaces.Text):
-        yield Input(list(path), _kind_of(space), list(space.shape or ()), [], [])
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves_of(part, (*path, key))
     else:
-        place = "".join(f"[{key!r}]" for key in path)
-        raise TypeError(
-            f"The observation{place} is a {type(space).__name__}, which the trainer cannot read. "
-            "It takes Box, Discrete, MultiDiscrete, MultiBinary and Text, and a Dict or Tuple of "
-            "them. Convert it with a --wrapper."
-        )
+        yield SpaceLeaf(list(path), space)
 
 
-def output_of(space: Space[Any]) -> Output:
-    shape, dtype = list(space.shape or ()), str(space.dtype)
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Output("categories", shape, dtype, *_ranges(space))
-    if isinstance(space, spaces.Box) and np.issubdtype(space.low.dtype, np.floating):
-        low, high = (
-            [float(bound) if abs(bound) < _LARGEST_BOUND else None for bound in side.flat]
-            for side in (space.low, space.high)
-        )
-        return Output("continuous", shape, dtype, low, high)
-    name = "Box of integers" if isinstance(space, spaces.Box) else type(space).__name__
-    raise TypeError(
-        f"The action space is a {name}, which the trainer cannot play. It takes Discrete, "
-        "MultiDiscrete, MultiBinary and a Box of floats. Convert it with a --wrapper or, for Doom, "
-        "pass --kwarg actions=groups."
-    )
+def name_of_leaf(root: str, path: list[Any]) -> str:
+    return ".".join(map(str, [root, *path]))
 
 
-def _kind_of(space: Space[Any]) -> str:
-    if isinstance(space, spaces.Text):
-        return "text"
-    shape = space.shape or ()
-    if space.dtype == np.int16 and len(shape) == 2 and shape[0] > 256 and shape[1] <= 2:
-        return "audio"
-    sides = shape[-3:-1] if shape and shape[-1] < _SMALLEST_IMAGE_SIDE else shape[-2:]
-    return "image" if len(sides) == 2 and min(sides) >= _SMALLEST_IMAGE_SIDE else "vector"
-
-
-def _ranges(space: Any) -> tuple[list[int], list[int]]:
+def category_ranges(space: Any) -> CategoryRanges:
     if isinstance(space, spaces.MultiBinary):
         count = int(np.prod(space.shape))
-        return [0] * count, [1] * count
+        return CategoryRanges([0] * count, [1] * count)
     first = np.ravel(space.start)
     sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    return first.tolist(), (first + sizes - 1).tolist()
+    return CategoryRanges(first.tolist(), (first + sizes - 1).tolist())
+
+
+def space_to_json(space: Any) -> list[Any]:
+    """For a user's network, which is built from the space where there is no env."""
+    if isinstance(space, spaces.Dict):
+        return ["Dict", [[key, space_to_json(part)] for key, part in space.items()]]
+    if isinstance(space, spaces.Tuple):
+        return ["Tuple", [*map(space_to_json, space)]]
+    if isinstance(space, spaces.Box):
+        bounds = [_compact(side) for side in (space.low, space.high)]
+        return ["Box", *bounds, list(space.shape), str(space.dtype)]
+    if isinstance(space, spaces.Discrete):
+        return ["Discrete", int(space.n), int(space.start)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist(), str(space.dtype)]
+    if isinstance(space, spaces.MultiBinary):
+        return ["MultiBinary", np.asarray(space.n).tolist()]
+    return ["Text", getattr(space, "max_length", _LONGEST_TEXT)]
+
+
+def space_from_json(stored: Any) -> Space[Any]:
+    match stored:
+        case ["Dict", list(parts)]:
+            return spaces.Dict([(key, space_from_json(part)) for key, part in parts])
+        case ["Tuple", list(parts)]:
+            return spaces.Tuple(map(space_from_json, parts))
+        case ["Box", low, high, list(shape), str(dtype)]:
+            low, high = (np.broadcast_to(np.array(side, dtype), shape) for side in (low, high))
+            return spaces.Box(low.copy(), high.copy(), dtype=np.dtype(dtype).type)
+        case ["Discrete", int(count), int(start)]:
+            return spaces.Discrete(count, start=start)
+        case ["MultiDiscrete", list(counts), list(starts), str(dtype)]:
+            return spaces.MultiDiscrete(counts, dtype, start=starts)
+        case ["MultiBinary", shape]:
+            return spaces.MultiBinary(shape)
+        case ["Text", int(longest)]:
+            return spaces.Text(longest)
+    raise ValueError(f"{stored!r:.60} is no space")
+
+
+def _compact(bound: np.ndarray) -> Any:
+    """One value if all are equal. JSON has no infinity, so that is text."""
+    values = bound.astype(object)
+    values[np.isinf(bound)] = bound[np.isinf(bound)].astype(str)
+    return values.flat[0] if len(np.unique(bound)) == 1 else values.tolist()

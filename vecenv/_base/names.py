@@ -1,4 +1,4 @@
-"""Finding the env and the wrappers that a command names."""
+"""Finding the env, the wrappers and the network that a command or a run names."""
 
 import functools
 import importlib
@@ -11,11 +11,43 @@ from typing import Any
 import gymnasium
 
 ENV_HELP = "a Gymnasium id, module:Id-v0, doom/<scenario>, a .cfg file or module:factory"
+_REGISTRARS = {
+    "Vizdoom": "vizdoom.gymnasium_wrapper",
+    "MiniGrid-": "minigrid",
+    "BabyAI-": "minigrid",
+}
+
+
+def is_doom(text: str) -> bool:
+    return text.startswith("doom/") or text.lower().endswith(".cfg")
+
+
+def is_atari(text: str) -> bool:
+    """Whether it is the id of an Atari game. One that is not yet registered must be resolved."""
+    env_id = text.rpartition(":")[2]
+    specs = (gymnasium.registry[known] for known in _registered_as(env_id))
+    return any(str(spec.entry_point).startswith("ale_py.") for spec in specs)
+
+
+def importable_name(value: Any) -> str | None:
+    """The "module:name" under which another process finds this very object."""
+    module, name = getattr(value, "__module__", "__main__"), getattr(value, "__qualname__", "")
+    text = f"{module}:{name}"
+    return text if module != "__main__" and name and find_imported(text) is value else None
+
+
+def find_imported(text: str) -> Any:
+    """None unless its module is loaded already."""
+    module_name, _, name = text.partition(":")
+    found = sys.modules.get(module_name)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
 
 
 def resolve_env(text: str) -> str | Callable[..., Any]:
     """Turn ENV into the id or factory that `vecenv.make` takes."""
-    if text.startswith("doom/") or text.lower().endswith(".cfg"):
+    if is_doom(text):
         return text
     module_name, colon, name = text.partition(":")
     if not colon:
@@ -26,7 +58,7 @@ def resolve_env(text: str) -> str | Callable[..., Any]:
     try:
         factory = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        if _is_registered(name):
+        if _registered_as(name):
             return text
         raise ValueError(
             f"Module {module_name} neither defines {name!r} nor registers it as a Gymnasium id. "
@@ -40,45 +72,52 @@ def resolve_env(text: str) -> str | Callable[..., Any]:
 
 
 def resolve_wrapper(text: str) -> Callable[[Any], Any]:
+    example = "gymnasium.wrappers:FlattenObservation"
+    return _resolve(text, "wrapper", example, "takes an env and returns an env")
+
+
+def resolve_network(text: str) -> Callable[[Any], Any]:
+    return _resolve(text, "network", "my_nets:Encoder", "makes a torch module from a space")
+
+
+def _resolve(text: str, noun: str, example: str, duty: str) -> Callable[[Any], Any]:
     module_name, _, name = text.partition(":")
     if not module_name or not name or module_name.startswith("."):
         raise ValueError(
-            f"Cannot read the wrapper {text!r}. Write module:function, as in "
-            "gymnasium.wrappers:FlattenObservation."
+            f"Cannot read the {noun} {text!r}. Write module:function, as in {example}."
         )
     module = _import_from_working_directory(module_name)
-    wrapper = functools.reduce(
+    found = functools.reduce(
         lambda owner, part: getattr(owner, part, None), name.split("."), module
     )
-    if not callable(wrapper):
+    if not callable(found):
         raise ValueError(
-            f"Module {module_name} has no function or class {name!r}. Name one that takes an env "
-            "and returns an env."
+            f"Module {module_name} has no function or class {name!r}. Name one that {duty}."
         )
-    return wrapper
+    return found
 
 
 def _with_registering_module(env_id: str) -> str:
-    """Atari's and ViZDoom's ids exist only once their package is imported."""
-    if _is_registered(env_id):
+    """Atari's ids, and these others, exist only once their package is imported."""
+    if _registered_as(env_id):
         return env_id
-    module = "vizdoom.gymnasium_wrapper" if env_id.startswith("Vizdoom") else "ale_py"
+    module = next((m for prefix, m in _REGISTRARS.items() if env_id.startswith(prefix)), "ale_py")
     if importlib.util.find_spec(module):
         importlib.import_module(module)
-        if _is_registered(env_id):
+        if _registered_as(env_id):
             return f"{module}:{env_id}"
     elif env_id.startswith("ALE/") or "NoFrameskip" in env_id:
         raise ModuleNotFoundError(f"{env_id} needs Atari. Install it with: pip install ale-py")
     return env_id
 
 
-def _is_registered(env_id: str) -> bool:
-    return any(env_id in (known, known.rpartition("-v")[0]) for known in gymnasium.registry)
+def _registered_as(env_id: str) -> list[str]:
+    return [known for known in gymnasium.registry if env_id in (known, known.rpartition("-v")[0])]
 
 
 def _import_from_working_directory(name: str) -> Any:
     # Unlike `python -m`, an installed script does not search the working directory.
-    if os.getcwd() not in sys.path:
+    if name not in sys.modules and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     if name.endswith(".py") or os.sep in name:
         dotted = name.removesuffix(".py").replace(os.sep, ".")

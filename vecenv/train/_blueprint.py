@@ -1,0 +1,103 @@
+"""All that an agent needs to know of its envs, and finding that out from built ones."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gymnasium import Space, spaces
+
+from vecenv import VecEnv
+from vecenv.train._inputs import Input, inputs_of
+from vecenv.train._outputs import Output, outputs_of
+from vecenv.train._settings import TrainSettings
+from vecenv.train._spaces import leaves_of, space_to_json
+from vecenv.train._wrappers import MASK, OBSERVATION
+
+MASK_SOURCES = {
+    "": "none found",
+    "observation": f"from observation[{MASK!r}]",
+    "info": f"from info[{MASK!r}]",
+    "method": "from action_masks()",
+}
+_LARGEST_BOUND_OF_FORMAT_1 = 1e6
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    inputs: list[Input]
+    outputs: list[Output]
+    masks: str = ""
+    """A key of `MASK_SOURCES`."""
+    observation_space: Any = None
+    """As JSON. A run of format 1 has none."""
+
+    @staticmethod
+    def of(envs: VecEnv, first_infos: dict[str, Any], settings: TrainSettings) -> "Blueprint":
+        space = envs.single_observation_space
+        inputs, outputs = inputs_of(space, settings.read_as), outputs_of(envs.single_action_space)
+        blueprint = Blueprint(inputs, outputs, "", space_to_json(space))
+        if not (settings.masks and blueprint.choices):
+            return blueprint
+        if isinstance(space, spaces.Dict) and MASK in space.spaces:
+            blueprint._check_size(space[MASK])
+            return replace(blueprint, masks="observation")
+        if MASK in first_infos:
+            return replace(blueprint, masks="info")
+        return replace(blueprint, masks="method" * envs_have(envs, "action_masks"))
+
+    @property
+    def choices(self) -> int:
+        return sum(size for output in self.outputs for size in output.sizes)
+
+    @property
+    def moves_masks(self) -> bool:
+        return self.masks in ("info", "method")
+
+    def misfit(self, observation_space: Space[Any], action_space: Space[Any]) -> str:
+        """Why an agent of this blueprint cannot play in these spaces, or nothing."""
+        if isinstance(observation_space, spaces.Dict) and OBSERVATION in observation_space.spaces:
+            observation_space = observation_space[OBSERVATION]
+        theirs = Blueprint(inputs_of(observation_space, {}), outputs_of(action_space))
+        if theirs._form() == self._form():
+            return ""
+        shapes = ", ".join(str(tuple(leaf.shape)) for leaf in self.inputs)
+        return (
+            f"has other spaces than these envs, which observe {observation_space} and take "
+            f"{action_space}. It was trained on shapes {shapes}, and its "
+            f"{'; '.join(map(str, self.outputs))}"
+        )
+
+    def _form(self) -> list[Any]:
+        """Without how it is read, which is the run's own affair."""
+
+        def known(bounds: list[Any]) -> list[Any]:
+            return [b if abs(b or 0) < _LARGEST_BOUND_OF_FORMAT_1 else None for b in bounds]
+
+        return [
+            [(leaf.path, leaf.shape, leaf.low, leaf.high) for leaf in self.inputs],
+            [(o.path, o.kind, o.shape, o.dtype, known(o.low), known(o.high)) for o in self.outputs],
+        ]
+
+    def _check_size(self, mask_space: Space[Any]) -> None:
+        size = sum(math.prod(leaf.shape or ()) for _, leaf in leaves_of(mask_space))
+        if size != self.choices:
+            raise ValueError(
+                f"observation[{MASK!r}] has {size} entries, but the actions have {self.choices} "
+                "choices. Give it one for each, or set masks=false."
+            )
+
+
+def kinds_of(envs: VecEnv, blueprint: Blueprint) -> list[str]:
+    """The presets that suit these envs, from the most general on."""
+    suits = {
+        "tabular": all(leaf.kind == "categories" for leaf in blueprint.inputs),
+        "continuous": not blueprint.choices,
+        "pixels": any(leaf.kind == "image" for leaf in blueprint.inputs),
+        "atari": envs_have(envs, "ale"),
+        "mujoco": envs_have(envs, "mujoco_renderer"),
+    }
+    return [kind for kind, does in suits.items() if does]
+
+
+def envs_have(envs: VecEnv, attribute: str) -> bool:
+    return bool(envs.call_envs(0, "has_wrapper_attr", attribute)[0])

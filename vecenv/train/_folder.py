@@ -1,0 +1,117 @@
+"""The files of a run: writing them whole, reading them checked, and keeping other trainers out."""
+
+import contextlib
+import fcntl
+import io
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RESULTS = ("score.json", "curve.png", "agent.mp4")
+"""They describe the weights at the end, and go when training goes on."""
+_CONTENTS = ("latest.pt", "best.pt", "resume.pt", "curve.json", "logs", "tensorboard", *RESULTS)
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def remove(self, *names: str) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+
+    def save(self, name: str, content: Any) -> None:
+        torch.save(content, data := io.BytesIO())
+        self.replace(name, data.getvalue())
+
+    def load(self, name: str) -> Any:
+        path = self.path / name
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is not saved yet. Let the training run for longer.")
+        data = io.BytesIO(path.read_bytes())
+        try:
+            if damaged := zipfile.ZipFile(data).testzip():  # torch does not look at the checksums.
+                raise zipfile.BadZipFile(damaged)
+            data.seek(0)
+            return torch.load(data, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ValueError(
+                f"{path} is damaged, or holds more than tensors and numbers, and is not loaded. "
+                "Restore it from a copy."
+            ) from error
+
+    def replace(self, name: str, data: bytes) -> None:
+        """A kill or a full disk leaves the earlier file whole."""
+        draft = self.path / f".{name}.draft"
+        try:
+            with self._naming(name), draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def append(self, name: str, data: bytes) -> None:
+        with self._naming(name):
+            (self.path / name).parent.mkdir(exist_ok=True)
+            with (self.path / name).open("ab") as file:
+                file.write(data)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other trainers out. A new run that fails before it has saved leaves it free."""
+        was_there = self.path.exists()
+        if not self.has("run.json") and (taken := [*filter(self.has, _CONTENTS)]):
+            raise FileExistsError(
+                f"{self} is no run, but holds {', '.join(taken)}, which a run would overwrite. "
+                "Choose another folder."
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            self._lock(file)
+            is_new = not self.has("run.json")
+            try:
+                yield
+            finally:
+                if is_new and not self.has("resume.pt"):
+                    self.forget_logs()
+                    self.remove("run.json", ".lock")
+                    if not was_there and not any(self.path.iterdir()):
+                        self.path.rmdir()
+
+    def forget_logs(self) -> None:
+        for name in ("logs", "tensorboard"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+
+    def _lock(self, file: Any) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise RuntimeError(
+                f"Another vecenv train is running in {self}. Stop it, or choose another folder."
+            ) from None
+        except OSError:
+            pass  # Some cluster file systems have no locks, which is no reason not to train.
+
+    @contextlib.contextmanager
+    def _naming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot write {self.path / name}: {error.strerror}. The last save is whole, and "
+                "the same command resumes from it",
+            ) from error

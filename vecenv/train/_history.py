@@ -1,0 +1,67 @@
+"""A run's recent episodes, and the curve of their means."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from vecenv import EpisodeStats
+from vecenv.train._score import mean_of, task_figures
+
+RECENT_EPISODES = 100
+_POINTS_ON_CURVE = 1000
+
+
+class History:
+    """Every env counts with equally many episodes. Short ones end first and most often, so a mean
+    over whatever has ended would rise by itself as the long ones come in.
+    """
+
+    def __init__(self, num_envs: int) -> None:
+        self._depth = math.ceil(RECENT_EPISODES / num_envs)
+        self._episodes: list[list[dict[str, float]]] = [[] for _ in range(num_envs)]
+        """Each env's first ones, and once all have enough, its latest."""
+        self.ended = 0
+        self.means: dict[str, float] = {}
+        self.curve: list[dict[str, Any]] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": self._episodes, "ended": self.ended, "curve": self.curve}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._episodes = state["episodes"] or self._episodes
+        self.ended, self.curve = state["ended"], state["curve"]
+        self.means = self._means()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether there are enough episodes that a high mean is no luck."""
+        return min(map(len, self._episodes)) >= self._depth
+
+    def add(self, stats: EpisodeStats) -> bool:
+        """False if no whole episode is among them."""
+        figures = task_figures(stats.returns, stats.lengths, stats.extras)
+        rows = np.flatnonzero(~np.isnan(figures["length"])).tolist()
+        columns = {name: values.tolist() for name, values in figures.items()}
+        for row in rows:
+            episode = {name: column[row] for name, column in columns.items()}
+            self._episodes[stats.env_ids[row]].append(episode)
+        is_settled = self.is_settled
+        for episodes in self._episodes:  # Until then, the first ones count.
+            del episodes[0 if is_settled else self._depth : -self._depth]
+        self.ended += len(rows)
+        self.means = self._means() if rows else self.means
+        return bool(rows)
+
+    def mark(self, steps: int, all_steps: int, seconds: float) -> None:
+        since = steps - self.curve[-1]["steps"] if self.curve else math.inf
+        if self.means and (since >= all_steps / _POINTS_ON_CURVE or steps >= all_steps):
+            place = {"steps": steps, "episodes": self.ended, "seconds": round(seconds, 2)}
+            self.curve.append(place | {"means": self.means})
+
+    def _means(self) -> dict[str, float]:
+        depth = min(self._depth, *map(len, self._episodes))
+        counted = [episode for episodes in self._episodes for episode in episodes[:depth]]
+        names = dict.fromkeys(name for episode in counted for name in episode)
+        means = {name: mean_of([each.get(name, math.nan) for each in counted]) for name in names}
+        return {name: mean for name, mean in means.items() if math.isfinite(mean)}

@@ -1,0 +1,113 @@
+"""What a user asked for: as the objects themselves, and as the names that a run can store."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vecenv._base import literals, names
+
+_STANDARD_ATARI = {"frameskip": 1, "obs_type": "grayscale"}
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """Whatever has no name or literal is described in angle brackets, and must be given again."""
+
+    env: str
+    kwargs: dict[str, str] = field(default_factory=dict)
+    """Each value as a literal."""
+    wrappers: list[str] = field(default_factory=list)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    network: str = ""
+    init: str = ""
+
+    @property
+    def is_doom(self) -> bool:
+        return names.is_doom(self.env) or "vecenv/Doom" in self.env
+
+    @property
+    def is_plain_atari(self) -> bool:
+        """An Atari game whose frames the user has not begun to prepare."""
+        usual = {name: literals.to_text(value) for name, value in _STANDARD_ATARI.items()}
+        has_own_frames = any(self.kwargs.get(name, text) != text for name, text in usual.items())
+        return not (self.wrappers or has_own_frames) and names.is_atari(self.env)
+
+    def differences_from(self, other: "RunRequest") -> dict[str, str]:
+        here, there = self._flat(), other._flat()
+        return {
+            name: f"{there.get(name, 'not given')} there and {here.get(name, 'not given')} here"
+            for name in there | here
+            if there.get(name) != here.get(name)
+        }
+
+    def _flat(self) -> dict[str, Any]:
+        kwargs = {f"the env's {name}": value for name, value in self.kwargs.items()}
+        parts = {"ENV": self.env, "--wrapper": self.wrappers, "--network": self.network}
+        named = {name: value for name, value in (parts | {"--init": self.init}).items() if value}
+        return named | kwargs | self.overrides
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """What `vecenv.make` builds a run's envs from."""
+
+    env: Any
+    kwargs: dict[str, Any]
+    wrappers: list[Any]
+
+    @staticmethod
+    def of(env: Any, kwargs: Mapping[str, Any] | None, wrappers: Iterable[Any]) -> "EnvSource":
+        """The env and each wrapper may be given by name."""
+        if callable(wrappers) or isinstance(wrappers, str):
+            raise TypeError(f"wrappers must be a list. Pass [{wrappers!r}].")
+        return EnvSource(
+            names.resolve_env(env) if isinstance(env, str) else env,
+            dict(kwargs or {}),
+            [names.resolve_wrapper(each) if isinstance(each, str) else each for each in wrappers],
+        )
+
+    @staticmethod
+    def stored_in(
+        request: RunRequest,
+        env: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        wrappers: Iterable[Any] | None = None,
+    ) -> "EnvSource":
+        """`env` and `wrappers` take the place of the request's, and `kwargs` come on top."""
+        texts = {name: text for name, text in request.kwargs.items() if name not in (kwargs or {})}
+        needed = {
+            "env=": [request.env] * (env is None),
+            "wrappers=": request.wrappers * (wrappers is None),
+            **{f"env_kwargs={{{name!r}: ...}}": [text] for name, text in texts.items()},
+        }
+        for keyword, stored in needed.items():
+            if nameless := [text for text in stored if text.startswith("<")]:
+                raise ValueError(
+                    f"This run was given {nameless[0]}, which has no importable name. From "
+                    f"Python, pass it again as {keyword} to vecenv.train.load_envs."
+                )
+        return EnvSource.of(
+            request.env if env is None else env,
+            literals.parsed(texts) | dict(kwargs or {}),
+            request.wrappers if wrappers is None else wrappers,
+        )
+
+
+def name_of(value: Any) -> str:
+    """Of an env, a wrapper or a network."""
+    if isinstance(value, str | os.PathLike):
+        text = os.fspath(value)
+        is_file = text.lower().endswith(".cfg") and os.path.isfile(text)
+        return os.path.abspath(text) if is_file else text
+    inner = getattr(value, "func", value)
+    described = getattr(inner, "__name__", getattr(inner, "id", type(inner).__name__))
+    return names.importable_name(value) or f"<{described.strip('<>')}>"
+
+
+def texts_of(kwargs: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: literals.to_text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+        or f"<{type(value).__name__}>"
+        for name, value in kwargs.items()
+    }

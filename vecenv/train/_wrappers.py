@@ -1,0 +1,224 @@
+"""The wrappers that the trainer puts around each env. They run in the workers, without torch."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces, wrappers
+
+TASK_RETURN, TASK_LENGTH = "task_return", "task_length"
+OBSERVATION, MASK = "unmasked_observation", "action_mask"
+"""The keys of a `Masked` env's observations."""
+
+_RESHAPING_REWARDS = (wrappers.ClipReward, wrappers.NormalizeReward)
+_MOMENTS = ("mean", "var", "count")
+_ATARI_FPS = 60
+
+Statistics = dict[str, np.ndarray]
+"""By "Layer.attribute.moment"."""
+Wrapper = gymnasium.Wrapper[Any, Any, Any, Any]
+
+
+def preprocessed_atari(env_id: str, frame_skip: int, **options: Any) -> Any:
+    """Gray, max-pooled and stacked 84x84 frames, after up to 30 no-ops."""
+    options |= {"frameskip": 1, "obs_type": "grayscale"}
+    env = gymnasium.make(env_id, **options)
+    env = wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env, frame_skip=frame_skip), 4)
+    env.metadata = {**env.metadata, "render_fps": _ATARI_FPS / frame_skip}
+    return env
+
+
+class Scorekeeper(Wrapper):
+    """Counts what the task itself pays, beneath the wrappers that reshape it for a learner."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.points = 0.0
+        self.is_playing_on = False
+        """While set, a reset leaves the game where it is."""
+        self._observation: Any = None
+
+    def reset(self, **keywords: Any) -> Any:
+        if self.is_playing_on:
+            return self._observation, {}
+        self.points = 0.0
+        return self.env.reset(**keywords)
+
+    def step(self, action: Any) -> Any:
+        result: Any = self.env.step(action)
+        self.points += float(result[1] if isinstance(result[1], float | int) else np.sum(result[1]))
+        if self.is_atari:
+            self._observation = result[0]
+        return result
+
+    @property
+    def is_atari(self) -> bool:
+        return hasattr(self.unwrapped, "ale")
+
+    def only_lost_a_life(self, terminated: bool, truncated: bool) -> bool:
+        ended = terminated and not truncated
+        return ended and self.is_atari and not self.unwrapped.ale.game_over()  # type: ignore[attr-defined]
+
+
+def keeping_score(env: Any) -> Any:
+    """Put a `Scorekeeper` around the task, which may lie beneath the factory's own wrappers."""
+    if env.has_wrapper_attr("reward_space"):
+        return env  # The user's wrappers say what a vector of rewards is worth.
+    is_atari = hasattr(env.unwrapped, "ale")
+    above = [
+        layer
+        for layer in _wrappers_of(env)
+        if isinstance(layer, _RESHAPING_REWARDS)
+        or (is_atari and not type(layer).__module__.startswith("vecenv"))
+    ]
+    if not above:
+        return Scorekeeper(env)
+    above[-1].env = Scorekeeper(above[-1].env)
+    return env
+
+
+class _AboveTheScorekeeper(Wrapper):
+    def __init__(self, env: Any) -> None:
+        keeper = next((each for each in _wrappers_of(env) if type(each) is Scorekeeper), None)
+        self._keeper = keeper or Scorekeeper(env)
+        super().__init__(env if keeper else self._keeper)
+
+
+class ReportsTheTask(_AboveTheScorekeeper):
+    """For training. An episode that ends with a lost life reports NaN, as its game goes on."""
+
+    _steps = 0
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        if terminated or truncated:
+            figures = dict.fromkeys([TASK_RETURN, TASK_LENGTH], math.nan)
+            if not self._keeper.only_lost_a_life(terminated, truncated):
+                figures = {TASK_RETURN: self._keeper.points, TASK_LENGTH: self._steps}
+                self._steps = 0
+            info = {**info, **figures}
+        return observation, reward, terminated, truncated, info
+
+    def running_statistics(self) -> Statistics:
+        return {
+            f"{name}.{moment}": np.asarray(getattr(holder, moment), np.float64)
+            for name, holder in _holders_of_statistics(self.env)
+            for moment in _MOMENTS
+        }
+
+
+class PlaysTheTask(_AboveTheScorekeeper):
+    """For scores and films: the task's own rewards, and whole games."""
+
+    _paid = 0.0
+
+    def reset(self, **keywords: Any) -> Any:
+        self._paid = 0.0
+        return self.env.reset(**keywords)
+
+    def step(self, action: Any) -> Any:
+        observation, _, terminated, truncated, info = self.env.step(action)
+        if self._keeper.only_lost_a_life(terminated, truncated):
+            self._keeper.is_playing_on = True
+            observation, terminated = self.env.reset()[0], False
+            self._keeper.is_playing_on = False
+        reward, self._paid = self._keeper.points - self._paid, self._keeper.points
+        return observation, reward, terminated, truncated, info
+
+
+def with_statistics(env: Any, statistics: Statistics, frozen: bool) -> Any:
+    """Give wrappers such as `NormalizeObservation` what they had learned in training."""
+    for name, holder in _holders_of_statistics(env):
+        if np.shape(statistics.get(f"{name}.mean", ())) == np.shape(holder.mean):
+            for moment in _MOMENTS:
+                if (value := statistics.get(f"{name}.{moment}")) is not None:
+                    dtype = np.result_type(getattr(holder, moment), np.float32)
+                    setattr(holder, moment, value.astype(dtype) if value.ndim else value.item())
+    for layer in _wrappers_of(env):
+        if frozen and statistics and hasattr(type(layer), "update_running_mean"):
+            layer.update_running_mean = False
+    return env
+
+
+def pooled(each_envs: list[Statistics]) -> Statistics:
+    """As if one wrapper had seen what all of them have."""
+    result: Statistics = {}
+    for name in (key.removesuffix(".mean") for key in each_envs[0] if key.endswith(".mean")):
+        means, variances, counts = (
+            np.array([e[f"{name}.{m}"] for e in each_envs]) for m in _MOMENTS
+        )
+        shares = counts / counts.sum() if counts.sum() else np.full(len(counts), 1 / len(counts))
+        mean = np.tensordot(shares, means, 1)
+        variance = np.tensordot(shares, variances + (means - mean) ** 2, 1)
+        moments = map(np.asarray, (mean, variance, counts.sum()))
+        result |= {f"{name}.{m}": value for m, value in zip(_MOMENTS, moments, strict=True)}
+    return result
+
+
+class Masked(Wrapper):
+    """Moves the mask from the info or `action_masks()` into the observation, where rollouts and
+    policies find it. `choices` is how many there are in all.
+    """
+
+    def __init__(self, env: Any, source: str, choices: int) -> None:
+        super().__init__(env)
+        self._source, self._choices = source, choices
+        mask_space = spaces.MultiBinary(choices)
+        self.observation_space = spaces.Dict({OBSERVATION: env.observation_space, MASK: mask_space})
+
+    def reset(self, **keywords: Any) -> Any:
+        observation, info = self.env.reset(**keywords)
+        return self._with_mask(observation, info, is_last=False), info
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        masked = self._with_mask(observation, info, terminated or truncated)
+        return masked, reward, terminated, truncated, info
+
+    def _with_mask(self, observation: Any, info: Any, is_last: bool) -> dict[str, Any]:
+        if is_last:  # No move follows, so the env need not have one.
+            return {OBSERVATION: observation, MASK: np.ones(self._choices, np.int8)}
+        given = (
+            info.get(MASK) if self._source == "info" else self.get_wrapper_attr("action_masks")()
+        )
+        mask = None if given is None else _flat(given, self.action_space)
+        if mask is None or len(mask) != self._choices or not mask.any():
+            origin = f"info[{MASK!r}]" if self._source == "info" else "action_masks()"
+            raise ValueError(
+                f"{origin} must say at every step which of the {self._choices} choices are legal, "
+                f"and allow at least one, but it is {given!r:.200}. Correct that, or set "
+                "masks=false."
+            )
+        return {OBSERVATION: observation, MASK: mask}
+
+
+def _flat(mask: Any, space: Any) -> np.ndarray:
+    """Gymnasium's masks are nested as their space is, and sb3-contrib's are flat."""
+    if isinstance(mask, Mapping):
+        parts = [_flat(mask[key], space[key]) for key in space.keys() if mask.get(key) is not None]  # noqa: SIM118
+    elif isinstance(mask, tuple | list) and any(part is None or np.ndim(part) for part in mask):
+        parts = [_flat(part, None) for part in mask if part is not None]
+    else:
+        return (np.ravel(mask) != 0).astype(np.int8)
+    return np.concatenate(parts)
+
+
+def _wrappers_of(env: Any) -> Iterator[Any]:
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
+def _holders_of_statistics(env: Any) -> Iterator[tuple[str, Any]]:
+    """Whatever has a `mean`, a `var` and a `count`: a wrapper, or one of its attributes."""
+    seen: list[str] = []
+    for layer in reversed([*_wrappers_of(env)]):
+        name = type(layer).__name__
+        name, seen = name + "'" * seen.count(name), [*seen, name]
+        for attribute, holder in [("self", layer), *vars(layer).items()]:
+            has_moments = set(_MOMENTS) <= getattr(holder, "__dict__", {}).keys()
+            if has_moments and holder is not layer.env:
+                yield f"{name}.{attribute}", holder
