@@ -173,16 +173,16 @@ def test_recovery_is_reached_only_through_its_door(package):
 
 
 def test_no_two_classes_share_a_name():
-    trees = [ast.parse(path.read_text()) for name, path in SOURCES.items() if ".train" not in name]
+    trees = [ast.parse(path.read_text()) for path in SOURCES.values()]
     names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
     assert not {name for name in names if names.count(name) > 1 and not name.startswith("_")}
 
 
-def test_the_trainer_needs_only_public_names():
+def test_the_trainer_needs_only_public_names_of_the_engine():
     pinned = {re.match(r"[\w.]+", line)[0] for line in PINNED.read_text().splitlines()}
     modules = [module for module in SOURCES if layer_of(module) == "train"]
     used = {name for module in modules for name in imports_of(module) if name.startswith("vecenv.")}
-    assert used & pinned and {layer_of(name) for name in used - pinned} == {"train"}
+    assert used & pinned and {layer_of(name) for name in used - pinned} == {"train", "_base"}
 
 
 def test_the_version_is_the_packages():

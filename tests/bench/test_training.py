@@ -3,10 +3,14 @@ import pytest
 from benchmarks.monitors import arrival
 from benchmarks.sections import training
 from tests.support import ROOT, run_python
-from vecenv._cli._trained import make_envs
-from vecenv.train import Request, Run
+from vecenv.doom import DoomEnv
+from vecenv.train._blueprint import Blueprint
+from vecenv.train._folder import RunFolder
+from vecenv.train._inputs import inputs_of
+from vecenv.train._outputs import outputs_of
+from vecenv.train._request import RunRequest
+from vecenv.train._run import Run
 from vecenv.train._settings import choose_settings
-from vecenv.train._spaces import inputs_of, output_of
 
 
 def test_arrival_needs_100_episodes_on_the_clock_of_all_files(tmp_path):
@@ -33,14 +37,11 @@ def test_the_report_leaves_runs_that_fell_short_out_of_the_time_ratio():
 def test_sb3_trains_the_presets_network_and_stops_at_the_target(tmp_path):
     pytest.importorskip("stable_baselines3")
     overrides = {"num_envs": 1, "max_episode_steps": 1, "rollout_steps": 64, "steps": 1000}
-    request = Request("doom/basic", {}, [], overrides)
+    request = RunRequest("doom/basic", overrides=overrides)
     settings = choose_settings(request, ["pixels"])
-    with make_envs(request, settings, 1, num_workers=0) as envs:
-        inputs, output = (
-            inputs_of(envs.single_observation_space),
-            output_of(envs.single_action_space),
-        )
-        Run(tmp_path, request, settings, list(inputs), output).write()
+    with DoomEnv("basic", **settings.env_kwargs) as env:
+        blueprint = Blueprint(inputs_of(env.observation_space, {}), outputs_of(env.action_space))
+    Run(RunFolder(tmp_path), request, settings, blueprint).write()
     process = run_python("-m", "benchmarks.sb3_ppo", tmp_path, tmp_path / "logs", -50, cwd=ROOT)
     assert process.returncode == 0, process.stderr
     assert arrival(tmp_path / "logs", -50).reached

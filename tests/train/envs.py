@@ -1,7 +1,9 @@
 """Envs that a working learner solves in a second or two."""
 
+import multiprocessing
 import os
 import signal
+import time
 
 import gymnasium
 import numpy as np
@@ -26,7 +28,11 @@ class Quiz(gymnasium.Env):
         "multidiscrete": (spaces.MultiDiscrete([2, 5]), lambda n: [n, 4 - n]),
         "multibinary": (spaces.MultiBinary((2, 1)), lambda n: [[n], [1 - n]]),
         "box": (spaces.Box(10, 20, (2,), np.float64), lambda n: [10 + 10 * n, 15]),
-        "dict": (spaces.Dict({"a": spaces.Discrete(2)}), None),
+        "dict": (
+            spaces.Dict({"a": spaces.Discrete(2), "b": spaces.Tuple([spaces.Box(0, 9, (1,))])}),
+            lambda n: [n, 9 * n],
+        ),
+        "integers": (spaces.Box(0, 3, (1,), int), None),
     }
 
     def __init__(self, shown="vector", answer="discrete"):
@@ -43,6 +49,8 @@ class Quiz(gymnasium.Env):
     def step(self, action):
         assert action in self.action_space, action
         tolerance = 2.5 if isinstance(self.action_space, spaces.Box) else 0
+        if isinstance(action, dict):
+            action = [action["a"], 9 * (action["b"][0][0] > 4.5)]
         right = np.abs(np.subtract(action, self._answer(self._truth))).max() <= tolerance
         self._steps += 1
         return self._observe(), float(right), self._steps == 10, False, {}
@@ -68,6 +76,11 @@ class Recall(gymnasium.Env):
         return np.float32([0]), float(ends and action == self._truth), ends, False, {}
 
 
+def trainers_pid():
+    """A worker's parent may be the fork server."""
+    return getattr(multiprocessing.parent_process(), "pid", os.getppid())
+
+
 class Sabotage(gymnasium.Wrapper):
     """At step 300, obeys the file `signal` once: it names a signal, and who is to get it."""
 
@@ -83,7 +96,7 @@ class Sabotage(gymnasium.Wrapper):
             else:
                 with open("obeyed") as orders:
                     name, target = orders.read().split()
-                os.kill(os.getppid() if target == "trainer" else os.getpid(), signal.Signals[name])
+                os.kill(trainers_pid() if target == "trainer" else os.getpid(), signal.Signals[name])
         return self.env.step(action)
 
 
@@ -96,3 +109,73 @@ def unrepeatable(env):
         return observation + np.float32(int.from_bytes(os.urandom(2)) / 1e6)
 
     return gymnasium.wrappers.TransformObservation(env, with_noise, env.observation_space)
+
+
+class Doors(gymnasium.Env):
+    """Two of eight doors are open, and the higher one pays. A shut one is an error."""
+
+    action_space = spaces.Discrete(8)
+
+    def __init__(self, source="info"):
+        self._source, self.observation_space = source, spaces.Box(0, 1, (1,))
+        if source == "observation":
+            parts = {"light": self.observation_space, "action_mask": spaces.MultiBinary(8)}
+            self.observation_space = spaces.Dict(parts)
+        if source == "method":
+            self.action_masks = lambda: self._open.astype(bool)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._observe()
+
+    def step(self, action):
+        assert self._open[action], "an illegal move"
+        reward, self._steps = float(action == np.flatnonzero(self._open)[-1]), self._steps + 1
+        observation, info = self._observe()
+        return observation, reward, self._steps == 10, False, info | {"success": reward}
+
+    def _observe(self):
+        self._open = self.np_random.permutation(np.int8([1, 1, 0, 0, 0, 0, 0, 0]))
+        light = np.float32([0])
+        if self._source == "observation":
+            return {"light": light, "action_mask": self._open}, {}
+        return light, {"action_mask": self._open} if self._source == "info" else {}
+
+
+class Sides(gymnasium.Env):
+    """Shows 40 or 60 for a whole episode, which only statistics of many episodes tell apart."""
+
+    observation_space, action_space = spaces.Box(0, 100, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._side, self._steps = int(self.np_random.integers(2)), 0
+        return np.float32([40 + 20 * self._side]), {}
+
+    def step(self, action):
+        assert np.exp(np.float32(-100)) > 0, "denormals are flushed"
+        self._steps += 1
+        seen = np.float32([40 + 20 * self._side])
+        return seen, float(action == self._side), self._steps == 8, False, {}
+
+
+class Diary(gymnasium.Wrapper):
+    def step(self, action):
+        with open("diary", "a") as file:
+            file.write(".")
+        return self.env.step(action)
+
+
+class Stalls(gymnasium.Wrapper):
+    """Has its trainer sent SIGTERM a moment after it has begun to hang."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 40:
+            time.sleep(1)
+            os.kill(trainers_pid(), signal.SIGTERM)
+            time.sleep(1000)
+        return self.env.step(action)

@@ -9,14 +9,16 @@ import pytest
 
 from tests.doom.support import write_config
 from tests.media.support import read_video
-from vecenv._cli._options import assignments, parsed
+from vecenv._base.literals import parsed, to_text
+from vecenv._cli._options import assignments
 from vecenv.doom import DoomEnv
 from vecenv.doom._scenarios import bundled_scenarios
 from vecenv.train._agent import Agent
-from vecenv.train._settings import Request, checked_overrides, choose_settings
-from vecenv.train._spaces import inputs_of, output_of
-
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
+from vecenv.train._blueprint import Blueprint
+from vecenv.train._inputs import inputs_of
+from vecenv.train._outputs import outputs_of
+from vecenv.train._request import RunRequest
+from vecenv.train._settings import checked_settings, choose_settings
 
 KEPT = Path(__file__).with_name("cartpole-format-1")
 
@@ -27,6 +29,8 @@ def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
     printed = command(
         f"train 'my scenario.cfg' --out run --steps 64 --kwarg reward_scale=0 --set {settings}"
     )
+    assert "observation is read as an image of 42x56 with 1 channels" in printed
+    assert "Presets:   pixels, doom\n" in printed and "2 envs in" in printed
     assert re.search(r"64/64 steps +[\d,]+ steps/s +return -?\d.* kills", printed)
     assert re.search(r"Trained: mean return .* 4 episodes.*\nRandom:  mean return", printed)
     folder = Path("run").absolute()
@@ -49,8 +53,29 @@ def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
     assert np.array_equal(read_video("clip.mp4").frames, frames)
 
 
+def test_atari_gets_the_standard_frames_unless_the_user_brings_wrappers(command):
+    brief = "--steps 64 --set num_envs=1 sampling=central score_episodes=1 video_seconds=0"
+    printed = command(f"train ALE/Breakout-v5 --out run {brief} max_episode_steps=20")
+    saved = json.loads(Path("run/run.json").read_text())
+    assert "an image of 84x84 with 4 channels" in printed and "ale-py" in saved["versions"]
+    assert saved["settings"]["clip_rewards"] and saved["settings"]["frame_skip"] == 4
+    for request in (
+        RunRequest("ALE/Breakout-v5", wrappers=["mine:prepare"]),
+        RunRequest("ALE/Breakout-v5", {"obs_type": "'ram'"}),
+    ):
+        settings = choose_settings(request, ["atari"])
+        assert (settings.atari_preprocessing, settings.frame_skip) == (False, 1)
+
+
+def test_minigrid_trains_as_it_comes_and_is_scored_though_no_episode_ended(command):
+    brief = "--set num_envs=1 rollout_steps=4 sampling=central score_episodes=2 video_seconds=0"
+    printed = command(f"train MiniGrid-Empty-5x5-v0 --out run --steps 4 {brief}")
+    assert "observation.mission is read as text" in printed and "over 2 episodes" in printed
+    assert json.loads(Path("run/curve.json").read_text()) == []
+
+
 def test_an_episode_that_never_ends_is_cut_off(command, monkeypatch):
-    monkeypatch.setattr("vecenv._cli._trained._LONGEST_EPISODE", 6)
+    monkeypatch.setattr("vecenv.train._play._LONGEST_EPISODE", 6)
     printed = command(f"eval {KEPT} --episodes 2 --weights best")
     assert "mean return 6.0" in printed and "2 of the episodes were cut off at 6 steps" in printed
 
@@ -66,10 +91,12 @@ def test_eval_and_watch_take_env_options(command):
     "name", sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi_duel"})
 )
 def test_every_preset_builds_an_agent_that_plays(name):
-    settings = choose_settings(Request(f"doom/{name}", {}, [], {}), ["pixels"])
-    assert checked_overrides(vars(settings) | {"env_kwargs": {}})["steps"] >= 10_000
+    settings = choose_settings(RunRequest(f"doom/{name}"), ["pixels"])
+    assert checked_settings(vars(settings)).steps >= 10_000
     with DoomEnv(name, **settings.env_kwargs) as env:
-        agent = Agent(list(inputs_of(env.observation_space)), output_of(env.action_space), settings)
+        agent = Agent(
+            Blueprint(inputs_of(env.observation_space, {}), outputs_of(env.action_space)), settings
+        )
         seen = env.reset(seed=0)[0]
         batch = {k: np.array([v]) for k, v in seen.items()} if type(seen) is dict else seen[None]
         state = [agent.initial_state(1)] if settings.recurrent else []
@@ -79,7 +106,7 @@ def test_every_preset_builds_an_agent_that_plays(name):
 
 def test_the_users_doom_options_displace_the_presets():
     kwargs = {"frame_skip": "2", "resolution": "320x240"}
-    settings = choose_settings(Request("doom/defend_the_center", kwargs, [], {}))
+    settings = choose_settings(RunRequest("doom/defend_the_center", kwargs))
     assert settings.frame_skip == 1 and "crop" not in settings.env_kwargs
 
 
@@ -97,6 +124,8 @@ def test_the_users_doom_options_displace_the_presets():
         ("", ""),
         ("my demos/a=b", "my demos/a=b"),
         ("__import__('os').getpid()", "__import__('os').getpid()"),
+        *((text, text) for text in ("trial#2", "3#a", "00", "2024_01", "5j", "...", "\ufb01x")),
+        ("['a#b', 2024_01]", ["a#b", "2024_01"]),
         ("60,80", (60, 80)),
         ("[depth, labels]", ["depth", "labels"]),
         ('{"HEALTH": [0.1, 0], AMMO2: false}', {"HEALTH": [0.1, 0], "AMMO2": False}),
@@ -104,6 +133,7 @@ def test_the_users_doom_options_displace_the_presets():
 )
 def test_values_are_read_as_they_are_typed(text, value):
     assert repr(parsed(assignments([f"my-name={text}"], "--kwarg"))) == repr({"my_name": value})
+    assert repr(parsed({"stored": to_text(value)})["stored"]) == repr(value)
 
 
 def test_a_list_that_the_shell_has_split_is_refused():

@@ -72,7 +72,7 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other trainers out. A new run that fails before it has saved leaves it free."""
-        was_there = self.path.exists()
+        was_there, had_lock = self.path.exists(), self.has(".lock")
         if not self.has("run.json") and (taken := [*filter(self.has, _CONTENTS)]):
             raise FileExistsError(
                 f"{self} is no run, but holds {', '.join(taken)}, which a run would overwrite. "
@@ -84,12 +84,15 @@ class RunFolder:
             is_new = not self.has("run.json")
             try:
                 yield
-            finally:
+            except BaseException:
+                if not had_lock:
+                    self.remove(".lock")
                 if is_new and not self.has("resume.pt"):
                     self.forget_logs()
-                    self.remove("run.json", ".lock")
+                    self.remove("run.json")
                     if not was_there and not any(self.path.iterdir()):
                         self.path.rmdir()
+                raise
 
     def forget_logs(self) -> None:
         for name in ("logs", "tensorboard"):
