@@ -120,18 +120,18 @@ class ActionDistribution(nn.Module):
 
     def actions(self, draws: Tensor) -> Any:
         """The `leaves`, nested as the action space is."""
-        return _nested([output.path for output in self._outputs], self.leaves(draws))
+        return nested([output.path for output in self._outputs], self.leaves(draws))
 
     def _padded_logits(self, outputs: Tensor) -> Tensor:
         logits = outputs[:, : self._logits] if self._means else outputs
         return logits.reshape(-1, *self.padding.shape) + self.padding
 
 
-def _nested(paths: list[list[Any]], leaves: list[Tensor]) -> Any:
+def nested(paths: list[list[Any]], leaves: list[Tensor]) -> Any:
     if not paths[0]:
         return leaves[0]
     parts = {}
     for key in dict.fromkeys(path[0] for path in paths):
         own = [number for number, path in enumerate(paths) if path[0] == key]
-        parts[key] = _nested([paths[n][1:] for n in own], [leaves[n] for n in own])
+        parts[key] = nested([paths[n][1:] for n in own], [leaves[n] for n in own])
     return tuple(parts.values()) if [*parts] == [*range(len(parts))] else parts
