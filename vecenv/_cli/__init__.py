@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import gymnasium
 
-_SUBCOMMANDS = ("train", "eval", "watch", "bench", "tune", "plot")
+_SUBCOMMANDS = ("train", "eval", "watch", "bench", "tune", "plot", "export")
 _USER_ERRORS = (ValueError, TypeError, RuntimeError, OSError, ImportError, gymnasium.error.Error)
 _INTERRUPTED = 130
 

@@ -12,6 +12,7 @@ for _package in ("torch", "tensorboard", "matplotlib"):
         )
 
 if TYPE_CHECKING:
+    from vecenv.train._export import export_policy as export_policy
     from vecenv.train._play import Player as Player
     from vecenv.train._play import load_envs, load_policy
     from vecenv.train._score import Score
@@ -27,6 +28,7 @@ _HOMES = {
     "Score": "_score",
     "TrainResult": "_train",
     "checked_overrides": "_settings",
+    "export_policy": "_export",
     "load_envs": "_play",
     "load_policy": "_play",
     "train": "_train",

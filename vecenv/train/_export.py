@@ -1,0 +1,312 @@
+"""A run's greedy policy as one ONNX file, and the text that says how to feed it."""
+
+import contextlib
+import io
+import logging
+import os
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import wrappers
+from torch import Tensor, nn
+
+from vecenv._base import names
+from vecenv._base.extras import require
+from vecenv.train._actions import nested
+from vecenv.train._agent import Agent
+from vecenv.train._blueprint import MASK_SOURCES, Blueprint
+from vecenv.train._folder import RunFolder
+from vecenv.train._play import named_agent
+from vecenv.train._request import texts_of
+from vecenv.train._run import Run
+from vecenv.train._spaces import leaves_of, name_of_leaf, space_from_json
+from vecenv.train._wrappers import MASK, OBSERVATION, Statistics
+
+_OPSET = 18
+"""The oldest that the exporter writes without converting."""
+_BATCH = "batch"
+_TRACED_ROWS = 3
+"""Torch takes a size of 1 for a constant."""
+_GYMNASIUM_EPSILON = 1e-8
+_KEEPING_OBSERVATIONS = (
+    wrappers.ClipAction,
+    wrappers.ClipReward,
+    wrappers.NormalizeReward,
+    wrappers.RecordEpisodeStatistics,
+)
+
+
+class _Port(NamedTuple):
+    """An input or an output of the graph. Its shape is that of one row."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype} [{', '.join(map(str, [_BATCH, *self.shape]))}]"
+
+
+class _Folded(NamedTuple):
+    """A `NormalizeObservation` that the graph stands in for."""
+
+    position: int
+    """Among the run's wrappers."""
+    holder: str
+    """Its name in the statistics."""
+    mean: np.ndarray
+    deviation: np.ndarray
+
+
+class _GreedyPolicy(nn.Module):
+    """Takes and returns flat tensors, in the order of the ports."""
+
+    def __init__(self, agent: Agent, folded: _Folded | None) -> None:
+        super().__init__()
+        self.agent, self._folds = agent, folded is not None
+        if folded:
+            self.mean = nn.Parameter(torch.tensor(folded.mean, dtype=torch.float32))
+            self.deviation = nn.Parameter(torch.tensor(folded.deviation, dtype=torch.float32))
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        blueprint, distribution = self.agent.blueprint, self.agent.distribution
+        paths = [leaf.path for leaf in blueprint.inputs]
+        observations = nested(paths, inputs[: len(paths)])
+        if self._folds:
+            observations = (observations - self.mean) / self.deviation
+        if blueprint.moves_masks:
+            observations = {OBSERVATION: observations, MASK: inputs[len(paths)]}
+        outputs, _, state = self.agent(observations, inputs[-1] if self.agent.gru else None)
+        actions = distribution.leaves(distribution.draw(outputs, greedy=True))
+        return actions if state is None else [*actions, state]
+
+
+def export_policy(
+    folder: str | os.PathLike[str], out: Path, weights: str, network: str | None = None
+) -> str:
+    """Write `out`, and return how to use it. The file holds that text too, as its doc string."""
+    for package in ("onnx", "onnxscript"):
+        require(package, "onnx")
+    if out.suffix.lower() != ".onnx":  # Which also keeps the run's own files safe.
+        raise ValueError(f"--out must end in .onnx, as in policy.onnx, but it is {out}.")
+    run = Run.open(folder)
+    _refuse_text(run.blueprint)
+    agent, statistics = _agent(run, weights, network), run.weights(weights).statistics
+    folded = _foldable(run, statistics)
+    inputs, outputs = _input_ports(agent), _output_ports(agent)
+    lines = [
+        *(f"  input   {port}" for port in inputs),
+        *(f"  output  {port}" for port in outputs),
+        *_notes_on_ports(agent),
+        *_notes_on_the_env(run, folded),
+        *_notes_on_statistics(run, f"{weights}.pt", statistics, folded),
+    ]
+    usage = "\n".join(lines)
+    try:
+        with _quietly():
+            data = _serialised(_GreedyPolicy(agent, folded).eval(), inputs, outputs, usage)
+    except Exception as error:
+        raise _untraceable(network or run.request.network, error) from error
+    _write(out, data)
+    return usage
+
+
+def _refuse_text(blueprint: Blueprint) -> None:
+    for leaf in blueprint.inputs:
+        if leaf.kind == "text":
+            raise ValueError(
+                f"{name_of_leaf('observation', leaf.path)} is text, which is read in Python and "
+                "cannot be part of an ONNX graph. Train with a wrapper that drops it or turns it "
+                "into numbers, or play this run with vecenv.train.load_policy."
+            )
+
+
+def _agent(run: Run, weights: str, network: str | None) -> Agent:
+    if network:
+        return run.agent(weights, names.resolve_network(network))
+    if run.request.network.startswith("<"):
+        raise ValueError(
+            f"The run in {run.folder} has the network {run.request.network}, which has no "
+            "importable name. Put it in a module, and name it with --network module:Class."
+        )
+    return named_agent(run, weights)
+
+
+def _foldable(run: Run, statistics: Statistics) -> _Folded | None:
+    """Only if it is the last to change observations. Having a name, it has the default epsilon."""
+    changing = [
+        (position, wrapper)
+        for position, wrapper in enumerate(map(names.find_imported, run.request.wrappers))
+        if wrapper not in _KEEPING_OBSERVATIONS
+    ]
+    holders = [name for name in _holders(statistics) if _layer(name) == "NormalizeObservation"]
+    if not (holders and changing and changing[-1][1] is wrappers.NormalizeObservation):
+        return None
+    holder = max(holders, key=len)  # Each further one of a class has one more prime in its name.
+    deviation = np.sqrt(statistics[f"{holder}.var"] + _GYMNASIUM_EPSILON)
+    return _Folded(changing[-1][0], holder, statistics[f"{holder}.mean"], deviation)
+
+
+def _holders(statistics: Statistics) -> list[str]:
+    return [name.removesuffix(".mean") for name in statistics if name.endswith(".mean")]
+
+
+def _layer(holder: str) -> str:
+    return holder.partition(".")[0].rstrip("'")
+
+
+def _input_ports(agent: Agent) -> list[_Port]:
+    blueprint = agent.blueprint
+    if blueprint.observation_space:
+        space = space_from_json(blueprint.observation_space)
+        dtypes = [str(leaf.space.dtype) for leaf in leaves_of(space)]
+    else:
+        dtypes = ["int64" if leaf.kind == "categories" else "float32" for leaf in blueprint.inputs]
+    ports = [
+        _Port(name_of_leaf("observation", leaf.path), dtype, leaf.shape)
+        for leaf, dtype in zip(blueprint.inputs, dtypes, strict=True)
+    ]
+    if blueprint.moves_masks:
+        ports.append(_Port(MASK, "bool", [blueprint.choices]))
+    return ports + _state_ports(agent, "state")
+
+
+def _output_ports(agent: Agent) -> list[_Port]:
+    outputs = agent.blueprint.outputs
+    actions = [_Port(name_of_leaf("action", o.path), o.dtype, o.shape) for o in outputs]
+    return actions + _state_ports(agent, "next_state")
+
+
+def _state_ports(agent: Agent, name: str) -> list[_Port]:
+    return [_Port(name, "float32", [agent.gru.hidden_size])] if agent.gru else []
+
+
+def _notes_on_ports(agent: Agent) -> Iterator[str]:
+    masks = agent.blueprint.masks
+    if agent.blueprint.moves_masks:
+        yield f"{MASK} comes {MASK_SOURCES[masks]}, in one flat row that is true for legal choices."
+    elif masks:
+        yield f"The policy obeys observation.{MASK}."
+    if agent.gru:
+        yield "state is zeros at the start of an episode, and then the last step's next_state."
+
+
+def _notes_on_the_env(run: Run, folded: _Folded | None) -> Iterator[str]:
+    request, settings = run.request, run.settings
+    kwargs = texts_of(settings.env_kwargs) | request.kwargs
+    options = ", ".join(f"{name}={text}" for name, text in kwargs.items())
+    yield f"It plays {request.env}{f' with {options}' * bool(options)}."
+    if ":" in request.env or request.env.startswith("<"):  # A factory's wrappers have no names.
+        yield "Any wrappers that it applies itself are not in the graph, and are still needed."
+    if settings.atari_preprocessing:
+        yield (
+            "Atari preprocessing is not in the graph. Make the game with frameskip=1 and "
+            "obs_type='grayscale', and wrap it in Gymnasium's "
+            f"AtariPreprocessing(env, frame_skip={settings.frame_skip}) and then "
+            "FrameStackObservation(env, 4)."
+        )
+    elif settings.frame_skip > 1:
+        yield f"Repeat each action for {settings.frame_skip} steps, as in training."
+    outside = [*request.wrappers]
+    if folded:
+        yield (
+            f"{outside.pop(folded.position)} is in the graph with its saved statistics, so do not "
+            "apply it again."
+        )
+    if outside:
+        yield (
+            "These wrappers are not in the graph. Observations must have passed them, and actions "
+            f"go back through them. Innermost first: {', '.join(outside)}."
+        )
+
+
+def _notes_on_statistics(
+    run: Run, file: str, statistics: Statistics, folded: _Folded | None
+) -> Iterator[str]:
+    for holder in _holders(statistics):
+        if _layer(holder) != "NormalizeReward" and not (folded and holder == folded.holder):
+            yield (
+                f"Warning: the running statistics of {_layer(holder)} are not in the graph, and "
+                "the policy plays wrongly if that wrapper starts afresh. Give it "
+                f'"wrappers.{holder}.mean" and ".var" from {file}, and freeze them. '
+                "vecenv.train.load_envs makes such envs."
+            )
+    if not statistics and any("NormalizeObservation" in name for name in run.request.wrappers):
+        yield (
+            f"Warning: {file} holds no running statistics of NormalizeObservation, so the policy "
+            "plays wrongly until that wrapper has learned them again."
+        )
+
+
+def _serialised(policy: nn.Module, inputs: list[_Port], outputs: list[_Port], usage: str) -> bytes:
+    examples = [
+        torch.zeros(_TRACED_ROWS, *port.shape, dtype=getattr(torch, port.dtype)) for port in inputs
+    ]
+    shapes = ([{0: torch.export.Dim(_BATCH)}] * len(inputs),)
+    # Left to trace by itself, the ONNX exporter settles for a fixed batch size in silence.
+    traced = torch.export.export(policy, (examples,), dynamic_shapes=shapes, strict=False)
+    program = torch.onnx.export(
+        traced,
+        input_names=[port.name for port in inputs],
+        output_names=[port.name for port in outputs],
+        dynamic_shapes=shapes,
+        opset_version=_OPSET,
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    program.model.doc_string = usage
+    return program.model_proto.SerializeToString()
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable()
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _untraceable(network: str, error: BaseException) -> RuntimeError:
+    while error.__cause__:
+        error = error.__cause__
+    culprit = f"the network {network}" if network else "this agent"
+    reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+    failure = RuntimeError(f"Torch's ONNX exporter cannot trace {culprit}. {reason}")
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == network.partition(":")[0]
+    ]
+    if frames:
+        failure.add_note(traceback.StackSummary.extract(frames[-1:]).format()[0].rstrip())
+    if network:
+        failure.add_note(
+            "Its forward must use only torch's operations, must not branch on a tensor's values, "
+            "and must leave the batch size open: write x.shape[0], not len(x)."
+        )
+    failure.add_note("For the exporter's whole report, run vecenv --traceback export.")
+    return failure
+
+
+def _write(out: Path, data: bytes) -> None:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        RunFolder(out.parent).replace(out.name, data)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise OSError(f"Cannot write {out}: {reason}. Any earlier file there is whole.") from error
