@@ -6,7 +6,6 @@ import pytest
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
 QUICK = (
     "--out run --set num_envs=8 workers=1 sampling=central rollout_steps=16 score_episodes=16 "
     "video_seconds=0 gamma=0.5"
