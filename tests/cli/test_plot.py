@@ -75,13 +75,13 @@ def test_envs_merge_by_the_clock_and_runs_stay_apart(tmp_path):
     (tmp_path / "0.monitor.csv").write_text('#{"t_start": 10}\nr,l,t,kills\n1,5,1,\n3,7,4,2\n')
     (tmp_path / "1.monitor.csv").write_text('#{"t_start": 12}\nr,l,t,kills\n2,6,0.5,4\n')
     (tmp_path / "0.1.monitor.csv").write_text(OURS + "\nr,l,t,kills\n9,1,1,0\n")
-    first, second = load_curves([tmp_path], "r")
-    assert first.steps.tolist() == [5, 11, 18]
-    assert first.seconds.tolist() == [1, 2.5, 4]
-    assert first.moving_mean(2).tolist() == [1, 1.5, 2.5]
-    assert (second.label, second.values.tolist()) == (f"{tmp_path} (run 1)", [9])
+    first, second = load_curves([tmp_path], "r", 2)
+    assert first.episodes.steps.tolist() == [5, 11, 18]
+    assert first.episodes.seconds.tolist() == [1, 2.5, 4]
+    assert first.means.values.tolist() == [1.5, 2.5]
+    assert (second.label, second.episodes.values.tolist()) == (f"{tmp_path} (run 1)", [9])
     kills, _ = load_curves([tmp_path], "kills")
-    assert (kills.values.tolist(), kills.steps.tolist()) == ([4, 2], [11, 18])
+    assert (kills.episodes.values.tolist(), kills.episodes.steps.tolist()) == ([4, 2], [11, 18])
 
 
 def write_log(path, top, times, values=None):
@@ -105,7 +105,7 @@ def test_a_second_number_is_our_run_and_baselines_env(tmp_path, save, top, names
     for time, name in enumerate(names, 1):
         write_log(tmp_path / f"{name}.monitor.csv", save(top), [time])
     curves = load_curves([tmp_path], "r")
-    assert [(c.label.removeprefix(str(tmp_path)), c.values.tolist()) for c in curves] == [
+    assert [(c.label.removeprefix(str(tmp_path)), c.episodes.values.tolist()) for c in curves] == [
         *expected.items()
     ]
 
@@ -114,7 +114,10 @@ def test_our_run_stays_apart_from_other_logs_in_its_folder(tmp_path):
     write_log(tmp_path / "0.monitor.csv", resaved(OURS), [1])
     write_log(tmp_path / "0.1.monitor.csv", resaved(BASELINES), [2])
     write_log(tmp_path / "0.2.monitor.csv", resaved(BASELINES), [3])
-    assert [curve.values.tolist() for curve in load_curves([tmp_path], "r")] == [[1], [2, 3]]
+    assert [curve.episodes.values.tolist() for curve in load_curves([tmp_path], "r")] == [
+        [1],
+        [2, 3],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -130,27 +133,30 @@ def test_our_run_stays_apart_from_other_logs_in_its_folder(tmp_path):
 def test_a_resume_or_a_clock_set_back_keeps_the_written_order(file, times, seconds):
     write_log(file, BASELINES, times, range(len(times)))
     (curve,) = load_curves([file], "r")
-    assert (curve.values.tolist(), curve.seconds.tolist()) == ([*range(len(times))], seconds)
+    assert (curve.episodes.values.tolist(), curve.episodes.seconds.tolist()) == (
+        [*range(len(times))],
+        seconds,
+    )
 
 
 def test_envs_are_resumed_together(tmp_path):
     write_log(tmp_path / "0.monitor.csv", BASELINES, [10, 20, 1], [1, 2, 4])
     write_log(tmp_path / "1.monitor.csv", BASELINES, [30, 2], [3, 5])
     (curve,) = load_curves([tmp_path], "r")
-    assert curve.values.tolist() == [1, 2, 3, 4, 5]
-    assert curve.seconds.tolist() == [10, 20, 30, 31, 32]
+    assert curve.episodes.values.tolist() == [1, 2, 3, 4, 5]
+    assert curve.episodes.seconds.tolist() == [10, 20, 30, 31, 32]
 
 
 def test_a_resume_that_wrote_its_own_start_time(file):
     file.write_text('#{"t_start": 10}\nr,l,t\n1,1,5\n#{"t_start": 100}\nr,l,t\n2,1,6\n')
-    assert load_curves([file], "r")[0].seconds.tolist() == [5, 96]
+    assert load_curves([file], "r")[0].episodes.seconds.tolist() == [5, 96]
 
 
 @pytest.mark.parametrize("top", [OURS, BASELINES])
 def test_rows_that_a_spreadsheet_sorted_are_no_resumes(file, top):
     write_log(file, top, [50, 10, 40, 20, 60, 30], range(6))
     (curve,) = load_curves([file], "r")
-    assert curve.values.tolist() == [1, 3, 5, 2, 0, 4]
+    assert curve.episodes.values.tolist() == [1, 3, 5, 2, 0, 4]
 
 
 def test_case_picks_among_columns_that_differ_by_it(file):

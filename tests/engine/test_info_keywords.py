@@ -46,7 +46,7 @@ def test_logs_and_files(mode):
     assert set(stats.lengths) == {1, 2, 3, 4}
     assert_same(dict(stats.extras), expected(stats.lengths))
     (curve,) = load_curves([Path("logs")], "success")
-    assert curve.values.tolist() == (stats.lengths[stats.lengths > 1] > 2).tolist()
+    assert curve.episodes.values.tolist() == (stats.lengths[stats.lengths > 1] > 2).tolist()
 
 
 @every_mode

@@ -1,76 +1,126 @@
-"""Merging the monitor files of each run into one learning curve."""
+"""Finding the runs and logs in folders, and reading a learning curve from each."""
 
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from vecenv._cli._monitor import MonitorLog, read_monitor
+from vecenv._cli._points import Points, recent_means
+from vecenv._cli._run_files import Trial, read_means, read_trial
 from vecenv._cli._timeline import end_times
 
+DEFAULT_WINDOW = 100
 _TWO_NUMBERS = re.compile(r"\d+\.(\d+)\.monitor\.csv")
+_TASK_COLUMNS = {
+    "return": ("r", ("return", "scenario_return", "task_return")),
+    "length": ("l", ("length", "task_length")),
+}
+"""The raw column of a figure, and those that have it without what helps a learner."""
+
+_Sitting = dict[str, MonitorLog]
+"""The logs that were written at one time, by their file's name."""
 
 
 @dataclass(frozen=True)
 class Curve:
-    """A run's episodes in the order they ended, with the run's totals at each."""
-
     label: str
-    values: np.ndarray
-    episodes: np.ndarray
-    steps: np.ndarray
-    seconds: np.ndarray
-
-    def moving_mean(self, window: int) -> np.ndarray:
-        totals = np.concatenate([[0.0], np.cumsum(self.values)])
-        ends = np.arange(1, len(totals))
-        starts = np.maximum(ends - window, 0)
-        return (totals[ends] - totals[starts]) / (ends - starts)
+    means: Points
+    episodes: Points | None = None
+    """In the order they ended. `curve.json` has only the means."""
+    episodes_in_last_mean: int | None = None
+    trial: Trial | None = None
 
 
-def load_curves(paths: Iterable[Path], column: str) -> list[Curve]:
-    """One curve for each run in or below `paths`, which are folders or single files."""
-    runs: dict[str, list[MonitorLog]] = {}
-    for path in paths:
-        if path.is_file():
-            runs[str(path)] = [read_monitor(path, column)]
+def load_curves(paths: Iterable[Path], figure: str, window: int | None = None) -> list[Curve]:
+    """One curve for each run in or below `paths`. A `window` asks for the monitor files."""
+    curves = {
+        curve.label: curve for path in paths for curve in _curves_in(path, figure.strip(), window)
+    }
+    return list(curves.values())
+
+
+def _curves_in(path: Path, figure: str, window: int | None) -> Iterator[Curve]:
+    if path.is_file():
+        yield _merge(str(path), [_read([path], figure)], window)
+        return
+    files: dict[Path, list[Path]] = defaultdict(list)
+    for file in sorted(path.rglob("*monitor.csv")):
+        files[file.parent].append(file)
+    trials = {
+        file.parent: trial for file in path.rglob("run.json") if (trial := read_trial(file.parent))
+    }
+    if not (files or trials):
+        problem = "holds no *monitor.csv file and no run" if path.exists() else "does not exist"
+        raise FileNotFoundError(
+            f"{path} {problem}. Name the folder of a run, the log_dir of a VecEnv or the folder of "
+            "SB3's Monitor."
+        )
+    logs_of_runs = {folder: files.pop(folder / "logs", []) for folder in trials}
+    for folder in sorted(files.keys() | trials.keys()):
+        if folder in trials:
+            curve = _of_run(folder, logs_of_runs[folder], figure, window)
+            yield replace(curve, trial=trials[folder])
+        if folder not in files:
             continue
-        files = sorted(path.rglob("*monitor.csv"), key=lambda file: (file.parent, file.name))
-        if not files:
-            problem = "holds no *monitor.csv file" if path.exists() else "does not exist"
-            raise FileNotFoundError(
-                f"{path} {problem}. Name the log_dir of a VecEnv or the folder of SB3's Monitor."
-            )
-        for folder, group in itertools.groupby(files, lambda file: file.parent):
-            runs |= _runs(folder, {file.name: read_monitor(file, column) for file in group})
-    return [_merge(label, logs) for label, logs in runs.items()]
+        sittings = _sittings(folder, _read(files[folder], figure))
+        whole_path = folder.resolve()
+        if whole_path.name == "logs" and (trial := read_trial(whole_path.parent)):
+            yield replace(_merge(str(folder), [*sittings.values()], window), trial=trial)
+        else:
+            yield from (_merge(label, [logs], window) for label, logs in sittings.items())
 
 
-def _runs(folder: Path, logs: dict[str, MonitorLog]) -> dict[str, list[MonitorLog]]:
+def _of_run(folder: Path, logs: list[Path], figure: str, window: int | None) -> Curve:
+    file = folder / "curve.json"
+    if file.exists() and window is None:
+        stored = read_means(file)
+        if means := stored.get("length" if figure == "l" else figure):
+            return Curve(str(folder), means)
+        if not logs:
+            raise ValueError(f"{file} has no figure {figure!r}. Choose from: {', '.join(stored)}.")
+    if file.exists() and not logs:
+        raise FileNotFoundError(f"--window needs the monitor files in {folder / 'logs'}. Omit it.")
+    return _merge(str(folder), [*_sittings(folder, _read(logs, figure)).values()], window)
+
+
+def _read(files: list[Path], figure: str) -> _Sitting:
+    column, preferred = _TASK_COLUMNS.get(figure, (figure, ()))
+    return {file.name: read_monitor(file, column, preferred) for file in files}
+
+
+def _sittings(folder: Path, logs: _Sitting) -> dict[str, _Sitting]:
     """A name's second number is the run if vecenv wrote the file, and the env if baselines did."""
     numbers = {name: int(match[1]) for name in logs if (match := _TWO_NUMBERS.fullmatch(name))}
     # For files that have lost their first line. vecenv never writes a run number of 0.
     baselines = any(number == 0 or logs[name].ours is False for name, number in numbers.items())
     first_is_ours = any(log.ours and name not in numbers for name, log in logs.items())
-    runs = defaultdict(list)
+    runs: dict[tuple[int, str], _Sitting] = defaultdict(dict)
     for name, log in logs.items():
         foreign = log.ours is False or (log.ours is None and baselines and name in numbers)
         run = 0 if foreign else numbers.get(name, 0)
         note = f" (run {run})" if run else " (other logs)" if foreign and first_is_ours else ""
-        runs[run, note].append(log)
+        runs[run, note][name] = log
     return {f"{folder}{note}": runs[run, note] for run, note in sorted(runs)}
 
 
-def _merge(label: str, logs: list[MonitorLog]) -> Curve:
-    seconds = np.concatenate(end_times(logs))
-    order = np.argsort(seconds, kind="stable")
-    values = np.concatenate([log.values for log in logs])[order]
-    steps = np.concatenate([log.lengths for log in logs])[order].cumsum()
+def _merge(label: str, sittings: list[_Sitting], window: int | None) -> Curve:
+    """Each sitting resumes the one before it, and the pause counts as no time."""
+    env_ids: dict[str, int] = {}
+    tables, stopped = [np.empty((4, 0))], 0.0
+    for sitting in sittings:
+        times = [stopped + each for each in end_times([*sitting.values()])]
+        stopped = np.concatenate(times).max(initial=stopped)
+        for (name, log), seconds in zip(sitting.items(), times, strict=True):
+            env = name.partition(".")[0] if len(sittings) > 1 else name
+            ids = np.full(len(seconds), env_ids.setdefault(env, len(env_ids)))
+            tables.append(np.array([seconds, log.values, log.lengths, ids]))
+    table = np.concatenate(tables, axis=1)
+    seconds, values, lengths, ids = table[:, np.argsort(table[0], kind="stable")]
     known = np.isfinite(values)
-    return Curve(
-        label, values[known], np.flatnonzero(known) + 1, steps[known], seconds[order][known]
-    )
+    episodes = Points(values, np.arange(1, len(values) + 1), lengths.cumsum(), seconds).at(known)
+    means = recent_means(episodes, ids[known], window or DEFAULT_WINDOW)
+    return Curve(label, means.points, episodes, means.episodes_in_last)

@@ -35,8 +35,8 @@ class MonitorLog:
     """Whether vecenv wrote it. None if the line that would tell is gone or cut short."""
 
 
-def read_monitor(path: Path, column: str = "r") -> MonitorLog:
-    """Read `column` of each episode; it is NaN where the file has no value."""
+def read_monitor(path: Path, column: str = "r", preferred: Iterable[str] = ()) -> MonitorLog:
+    """Read the first `preferred` column that there is, or else `column`. Blanks become NaN."""
     data = path.read_bytes()
     text = decode(data) if data else ""  # A new run's file is empty, which bs4 takes for a fault.
     # After a power cut, a file may end in zeros.
@@ -47,6 +47,7 @@ def read_monitor(path: Path, column: str = "r") -> MonitorLog:
             return MonitorLog(None, *np.empty((3, 0)))  # Its run has only just begun.
         raise ValueError(f"{path} is not a monitor file: no row names the columns r, l and t.")
     header_index, delimiter, names = header
+    column = next((name for name in preferred if name in names), column)
     positions = [_position(name, names, path) for name in (column.strip(), "l", "t")]
     wanted = [names[positions[0]], "l", "t"]
     folded = [name.lower() for name in names]
