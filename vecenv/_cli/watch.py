@@ -12,8 +12,10 @@ from typing import Any
 import gymnasium
 
 import vecenv
+from vecenv._base.drawing import working_render_mode
 from vecenv._base.names import ENV_HELP, resolve_env
 from vecenv._cli._options import add_agent_options, add_env_options, env_keywords, player_of
+from vecenv._cli._random_play import RandomPlay
 from vecenv._media.animation import Animation
 from vecenv._media.encoder import check_video_path, playback_fps
 
@@ -53,11 +55,6 @@ def run(arguments: argparse.Namespace) -> None:
     player = Path(arguments.env, "run.json").exists() and player_of(arguments.env, arguments)
     begin = functools.partial(_agent, player) if player else _random
     with _envs_of_run(player, arguments) if player else _envs_for_random_play(arguments) as envs:
-        if envs.render_mode != "rgb_array":
-            raise ValueError(
-                f"{arguments.env} has render_mode={envs.render_mode!r}. "
-                "To be watched, it must build its env with render_mode='rgb_array'."
-            )
         fps = playback_fps(envs.metadata, envs.frame_skip) * arguments.speedup
         (_record if arguments.out else _show)(envs, arguments, fps, begin)
 
@@ -68,15 +65,15 @@ def _envs_of_run(player: Any, arguments: argparse.Namespace) -> vecenv.VecEnv:
 
 
 def _envs_for_random_play(arguments: argparse.Namespace) -> vecenv.VecEnv:
-    env = resolve_env(arguments.env)
+    env, keywords = resolve_env(arguments.env), env_keywords(arguments)
+    keywords["frame_skip"] = 1 if arguments.frame_skip is None else arguments.frame_skip
+
+    def make(mode: str | None, count: int = 1) -> vecenv.VecEnv:
+        return vecenv.make(env, count, render_mode=mode, **keywords)
+
     try:
-        return vecenv.make(
-            env,
-            4 if arguments.num_envs is None else arguments.num_envs,
-            frame_skip=1 if arguments.frame_skip is None else arguments.frame_skip,
-            render_mode="rgb_array" if isinstance(env, str) else None,
-            **env_keywords(arguments),
-        )
+        mode = working_render_mode(arguments.env, make)
+        return make(mode, 4 if arguments.num_envs is None else arguments.num_envs)
     except gymnasium.error.Error as error:
         if Path(arguments.env).is_dir():
             error.add_note(f"The folder {arguments.env} is no run either: it has no run.json.")
@@ -84,9 +81,7 @@ def _envs_for_random_play(arguments: argparse.Namespace) -> vecenv.VecEnv:
 
 
 def _random(envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
-    envs.unwrapped.action_space.seed(arguments.seed)
-    envs.reset(seed=arguments.seed)
-    return lambda: envs.step(envs.action_space.sample())
+    return RandomPlay(envs, arguments.seed).step
 
 
 def _agent(player: Any, envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:

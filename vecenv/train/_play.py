@@ -1,7 +1,6 @@
 """Playing what a run has learned: its policy, its envs, its score and its film."""
 
 import contextlib
-import inspect
 import math
 import os
 import secrets
@@ -15,6 +14,7 @@ from torch import nn
 import vecenv
 from vecenv import VecEnv
 from vecenv._base import names
+from vecenv._base.drawing import working_render_mode
 from vecenv._base.system import usable_cores
 from vecenv.sampling import Sampler, evaluate
 from vecenv.torch import TorchPolicy
@@ -124,10 +124,12 @@ class Player:
 
     def envs_to_show(self, num_envs: int, **keywords: Any) -> VecEnv:
         """A Doom agent keeps its small frames, and is shown large and in colour."""
-        env = self.source.env
-        takes_a_mode = not callable(env) or "render_mode" in inspect.signature(env).parameters
-        keywords["render_mode"] = "rgb_array" if takes_a_mode else None
-        envs = _envs_for(self.run, self.source, self.weights, num_envs, **keywords)
+
+        def make(mode: str | None, count: int = 1) -> VecEnv:
+            options = keywords | {"render_mode": mode}
+            return _envs_for(self.run, self.source, self.weights, count, **options)
+
+        envs = make(working_render_mode(self.run.request.env, make), num_envs)
         if envs_have(envs, "render_resolution") and not any(envs.get_attr("render_resolution")):
             envs.set_attr("render_resolution", _DOOM_SCREEN)
         return envs
