@@ -21,8 +21,8 @@ def seed_groups(curves: list[Curve]) -> list[list[Curve]]:
     groups: dict[object, list[Curve]] = defaultdict(list)
     seen: Counter[object] = Counter()
     for curve in curves:
-        seen[curve.trial] += 1
-        key = (curve.trial.experiment, seen[curve.trial]) if curve.trial else curve.label
+        seen[curve.identity] += 1
+        key = (curve.identity.experiment, seen[curve.identity]) if curve.identity else curve.label
         groups[key].append(curve)
     return list(groups.values())
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vecenv._cli._monitor import MonitorLog, read_monitor
 from vecenv._cli._points import Points, recent_means
-from vecenv._cli._run_files import Trial, read_means, read_trial
+from vecenv._cli._run_files import RunIdentity, read_identity, read_means
 from vecenv._cli._timeline import end_times
 
 DEFAULT_WINDOW = 100
@@ -32,7 +32,7 @@ class Curve:
     episodes: Points | None = None
     """In the order they ended. `curve.json` has only the means."""
     episodes_in_last_mean: int | None = None
-    trial: Trial | None = None
+    identity: RunIdentity | None = None
 
 
 def load_curves(paths: Iterable[Path], figure: str, window: int | None = None) -> list[Curve]:
@@ -50,26 +50,28 @@ def _curves_in(path: Path, figure: str, window: int | None) -> Iterator[Curve]:
     files: dict[Path, list[Path]] = defaultdict(list)
     for file in sorted(path.rglob("*monitor.csv")):
         files[file.parent].append(file)
-    trials = {
-        file.parent: trial for file in path.rglob("run.json") if (trial := read_trial(file.parent))
+    identities = {
+        file.parent: identity
+        for file in path.rglob("run.json")
+        if (identity := read_identity(file.parent))
     }
-    if not (files or trials):
+    if not (files or identities):
         problem = "holds no *monitor.csv file and no run" if path.exists() else "does not exist"
         raise FileNotFoundError(
             f"{path} {problem}. Name the folder of a run, the log_dir of a VecEnv or the folder of "
             "SB3's Monitor."
         )
-    logs_of_runs = {folder: files.pop(folder / "logs", []) for folder in trials}
-    for folder in sorted(files.keys() | trials.keys()):
-        if folder in trials:
+    logs_of_runs = {folder: files.pop(folder / "logs", []) for folder in identities}
+    for folder in sorted(files.keys() | identities.keys()):
+        if folder in identities:
             curve = _of_run(folder, logs_of_runs[folder], figure, window)
-            yield replace(curve, trial=trials[folder])
+            yield replace(curve, identity=identities[folder])
         if folder not in files:
             continue
         sittings = _sittings(folder, _read(files[folder], figure))
         whole_path = folder.resolve()
-        if whole_path.name == "logs" and (trial := read_trial(whole_path.parent)):
-            yield replace(_merge(str(folder), [*sittings.values()], window), trial=trial)
+        if whole_path.name == "logs" and (identity := read_identity(whole_path.parent)):
+            yield replace(_merge(str(folder), [*sittings.values()], window), identity=identity)
         else:
             yield from (_merge(label, [logs], window) for label, logs in sittings.items())
 

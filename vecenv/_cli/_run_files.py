@@ -19,14 +19,14 @@ _NO_PART_OF_THE_EXPERIMENT = (
 
 
 @dataclass(frozen=True)
-class Trial:
+class RunIdentity:
     """Runs that differ only in their seed have the same `experiment`."""
 
     experiment: str
     seed: int
 
 
-def read_trial(folder: Path) -> Trial | None:
+def read_identity(folder: Path) -> RunIdentity | None:
     """None unless the folder is a run of `vecenv train`."""
     file = folder / "run.json"
     if not file.is_file():
@@ -39,7 +39,7 @@ def read_trial(folder: Path) -> Trial | None:
             request = saved["request"] | {"overrides": None}  # The settings hold them too.
             settings = saved["settings"] | dict.fromkeys(_NO_PART_OF_THE_EXPERIMENT)
             experiment = json.dumps([request, settings, saved.get("inputs")], sort_keys=True)
-            return Trial(experiment, int(saved["settings"]["seed"]))
+            return RunIdentity(experiment, int(saved["settings"]["seed"]))
     raise ValueError(
         f"{file} is of version {saved['version']}, and this vecenv reads runs up to version "
         f"{_VERSION}. Upgrade vecenv."
