@@ -96,7 +96,9 @@ class Sabotage(gymnasium.Wrapper):
             else:
                 with open("obeyed") as orders:
                     name, target = orders.read().split()
-                os.kill(trainers_pid() if target == "trainer" else os.getpid(), signal.Signals[name])
+                os.kill(
+                    trainers_pid() if target == "trainer" else os.getpid(), signal.Signals[name]
+                )
         return self.env.step(action)
 
 

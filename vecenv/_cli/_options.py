@@ -8,7 +8,7 @@ from vecenv._base.literals import parsed
 from vecenv._base.names import resolve_wrapper
 
 if TYPE_CHECKING:
-    from vecenv.train import Player
+    from vecenv.train import TrainedAgent
 
 
 def add_agent_options(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +17,12 @@ def add_agent_options(parser: argparse.ArgumentParser) -> None:
     add("--greedy", action="store_true", help="take the likeliest action, and draw none")
 
 
-def player_of(folder: str, arguments: argparse.Namespace) -> "Player":
+def agent_of(folder: str, arguments: argparse.Namespace) -> "TrainedAgent":
     """The command's --kwarg and --wrapper come on top of the run's own."""
-    from vecenv.train import Player
+    from vecenv.train import TrainedAgent
 
     kwargs = parsed(assignments(arguments.kwarg, "--kwarg"))
-    return Player.of(folder, arguments.weights, arguments.greedy, kwargs, arguments.wrapper)
+    return TrainedAgent.of(folder, arguments.weights, arguments.greedy, kwargs, arguments.wrapper)
 
 
 def add_env_options(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vecenv._cli._banners import banners_to_stderr
-from vecenv._cli._options import add_agent_options, add_env_options, player_of
+from vecenv._cli._options import add_agent_options, add_env_options, agent_of
 from vecenv._media.encoder import check_video_path
 
 _VIDEO_SECONDS = 20
@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.video:
         check_video_path(arguments.video)
     with banners_to_stderr():
-        player = player_of(arguments.folder, arguments)
-        score = player.score(arguments.episodes, arguments.seed)
-    line = f"{player.run.request.env}: {score}"
-    print(player.as_json(score) if arguments.json else line, flush=True)
+        trained = agent_of(arguments.folder, arguments)
+        score = trained.score(arguments.episodes, arguments.seed)
+    line = f"{trained.run.request.env}: {score}"
+    print(trained.as_json(score) if arguments.json else line, flush=True)
     if arguments.video:
         with banners_to_stderr():
-            player.film(arguments.video, _VIDEO_SECONDS, arguments.seed)
+            trained.film(arguments.video, _VIDEO_SECONDS, arguments.seed)
             print(f"Wrote {arguments.video}")

@@ -14,7 +14,7 @@ import gymnasium
 import vecenv
 from vecenv._base.drawing import working_render_mode
 from vecenv._base.names import ENV_HELP, resolve_env
-from vecenv._cli._options import add_agent_options, add_env_options, env_keywords, player_of
+from vecenv._cli._options import add_agent_options, add_env_options, agent_of, env_keywords
 from vecenv._cli._random_play import RandomPlay
 from vecenv._media.animation import Animation
 from vecenv._media.encoder import check_video_path, playback_fps
@@ -52,16 +52,16 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{name} must be a positive number, not {value:g}.")
     if arguments.out:
         check_video_path(arguments.out)
-    player = Path(arguments.env, "run.json").exists() and player_of(arguments.env, arguments)
-    begin = functools.partial(_agent, player) if player else _random
-    with _envs_of_run(player, arguments) if player else _envs_for_random_play(arguments) as envs:
+    trained = Path(arguments.env, "run.json").exists() and agent_of(arguments.env, arguments)
+    begin = functools.partial(_agent, trained) if trained else _random
+    with _envs_of_run(trained, arguments) if trained else _envs_for_random_play(arguments) as envs:
         fps = playback_fps(envs.metadata, envs.frame_skip) * arguments.speedup
         (_record if arguments.out else _show)(envs, arguments, fps, begin)
 
 
-def _envs_of_run(player: Any, arguments: argparse.Namespace) -> vecenv.VecEnv:
+def _envs_of_run(trained: Any, arguments: argparse.Namespace) -> vecenv.VecEnv:
     keywords = {} if arguments.frame_skip is None else {"frame_skip": arguments.frame_skip}
-    return player.envs_to_show(1 if arguments.num_envs is None else arguments.num_envs, **keywords)
+    return trained.envs_to_show(1 if arguments.num_envs is None else arguments.num_envs, **keywords)
 
 
 def _envs_for_random_play(arguments: argparse.Namespace) -> vecenv.VecEnv:
@@ -84,8 +84,8 @@ def _random(envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
     return RandomPlay(envs, arguments.seed).step
 
 
-def _agent(player: Any, envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
-    sampler = player.sampler(envs, arguments.seed)
+def _agent(trained: Any, envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
+    sampler = trained.sampler(envs, arguments.seed)
     return lambda: sampler.steps(1)
 
 

@@ -13,7 +13,7 @@ for _package in ("torch", "tensorboard", "matplotlib"):
 
 if TYPE_CHECKING:
     from vecenv.train._export import export_policy as export_policy
-    from vecenv.train._play import Player as Player
+    from vecenv.train._play import TrainedAgent as TrainedAgent
     from vecenv.train._play import load_envs, load_policy
     from vecenv.train._score import Score
     from vecenv.train._settings import checked_overrides as checked_overrides
@@ -24,7 +24,7 @@ __all__ = ["Score", "TrainResult", "load_envs", "load_policy", "train"]
 # Workers import this package for its wrappers, and should not pay for torch. The names that are
 # not in `__all__` serve the `vecenv` command, and are not public.
 _HOMES = {
-    "Player": "_play",
+    "TrainedAgent": "_play",
     "Score": "_score",
     "TrainResult": "_train",
     "checked_overrides": "_settings",

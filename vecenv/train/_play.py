@@ -82,7 +82,7 @@ def load_envs(
 
 
 @dataclass(frozen=True)
-class Player:
+class TrainedAgent:
     run: Run
     source: EnvSource
     agent: Agent
@@ -91,14 +91,14 @@ class Player:
     @staticmethod
     def of(
         folder: Any, weights: str, greedy: bool, kwargs: Mapping[str, Any], wrappers: list[str]
-    ) -> "Player":
+    ) -> "TrainedAgent":
         """For a command. It imports what the run names, and adds these kwargs and wrappers."""
         run = Run.open(folder)
         source = EnvSource.stored_in(run.request, kwargs=kwargs)
         source = EnvSource.of(source.env, source.kwargs, source.wrappers + wrappers)
         agent = named_agent(run, weights)
         agent.greedy = greedy
-        return Player(run, source, agent, weights)
+        return TrainedAgent(run, source, agent, weights)
 
     def score(self, episodes: int, seed: int | None = None, at_random: bool = False) -> Score:
         """Training resets its envs by another scheme, so no seed gives one of its episodes."""

@@ -17,7 +17,7 @@ from vecenv.train._envs import EnvPlan
 from vecenv.train._folder import RunFolder
 from vecenv.train._loop import OnUpdate, TrainingLoop, env_seeds, publish
 from vecenv.train._network import Network
-from vecenv.train._play import Player
+from vecenv.train._play import TrainedAgent
 from vecenv.train._report import describe, draw_curve, say
 from vecenv.train._request import EnvSource, RunRequest, name_of, texts_of
 from vecenv.train._run import Run, Weights
@@ -216,16 +216,16 @@ def _result(run: Run, source: EnvSource, network: Network | None) -> TrainResult
         return TrainResult(state["steps"], saved)
     say(f"Trained to step {state['steps']:,} in {state['seconds']:.0f} s. Scoring it.")
     torch.set_num_threads(1)
-    player, history = Player(run, source, run.agent("latest", network)), state["history"]
-    endless = None if history["ended"] or history["curve"] else player.never_ends()
-    score = endless or player.score(settings.score_episodes)
+    trained, history = TrainedAgent(run, source, run.agent("latest", network)), state["history"]
+    endless = None if history["ended"] or history["curve"] else trained.never_ends()
+    score = endless or trained.score(settings.score_episodes)
     say(f"Trained: {score}")
-    random = player.score(score.episodes, at_random=True)
+    random = trained.score(score.episodes, at_random=True)
     say(f"Random:  {random}")
     draw_curve(run, history["curve"], score.mean_return, random.mean_return)
     try:
         if settings.video_seconds:
-            player.film(folder.path / "agent.mp4", settings.video_seconds)
+            trained.film(folder.path / "agent.mp4", settings.video_seconds)
     except Exception as error:  # The training has succeeded even if this env cannot be drawn here.
         say(f"There is no video: {error}")
     folder.replace(
