@@ -35,7 +35,8 @@ class Input:
         if self.kind == "image":
             *planes, height, width = np.roll(self.shape, int(self.channels_last)).tolist()
             scale = f", divided by {self.brightest:g}" * (self.brightest != 1)
-            reading = f"an image of {height}x{width} with {int(np.prod(planes))} channels{scale}"
+            depth = int(np.prod(planes))
+            reading = f"an image of {height}x{width} with {depth} channel{'s' * (depth > 1)}{scale}"
         else:
             reading = {
                 "vector": f"a vector of {int(np.prod(self.shape))} numbers",

@@ -72,7 +72,8 @@ def _output(path: list[Any], space: Space[Any]) -> Output:
 
 
 def _explored(low: float | None, high: float | None) -> _Range:
-    low, high = (None if abs(side or 0) > _AS_GOOD_AS_OPEN else side for side in (low, high))
+    low = None if low is None or low < -_AS_GOOD_AS_OPEN else low
+    high = None if high is None or high > _AS_GOOD_AS_OPEN else high
     if low is not None and high is not None:
         return _Range((low + high) / 2, (high - low) / 2)
     bound, inward = (low, 1) if low is not None else (high, -1)
