@@ -49,7 +49,7 @@ class History:
         is_settled = self.is_settled
         for episodes in self._episodes:  # Until then, the first ones count.
             del episodes[0 if is_settled else self._depth : -self._depth]
-        self.ended += len(rows)
+        self.ended += len(rows) + stats.episodes - len(stats.returns)  # The log keeps only so many.
         self.means = self._means() if rows else self.means
         return bool(rows)
 

@@ -8,6 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
 
+from vecenv.train._outputs import outputs_of
+
 TASK_RETURN, TASK_LENGTH = "task_return", "task_length"
 OBSERVATION, MASK = "unmasked_observation", "action_mask"
 """The keys of a `Masked` env's observations."""
@@ -35,16 +37,18 @@ class Scorekeeper(Wrapper):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.points = 0.0
+        self.points, self.agent_steps = 0.0, 0
+        """Of this game. The steps are counted from above, as wrappers may skip frames."""
         self.is_playing_on = False
         """While set, a reset leaves the game where it is."""
         self._observation: Any = None
 
-    def reset(self, **keywords: Any) -> Any:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """With the names spelled out, or Gymnasium's checker above would warn."""
         if self.is_playing_on:
             return self._observation, {}
-        self.points = 0.0
-        return self.env.reset(**keywords)
+        self.points, self.agent_steps = 0.0, 0
+        return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
         result: Any = self.env.step(action)
@@ -87,18 +91,16 @@ class _AboveTheScorekeeper(Wrapper):
 
 
 class ReportsTheTask(_AboveTheScorekeeper):
-    """For training. An episode that ends with a lost life reports NaN, as its game goes on."""
-
-    _steps = 0
+    """For training. An episode that ends with a lost life reports NaN if its game goes on."""
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._steps += 1
+        keeper = self._keeper
+        keeper.agent_steps += 1
         if terminated or truncated:
-            figures = dict.fromkeys([TASK_RETURN, TASK_LENGTH], math.nan)
-            if not self._keeper.only_lost_a_life(terminated, truncated):
-                figures = {TASK_RETURN: self._keeper.points, TASK_LENGTH: self._steps}
-                self._steps = 0
+            figures = {TASK_RETURN: keeper.points, TASK_LENGTH: keeper.agent_steps}
+            if keeper.only_lost_a_life(terminated, truncated) and not self._has_one_life_a_game():
+                figures = dict.fromkeys(figures, math.nan)
             info = {**info, **figures}
         return observation, reward, terminated, truncated, info
 
@@ -109,6 +111,13 @@ class ReportsTheTask(_AboveTheScorekeeper):
             for moment in _MOMENTS
         }
 
+    def _has_one_life_a_game(self) -> bool:
+        """Gymnasium's wrapper starts a new game after each life, so no game would be reported."""
+        return any(
+            isinstance(layer, wrappers.AtariPreprocessing) and layer.terminal_on_life_loss
+            for layer in _wrappers_of(self.env)
+        )
+
 
 class PlaysTheTask(_AboveTheScorekeeper):
     """For scores and films: the task's own rewards, and whole games."""
@@ -117,6 +126,9 @@ class PlaysTheTask(_AboveTheScorekeeper):
 
     def reset(self, **keywords: Any) -> Any:
         self._paid = 0.0
+        # Or the EpisodicLifeEnv of SB3 and CleanRL would play on in a game that was cut off.
+        if self.has_wrapper_attr("was_real_done"):
+            self.set_wrapper_attr("was_real_done", True)
         return self.env.reset(**keywords)
 
     def step(self, action: Any) -> Any:
@@ -144,7 +156,7 @@ def with_statistics(env: Any, statistics: Statistics, frozen: bool) -> Any:
 
 
 def pooled(each_envs: list[Statistics]) -> Statistics:
-    """As if one wrapper had seen what all of them have."""
+    """The moments of all that they have seen. The count is one env's share, as each gets it."""
     result: Statistics = {}
     for name in (key.removesuffix(".mean") for key in each_envs[0] if key.endswith(".mean")):
         means, variances, counts = (
@@ -153,7 +165,7 @@ def pooled(each_envs: list[Statistics]) -> Statistics:
         shares = counts / counts.sum() if counts.sum() else np.full(len(counts), 1 / len(counts))
         mean = np.tensordot(shares, means, 1)
         variance = np.tensordot(shares, variances + (means - mean) ** 2, 1)
-        moments = map(np.asarray, (mean, variance, counts.sum()))
+        moments = map(np.asarray, (mean, variance, counts.mean()))
         result |= {f"{name}.{m}": value for m, value in zip(_MOMENTS, moments, strict=True)}
     return result
 
@@ -197,13 +209,14 @@ class Masked(Wrapper):
 
 def _flat(mask: Any, space: Any) -> np.ndarray:
     """Gymnasium's masks are nested as their space is, and sb3-contrib's are flat."""
-    if isinstance(mask, Mapping):
-        parts = [_flat(mask[key], space[key]) for key in space.keys() if mask.get(key) is not None]  # noqa: SIM118
-    elif isinstance(mask, tuple | list) and any(part is None or np.ndim(part) for part in mask):
-        parts = [_flat(part, None) for part in mask if part is not None]
-    else:
-        return (np.ravel(mask) != 0).astype(np.int8)
-    return np.concatenate(parts)
+    if mask is None:
+        return np.ones(sum(sum(output.sizes) for output in outputs_of(space)), np.int8)
+    if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
+        return np.concatenate([_flat(mask.get(key, ()), part) for key, part in space.items()])
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
+        parts = space if isinstance(space, spaces.Tuple) else [space] * len(mask)
+        return np.concatenate([*map(_flat, mask, parts)])
+    return (np.ravel(mask) != 0).astype(np.int8)
 
 
 def _wrappers_of(env: Any) -> Iterator[Any]:
