@@ -332,3 +332,23 @@ def test_nothing_changes_the_rollouts_observations(shape, network, recurrent):
         learner.update(rollout, steps_done)
     assert [np.unique(each).item() for each in rollout.observations] == [0, 1, 2, 0]
     assert [np.unique(each).item() for each in rollout.next_observations] == [1, 2, 3, 1]
+
+
+class AsFloats(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, observations):
+        return observations.float()
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, np.inf, (3,), np.int64),
+        spaces.Box(np.finfo(float).min, np.finfo(float).max, (3,), float),
+    ],
+)
+def test_a_users_network_is_built_for_the_widest_bounds(space):
+    learner, _ = played(1, {"space": space}, AsFloats)
+    assert learner.agent.encoders[0].width == 3

@@ -4,16 +4,19 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
 from vecenv.torch import to_torch
 from vecenv.train._inputs import Input
+from vecenv.train._spaces import leaves_of
 
 Network = Callable[[Space[Any]], nn.Module]
 _PROBE_ROWS = 3
+_WIDEST_SAMPLED = np.float64(1e9)
 
 
 class OwnNetwork(nn.Module):
@@ -47,6 +50,10 @@ class OwnNetwork(nn.Module):
 
     def _probe(self, batched: Space[Any]) -> int:
         batched.seed(0)
+        for _, leaf in leaves_of(batched):
+            if isinstance(leaf, spaces.Box):  # Sampling up to a dtype's limits overflows.
+                leaf.bounded_below &= leaf.low > -_WIDEST_SAMPLED
+                leaf.bounded_above &= leaf.high < _WIDEST_SAMPLED
         try:
             with torch.no_grad():
                 features = self.eval()(to_torch(batched.sample()))
