@@ -29,7 +29,7 @@ def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
     printed = command(
         f"train 'my scenario.cfg' --out run --steps 64 --kwarg reward_scale=0 --set {settings}"
     )
-    assert "observation is read as an image of 42x56 with 1 channels" in printed
+    assert "observation is read as an image of 42x56 with 1 channel" in printed
     assert "Presets:   pixels, doom\n" in printed and "2 envs in" in printed
     assert re.search(r"64/64 steps +[\d,]+ steps/s +return -?\d.* kills", printed)
     assert re.search(r"Trained: mean return .* 4 episodes.*\nRandom:  mean return", printed)
