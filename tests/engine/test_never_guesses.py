@@ -1,15 +1,18 @@
 """Every heal and every resume equals an unbroken run, or names the attribute that it may lack."""
 
+import enum
 import functools
 import random
 import re
 import weakref
+from unittest import mock
 
 import gymnasium
+import numpy as np
 import pytest
 
 import vecenv
-from tests.engine.keepsakes import FOREIGN, PLAIN, Keeping, temporary_file
+from tests.engine.keepsakes import FOREIGN, PLAIN, Forgetful, Keeping, temporary_file
 from tests.lasting import Short, Threaded, kill
 from vecenv._engine.worker.recovery.state import flatten
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
@@ -109,6 +112,51 @@ def test_what_an_env_lets_go_of_is_not_kept_alive():
     tracker.take()
     env.files = None
     assert file() is None
+
+
+class Unconfigured:
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+
+class Unpicklable(set):
+    def __getstate__(self):
+        raise TypeError
+
+
+class Comparing(type):
+    def __eq__(cls, other):
+        return cls is other
+
+
+def named_by_an_enum():
+    value = Forgetful()
+    vars(value)[enum.StrEnum("Name", "n").n] = 0
+    return value
+
+
+ODD = {
+    "dead proxy": lambda: weakref.proxy(Forgetful()),
+    "lazy proxy": Unconfigured,
+    "mock of a space": lambda: mock.Mock(spec=gymnasium.spaces.Box),
+    "unpicklable set": Unpicklable,
+    "unhashable class": Comparing("Compared", (), {}),
+    "named by an enum": named_by_an_enum,
+    "nested seeds": lambda: np.random.default_rng([[1, 2], [3, 4]]),
+    "fields out of order": lambda: np.zeros(2, [("a", "i4"), ("b", "i4")])[["b", "a"]],
+}
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_an_odd_attribute_ends_no_run(kind):
+    env = type("Odd", (Short,), {"on_its_class": ODD[kind]()})()
+    env.built = ODD[kind]()
+    tracker = StateTracker(env)
+    env.late = [ODD[kind]()]
+    tracker.note_first_reset(0)
+    state = tracker.take()
+    tracker.put(state)
+    assert "Odd.late" in state.left
 
 
 def test_a_state_dict_answers_for_its_layer(caplog):

@@ -45,7 +45,7 @@ class Contents:
             self._instances.append(value)
         if kind in _CONTAINERS or kind in _BUFFERS:
             return getattr(value, "dtype", None) != object  # noqa: E721
-        return not (isinstance(value, _CONTAINERS + _BUFFERS) or plain.slots_of(kind))
+        return not (issubclass(kind, _CONTAINERS + _BUFFERS) or plain.slots_of(kind))
 
     def _read(self) -> tuple[list[int], list[Any], list[bytes]]:
         attributes = [*map(vars, self._instances)]

@@ -17,6 +17,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from vecenv._base.errors import reraise_interrupt
 from vecenv._engine.worker.generators import state_of
 from vecenv._engine.worker.recovery.state import arrays, plain
 from vecenv._engine.worker.recovery.state.emulator import emulator_state, is_emulator
@@ -91,15 +92,20 @@ class Flattener:
         self._views: dict[int, list[np.ndarray]] = {}
 
     def attribute(self, key: str, value: Any) -> Flat:
-        self._key, self._flat, self._count = key, Flat(), 0
-        self._bytes_left, self._items_left = MOST_BYTES, MOST_ITEMS
         known = len(self._labels)
         try:
+            if type(value) in SCALARS:
+                return Flat(value)
+            self._key, self._flat, self._count = key, Flat(), 0
+            self._bytes_left, self._items_left = MOST_BYTES, MOST_ITEMS
             self._flat.tree = self._tree(value, _MOST_DEPTH)
-        except Unstorable:
+        except Exception as error:  # An odd attribute must not end a run that never needs it.
             while len(self._labels) > known:
                 self._labels.popitem()
-            raise
+            if isinstance(error, Unstorable):
+                raise
+            reraise_interrupt(error)
+            raise Unstorable(None) from error
         return self._flat
 
     def _tree(self, value: Any, depth: int) -> Any:
@@ -113,13 +119,13 @@ class Flattener:
         if label or (built and key_of(built) in self._unchanged):
             self._flat.refers_to.add(label or str(built))
             return ["same", label or built]
-        if isinstance(value, np.generic) and arrays.holds_only_bytes(value.dtype):
+        if issubclass(kind, np.generic) and arrays.holds_only_bytes(value.dtype):
             return ["number", arrays.describe(value.dtype), value.tobytes()]
-        if isinstance(value, enum.Enum) and self._admits(kind):
-            return ["enum", class_name(kind), self._tree(value.value, depth - 1)]
-        if isinstance(value, type) and self._built.classes.get(class_name(value)) is value:
+        if issubclass(kind, enum.Enum) and self._admits(kind):
+            return ["enum", class_name(kind), self._tree(value._value_, depth - 1)]
+        if issubclass(kind, type) and self._built.classes.get(class_name(value)) is value:
             return ["class", class_name(value)]
-        if isinstance(value, tuple | frozenset) and (node := self._object(value, None, depth)):
+        if issubclass(kind, tuple | frozenset) and (node := self._object(value, None, depth)):
             return node
 
         is_new = not (built or self._builds)
@@ -145,7 +151,7 @@ class Flattener:
         if is_emulator(value) and not is_new:
             self._flat.random = True
             return ["emulator", label, emulator_state(value)]
-        if isinstance(value, gymnasium.Space) and not is_new:
+        if issubclass(type(value), gymnasium.Space) and not is_new:
             # Its bounds are large and stay, so they are only watched.
             parts = {name: part for name, part in vars(value).items() if name in _SPACE_STATE}
             bounds = tuple([part for name, part in vars(value).items() if name not in parts])
@@ -159,7 +165,7 @@ class Flattener:
         if not base or is_simulator(value) or not self._admits(kind):
             return None
         arguments, keys, items, attributes = plain.take_apart(value, base)
-        if not plain.takes(base, arguments):
+        if not (plain.takes(base, arguments) and SCALARS.issuperset(map(type, attributes))):
             return None
         self._flat.has_set |= base in (set, frozenset) and len(arguments[0]) > 1
         parts = [self._items(each, depth) for each in (arguments, keys, items, attributes.values())]

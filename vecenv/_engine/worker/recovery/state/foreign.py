@@ -30,6 +30,7 @@ _HANDLES = frozenset(
     {"_thread.lock", "_thread.RLock", "threading.Thread", "concurrent.futures._base.Executor"}
     | {"_socket.socket", "subprocess.Popen", "multiprocessing.process.BaseProcess"}
     | {"multiprocessing.connection.Connection", "weakref.ReferenceType", "weakref.finalize"}
+    | {"weakref.ProxyType", "weakref.CallableProxyType"}
     | {"builtins.type", "builtins.module", "builtins.code", "builtins.frame"}
     | {"logging.Logger", "_csv.writer", "multiprocessing.synchronize.Lock", "select.epoll"}
 )
@@ -55,7 +56,7 @@ def _is_of_a_simulator(kind: Any) -> bool:
 def may_hold_an_episode(value: Any) -> bool:
     """False for code, and for the constants that come with it."""
     constant = (*_CODE, type, types.ModuleType, tuple, np.dtype, np.ufunc)
-    return not isinstance(value, constant) and package_of(type(value)) != "logging"
+    return not issubclass(type(value), constant) and package_of(type(value)) != "logging"
 
 
 def is_large(fingerprint: int) -> bool:
@@ -112,7 +113,7 @@ class _Fingerprinter(pickle.Pickler):
             return None
         if label := self._stored(value):
             return label
-        if isinstance(value, np.dtype | np.number | np.bool_):  # NumPy's own pickles are slow.
+        if issubclass(kind, np.dtype | np.number | np.bool_):  # NumPy's own pickles are slow.
             return str(value) if isinstance(value, np.generic) else value.str
         if kind is np.ndarray and value.flags.carray and not value.dtype.hasobject:
             self._checksum.write(value.reshape(-1).view(np.uint8))
@@ -134,7 +135,7 @@ class _Checksum:
 def _stand_in(value: Any, kind: Any) -> Any:
     """What is pickled in place of `value`, or None if it is pickled itself."""
     if _is_known(kind):
-        return value.__qualname__ if isinstance(value, type) else class_name(kind)
+        return value.__qualname__ if issubclass(kind, type) else class_name(kind)
     if isinstance(value, types.FunctionType):
         return value.__qualname__, value.__closure__, value.__defaults__, vars(value)
     if isinstance(value, types.CellType):

@@ -81,7 +81,8 @@ def _by_name(env: Any) -> dict[str, Any]:
 
 def _is_declaration(value: Any) -> bool:
     """A method, a property, a class or a space."""
-    return hasattr(type(value), "__get__") or isinstance(value, type | gymnasium.Space)
+    kind = type(value)
+    return hasattr(kind, "__get__") or issubclass(kind, type) or gymnasium.Space in kind.__mro__
 
 
 def _keep_attributes_fast(layer: Any) -> None:

@@ -231,9 +231,6 @@ class StateTracker:
         look.flats, look.unstorable = {}, {}
         for key, value in look.values.items():
             if key not in look.unchanged:
-                if type(value) in SCALARS:
-                    look.flats[key] = Flat(value)
-                    continue
                 try:
                     look.flats[key] = flattener.attribute(key, value)
                 except Unstorable as error:
