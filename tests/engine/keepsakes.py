@@ -23,6 +23,7 @@ import tempfile
 import threading
 import types
 import uuid
+import weakref
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -72,6 +73,38 @@ class Forgetful:
 class Guarded:
     def __init__(self):
         self.lock, self.n = threading.Lock(), 0
+
+
+class Closing(Forgetful):
+    def __del__(self):
+        pass
+
+
+class Dotted(dict):
+    def __init__(self):
+        super().__init__(n=0)
+        self.__dict__ = self
+
+
+class Marked(tuple):
+    def __init__(self):
+        self.n = 0
+
+
+class Town:
+    def __init__(self, name):
+        self.name, self.roads = name, {}
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+class Even:
+    n = 0
+
+
+class Odd:
+    n = 1
 
 
 Turn = enum.Enum("Turn", [f"T{n}" for n in range(97)], start=0, module=__name__)
@@ -162,6 +195,64 @@ def through_the_other(views):
     return views[1][1]
 
 
+def with_a_view_of(make):
+    return changed(lambda: types.SimpleNamespace(table=make(), row=None), through_a_view)
+
+
+def reshape(holder):
+    holder[0].resize(1, *holder[0].shape, refcheck=False)
+    return holder[1].ndim
+
+
+def switch_class(value):
+    value.__class__ = Even if value.n else Odd
+    return value.n
+
+
+def towns():
+    here, there = Town(1), Town(2)
+    here.roads[there], there.roads[here] = 0, 0
+    return here
+
+
+def travel(here):
+    [there] = here.roads
+    there.roads[here] += 1
+    return there.roads[here]
+
+
+def raise_item(dotted):
+    dotted["n"] += 1
+    return dotted.n
+
+
+def raise_field(rows):
+    rows[1]["n"] += 1
+    return rows[0]["n"][0]
+
+
+def table_and_row():
+    table = np.zeros(2, [("n", "i4")])
+    return [table, table[0]]
+
+
+def list_and_its_append():
+    held = []
+    return {"list": held, "grow": lambda: held.append(0) or len(held)}
+
+
+def let_go_and_grow(holder):
+    holder.pop("list", None)
+    return holder["grow"]()
+
+
+def use_up_once(env, name):
+    env.uses = getattr(env, "uses", 0) + 1
+    if env.uses == 2:
+        delattr(env, name)
+    return hasattr(env, name)
+
+
 def in_memory_order(table):
     table += 1
     return table.ravel("K")[1]
@@ -250,8 +341,16 @@ PLAIN = {
     ),
     "object_array": indexed(lambda: np.array([0, "a"], object)),
     "fortran_order": made_late(lambda: np.arange(6.0).reshape(2, 3).copy("F"), in_memory_order),
-    "late_view": changed(
-        lambda: types.SimpleNamespace(table=np.zeros((3, 4)), row=None), through_a_view
+    "late_view": with_a_view_of(lambda: np.zeros((3, 4))),
+    "view_of_a_reshaped_array": with_a_view_of(lambda: np.zeros(12).reshape(3, 4)),
+    "shape_changed_in_place": changed(lambda: [np.zeros(2)] * 2, reshape),
+    "class_changed_in_place": changed(Even, switch_class),
+    "its_own_vars": made_late(Dotted, raise_item),
+    "tuple_with_attributes": counted(Marked),
+    "keys_in_a_cycle": made_late(towns, travel),
+    "deleted_generator": Kind(levels, use_up_once),
+    "weak_proxy": changed(
+        lambda: [own := Even(), weakref.proxy(own)], lambda held: raise_count(held[1])
     ),
     "overlapping_views": made_late(overlapping, through_the_other),
     "spawning": changed(lambda: np.random.default_rng(0), lambda rng: rng.spawn(1)[0].random()),
@@ -287,6 +386,14 @@ FOREIGN = {
     "temporary_file": changed(temporary_file, lambda file: file.read(1)[0]),
     "database": changed(database, lambda db: db.execute("insert into visits values (0)").lastrowid),
     "masked_array": indexed(lambda: np.ma.zeros(2)),
+    "hidden_from_pickle": counted(Closing),
+    "row_of_a_table": made_late(table_and_row, raise_field),
+    "view_of_objects": with_a_view_of(lambda: np.zeros((3, 4), object)),
+    "left_to_a_closure": changed(list_and_its_append, let_go_and_grow),
+    "beside_a_simulator": made_late(
+        lambda: types.SimpleNamespace(n=0, body=type("Body", (), {"__module__": "Box2D"})()),
+        raise_count,
+    ),
     "huge_array": indexed(lambda: np.zeros(2_200_000)),
     "long_list": indexed(lambda: [0] * 100_001),
     "bounds_of_a_space": changed(

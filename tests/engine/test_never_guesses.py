@@ -4,6 +4,7 @@ import enum
 import functools
 import random
 import re
+import threading
 import weakref
 from unittest import mock
 
@@ -193,6 +194,23 @@ def test_a_load_into_used_envs_does_not_keep_what_they_have_used_up(caplog):
         expected = rewards(envs, AFTERWARDS)
         envs.load_state("state")
         assert rewards(envs, AFTERWARDS) == expected and not caplog.messages
+
+
+def test_a_used_env_gets_back_a_number_that_came_with_a_resource():
+    env = Short()
+    tracker = StateTracker(env)
+    env.lock, env.level = threading.Lock(), 1
+    tracker.note_first_reset(0)
+    state, env.level = tracker.take(), 7
+    tracker.put(state)
+    assert env.level == 1
+
+
+def test_another_packages_numbers_are_not_stored_as_raw_bytes():
+    bfloat16, env = pytest.importorskip("ml_dtypes").bfloat16, Short()
+    tracker = StateTracker(env)
+    env.many, env.one = np.ones(2, bfloat16), bfloat16(1)
+    assert tracker.take().left == ["Short.many", "Short.one"]
 
 
 class Picking(Short):

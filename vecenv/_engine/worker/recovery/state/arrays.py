@@ -1,5 +1,6 @@
 """NumPy's values as trees. NumPy's own pickles change between versions, and trust their input."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,25 @@ def describe(dtype: np.dtype[Any]) -> Any:
 
 def holds_only_bytes(dtype: np.dtype[Any]) -> bool:
     return not dtype.hasobject and dtype.kind != "T" and dtype.itemsize > 0
+
+
+@functools.lru_cache(maxsize=256)
+def is_plain(dtype: np.dtype[Any]) -> bool:
+    """False also for another package's type, such as bfloat16, which is described as raw bytes."""
+    return holds_only_bytes(dtype) and descr_to_dtype(describe(dtype)) == dtype
+
+
+def is_number(value: Any) -> bool:
+    """A row of a structured array is none: it can change, and the array changes with it."""
+    kind = type(value)
+    is_scalar = issubclass(kind, np.generic) and not issubclass(kind, np.void)
+    return is_scalar and kind is value.dtype.type and is_plain(value.dtype)
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 def checked_dtype(description: Any) -> np.dtype[Any]:

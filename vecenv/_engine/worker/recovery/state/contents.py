@@ -16,6 +16,14 @@ _CONTAINERS = (list, set, collections.deque, *_MAPPINGS)
 _BUFFERS = (np.ndarray, bytearray, array.array)
 
 
+def form_of(value: Any) -> Any:
+    """What filling an object in place does not put back."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.shape, value.dtype
+    return id(value.default_factory if kind is collections.defaultdict else kind)
+
+
 class Contents:
     """What some plain objects hold directly. Comparing that by identity takes a few loops in C."""
 
@@ -25,14 +33,16 @@ class Contents:
         self._instances: list[Any] = []
         self._comparable = all([*map(self._add, objects)])
         self._mappings = [each for each in self._containers if type(each) in _MAPPINGS]
-        self._sizes, self._members, self._bytes = self._read()
+        with_default = [each for each in self._mappings if type(each) is collections.defaultdict]
+        self._formed = self._buffers + self._instances + with_default
+        self._forms, self._members, self._bytes = self._read()
 
     def are_the_same(self) -> bool:
         if not self._comparable:
             return False
-        sizes, members, data = self._read()
+        forms, members, data = self._read()
         same_members = all(map(operator.is_, members, self._members))
-        return sizes == self._sizes and same_members and data == self._bytes
+        return forms == self._forms and same_members and data == self._bytes
 
     def _add(self, value: Any) -> bool:
         """False for an object whose changes would not show."""
@@ -47,12 +57,13 @@ class Contents:
             return getattr(value, "dtype", None) != object  # noqa: E721
         return not (issubclass(kind, _CONTAINERS + _BUFFERS) or plain.slots_of(kind))
 
-    def _read(self) -> tuple[list[int], list[Any], list[bytes]]:
+    def _read(self) -> tuple[list[Any], list[Any], list[bytes]]:
         attributes = [*map(vars, self._instances)]
         containers = self._containers + attributes
         values = map(dict.values, self._mappings + attributes)
         members = [*itertools.chain(*containers, *values)]
-        return [*map(len, containers)], members, [*map(_bytes_of, self._buffers)]
+        forms = [*map(len, containers), *map(form_of, self._formed)]
+        return forms, members, [*map(_bytes_of, self._buffers)]
 
 
 def _bytes_of(buffer: Any) -> bytes:

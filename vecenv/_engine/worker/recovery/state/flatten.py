@@ -20,6 +20,7 @@ import numpy as np
 from vecenv._base.errors import reraise_interrupt
 from vecenv._engine.worker.generators import state_of
 from vecenv._engine.worker.recovery.state import arrays, plain
+from vecenv._engine.worker.recovery.state.contents import form_of
 from vecenv._engine.worker.recovery.state.emulator import emulator_state, is_emulator
 from vecenv._engine.worker.recovery.state.foreign import is_simulator
 from vecenv._engine.worker.recovery.state.plain import SCALARS, class_name, package_of
@@ -44,7 +45,7 @@ class AsBuilt:
     def __init__(self, layers: dict[str, Any]) -> None:
         self.layers = {id(layer): key for key, layer in layers.items()}
         self.objects = dict(layers)
-        self.labels = dict(self.layers)
+        self._labels: dict[int, tuple[str, Any]] = {}
         self.classes: dict[str, type] = dict(plain.LISTED)
         """By name: those of the allow-list, and those of the objects."""
         self.found = collections.ChainMap({}, self.classes)
@@ -53,11 +54,26 @@ class AsBuilt:
         self._packages = packages - sys.stdlib_module_names | plain.PLAIN_MODULES
 
     def add(self, objects: dict[str, Any]) -> None:
-        self.objects |= objects
-        self.labels |= {id(value): label for label, value in objects.items()}
+        owners = {
+            f"{label} owner": arrays.owner_of(value)
+            for label, value in objects.items()
+            if type(value) is np.ndarray and type(value.base) is np.ndarray
+        }  # A later view of a reshaped array knows only the array behind both.
+        self.objects |= objects | owners
+        for label, value in owners.items():
+            self._labels.setdefault(id(value), (label, form_of(value)))
+        self._labels |= {id(value): (label, form_of(value)) for label, value in objects.items()}
+
+    def label_of(self, value: Any) -> str | None:
+        """None for a new object, and for one whose form has changed, as it comes back new."""
+        known = self._labels.get(id(value))
+        return known[0] if known and known[1] == form_of(value) else None
+
+    def is_own(self, kind: type) -> bool:
+        return package_of(kind) in self._packages
 
     def admits(self, kind: type) -> bool:
-        return package_of(kind) in self._packages or class_name(kind) in self.classes
+        return self.is_own(kind) or class_name(kind) in self.classes
 
 
 @dataclass(slots=True)
@@ -114,18 +130,19 @@ class Flattener:
             return value
         if kind is tuple:
             return ["tuple", self._items(value, depth)]
-        built = self._built.labels.get(id(value))
+        built = self._built.label_of(value)
         label = self._labels.get(id(value))
         if label or (built and key_of(built) in self._unchanged):
             self._flat.refers_to.add(label or str(built))
             return ["same", label or built]
-        if issubclass(kind, np.generic) and arrays.holds_only_bytes(value.dtype):
+        if arrays.is_number(value):
             return ["number", arrays.describe(value.dtype), value.tobytes()]
         if issubclass(kind, enum.Enum) and self._admits(kind):
             return ["enum", class_name(kind), self._tree(value._value_, depth - 1)]
         if issubclass(kind, type) and self._built.classes.get(class_name(value)) is value:
             return ["class", class_name(value)]
-        if issubclass(kind, tuple | frozenset) and (node := self._object(value, None, depth)):
+        is_constant = issubclass(kind, tuple | frozenset) and not plain.attributes_of(value)
+        if is_constant and (node := self._object(value, None, depth)):
             return node
 
         is_new = not (built or self._builds)
@@ -181,14 +198,13 @@ class Flattener:
 
     def _array(self, array: np.ndarray, label: str, is_new: bool, depth: int) -> list[Any] | None:
         shape, order = [*array.shape], arrays.memory_order(array)
-        if array.dtype == object:
-            return ["array", label, "O", shape, order, self._items(array.ravel(), depth)]
-        if not arrays.holds_only_bytes(array.dtype):
+        of_objects, owner = array.dtype == object, arrays.owner_of(array)
+        if not (of_objects or arrays.is_plain(array.dtype)):
             return None
-        dtype, owner = arrays.describe(array.dtype), array
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
+        dtype = "O" if of_objects else arrays.describe(array.dtype)
         if is_new and owner is not array and self._is_part_of_the_state(owner):
+            if owner.dtype.hasobject:
+                return None
             place = arrays.offset_in(owner, array), [*array.strides]
             return ["view", label, self._tree(owner, depth - 1), dtype, shape, *place]
         if is_new and not isinstance(owner.base, bytes | None):  # A view into a simulator.
@@ -203,11 +219,12 @@ class Flattener:
             if any(np.may_share_memory(array, other) for other in others):
                 self.overlapping[id(owner)] = owner
             others.append(array)
-        return ["array", label, dtype, shape, order, array.tobytes()]
+        data = self._items(array.ravel(), depth) if of_objects else array.tobytes()
+        return ["array", label, dtype, shape, order, data]
 
     def _is_part_of_the_state(self, owner: np.ndarray) -> bool:
-        known = (self._labels, self._built.labels, self.overlapping)
-        return any(id(owner) in each for each in known) and arrays.is_dense(owner)
+        was_met = id(owner) in self._labels or id(owner) in self.overlapping
+        return bool(was_met or self._built.label_of(owner)) and arrays.is_dense(owner)
 
     def _admits(self, kind: type) -> bool:
         if self._builds:

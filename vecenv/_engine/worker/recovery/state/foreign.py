@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._base.errors import reraise_interrupt
+from vecenv._engine.worker.recovery.state import plain
 from vecenv._engine.worker.recovery.state.plain import SCALARS, class_name, package_of
 
 LabelOf = Callable[[Any], str | None]
@@ -53,6 +54,12 @@ def _is_of_a_simulator(kind: Any) -> bool:
     return not is_env and any(package_of(base) in _SIMULATORS for base in kind.__mro__)
 
 
+def holds_only_simulators(value: Any) -> bool:
+    members = value.values() if type(value) is dict else [value]
+    members = value if type(value) in (list, tuple) else members
+    return all(member is None or is_simulator(member) for member in members)
+
+
 def may_hold_an_episode(value: Any) -> bool:
     """False for code, and for the constants that come with it."""
     constant = (*_CODE, type, types.ModuleType, tuple, np.dtype, np.ufunc)
@@ -76,13 +83,15 @@ class Watcher:
     look is `thorough`, it gets a share of the worker's time that does not show.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_own: Callable[[type], bool]) -> None:
+        self._is_own = is_own
         self._sightings = collections.defaultdict[str, _Sighting](_Sighting)
 
     def fingerprint(self, key: str, values: list[Any], stored: LabelOf, thorough: bool) -> int:
         began, last = perf_counter(), self._sightings[key]
         if thorough or began >= last.due_at:
-            last.fingerprint, last.looks = _Fingerprinter(stored).of(values), last.looks + 1
+            last.fingerprint = _Fingerprinter(stored, self._is_own).of(values)
+            last.looks += 1
             waits = is_large(last.fingerprint) and last.looks > _EARLY_LOOKS
             last.due_at = began + waits * (perf_counter() - began) * _WORK_PER_LOOK
         return last.fingerprint
@@ -91,11 +100,11 @@ class Watcher:
 class _Fingerprinter(pickle.Pickler):
     """A checksum of a pickle that is never kept, with stand-ins for what pickle refuses."""
 
-    def __init__(self, stored: LabelOf) -> None:
+    def __init__(self, stored: LabelOf, is_own: Callable[[type], bool]) -> None:
         self._checksum = checksum = _Checksum()
         super().__init__(checksum, 5, buffer_callback=lambda buffer: checksum.write(buffer.raw()))
         self.fast = True  # Its memo would tell equal strings from the very same one.
-        self._stored = stored
+        self._stored, self._is_own = stored, is_own
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def of(self, values: list[Any]) -> int:
@@ -121,7 +130,10 @@ class _Fingerprinter(pickle.Pickler):
         if seen := self._seen.get(id(value)):
             return seen[0]
         self._seen[id(value)] = len(self._seen), value
-        return _stand_in(value, kind)
+        stand_in = _stand_in(value, kind)
+        if stand_in is None and self._is_own(kind) and plain.has_only_attributes(kind):
+            return class_name(kind), plain.attributes_of(value)  # Its `__getstate__` may hide some.
+        return stand_in
 
 
 class _Checksum:

@@ -80,6 +80,11 @@ def listed_base(kind: type) -> Any:
     return base if all(map(_is_python, own)) else None
 
 
+@functools.lru_cache(maxsize=1024)
+def has_only_attributes(kind: type) -> bool:
+    return all(map(_is_python, kind.__mro__[:-1]))
+
+
 def is_refilled(base: type) -> bool:
     """Whether its instances begin empty, so that one which exists can be given other contents."""
     return base is object or issubclass(base, _REFILLED)
@@ -123,7 +128,8 @@ def fill(value: Any, base: Any, parts: Parts) -> None:
 def attributes_of(value: Any) -> dict[str, Any]:
     """Its `vars` and its slots, as far as they are state."""
     kind: Any = type(value)
-    found = dict(vars(value)) if kind.__dictoffset__ else {}
+    own = vars(value) if kind.__dictoffset__ else {}
+    found = {"__dict__": value} if own is value else dict(own)  # A dict may be its own `vars`.
     for name, slot in slots_of(kind).items():
         try:  # noqa: SIM105 (This runs for every slot of every object.)
             found[name] = slot.__get__(value)
@@ -145,6 +151,8 @@ def set_attribute(value: Any, name: str, part: Any) -> None:
     kind: Any = type(value)
     if slot := slots_of(kind).get(name):
         slot.__set__(value, part)
+    elif name == "__dict__":
+        object.__setattr__(value, name, part)
     else:
         vars(value)[name] = part
 

@@ -22,6 +22,7 @@ from vecenv._engine.worker.recovery.state.flatten import (
 from vecenv._engine.worker.recovery.state.foreign import (
     UNREADABLE,
     Watcher,
+    holds_only_simulators,
     is_simulator,
     may_hold_an_episode,
 )
@@ -85,7 +86,7 @@ class StateTracker:
         look = self._look(builds=True)
         for key, flat in look.flats.items():
             built.add(flat.objects | flat.foreign)
-            if id(value := look.values[key]) in built.labels:
+            if built.label_of(value := look.values[key]):
                 built.objects.setdefault(f"{key}:0", value)  # As files of version 2 may call it.
             self._plain_labels |= {id(part): label for label, part in flat.objects.items()}
             contents = None if flat.random else Contents(flat.objects.values())
@@ -93,7 +94,7 @@ class StateTracker:
             self._originals[key] = _Original(value, flat, serialized(flat.tree), contents, others)
         self._compound = {key: flat for key, flat in look.flats.items() if type(flat.tree) is list}
         self._never_stored = set(look.unstorable)
-        self._watcher = Watcher()
+        self._watcher = Watcher(built.is_own)
         self._baseline = self._fingerprints(look, thorough=True)
         self._digests = self._digests_of_originals()
         self._addresses: dict[str, Any] = {}
@@ -122,7 +123,8 @@ class StateTracker:
                 left.append(key)
             elif flat.random or self._has_changed(key, flat):
                 changed[key] = flat.tree
-        changed |= dict.fromkeys(sorted(self._originals.keys() - look.values.keys()), _DELETED)
+        gone = self._never_stored.union(self._originals) - look.values.keys()
+        changed |= dict.fromkeys(sorted(gone), _DELETED)
         unstored = {
             key: seen
             for key, seen in self._fingerprints(look, thorough).items()
@@ -163,6 +165,7 @@ class StateTracker:
             for key, original in self._originals.items()
             if not (key in state.attributes or key in untouched or key in look.unchanged)
         }
+        wanted |= {key: self._addresses[key] for key in untouched & self._addresses.keys()}
         stale = {
             key
             for key, tree in wanted.items()
@@ -170,7 +173,7 @@ class StateTracker:
         }
         if stale & (sharing := _sharing(look).union(state.sharing)):
             stale |= sharing
-        surplus = look.flats.keys() | look.unchanged.intersection(state.attributes)
+        surplus = look.values.keys() - look.unchanged.difference(state.attributes)
         unflattener, key = Unflattener(self._built), ""
         try:
             for key in filter(stale.__contains__, wanted):
@@ -252,12 +255,14 @@ class StateTracker:
             if flat.foreign:
                 watched[key] = [*flat.foreign.values()]
         for key, culprit in look.unstorable.items():
-            if not is_simulator(culprit):
+            if not (is_simulator(culprit) and holds_only_simulators(look.values[key])):
                 watched[key] = [look.values[key]]
+
+        met = set(self._layers.by_name).union(*(flat.objects for flat in look.flats.values()))
 
         def stored(value: Any) -> str | None:
             label = self._plain_labels.get(id(value))
-            return None if label and key_of(label) in look.unstorable else label
+            return label if label and (label in met or key_of(label) in look.unchanged) else None
 
         return {
             key: self._watcher.fingerprint(key, values, stored, thorough)

@@ -58,14 +58,19 @@ class Unflattener:
         return [tree if type(tree) in SCALARS else self.value(tree) for tree in trees]
 
     def _object(self, label: str | None, kind: Any, *trees: list[Any]) -> Any:
-        *contents, names = trees
+        *contents, attribute_trees, names = trees
         base, value = plain.listed_base(kind), self._objects.get(label)
         if plain.is_refilled(base) and type(value) is not kind:
             value = self._objects[label] = base.__new__(kind)  # First, as it may hold itself.
-        arguments, keys, items, attributes = map(self._values, contents)
+        arguments, keys, items = map(self._values, contents)
+        attributes = {}
+        for name, tree in zip(names, attribute_trees, strict=True):
+            attributes[name] = self.value(tree)
+            if plain.is_refilled(base):  # A later one may hold it as a key, and so need its hash.
+                plain.set_attribute(value, name, attributes[name])
         if not plain.takes(base, arguments):
             raise ValueError(f"a {base.__name__} is not made of {arguments!r:.60}")
-        parts = Parts(tuple(arguments), keys, items, dict(zip(names, attributes, strict=True)))
+        parts = Parts(tuple(arguments), keys, items, attributes)
         if plain.is_refilled(base):
             plain.fill(value, base, parts)
             return value
