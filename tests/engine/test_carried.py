@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import functools
 import itertools
 import random
 import socket
@@ -110,6 +111,40 @@ def test_every_kind_of_plain_value_comes_back(kept, tmp_path):
             envs.load_state(path)
             hoard = envs.call("hoard")
             assert_same((hoard, play(envs, 30, reset=False), envs.call("hoard")), expected)
+
+
+class Nesting(Short):
+    """Has what version 2 skipped, or labelled otherwise. A kept file is of it."""
+
+    def __init__(self):
+        self.inner = [gymnasium.make("CartPole-v1"), gymnasium.make("MountainCar-v0")]
+        self.unstored = [shared := [], 1j]
+        self.parts = [shared, float, collections.defaultdict(lambda: 3), abs, round]
+
+    def reset(self, **keywords):
+        result = super().reset(**keywords)
+        self.t_start = int(self.np_random.integers(99))
+        self.draw = functools.partial(np.random.Generator.random, self.np_random)
+        for env in self.inner:
+            env.reset(seed=self.t_start)
+        return result
+
+    def pay(self, action):
+        _, kind, counts, size, _ = self.parts
+        counts[len(counts)] += 1
+        inner = [env.step(0)[0][0] + len(env.unwrapped.spec.id) for env in self.inner]
+        drawn = self.draw() + 2 * self.np_random.random()
+        return size(kind(-len(counts))) + self.t_start + drawn + round(float(max(inner)), 3)
+
+
+def test_a_file_of_version_2_finds_the_objects_that_it_means():
+    with make(Nesting) as envs:
+        play(envs, 27)
+        expected = play(envs, 30, reset=False)
+    with make(Nesting) as envs:
+        for _ in ("new envs", "used envs"):
+            envs.load_state(Path(__file__).parent / "nesting-format-2.checkpoint")
+            assert_same(play(envs, 30, reset=False), expected)
 
 
 def test_settings_stay_those_of_the_factory_and_are_named(tmp_path, caplog):

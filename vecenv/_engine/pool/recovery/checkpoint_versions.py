@@ -3,6 +3,7 @@
 from typing import Any
 
 from vecenv._engine.pool.recovery.checkpoint_fields import typed
+from vecenv._engine.worker.recovery.state.version_2 import UNSEEN
 
 _MAPPINGS = {"dict": "dict", "OrderedDict": "OrderedDict", "Counter": "collections.Counter"}
 
@@ -39,6 +40,7 @@ def _state(fields: Any) -> Any:
     started = typed("started", fields["started"], bool)
     return fields | {
         "attributes": {key: _tree(tree) for key, tree in trees.items()},
+        "left": [*typed("left", fields["left"], list), UNSEEN],
         "unstored": {},
         "set_orders": {},
         "first_reset": (0, bool(fields["left"])) if started else None,

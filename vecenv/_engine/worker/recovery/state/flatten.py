@@ -125,7 +125,7 @@ class Flattener:
         return self._flat
 
     def _tree(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in SCALARS:
             return value
         if kind is tuple:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vecenv._base.errors import reraise_interrupt
 from vecenv._data.records import EnvState, FirstReset
-from vecenv._engine.worker.recovery.state import digests
+from vecenv._engine.worker.recovery.state import digests, version_2
 from vecenv._engine.worker.recovery.state.box2d import has_solid_ground, worlds_of
 from vecenv._engine.worker.recovery.state.contents import Contents
 from vecenv._engine.worker.recovery.state.emulator import hold_each_action, is_emulator
@@ -86,8 +86,7 @@ class StateTracker:
         look = self._look(builds=True)
         for key, flat in look.flats.items():
             built.add(flat.objects | flat.foreign)
-            if built.label_of(value := look.values[key]):
-                built.objects.setdefault(f"{key}:0", value)  # As files of version 2 may call it.
+            value = look.values[key]
             self._plain_labels |= {id(part): label for label, part in flat.objects.items()}
             contents = None if flat.random else Contents(flat.objects.values())
             others = {key_of(label) for label in flat.refers_to} - {"", key}
@@ -155,7 +154,15 @@ class StateTracker:
     def put(self, state: EnvState) -> None:
         """Attributes that are right already stay the objects that they are."""
         look = self._look()
-        untouched = {*state.left, *self._never_stored} - state.attributes.keys()
+        left = {*state.left, *self._never_stored}
+        of_originals = of_state = Unflattener(self._built, self._built.objects)
+        if version_2.UNSEEN in left:
+            for name, layer in self._layers.by_name.items():
+                left |= {f"{name}.{unseen}" for unseen in version_2.unseen_names(layer)}
+            trees = {key: original.flat.tree for key, original in self._originals.items()}
+            objects = version_2.objects_by_label(self._built, trees, left)
+            of_state = Unflattener(self._built, objects, version_2.unseen_names)
+        untouched = left - state.attributes.keys()
         wanted = {
             key: tree
             for key, tree in state.attributes.items()
@@ -165,18 +172,19 @@ class StateTracker:
             for key, original in self._originals.items()
             if not (key in state.attributes or key in untouched or key in look.unchanged)
         }
-        wanted |= {key: self._addresses[key] for key in untouched & self._addresses.keys()}
+        wanted |= {key: self._addresses[key] for key in self._addresses.keys() & state.left}
         stale = {
             key
             for key, tree in wanted.items()
-            if key not in look.flats or serialized(look.flats[key].tree) != serialized(tree)
+            if key not in look.flats or not _is_as_wanted(look.flats[key].tree, tree)
         }
         if stale & (sharing := _sharing(look).union(state.sharing)):
             stale |= sharing
         surplus = look.values.keys() - look.unchanged.difference(state.attributes)
-        unflattener, key = Unflattener(self._built), ""
+        key = ""
         try:
             for key in filter(stale.__contains__, wanted):
+                unflattener = of_state if key in state.attributes else of_originals
                 self._layers.set(key, unflattener.value(wanted[key]))
             for key in surplus - wanted.keys() - untouched:
                 self._layers.delete(key)
@@ -303,6 +311,13 @@ class StateTracker:
                 if self.first_reset:
                     return {}, f"{name}.state_dict() failed ({error!r:.200})"
         return pickles, None
+
+
+def _is_as_wanted(tree: Any, wanted: Any) -> bool:
+    match tree, wanted:
+        case ["generator", label, state, _], ["generator", _, _, None]:  # Any seeds will do.
+            tree = ["generator", label, state, None]
+    return serialized(tree) == serialized(wanted)
 
 
 def _sharing(look: _Look) -> set[str]:

@@ -3,7 +3,7 @@
 import array
 import collections
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import gymnasium
@@ -17,9 +17,15 @@ from vecenv._engine.worker.recovery.state.plain import SCALARS, Parts, class_nam
 
 
 class Unflattener:
-    def __init__(self, built: AsBuilt) -> None:
-        self._built = built
-        self._objects: collections.ChainMap[Any, Any] = collections.ChainMap({}, built.objects)
+    def __init__(
+        self,
+        built: AsBuilt,
+        objects: dict[str, Any],
+        kept_names: Callable[[Any], Collection[str]] = lambda _: (),
+    ) -> None:
+        """`objects` are filled in place. They keep their `kept_names`, though a tree lacks them."""
+        self._built, self._kept_names = built, kept_names
+        self._objects: collections.ChainMap[Any, Any] = collections.ChainMap({}, objects)
 
     def value(self, tree: Any) -> Any:
         if type(tree) in SCALARS:
@@ -64,6 +70,8 @@ class Unflattener:
             value = self._objects[label] = base.__new__(kind)  # First, as it may hold itself.
         arguments, keys, items = map(self._values, contents)
         attributes = {}
+        if kept := self._kept_names(value):
+            attributes = {name: part for name, part in vars(value).items() if name in kept}
         for name, tree in zip(names, attribute_trees, strict=True):
             attributes[name] = self.value(tree)
             if plain.is_refilled(base):  # A later one may hold it as a key, and so need its hash.
