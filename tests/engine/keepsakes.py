@@ -246,6 +246,11 @@ def let_go_and_grow(holder):
     return holder["grow"]()
 
 
+def point_on(held):
+    held[0] = weakref.ref(held[held[0]().name + 1 if held[0] else 1])
+    return held[0]().name
+
+
 def use_up_once(env, name):
     env.uses = getattr(env, "uses", 0) + 1
     if env.uses == 2:
@@ -387,6 +392,7 @@ FOREIGN = {
     "database": changed(database, lambda db: db.execute("insert into visits values (0)").lastrowid),
     "masked_array": indexed(lambda: np.ma.zeros(2)),
     "hidden_from_pickle": counted(Closing),
+    "weak_reference_moved": changed(lambda: [None, *map(Town, range(1, 97))], point_on),
     "row_of_a_table": made_late(table_and_row, raise_field),
     "view_of_objects": with_a_view_of(lambda: np.zeros((3, 4), object)),
     "left_to_a_closure": changed(list_and_its_append, let_go_and_grow),

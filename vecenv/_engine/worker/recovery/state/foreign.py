@@ -7,6 +7,7 @@ import io
 import mmap
 import pickle
 import types
+import weakref
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,8 +31,7 @@ _SIMULATORS = frozenset({"Box2D", "dm_control", "mujoco", "pygame", "vizdoom"})
 _HANDLES = frozenset(
     {"_thread.lock", "_thread.RLock", "threading.Thread", "concurrent.futures._base.Executor"}
     | {"_socket.socket", "subprocess.Popen", "multiprocessing.process.BaseProcess"}
-    | {"multiprocessing.connection.Connection", "weakref.ReferenceType", "weakref.finalize"}
-    | {"weakref.ProxyType", "weakref.CallableProxyType"}
+    | {"multiprocessing.connection.Connection", "weakref.finalize"}
     | {"builtins.type", "builtins.module", "builtins.code", "builtins.frame"}
     | {"logging.Logger", "_csv.writer", "multiprocessing.synchronize.Lock", "select.epoll"}
 )
@@ -148,6 +148,10 @@ def _stand_in(value: Any, kind: Any) -> Any:
     """What is pickled in place of `value`, or None if it is pickled itself."""
     if _is_known(kind):
         return value.__qualname__ if issubclass(kind, type) else class_name(kind)
+    if issubclass(kind, weakref.ref):
+        return "weak", value()
+    if kind in weakref.ProxyTypes:  # It gives its target away only through a bound method.
+        return "weak", value.__sizeof__.__self__
     if isinstance(value, types.FunctionType):
         return value.__qualname__, value.__closure__, value.__defaults__, vars(value)
     if isinstance(value, types.CellType):
