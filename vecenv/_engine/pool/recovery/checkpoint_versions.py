@@ -3,7 +3,7 @@
 from typing import Any
 
 from vecenv._engine.pool.recovery.checkpoint_fields import typed
-from vecenv._engine.worker.recovery.state.version_2 import UNSEEN
+from vecenv._engine.worker.recovery import UNSEEN_BY_VERSION_2
 
 _MAPPINGS = {"dict": "dict", "OrderedDict": "OrderedDict", "Counter": "collections.Counter"}
 
@@ -40,7 +40,7 @@ def _state(fields: Any) -> Any:
     started = typed("started", fields["started"], bool)
     return fields | {
         "attributes": {key: _tree(tree) for key, tree in trees.items()},
-        "left": [*typed("left", fields["left"], list), UNSEEN],
+        "left": [*typed("left", fields["left"], list), UNSEEN_BY_VERSION_2],
         "unstored": {},
         "set_orders": {},
         "first_reset": (0, bool(fields["left"])) if started else None,

@@ -139,8 +139,8 @@ class Flattener:
             return ["number", arrays.describe(value.dtype), value.tobytes()]
         if issubclass(kind, enum.Enum) and self._admits(kind):
             return ["enum", class_name(kind), self._tree(value._value_, depth - 1)]
-        if issubclass(kind, type) and self._built.classes.get(class_name(value)) is value:
-            return ["class", class_name(value)]
+        if issubclass(kind, type) and self._built.classes.get(name := class_name(value)) is value:
+            return ["class", name]
         is_constant = issubclass(kind, tuple | frozenset) and not plain.attributes_of(value)
         if is_constant and (node := self._object(value, None, depth)):
             return node

@@ -156,7 +156,7 @@ class StateTracker:
         look = self._look()
         left = {*state.left, *self._never_stored}
         of_originals = of_state = Unflattener(self._built, self._built.objects)
-        if version_2.UNSEEN in left:
+        if version_2.UNSEEN_BY_VERSION_2 in left:
             for name, layer in self._layers.by_name.items():
                 left |= {f"{name}.{unseen}" for unseen in version_2.unseen_names(layer)}
             trees = {key: original.flat.tree for key, original in self._originals.items()}

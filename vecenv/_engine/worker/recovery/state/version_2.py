@@ -8,7 +8,7 @@ import gymnasium
 from vecenv._engine.worker.recovery.state import plain
 from vecenv._engine.worker.recovery.state.flatten import AsBuilt
 
-UNSEEN = "(whatever version 2 did not look at)"
+UNSEEN_BY_VERSION_2 = "(whatever version 2 did not look at)"
 """Among a state's `left` keys, it marks the state as one of these."""
 _SKIPPED = frozenset(
     {"spec", "metadata", "_metadata", "render_mode", "episode_start_time", "t_start"}
