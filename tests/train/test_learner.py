@@ -50,7 +50,7 @@ class Drawn:
     def __init__(self, space, rows, masked):
         leaves = outputs_of(space)
         sizes = [size for leaf in leaves for size in leaf.sizes]
-        self.distribution = distribution = ActionDistribution(leaves).requires_grad_(False)
+        self.distribution = distribution = ActionDistribution(leaves, 0.6).requires_grad_(False)
         row, widest = torch.randn(distribution.width), max(sizes, default=0)
         self.outputs = row.repeat(rows, 1)
         logits = [row[n * widest :][:size] for n, size in enumerate(sizes)]
@@ -91,7 +91,7 @@ class TestDistribution:
 
 
 def test_each_leaf_of_an_action_gets_its_own_draws():
-    distribution = ActionDistribution(outputs_of(ACTION_SPACES["dict"]))
+    distribution = ActionDistribution(outputs_of(ACTION_SPACES["dict"]), 0.6)
     actions = distribution.actions(torch.tensor([[3, 1, 2, 0.5, -4, -0.5]]))
     assert actions["aim"].tolist() == [[[0.5], [-1]]]
     assert actions["aim"].dtype == torch.float64
@@ -100,7 +100,7 @@ def test_each_leaf_of_an_action_gets_its_own_draws():
 
 
 def test_an_illegal_choice_is_never_drawn_however_much_the_actor_wants_it():
-    distribution = ActionDistribution(outputs_of(spaces.MultiDiscrete([2, 4])))
+    distribution = ActionDistribution(outputs_of(spaces.MultiDiscrete([2, 4])), 0.6)
     mask = torch.tensor([[0, 1, 1, 0, 1, 0]], dtype=torch.bool).repeat(2000, 1)
     outputs = torch.tensor([[1e4, -1e4, 1e4, 1e4, 0, 1e4, 0, 1e4]], requires_grad=True)
     masked = distribution.masked(outputs.repeat(2000, 1), mask)
@@ -112,7 +112,7 @@ def test_an_illegal_choice_is_never_drawn_however_much_the_actor_wants_it():
 
 
 def test_a_category_without_a_legal_choice_stays_in_its_space():
-    distribution = ActionDistribution(outputs_of(spaces.MultiDiscrete([2, 4])))
+    distribution = ActionDistribution(outputs_of(spaces.MultiDiscrete([2, 4])), 0.6)
     mask = torch.tensor([[0, 0, 0, 0, 0, 1]], dtype=torch.bool).repeat(100, 1)
     outputs = distribution.masked(torch.randn(100, 8), mask)
     draws = distribution.draw(outputs)

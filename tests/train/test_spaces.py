@@ -169,7 +169,7 @@ def test_every_pixel_has_a_gradient():
 )
 def test_actions_stay_inside_their_bounds_and_vary_there(low, high, dtype):
     space = Box(np.full(2, low, dtype), np.full(2, high, dtype), dtype=dtype)
-    distribution = ActionDistribution(outputs_of(space))
+    distribution = ActionDistribution(outputs_of(space), 0.6)
     first, random = distribution.draw(torch.zeros(500, 2)), distribution.draw_at_random(500, None)
     for draws, least_share_inside in [(first, 0.85), (random, 0.99), (100 * random, 0)]:
         actions = distribution.actions(draws).detach().numpy()

@@ -11,7 +11,6 @@ from vecenv.train._outputs import Output
 
 _ILLEGAL = -1e9
 _NO_SUCH_CHOICE = 2 * _ILLEGAL
-_FIRST_LOG_STD = -0.5
 
 
 class Likelihood(NamedTuple):
@@ -35,7 +34,7 @@ class ActionDistribution(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, outputs: list[Output]) -> None:
+    def __init__(self, outputs: list[Output], initial_std: float) -> None:
         super().__init__()
         self._outputs = outputs
         sizes = np.array([size for output in outputs for size in output.sizes], int)
@@ -62,7 +61,7 @@ class ActionDistribution(nn.Module):
         for name, values in buffers.items():
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
         if self._means:
-            self.log_std = nn.Parameter(torch.full((self._means,), _FIRST_LOG_STD))
+            self.log_std = nn.Parameter(torch.full((self._means,), math.log(initial_std)))
 
     def masked(self, outputs: Tensor, mask: Tensor) -> Tensor:
         """`mask` has a column for each choice, and is true for the legal ones."""

@@ -47,7 +47,7 @@ class Agent(nn.Module):
         if network:
             encoders = [OwnNetwork(network, space_from_json(blueprint.observation_space), inputs)]
         self.encoders = nn.ModuleList(encoders)
-        self.distribution = ActionDistribution(blueprint.outputs)
+        self.distribution = ActionDistribution(blueprint.outputs, settings.initial_std)
         width = sum(encoder.width for encoder in encoders)
         shared = network or settings.recurrent or any(leaf.kind == "image" for leaf in inputs)
         self.body = nn.Sequential(*([nn.Linear(width, hidden), nn.ReLU()] if shared else []))

@@ -1,5 +1,6 @@
 """Reading a run of format 1 as one of format 2, with the very same network."""
 
+import math
 from typing import Any
 
 from vecenv._base import literals
@@ -13,6 +14,7 @@ _LATER_SETTINGS = {
     "info_keywords": [],
     "worker_timeout": 0,
     "read_as": {},
+    "initial_std": math.exp(-0.5),
     "clip_rewards": False,
 }
 

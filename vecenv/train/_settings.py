@@ -52,6 +52,7 @@ class TrainSettings:
     read_as: dict[str, str] = field(default_factory=dict)
     hidden_size: int = 64
     channels: int = 16
+    initial_std: float = math.exp(-0.5)
     normalize_observations: bool = True
     normalize_returns: bool = True
     clip_rewards: bool = False
