@@ -20,7 +20,7 @@ def scores():
 @pytest.mark.parametrize(
     ("shown", "answer", "more"),
     [
-        ("vector", "box", "--steps 5000 sampling=workers"),
+        ("vector", "box", "--steps 5000 sampling=workers learning_rate=0.003"),
         ("category", "multidiscrete", "--steps 4000"),
         ("vector", "dict", "--steps 4000"),
         ("image", "multibinary", "--steps 2500"),
