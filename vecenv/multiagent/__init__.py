@@ -1,7 +1,8 @@
 """Batches of PettingZoo `ParallelEnv`s, and ways to sample from them and train on them."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from vecenv._base.lazy import loading_on_first_use
 
 if TYPE_CHECKING:
     from vecenv.multiagent._policy import TeamPolicy
@@ -19,9 +20,4 @@ _MODULES = {
     "by_agent": "_split",
     "merge_agents": "_split",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = loading_on_first_use(__name__, _MODULES)

@@ -1,8 +1,9 @@
 """PPO and A2C on any env, written on vecenv's public API. `vecenv train` is a layer over it."""
 
-import importlib
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from vecenv._base.lazy import loading_on_first_use
 
 for _package in ("torch", "tensorboard", "matplotlib"):
     if not importlib.util.find_spec(_package):
@@ -33,12 +34,7 @@ _HOMES = {
     "load_policy": "_play",
     "train": "_train",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'vecenv.train' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = loading_on_first_use(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:
