@@ -5,7 +5,7 @@ import pytest
 from tests.multiagent.envs import Arena
 from vecenv._cli._monitor import read_monitor
 from vecenv.multiagent import MultiAgentVecEnv
-from vecenv.multiagent._columns import return_columns
+from vecenv.multiagent._columns import column_labels
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from vecenv.multiagent._columns import return_columns
     ],
 )
 def test_names(agents, names):
-    assert return_columns(agents) == [f"return_{name}" for name in names]
+    assert column_labels(agents) == names
 
 
 def test_similar_names_keep_their_own_returns(tmp_path):

@@ -1,4 +1,4 @@
-"""The names of agents' returns, which become columns of a CSV file."""
+"""Agents' names as they end the columns of a CSV file, such as `return_<agent>`."""
 
 import re
 from typing import Any
@@ -8,9 +8,9 @@ _BREAKS_A_ROW = re.compile(r'[,"\r\n]')
 _BEGINS_A_FORMULA = re.compile(r"(?<=[;\t])(?=[=+\-@])")
 
 
-def return_columns(agents: list[Any]) -> list[str]:
+def column_labels(agents: list[Any]) -> list[str]:
     """A name for each agent, distinct even to a reader that strips spaces."""
-    wanted = [f"return_{agent}" for agent in agents]
+    wanted = [f"_{agent}" for agent in agents]
     names = [_BEGINS_A_FORMULA.sub("'", _BREAKS_A_ROW.sub(";", name)) for name in wanted]
     spoken_for = {name.strip() for name in names}
     given = set()
@@ -23,4 +23,4 @@ def return_columns(agents: list[Any]) -> list[str]:
             names[at] = f"{stem}_{number}"
             spoken_for.add(names[at])
         given.add(stem)
-    return names
+    return [name[1:] for name in names]

@@ -1,9 +1,12 @@
 """What a ParallelEnv answers, and several of its steps merged into one. Runs in workers."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from vecenv._data.trees import Tree
 from vecenv._engine.worker.skipping import max_pooled
@@ -20,6 +23,19 @@ class Frame(NamedTuple):
 
     def ends(self, agent: Any) -> bool:
         return bool(self.terminated.get(agent) or self.truncated.get(agent))
+
+
+def skipping_play(env: Any, frames: int, max_pool: bool) -> Callable[[dict[Any, Any]], Frame]:
+    """A function that holds the current agents' actions for `frames` steps of `env`."""
+    pooled = None
+    if max_pool:
+        pooled = {agent: Tree(env.observation_space(agent)) for agent in env.possible_agents}
+        leaves = [leaf for tree in pooled.values() for leaf in tree.leaves]
+        if not any(isinstance(leaf.space, spaces.Box) for leaf in leaves):
+            raise ValueError("max_pool needs Box observations, and no agent has any.")
+    if frames == 1:
+        return functools.partial(play, env)
+    return functools.partial(play_repeated, env, frames=frames, pooled=pooled)
 
 
 def play(env: Any, actions: dict[Any, Any]) -> Frame:

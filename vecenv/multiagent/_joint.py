@@ -11,12 +11,14 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv._data.trees import Leaf, Tree
-from vecenv.multiagent._columns import return_columns
-from vecenv.multiagent._frames import Frame, as_number, play, play_repeated
+from vecenv.multiagent._columns import column_labels
+from vecenv.multiagent._frames import Frame, as_number, skipping_play
 from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, layers, owner_of
 
 MASKS = ("alive", "joined", "terminated", "truncated")
 _OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space", "get_wrapper_attr", "has_wrapper_attr")
+_HOOKS = ("_log_title", "_prepare_reset", "_restore_point_every_episode")
+"""What the engine looks for on an env."""
 _UNTOUCHED = np.random.PCG64(0).state
 
 _in_use: weakref.WeakValueDictionary[int, "JointEnv"] = weakref.WeakValueDictionary()
@@ -40,13 +42,10 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 "Two factories returned the same env object. Build a new env on every call: "
                 "`lambda: my_env.parallel_env()`, not `lambda: env`."
             )
-        self._frame_skip, self._with_state = frame_skip, with_state
+        self._play, self._with_state = skipping_play(env, frame_skip, max_pool), with_state
+        self._labels = column_labels(agents)
         self._positions = {agent: position for position, agent in enumerate(agents)}
         trees = {agent: Tree(env.observation_space(agent)) for agent in agents}
-        self._pooled = trees if max_pool else None
-        leaves = [leaf for tree in trees.values() for leaf in tree.leaves]
-        if max_pool and not any(isinstance(leaf.space, spaces.Box) for leaf in leaves):
-            raise ValueError("max_pool needs Box observations, and no agent has any.")
         self._blanks = {
             agent: tree.join([_blank(leaf) for leaf in tree.leaves])
             for agent, tree in trees.items()
@@ -66,6 +65,10 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self.render_mode = getattr(owner_of(env, "render_mode"), "render_mode", None)
         name = self.metadata.get("name", type(self._inner).__name__)
         self.spec = EnvSpec(re.sub(r"\W", "_", str(name)))
+
+        for name in _HOOKS:
+            if hasattr(self._inner, name):
+                setattr(self, name, getattr(self._inner, name))
 
         self._nobody = np.zeros(len(agents), bool)
         self._nobody.flags.writeable = False
@@ -94,11 +97,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: dict[Any, Any]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         env = self._env
-        actions = {agent: action[agent] for agent in self._playing}
-        if self._frame_skip == 1:
-            frame = self._latest = play(env, actions)
-        else:
-            frame = self._latest = play_repeated(env, actions, self._frame_skip, self._pooled)
+        frame = self._latest = self._play({agent: action[agent] for agent in self._playing})
         rewards = np.array([as_number(agent, frame.rewards.get(agent, 0)) for agent in self.agents])
         self._returns += rewards
         masks = self._nobody, self._nobody, self._nobody
@@ -167,10 +166,17 @@ class JointEnv(gymnasium.Env[Any, Any]):
         return info
 
     def _episode_extras(self) -> dict[str, float]:
-        names = return_columns(self.agents)
-        if self._playing:  # A restart gave the episode up, and its figures are lost.
-            return dict.fromkeys(names, np.nan)
-        return dict(zip(names, self._returns.tolist(), strict=True))
+        figures = {"return": self._returns.tolist()}
+        if hasattr(self._inner, "_agent_extras"):
+            own = self._inner._agent_extras()
+            figures |= {name: [own[a][name] for a in self.agents] for name in own[self.agents[0]]}
+        extras = {
+            f"{name}_{label}": value
+            for name, values in figures.items()
+            for label, value in zip(self._labels, values, strict=True)
+        }
+        # If anyone still plays, a restart gave the episode up, and its figures are lost.
+        return dict.fromkeys(extras, np.nan) if self._playing else extras
 
     def _inner_layers(self) -> list[Any]:
         return list(layers(self._env))
