@@ -18,7 +18,7 @@ def changed(base=Arena, **attributes):
 @pytest.mark.parametrize(
     ("factories", "keywords", "message"),
     [
-        ([simple_spread_v4.env], {}, r"AECEnv.*parallel_env\(\)"),
+        ([simple_spread_v4.env], {"frame_skip": 2}, r"cannot skip.*parallel_env\(\)"),
         ([partial(gymnasium.make, "CartPole-v1")], {}, "Use vecenv.VecEnv"),
         ([lambda: None], {}, "Return the env"),
         ([Arena()], {}, "Pass a function"),

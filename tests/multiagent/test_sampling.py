@@ -201,3 +201,54 @@ def test_a_recurrent_team_plays_alike_in_the_workers():
     assert_same(*map(contents, rollouts))
     merged = merge_agents(rollouts[1])
     assert_same((merged.extras["steps"] == 0)[merged.valid], merged.episode_starts[merged.valid])
+
+
+class Constant:
+    action = 0
+
+    def __call__(self, observations):
+        return np.full(len(observations), self.action)
+
+    def set_weights(self, weights):
+        self.action = int(weights)
+
+
+def test_a_team_takes_weights_for_all_or_by_agent():
+    with MultiAgentVecEnv([Arena] * 2) as envs:
+        sampler = WorkerSampler(envs.joint, TeamPolicy(envs, Constant()), seed=0)
+        sampler.set_weights(np.array(2))
+        assert (merge_agents(sampler.steps(4)).actions == 2).all()
+
+        shared = Constant()
+        team = TeamPolicy(envs, {7: shared, ("red", 1): shared, "late": Constant()})
+        sampler = WorkerSampler(envs.joint, team, seed=0)
+        sampler.set_weights({("red", 1): 1})
+        assert [own.max() for own in sampler.steps(4).actions.values()] == [1, 1, 0]
+        for weights, message in [
+            ({"weight": 1}, "as keys"),
+            ({7: 1, ("red", 1): 2}, "share one policy"),
+            ({"late": 1}, "give theirs again"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                sampler.set_weights(weights)
+        sampler.set_weights({7: 0, "late": 2})
+        assert [own.max() for own in sampler.steps(4).actions.values()] == [0, 0, 2]
+
+
+def test_each_agent_gets_its_own_recurrent_state():
+    class Ageing:
+        def initial_state(self, rows):
+            return np.zeros(rows, int)
+
+        def __call__(self, observations, state):
+            return PolicyOutput(choose(observations), {"age": state}), state + 1
+
+    with MultiAgentVecEnv([partial(Arena, length=4, risk=0)] * 2, num_workers=0) as envs:
+        team = TeamPolicy(envs, {7: policy, ("red", 1): policy, "late": Ageing()})
+        own = by_agent(Sampler(envs.joint, team).steps(10))
+        assert own[7].states is None
+        assert own["late"].states[own["late"].valid[:, 1], 1].tolist() == [0, 1] * 2
+
+        joint, ids = envs.joint.reset()[0], np.arange(2)
+        ages = [team.act(joint, ids, np.full(2, t == 0)).extras["age['late']"] for t in range(3)]
+        assert np.ravel(ages).tolist() == [0, 0, 1, 1, 2, 2]

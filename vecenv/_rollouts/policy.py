@@ -52,12 +52,14 @@ class Actor:
         initial_state = initial_state_of(policy)
         self.memory = RecurrentState(initial_state, env_ids) if initial_state else None
         self._has_memory = not self.memory and has_memory(policy)
-        if not (self._has_memory or callable(policy)):
+        if not (self.memory or self._has_memory or callable(policy)):
             raise TypeError(
                 f"The policy is a {type(policy).__name__}. Pass a function from observations to "
                 "actions, or an object with act(observations, env_ids, episode_starts)."
             )
         self._policy: Any = policy
+        self._act_with_state = getattr(policy, "_act_with_state", None)
+        """Of a recurrent policy that hands its rows to others, and so must know which they are."""
         self._tree = Tree(action_space)
         self._noise = noise if noise is None or callable(noise) else _gaussian(noise, action_space)
         self._rng = np.random.default_rng(rng)
@@ -68,7 +70,10 @@ class Actor:
         state = next_state = None
         if self.memory:
             state = self.memory.before(env_ids, episode_starts)
-            pair = self._policy(observations, copy_columns(state))
+            if self._act_with_state:
+                pair = self._act_with_state(observations, env_ids, episode_starts, state)
+            else:
+                pair = self._policy(observations, copy_columns(state))
             if type(pair) not in (tuple, list) or len(pair) != 2:
                 raise ValueError(
                     f"A policy with initial_state must return (output, next_state), but it "

@@ -17,14 +17,14 @@ class RecurrentState:
 
     def current(self) -> Any:
         if self.columns is None:
-            self.columns = copy_columns(self._initial(len(self._env_ids)))
+            self.columns = copy_columns(self.initial(len(self._env_ids)))
         return self.columns
 
     def before(self, env_ids: np.ndarray, episode_starts: np.ndarray) -> Any:
         """A copy of these envs' rows, restarted where an episode starts."""
         state = take(self.current(), env_ids - self._env_ids.start)
         if count := int(np.count_nonzero(episode_starts)):
-            put(state, episode_starts, self._initial(count))
+            put(state, episode_starts, self.initial(count))
         return state
 
     def after(self, env_ids: np.ndarray, next_state: Any) -> Any:
@@ -47,7 +47,7 @@ class RecurrentState:
         return checked
 
     def from_lists(self, leaves: list[Any]) -> Any:
-        initial, remaining = self._initial(len(self._env_ids)), iter(leaves)
+        initial, remaining = self.initial(len(self._env_ids)), iter(leaves)
         try:
             state = map_leaves(lambda x: np.array(next(remaining, ()), x.dtype), initial)
             fits = map_leaves(np.shape, state) == map_leaves(np.shape, initial)
@@ -60,7 +60,7 @@ class RecurrentState:
             )
         return state
 
-    def _initial(self, rows: int) -> Any:
+    def initial(self, rows: int) -> Any:
         def check(leaf: Any) -> np.ndarray:
             if (array := as_array(leaf)).shape[:1] != (rows,):
                 raise ValueError(

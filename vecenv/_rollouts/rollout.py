@@ -35,6 +35,10 @@ class Rollout:
     """Of the weights that played, as `set_weights` counts them."""
     # What the policy returned. It differs from the next row of `states` where an episode starts.
     _next_states: Any = None
+    # Of joint envs whose agents take turns: what `by_agent` needs to complete each move.
+    _turns: Any = None
+    # Of such an agent: whether an episode goes on after steps that are not valid.
+    _waits: bool = False
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -75,18 +79,19 @@ class Rollout:
         check_fraction("gamma", gamma)
         check_fraction("gae_lambda", gae_lambda)
         values = self._per_step("values", values)
-        goes_on = self.valid & ~(self.terminated | self.truncated)
-        goes_on[-1] = False
+        following = self._following_steps()
+        goes_on = following < len(self)
         cut_short = self.valid & ~self.terminated & ~goes_on
 
         next_values = np.zeros(self.rewards.shape)
-        next_values[goes_on] = values[1:][goes_on[:-1]]
+        next_values[goes_on] = values[following[goes_on], np.nonzero(goes_on)[1]]
         if cut_short.any():
             next_values[cut_short] = self._bootstrap_values(bootstrap, cut_short)
         advantages = self.rewards + gamma * next_values - values
         advantages[~self.valid] = 0
         for t in reversed(range(len(self) - 1)):
-            advantages[t, goes_on[t]] += gamma * gae_lambda * advantages[t + 1, goes_on[t]]
+            envs = np.flatnonzero(goes_on[t])
+            advantages[t, envs] += gamma * gae_lambda * advantages[following[t, envs], envs]
         return advantages
 
     def minibatches(
@@ -113,9 +118,22 @@ class Rollout:
         """
         check_count("length", length)
         extras = self._extras_with(arrays)
-        has_steps = np.logical_or.reduceat(self.valid, np.arange(0, len(self), length))
+        # A network's state must not pass through the steps at which its agent waits.
+        order = np.argsort(~self.valid & self._waits, axis=0, kind="stable")
+        valid = np.take_along_axis(self.valid, order, 0)
+        has_steps = np.logical_or.reduceat(valid, np.arange(0, len(self), length))
         parts = _shuffled(np.flatnonzero(has_steps), size, rng)
-        return (self._sequence_batch(part, length, extras) for part in parts)
+        return (self._sequence_batch(part, length, order, extras) for part in parts)
+
+    def _following_steps(self) -> np.ndarray:
+        """Where each transition's episode goes on, or the rollout's length where it does not."""
+        steps, envs = np.indices(self.valid.shape)
+        following, goes_on = steps + 1, self.valid & ~(self.terminated | self.truncated)
+        if self._waits:
+            valid_steps = np.where(self.valid, steps, len(self))
+            following[:-1] = np.minimum.accumulate(valid_steps[:0:-1])[::-1]
+            goes_on &= ~self.episode_starts[following.clip(max=len(self) - 1), envs]
+        return np.where(goes_on, following, len(self))
 
     def _extras_with(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         arrays = {name: as_array(array) for name, array in arrays.items()}
@@ -127,11 +145,13 @@ class Rollout:
                 )
         return self.extras | arrays
 
-    def _sequence_batch(self, chunks: np.ndarray, length: int, extras: Any) -> "SequenceBatch":
+    def _sequence_batch(
+        self, chunks: np.ndarray, length: int, order: np.ndarray, extras: Any
+    ) -> "SequenceBatch":
         numbers, env_ids = np.divmod(chunks, self.valid.shape[1])
-        steps = numbers * length + np.arange(length)[:, None]
-        inside = steps < len(self)
-        index = np.minimum(steps, len(self) - 1), np.tile(env_ids, (length, 1))
+        places = numbers * length + np.arange(length)[:, None]
+        inside, steps = places < len(self), order[places.clip(max=len(self) - 1), env_ids]
+        index = steps, np.tile(env_ids, (length, 1))
         return SequenceBatch(
             **self._rows(index, extras),
             state=None if self.states is None else take(self.states, (steps[0], env_ids)),

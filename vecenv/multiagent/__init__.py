@@ -1,16 +1,17 @@
-"""Batches of PettingZoo `ParallelEnv`s, and ways to sample from them and train on them."""
+"""Batches of PettingZoo envs, and ways to sample from them and train on them."""
 
 from typing import TYPE_CHECKING
 
 from vecenv._base.lazy import loading_on_first_use
 
 if TYPE_CHECKING:
+    from vecenv.multiagent._make import make
     from vecenv.multiagent._policy import TeamPolicy
     from vecenv.multiagent._rows import AgentRows
     from vecenv.multiagent._split import by_agent, merge_agents
     from vecenv.multiagent._vec_env import MultiAgentVecEnv
 
-__all__ = ["AgentRows", "MultiAgentVecEnv", "TeamPolicy", "by_agent", "merge_agents"]
+__all__ = ["AgentRows", "MultiAgentVecEnv", "TeamPolicy", "by_agent", "make", "merge_agents"]
 
 # Workers import this package for `_joint`, and need none of the rest.
 _MODULES = {
@@ -18,6 +19,7 @@ _MODULES = {
     "MultiAgentVecEnv": "_vec_env",
     "TeamPolicy": "_policy",
     "by_agent": "_split",
+    "make": "_make",
     "merge_agents": "_split",
 }
 __getattr__ = loading_on_first_use(__name__, _MODULES)

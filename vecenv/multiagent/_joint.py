@@ -1,9 +1,12 @@
-"""A PettingZoo `ParallelEnv` as one Gymnasium env, which the engine steps like any other."""
+"""A PettingZoo env as one Gymnasium env, which the engine steps like any other."""
 
+import contextlib
+import contextvars
 import copy
 import re
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -11,29 +14,47 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv._data.trees import Leaf, Tree
+from vecenv._rollouts.turns import MASKS, TAKES_TURNS
 from vecenv.multiagent._columns import column_labels
 from vecenv.multiagent._frames import Frame, as_number, skipping_play
 from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, layers, owner_of
+from vecenv.multiagent._turns import OneMoveAtATime, turn_taker
 
-MASKS = ("alive", "joined", "terminated", "truncated")
 _OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space", "get_wrapper_attr", "has_wrapper_attr")
 _HOOKS = ("_log_title", "_prepare_reset", "_restore_point_every_episode")
 """What the engine looks for on an env."""
 _UNTOUCHED = np.random.PCG64(0).state
 
+_shows_turns = contextvars.ContextVar("shows_turns", default=True)
+"""No attribute, since a replay puts those back."""
 _in_use: weakref.WeakValueDictionary[int, "JointEnv"] = weakref.WeakValueDictionary()
+
+
+class JointOptions(NamedTuple):
+    frame_skip: int
+    max_pool: bool
+    with_state: bool
+    max_episode_steps: int | None
 
 
 class JointEnv(gymnasium.Env[Any, Any]):
     """Observes and acts for every possible agent at once, and has a reward for each.
 
-    An observation holds `agents` (a blank for each one that is absent), the `MASKS`, and the
+    An observation holds `agents` (a blank for each one that is absent or waits), the `MASKS`, and the
     `state` if asked. An info holds each agent's own under `str(agent)`.
     """
 
     _skips_for_engine = True
 
-    def __init__(self, env: Any, frame_skip: int, max_pool: bool, with_state: bool) -> None:
+    def __init__(self, env: Any, options: JointOptions) -> None:
+        frame_skip, max_pool, with_state, self._step_limit = options
+        if hasattr(env, "agent_iter"):
+            if frame_skip > 1:
+                raise ValueError(
+                    "A turn-based env cannot skip frames, as each step is another agent's move. "
+                    "Leave out frame_skip, or use the env's parallel_env()."
+                )
+            env = OneMoveAtATime(env)
         self._reserved = RESERVED | {"state"} if with_state else RESERVED
         self.agents = agents = checked_agents(env, self._reserved)
         self._env, self._inner = env, getattr(env, "unwrapped", env)
@@ -62,6 +83,10 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self.action_space = spaces.Dict([(agent, env.action_space(agent)) for agent in agents])
         self.reward_space = spaces.Box(-np.inf, np.inf, (len(agents),), np.float64)
         self.metadata = dict(getattr(env, "metadata", {}))
+        # In a skip, PettingZoo's own wrapper plays the actions of several agents.
+        self._aec_env = turn_taker([*layers(env)]) if frame_skip == 1 else None
+        if self._aec_env is not None:
+            self.metadata[TAKES_TURNS] = True
         self.render_mode = getattr(owner_of(env, "render_mode"), "render_mode", None)
         name = self.metadata.get("name", type(self._inner).__name__)
         self.spec = EnvSpec(re.sub(r"\W", "_", str(name)))
@@ -73,7 +98,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self._nobody = np.zeros(len(agents), bool)
         self._nobody.flags.writeable = False
         self._playing: list[Any] = []
-        self._alive = self._nobody
+        self._alive = self._has_moved = self._nobody
+        """`_alive` holds those that wait too."""
+        self._steps = 0
         self._latest = Frame({}, {}, {}, {}, {})
         self._returns = np.zeros(len(agents))
         self._stand_in = np.random.Generator(np.random.PCG64(0))
@@ -89,7 +116,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
             )
         if not self._env.agents:
             raise ValueError("`agents` is empty after reset(). Fill it with those that start.")
-        self._returns[:] = 0
+        self._returns[:], self._steps, self._has_moved = 0, 0, self._nobody
         self._latest = Frame(result[0], {}, {}, {}, result[1])
         self._playing = list(self._env.agents)
         self._alive = self._mask(self._playing)
@@ -98,6 +125,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
     def step(self, action: dict[Any, Any]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         env = self._env
         frame = self._latest = self._play({agent: action[agent] for agent in self._playing})
+        self._steps += 1
+        if self._steps == self._step_limit:
+            frame = self._latest = self._cut_off(frame)
         rewards = np.array([as_number(agent, frame.rewards.get(agent, 0)) for agent in self.agents])
         self._returns += rewards
         masks = self._nobody, self._nobody, self._nobody
@@ -110,6 +140,17 @@ class JointEnv(gymnasium.Env[Any, Any]):
         over = not self._playing
         cut_short = over and bool((masks[2] & ~masks[1]).any())
         return self._observe(*masks), rewards, over and not cut_short, cut_short, self._info()
+
+    def _cut_off(self, frame: Frame) -> Frame:
+        going_on = [agent for agent in self._env.agents if not frame.ends(agent)]
+        observations = dict(frame.observations)
+        if self._aec_env is not None and (
+            waiting := [a for a in going_on if a not in observations]
+        ):
+            observations = copy.deepcopy(observations)
+            observations |= {a: copy.deepcopy(self._aec_env.observe(a)) for a in waiting}
+        truncated = {**frame.truncated, **dict.fromkeys(going_on, True)}
+        return frame._replace(observations=observations, truncated=truncated)
 
     def _follow_changes(self, frame: Frame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Note who plays now, and return the masks `joined`, `terminated` and `truncated`."""
@@ -133,9 +174,19 @@ class JointEnv(gymnasium.Env[Any, Any]):
             mask[self._positions[agent]] = True
         return mask
 
+    def _to_act(self) -> list[Any]:
+        if self._aec_env is None or not self._playing:
+            return self._playing
+        return [self._aec_env.agent_selection]
+
     def _observe(self, joined: Any, terminated: Any, truncated: Any) -> dict[str, Any]:
-        seen = self._latest.observations
-        for agent in self._playing:
+        seen, alive, to_act = self._latest.observations, self._alive, self._to_act()
+        if self._aec_env is not None:
+            turn, has_moved = self._mask(to_act), self._has_moved & ~(terminated | truncated)
+            self._has_moved = has_moved | turn
+            if _shows_turns.get():
+                alive, joined = turn, turn & ~has_moved
+        for agent in to_act:
             if agent not in seen:
                 raise ValueError(
                     f"{agent!r} is in `agents`, but only {list(seen)} got observations. "
@@ -143,7 +194,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 )
         observation = {
             "agents": {agent: seen.get(agent, blank) for agent, blank in self._blanks.items()},
-            "alive": self._alive,
+            "alive": alive,
             "joined": joined,
             "terminated": terminated,
             "truncated": truncated,
@@ -178,13 +229,22 @@ class JointEnv(gymnasium.Env[Any, Any]):
         # If anyone still plays, a restart gave the episode up, and its figures are lost.
         return dict.fromkeys(extras, np.nan) if self._playing else extras
 
+    @contextlib.contextmanager
+    def _as_in_old_checkpoints(self) -> Iterator[None]:
+        """Some count an agent that waits for its turn as alive."""
+        earlier = _shows_turns.set(False)
+        try:
+            yield
+        finally:
+            _shows_turns.reset(earlier)
+
     def _inner_layers(self) -> list[Any]:
         return list(layers(self._env))
 
     def action_masks(self) -> list[Any]:
-        """Each agent's current mask: None if it has none, or is absent."""
+        """Each agent's current mask: None if it has none, or is not to act."""
         masks = dict.fromkeys(self.agents)
-        for agent in self._playing:
+        for agent in self._to_act():
             for source in (self._latest.infos.get(agent), self._latest.observations[agent]):
                 if isinstance(source, dict) and "action_mask" in source:
                     masks[agent] = source["action_mask"]

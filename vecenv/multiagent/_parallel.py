@@ -1,4 +1,4 @@
-"""Checking a PettingZoo `ParallelEnv`, and reaching through its wrappers. Runs in workers."""
+"""Checking a PettingZoo env, and reaching through its wrappers. Runs in workers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,15 +13,9 @@ RESERVED = frozenset({"alive", "episode_over", "final_info", "final_obs", "resta
 def checked_agents(env: Any, reserved: frozenset[str]) -> list[Any]:
     """The possible agents, if `env` is one that can be batched."""
     kind = type(getattr(env, "unwrapped", env)).__name__
-    if hasattr(env, "agent_iter"):
-        raise TypeError(
-            f"The factory returned {kind} as a turn-based AECEnv, but a ParallelEnv is needed. "
-            "Call its module's parallel_env() in place of env(), or wrap it with "
-            "pettingzoo.utils.turn_based_aec_to_parallel."
-        )
     if not callable(getattr(env, "observation_space", None)):
         fix = "Use vecenv.VecEnv for it." if isinstance(env, gymnasium.Env) else "Return the env."
-        raise TypeError(f"The factory returned a {kind}, not a PettingZoo ParallelEnv. {fix}")
+        raise TypeError(f"The factory returned a {kind}, not a PettingZoo env. {fix}")
     agents = list(getattr(env, "possible_agents", ()))
     if not agents:
         raise TypeError(

@@ -9,6 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv._data.infos import batch_infos, info_of_row
 from vecenv._data.trees import Tree, interleave, map_leaves, to_batch
+from vecenv._rollouts.turns import TAKES_TURNS
 from vecenv.multiagent._stacking import agents_of, common_spaces, deal
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
 
@@ -23,12 +24,33 @@ class RowLayout:
                 f"{view} needs {mode.value} autoreset, but the envs use "
                 f'{envs.autoreset_mode.value}. Make them with autoreset_mode="{mode.value}".'
             )
+        self._takes_turns = TAKES_TURNS in envs.metadata
+        if self._takes_turns and envs.call_envs(0, "has_wrapper_attr", "_hides_waiting_agents")[0]:
+            raise ValueError(
+                f"{view} needs an observation of every agent at every step, and a turn-based env "
+                "gives only that of the one to move. Sample envs.joint and use merge_agents, or "
+                "wrap each env with pettingzoo.utils.turn_based_aec_to_parallel."
+            )
         self.observation_space, self.action_space = common_spaces(envs, self.agents)
         self.observation_tree, self.action_tree = (
             Tree(self.observation_space),
             Tree(self.action_space),
         )
         self.count = envs.num_envs * len(self.agents)
+        self.alive = self.present = np.zeros(self.count, bool)
+        """The rows that are to act, and with them those that wait for their turn."""
+
+    def follow(self, infos: dict[Any, Any], ended: np.ndarray | None = None) -> None:
+        """Note a step in which these rows have `ended`, or else a reset."""
+        self.alive = self.rows(infos["alive"])
+        if not self._takes_turns:
+            self.present = self.alive
+            return
+        by_env = -1, len(self.agents)
+        was_running = self.present.reshape(by_env).any(1) & ~infos["episode_over"]
+        begins = self.alive.reshape(by_env).any(1) & (ended is None or ~was_running)
+        stays = False if ended is None else self.present & ~ended
+        self.present = self.alive | stays | begins.repeat(len(self.agents))
 
     def rows(self, by_agent: dict[Any, Any]) -> np.ndarray:
         return interleave([by_agent[agent] for agent in self.agents])
@@ -79,7 +101,6 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         self.single_action_space = layout.action_space
         self.observation_space = batch_space(layout.observation_space, layout.count)
         self.action_space = batch_space(layout.action_space, layout.count)
-        self._alive = np.zeros(layout.count, bool)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Reset all envs. `seed` is one number, and `options` one dict."""
@@ -89,8 +110,9 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
                 "one. Do that to whole envs, through the MultiAgentVecEnv or its `joint`."
             )
         observations, infos = self.envs.reset(seed=seed, options=options)
+        self._layout.follow(infos)
         infos = self._infos(infos)
-        if not self._alive.all():
+        if not self._layout.present.all():
             warnings.warn(
                 "Some agents are absent at reset, which cannot flag an end, so their first step "
                 'looks like a transition. Mask it with infos["alive"], or sample envs.joint and '
@@ -100,16 +122,16 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         return self._layout.observations(observations), infos
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        layout, acted = self._layout, self._alive
+        layout, was_present = self._layout, self._layout.present
         observations, *by_agent, infos = self.envs.step(layout.actions(actions))
         rewards, terminated, truncated = map(layout.rows, by_agent)
-        infos = self._infos(infos)
+        layout.follow(infos, terminated | truncated)
         return (
             layout.observations(observations),
-            np.where(acted, rewards, 0.0),
-            np.where(acted, terminated, ~self._alive),
-            acted & truncated,
-            infos,
+            np.where(was_present, rewards, 0.0),
+            np.where(was_present, terminated, ~layout.present),
+            was_present & truncated,
+            self._infos(infos),
         )
 
     def action_masks(self) -> np.ndarray:
@@ -127,6 +149,6 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         self.envs.close(**keywords)
 
     def _infos(self, infos: dict[Any, Any]) -> dict[str, Any]:
-        self._alive = self._layout.rows(infos["alive"])
         batched = batch_infos((), self._layout.infos(infos), self.num_envs)
-        return batched | {"alive": self._alive.copy(), "_alive": np.ones(self.num_envs, bool)}
+        alive = self._layout.alive.copy()
+        return batched | {"alive": alive, "_alive": np.ones(self.num_envs, bool)}

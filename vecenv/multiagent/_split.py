@@ -7,10 +7,19 @@ from typing import Any, overload
 
 import numpy as np
 
-from vecenv._data.trees import map_leaves, take
+from vecenv._data.trees import copy_columns, map_leaves, put, take
 from vecenv._rollouts.combine import interleave_rollouts, with_observations
 from vecenv._rollouts.rollout import Rollout
-from vecenv.multiagent._joint import MASKS
+from vecenv._rollouts.turns import (
+    MASKS,
+    NEVER,
+    Move,
+    is_in_sight,
+    masks_of,
+    moves_of,
+    none_open,
+    spans_of,
+)
 from vecenv.multiagent._policy import extras_suffix
 from vecenv.sampling import Episode
 
@@ -23,7 +32,9 @@ def by_agent(joint: Rollout | Episode) -> dict[Any, Any]:
     """Split a `Rollout` or an `Episode` of `envs.joint` into one for each agent.
 
     In a rollout, `valid` is false wherever the agent did not act. An episode holds only the
-    agent's own steps, and agents that never acted have none.
+    agent's own steps, and agents that never acted have none. Where agents take turns, a
+    transition runs from a move to the agent's next turn or its end, and comes in the rollout in
+    which it is complete.
     """
     observations = getattr(joint, "observations", None)
     if not (isinstance(observations, dict) and observations.keys() >= {"agents", *MASKS}):
@@ -33,7 +44,7 @@ def by_agent(joint: Rollout | Episode) -> dict[Any, Any]:
         )
     agents = list(observations["agents"])
     if isinstance(joint, Rollout):
-        return _split_rollout(joint, agents)
+        return (_split_turns if joint._turns else _split_rollout)(joint, agents)
     return _split_episode(joint, agents)
 
 
@@ -53,19 +64,19 @@ def merge_agents(joint: Rollout, agents: Iterable[Any] | None = None) -> Rollout
         if _form(part) != _form(parts[0]):
             raise ValueError(
                 f"The rollouts of {chosen[0]!r} and {agent!r} cannot be merged: their "
-                f"observations, actions and extras have the shapes {_form(parts[0])} and "
+                f"observations, actions, extras and states have the shapes {_form(parts[0])} and "
                 f"{_form(part)}. List only agents that share a policy."
             )
     return interleave_rollouts(parts)
 
 
 def _form(rollout: Rollout) -> Any:
-    columns = rollout.observations, rollout.actions, rollout.extras
-    return map_leaves(lambda leaf: leaf.shape[2:], columns)
+    columns = rollout.observations, rollout.actions, rollout.extras, rollout.states
+    return map_leaves(lambda leaf: np.shape(leaf)[2:], columns)
 
 
 def _split_rollout(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
-    masks = with_observations(joint, lambda seen: {name: seen[name] for name in MASKS})
+    masks = masks_of(joint)
     acted = masks.observations["alive"] & joint.valid[..., None]
     terminated, truncated = _endings(joint, acted, masks.next_observations)
     starts = masks.observations["joined"] & acted
@@ -80,39 +91,83 @@ def _split_rollout(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
             valid=acted[..., i],
             episode_starts=starts[..., i],
             extras=_own_extras(joint.extras, agent, agents),
+            states=_own_state(joint.states, agent, agents),
+            _next_states=_own_state(joint._next_states, agent, agents),
         )
         for i, agent in enumerate(agents)
     }
 
 
+def _split_turns(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
+    (spans, carried, earlier), after = joint._turns, masks_of(joint).next_observations
+    ends = _endings(joint, is_in_sight(after), after)
+    _, envs, positions = np.indices(spans.last_steps.shape)
+    outcomes = spans.last_steps, envs, positions
+    # A restart can cut an episode off while an agent waits, and then it never sees the outcome.
+    valid = (spans.last_steps != NEVER) & is_in_sight(after)[outcomes]
+    terminated, truncated = (valid & flags[outcomes] for flags in ends)
+    rollouts = {}
+    for i, agent in enumerate(agents):
+        moves: Move = copy_columns(moves_of(joint, i))
+        put(moves, (0, carried[:, i]), take(earlier[i], carried[:, i]))
+        steps, env_ids = np.nonzero(valid[..., i])
+        last_steps = spans.last_steps[steps, env_ids, i]
+        # The row after a move is free for its outcome, unless that is there already.
+        seen = take(joint._timeline["agents"][agent], (last_steps + 1, env_ids))
+        put(moves.observations, (steps + 1, env_ids), seen)
+        final_rows = np.full_like(joint._final_rows, -1)
+        final_rows[steps, env_ids] = joint._final_rows[last_steps, env_ids]
+        rollouts[agent] = Rollout(
+            actions=moves.actions,
+            rewards=np.where(valid[..., i], spans.rewards[..., i], 0.0),
+            terminated=terminated[..., i],
+            truncated=truncated[..., i],
+            valid=valid[..., i],
+            episode_starts=moves.joined[:-1] & valid[..., i],
+            extras=_own_extras(moves.extras, agent, agents),
+            _timeline=moves.observations,
+            _finals=joint._finals["agents"][agent],
+            _final_rows=final_rows,
+            states=_own_state(moves.states, agent, agents),
+            version=joint.version,
+            _next_states=_own_state(moves.next_states, agent, agents),
+            _waits=True,
+        )
+    return rollouts
+
+
 def _split_episode(joint: Episode, agents: list[Any]) -> dict[Any, Episode]:
     masks = {name: joint.observations[name] for name in MASKS}
-    acted = masks["alive"][:-1]
-    terminated, truncated = _endings(joint, acted, take(masks, np.s_[1:]))
+    acted, after = masks["alive"][:-1], take(masks, np.s_[1:])
+    in_sight = is_in_sight(after)
+    terminated, truncated = _endings(joint, in_sight, after)
+    spans, _ = spans_of(acted, in_sight, joint.rewards, none_open(acted.shape[1:]))
     episodes = {}
     for i, agent in enumerate(agents):
-        if not acted[:, i].any():
+        steps = np.flatnonzero(spans.last_steps[:, i] != NEVER)
+        if not len(steps):
             continue
-        ends = np.flatnonzero(terminated[:, i] | truncated[:, i])
-        if len(ends) > 1:
+        last_steps = spans.last_steps[steps, i]
+        own_terminated, own_truncated = terminated[last_steps, i], truncated[last_steps, i]
+        own_truncated[-1] |= not own_terminated[-1]  # It may have been cut off while it waited.
+        if (lives := np.count_nonzero(own_terminated | own_truncated)) > 1:
             raise ValueError(
-                f"{agent!r} lived {len(ends)} lives in this episode, which one Episode cannot "
+                f"{agent!r} lived {lives} lives in this episode, which one Episode cannot "
                 "hold. Sample with Sampler.steps, whose rollouts can."
             )
-        first, stop = acted[:, i].argmax(), ends[0] + 1
-        steps, states = np.s_[first:stop], np.s_[first : stop + 1]
+        states = np.append(steps, last_steps[-1] + 1)
         episodes[agent] = dataclasses.replace(
             joint,
             observations=take(joint.observations["agents"][agent], states),
             actions=take(joint.actions[agent], steps),
-            rewards=joint.rewards[steps, i],
-            terminated=terminated[steps, i],
-            truncated=truncated[steps, i],
-            infos=take(joint.infos.get(str(agent), {}), steps),
+            rewards=spans.rewards[steps, i],
+            terminated=own_terminated,
+            truncated=own_truncated,
+            infos=take(joint.infos.get(str(agent), {}), last_steps),
             extras=take(_own_extras(joint.extras, agent, agents), steps),
             frames=None if joint.frames is None else joint.frames[states],
             attributes=take(joint.attributes, steps),
-            reset_info={} if first else joint.reset_info.get(str(agent), {}),
+            reset_info={} if steps[0] else joint.reset_info.get(str(agent), {}),
         )
     return episodes
 
@@ -131,3 +186,10 @@ def _own_extras(extras: dict[str, Any], agent: Any, agents: list[Any]) -> dict[s
         for name, values in extras.items()
         if name.endswith(suffix) or not name.endswith(suffixes)
     }
+
+
+def _own_state(states: Any, agent: Any, agents: list[Any]) -> Any:
+    """Its own of a `TeamPolicy`, or all of a central policy's."""
+    if isinstance(states, dict) and states.keys() <= set(agents):
+        return states.get(agent)
+    return None if isinstance(states, tuple) and not states else states

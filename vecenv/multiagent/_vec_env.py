@@ -9,11 +9,13 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
+from vecenv._base.checks import whole_number
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.settings import Settings
+from vecenv._rollouts.turns import TAKES_TURNS
 from vecenv._vector.adapter import EnvIds, PoolAdapter
 from vecenv._vector.vec_env import Options, Seed, VecEnv
-from vecenv.multiagent._joint import JointEnv
+from vecenv.multiagent._joint import JointEnv, JointOptions
 
 ByAgent = dict[Any, Any]
 ResetResult = tuple[ByAgent, dict[Any, Any]]
@@ -23,25 +25,22 @@ StepResult = tuple[ByAgent, ByAgent, ByAgent, ByAgent, dict[Any, Any]]
 class JointVecEnv(VecEnv):
     """A VecEnv of `JointEnv`s."""
 
-    def __init__(self, env_fns: Any, with_state: bool, **keywords: Any) -> None:
-        self._with_state = with_state
+    def __init__(
+        self, env_fns: Any, with_state: bool, max_episode_steps: int | None, **keywords: Any
+    ) -> None:
+        self._own_options = with_state, max_episode_steps
         super().__init__(env_fns, **keywords)
 
     def _make_pool(self, env_fns: Any, settings: Settings) -> Pool:
-        adapt = functools.partial(
-            JointEnv,
-            frame_skip=settings.frame_skip,
-            max_pool=settings.max_pool,
-            with_state=self._with_state,
-        )
-        return Pool(env_fns, settings, adapt)
+        options = JointOptions(settings.frame_skip, settings.max_pool, *self._own_options)
+        return Pool(env_fns, settings, functools.partial(JointEnv, options=options))
 
 
 class MultiAgentVecEnv(PoolAdapter):
-    """PettingZoo `ParallelEnv`s in worker processes. Every result is a dict of batches by agent.
+    """PettingZoo envs, parallel or turn-based, in worker processes. Results are dicts by agent.
 
-    `keywords` are those of `vecenv.VecEnv`. `with_state` adds `infos["state"]` to every result.
-    docs/multiagent.md has the details.
+    `keywords` are those of `vecenv.VecEnv`. `with_state` adds `infos["state"]` to every result,
+    and `max_episode_steps` truncates episodes. docs/multiagent.md has the details.
 
     >>> from mpe2 import simple_spread_v4
     >>> with MultiAgentVecEnv([simple_spread_v4.parallel_env] * 4) as envs:
@@ -52,9 +51,16 @@ class MultiAgentVecEnv(PoolAdapter):
     """
 
     def __init__(
-        self, env_fns: Sequence[Callable[[], Any]], *, with_state: bool = False, **keywords: Any
+        self,
+        env_fns: Sequence[Callable[[], Any]],
+        *,
+        with_state: bool = False,
+        max_episode_steps: int | None = None,
+        **keywords: Any,
     ) -> None:
-        self.joint: VecEnv = JointVecEnv(env_fns, bool(with_state), **keywords)
+        if max_episode_steps is not None:
+            max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
+        self.joint: VecEnv = JointVecEnv(env_fns, bool(with_state), max_episode_steps, **keywords)
         """The same envs as a Gymnasium vector env in which one row holds all agents."""
         self._share_pool_of(self.joint)
         try:
@@ -138,7 +144,7 @@ class MultiAgentVecEnv(PoolAdapter):
     def action_masks(self) -> ByAgent:
         """Each agent's batch of allowed actions, whether observations or infos hold them.
 
-        Where an agent has no mask, or is absent, every action is allowed.
+        Where an agent has no mask, or is not to act, every action is allowed.
         """
         rows = self._pool.call(self._ids(None), JointEnv.action_masks)
         return {
@@ -208,7 +214,7 @@ class MultiAgentVecEnv(PoolAdapter):
         self, joint: Any, rewards: Any, terminated: Any, truncated: Any, infos: dict[Any, Any]
     ) -> StepResult:
         over = terminated | truncated
-        flags = _agent_flags(joint, over, infos)
+        flags = _agent_flags(joint, over, infos, TAKES_TURNS in self.metadata)
         if "final_obs" in infos:
             self._unpack_finals(infos, over)
         elif over.any():
@@ -243,7 +249,7 @@ class MultiAgentVecEnv(PoolAdapter):
         return dict(zip(self.possible_agents, table.T.copy(), strict=True))
 
 
-def _agent_flags(joint: Any, over: np.ndarray, infos: dict[Any, Any]) -> list[np.ndarray]:
+def _agent_flags(joint: Any, over: np.ndarray, infos: Any, takes_turns: bool) -> list[np.ndarray]:
     """`terminated` and `truncated` of shape (envs, agents), for a step of the joint envs."""
     terminated, truncated = joint["terminated"].copy(), joint["truncated"].copy()
     for row in over.nonzero()[0]:
@@ -252,7 +258,7 @@ def _agent_flags(joint: Any, over: np.ndarray, infos: dict[Any, Any]) -> list[np
         else:
             last = {name: joint[name][row] for name in ("alive", "terminated", "truncated")}
         if last["alive"].any():  # A restart gave the episode up, and repeats an old observation.
-            terminated[row], truncated[row] = False, last["alive"]
+            terminated[row], truncated[row] = False, last["alive"] | takes_turns
         else:
             terminated[row], truncated[row] = last["terminated"], last["truncated"]
     return [terminated, truncated]

@@ -43,14 +43,13 @@ class SB3AgentRows(VecEnv):
     def __init__(self, envs: MultiAgentVecEnv) -> None:
         self._layout = layout = RowLayout(envs, AutoresetMode.SAME_STEP, "SB3AgentRows")
         self.envs = envs
-        self._alive = np.zeros(layout.count, bool)
         super().__init__(layout.count, layout.observation_space, layout.action_space)
         self.metadata = envs.metadata
 
     def reset(self) -> Any:
         options = [own or None for own in self._options[:: len(self._layout.agents)]]
         observations, infos = self.envs.reset(seed=self._seeds[0], options=options)
-        self._alive = self._layout.rows(infos["alive"])
+        self._layout.follow(infos)
         self.reset_infos = self._listed(infos)
         self._reset_seeds()
         self._reset_options()
@@ -65,8 +64,9 @@ class SB3AgentRows(VecEnv):
         layout = self._layout
         observations, *by_agent, batched = self.envs.step_wait()
         rewards, terminated, truncated = map(layout.rows, by_agent)
-        acted, self._alive = self._alive, layout.rows(batched["alive"])
-        dones = acted & (terminated | truncated)
+        acted, was_present = layout.alive, layout.present
+        layout.follow(batched, terminated | truncated)
+        dones = was_present & (terminated | truncated)
         observations, infos = layout.observations(observations), self._listed(batched)
         if "final_info" in batched:
             last_infos = layout.infos(batched["final_info"])
@@ -77,7 +77,7 @@ class SB3AgentRows(VecEnv):
             info["acted"], info["TimeLimit.truncated"] = has_acted, timeout
         for row in np.flatnonzero(dones).tolist():
             infos[row]["terminal_observation"] = self._last_observation(row, observations, batched)
-        return observations, np.where(acted, rewards, 0).astype(np.float32), dones, infos
+        return observations, np.where(was_present, rewards, 0).astype(np.float32), dones, infos
 
     def close(self) -> None:
         self.envs.close()

@@ -15,6 +15,7 @@ from vecenv._rollouts.buffer import Position
 from vecenv._rollouts.policy import ActionNoise, Actor, Policy
 from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
 from vecenv._rollouts.rollout import Rollout
+from vecenv._rollouts.turns import TurnFollower
 from vecenv.sampling._episode import Episode
 from vecenv.sampling._episodes import EpisodeCollector
 from vecenv.sampling._options import ResetOptions
@@ -75,6 +76,7 @@ class Sampler:
             policy, envs.single_action_space, range(envs.num_envs), action_noise, self._rng
         )
         self._position: Position | None = None
+        self._turns = TurnFollower(envs)
         self._claim = object()
         self._reset_seed = self._seed
         self._episodes_begun = 0
@@ -92,10 +94,10 @@ class Sampler:
             try:
                 (collector.run_overlapped if self._overlap else collector.run_in_lock_step)(bar)
             except LogWriteError:
-                self._position = collector.position()
+                self._position, self._turns = collector.position(), TurnFollower(self.envs)
                 raise
             self._position = collector.position()
-            return collector.buffer.rollout()
+            return self._turns.follow(collector.buffer.rollout())
 
     def episodes(
         self,
@@ -140,6 +142,7 @@ class Sampler:
             "episodes_begun": self._episodes_begun,
             "rng": self._rng.bit_generator.state,
             **saved_policy_state(position.state),
+            **self._turns.state_dict(),
         }
 
     def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
@@ -162,6 +165,7 @@ class Sampler:
             self._rng.bit_generator.state = state["rng"]
             self._episodes_begun = state["episodes_begun"]
         self._position = Position(kept, starts, filler, policy_state)
+        self._turns = TurnFollower(self.envs, state)
         self._claim = claim(self.envs)
         self._reset_seed = None
 

@@ -19,6 +19,7 @@ from vecenv._rollouts.protocols import weight_setter
 from vecenv._rollouts.records import RolloutOrder
 from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
 from vecenv._rollouts.rollout import Rollout
+from vecenv._rollouts.turns import TurnFollower
 from vecenv._vector.adapter import pool_of
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import autoreset_mode_of, checked_batch, claim, holds
@@ -44,6 +45,7 @@ class WorkerSampler:
         self._entropy = secrets.randbits(52) if seed is None else seed
         self._rollouts = 0
         self._state: Any = None
+        self._turns = TurnFollower(envs)
         self._claim = object()
 
     @property
@@ -58,6 +60,8 @@ class WorkerSampler:
         """
         self._pool.state.check_open("set_weights")
         weight_setter(self._policy)
+        if check := getattr(self._policy, "_check_weights", None):
+            check(weights)
         self._pickled = PickledPolicy(
             self._pickled.policy, _pickled(weights, "weights"), self.version + 1
         )
@@ -93,7 +97,7 @@ class WorkerSampler:
         self.times.policy += played.times.policy
         self.times.env += played.times.env
         self.times.total += played.times.total
-        return played.rollout
+        return self._turns.follow(played.rollout)
 
     def state_dict(self) -> dict[str, Any]:
         """What `resume` needs besides the envs' checkpoint and the weights, as JSON values."""
@@ -105,6 +109,7 @@ class WorkerSampler:
             "rollouts": self._rollouts,
             "version": self.version,
             **saved_policy_state(self._state),
+            **self._turns.state_dict(),
         }
 
     def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
@@ -116,6 +121,7 @@ class WorkerSampler:
         if state:
             self._entropy, self._rollouts = state["entropy"], state["rollouts"]
             self._pickled = self._pickled._replace(version=state["version"])
+        self._turns = TurnFollower(self.envs, state)
         self._claim, self._reset_seed = claim(self.envs), None
 
     def _start(self, steps: int, gives_way: bool) -> None:

@@ -109,11 +109,11 @@ class Replay:
         if self._point.state:
             for _ in self._tracker.try_held_actions(self._point.state):
                 if (info := self._replay()) is not None:
-                    break
-        elif as_of_old := getattr(self._env.unwrapped, "_as_in_old_checkpoints", None):
+                    return info
+        if as_of_old := getattr(self._env.unwrapped, "_as_in_old_checkpoints", None):
             with as_of_old():
-                info = self._replay()
-        return info
+                return self._replay()
+        return None
 
     def _replay(self) -> Info | None:
         """The env's latest info, or None if it ends up elsewhere."""

@@ -1,0 +1,83 @@
+"""A turn-based PettingZoo env (AEC), stepped as a ParallelEnv is. Runs in workers."""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+from vecenv.multiagent._frames import Frame, as_number
+
+
+class OneMoveAtATime:
+    """A step is the move of `agent_selection`, with the last steps of those whom it has ended.
+
+    It observes only those agents that PettingZoo's own `agent_iter` loop would, in that order.
+    """
+
+    _hides_waiting_agents = True
+
+    def __init__(self, aec_env: Any) -> None:
+        self.aec_env = aec_env
+        self._paid: dict[Any, float] = {}
+        """To each agent since its last move."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("aec_env"), name)
+
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        self.aec_env.reset(seed=seed, options=options)
+        self._paid = dict(self.aec_env._cumulative_rewards)
+        frame = self._up_to_the_next_move({})
+        return frame.observations, frame.infos
+
+    def step(self, actions: dict[Any, Any]) -> Frame:
+        rewards: dict[Any, float] = {}
+        self._step(actions[self.aec_env.agent_selection], rewards)
+        return self._up_to_the_next_move(rewards)
+
+    def _step(self, action: Any, rewards: dict[Any, float]) -> None:
+        self._paid[self.aec_env.agent_selection] = 0.0
+        self.aec_env.step(action)
+        for agent, reward in self.aec_env.rewards.items():
+            self._pay(agent, as_number(agent, reward), rewards)
+
+    def _pay(self, agent: Any, reward: float, rewards: dict[Any, float]) -> None:
+        rewards[agent] = rewards.get(agent, 0.0) + reward
+        self._paid[agent] = self._paid.get(agent, 0.0) + reward
+
+    def _up_to_the_next_move(self, rewards: dict[Any, float]) -> Frame:
+        env, frame = self.aec_env, Frame({}, rewards, {}, {}, {})
+        while env.agents:
+            agent = env.agent_selection
+            if frame.ends(agent) and (env.terminations[agent] or env.truncations[agent]):
+                raise ValueError(
+                    f"{agent!r} has ended, but step(None) does not remove it from `agents`. "
+                    "Begin step() with PettingZoo's _was_dead_step for such an agent."
+                )
+            observation, total, terminated, truncated, info = env.last()
+            self._settle(agent, as_number(agent, total), rewards)
+            frame.observations[agent], frame.infos[agent] = observation, info
+            if not (terminated or truncated):
+                break
+            frame.terminated[agent], frame.truncated[agent] = terminated, truncated
+            # The next agent may be given the same array.
+            frame.observations[agent], frame.infos[agent] = copy.deepcopy((observation, info))
+            self._step(None, rewards)
+        return frame
+
+    def _settle(self, agent: Any, total: float, rewards: dict[Any, float]) -> None:
+        paid = self._paid.get(agent, 0.0)
+        if abs(total - paid) > 1e-6 and not math.isclose(total, paid, rel_tol=1e-5):
+            warnings.warn(
+                "The env's last() reports other rewards than those in `rewards` since the agent's "
+                "move. vecenv pays what last() says. PettingZoo's api_test can find the cause.",
+                stacklevel=1,
+            )
+            self._pay(agent, total - paid, rewards)
+
+
+def turn_taker(layers: list[Any]) -> Any:
+    """The AEC env whose `agent_selection` alone moves in a step of these layers, or None."""
+    names = (OneMoveAtATime.__name__, "turn_based_aec_to_parallel_wrapper")
+    found = (layer for layer in layers if any(k.__name__ in names for k in type(layer).__mro__))
+    return next((layer.aec_env for layer in found), None)
