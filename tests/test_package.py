@@ -31,8 +31,8 @@ MAY_IMPORT = {
     "multiagent": [*ENGINE, "_vector", "sampling"],
     "cluster": [*ENGINE, "_vector", "sampling"],
     "_bench": ["_vector"],
-    "train": ["", "sampling", "torch"],
-    "_cli": ["", "_bench", "_media", "_vector", "sampling", "train"],
+    "train": ["", "multiagent", "sampling", "torch"],
+    "_cli": ["", "_bench", "_media", "_vector", "multiagent", "sampling", "train"],
 }
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

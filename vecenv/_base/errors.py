@@ -5,6 +5,9 @@ import itertools
 import multiprocessing
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import gymnasium
 
 
 class VecEnvError(RuntimeError):
@@ -25,6 +28,19 @@ class WorkerTimeout(VecEnvError, multiprocessing.TimeoutError):
 
 class LogWriteError(OSError):
     """Episodes cannot be written to `log_dir`. The call that raises this has changed nothing."""
+
+
+class SeveralAgents(TypeError):
+    """The commands catch this, and build the envs again as those of several agents."""
+
+
+def refuse_several_agents(env: Any) -> Any:
+    if not isinstance(env, gymnasium.Env) and callable(getattr(env, "observation_space", None)):
+        raise SeveralAgents(
+            f"The factory returned a {type(env).__name__}, which is a PettingZoo env and not a "
+            "gymnasium.Env. Use vecenv.multiagent for it."
+        )
+    return env
 
 
 def name_envs(env_ids: Sequence[int]) -> str:

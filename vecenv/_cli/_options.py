@@ -15,6 +15,11 @@ def add_agent_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", choices=("latest", "best"), default="latest", help="a run's (default: latest)")
     add("--greedy", action="store_true", help="take the likeliest action, and draw none")
+    add(
+        "--against",
+        metavar="random|RUN",
+        help="who takes the other side: random play, another run, or a .pt file of a run",
+    )
 
 
 def agent_of(folder: str, arguments: argparse.Namespace) -> "TrainedAgent":
@@ -22,7 +27,8 @@ def agent_of(folder: str, arguments: argparse.Namespace) -> "TrainedAgent":
     from vecenv.train import TrainedAgent
 
     kwargs = parsed(assignments(arguments.kwarg, "--kwarg"))
-    return TrainedAgent.of(folder, arguments.weights, arguments.greedy, kwargs, arguments.wrapper)
+    agent = TrainedAgent.of(folder, arguments.weights, arguments.greedy, kwargs, arguments.wrapper)
+    return agent.against(arguments.against) if arguments.against else agent
 
 
 def add_env_options(parser: argparse.ArgumentParser) -> None:

@@ -21,42 +21,52 @@ class RandomPlay:
         envs.unwrapped.action_space.seed(seed)
         self._observations, self._infos = envs.reset(seed=seed)
         self._ended = np.zeros(envs.num_envs, bool)
-        self._choices = _count_choices(self._space)
+        self._ignores_masks = False
         self._has_method = envs.unwrapped.call("has_wrapper_attr", "action_masks")[0]
+        self._is_joint = envs.unwrapped.call("has_wrapper_attr", "possible_agents")[0] and (
+            isinstance(self._observations, Mapping) and "alive" in self._observations
+        )
 
     def step(self) -> None:
         envs = self._envs
         actions = list(iterate(envs.action_space, envs.action_space.sample()))
         # An env that has ended ignores its action, and need not have a mask.
         for env_id in np.flatnonzero(~self._ended).tolist():
-            if (mask := self._mask(env_id)) is not None:
-                actions[env_id] = self._legal(self._space, actions[env_id], iter(mask))
+            if not self._is_joint:
+                seen = self._observations, self._infos
+                actions[env_id] = self._obeying(self._space, actions[env_id], env_id, *seen)
+                continue
+            for agent, acts in zip(self._space, self._observations["alive"][env_id], strict=True):
+                seen = self._observations["agents"][agent], self._infos.get(str(agent), {})
+                own = self._space[agent], actions[env_id][agent]
+                actions[env_id][agent] = self._obeying(*own, env_id, *seen) if acts else own[1]
         empty: Any = create_empty_array(self._space, envs.num_envs)
         batch = concatenate(self._space, actions, empty)
         self._observations, _, terminated, truncated, self._infos = envs.step(batch)
         self._ended = terminated | truncated
 
-    def _mask(self, env_id: int) -> np.ndarray | None:
-        if not self._choices:
-            return None
-        if isinstance(self._observations, Mapping) and _MASK in self._observations:
-            given = _row(self._observations[_MASK], env_id)
-        elif _MASK in self._infos and self._infos[f"_{_MASK}"][env_id]:
-            given = _row(self._infos[_MASK], env_id)
-        elif self._has_method:
+    def _obeying(self, space: Any, action: Any, env_id: int, observations: Any, infos: Any) -> Any:
+        choices = _count_choices(space)
+        if self._ignores_masks or not choices:
+            return action
+        if isinstance(observations, Mapping) and _MASK in observations:
+            given = _row(observations[_MASK], env_id)
+        elif _MASK in infos and infos[f"_{_MASK}"][env_id]:
+            given = _row(infos[_MASK], env_id)
+        elif self._has_method and not self._is_joint:
             given = self._envs.unwrapped.call_envs(env_id, "action_masks")[0]
         else:
-            return None
-        mask = _flat(given, self._space)
-        if len(mask) == self._choices:
-            return mask
+            return action
+        mask = _flat(given, space)
+        if len(mask) == choices:
+            return self._legal(space, action, iter(mask))
         print(
-            f"The mask has {len(mask)} entries, but the actions have {self._choices} choices, so "
+            f"The mask has {len(mask)} entries, but the actions have {choices} choices, so "
             "random play ignores it. Give it one entry for each.",
             file=sys.stderr,
         )
-        self._choices = 0
-        return None
+        self._ignores_masks = True
+        return action
 
     def _legal(self, space: Any, action: Any, mask: Iterator[Any]) -> Any:
         """Draw each choice anew from those that the next entries of `mask` allow."""

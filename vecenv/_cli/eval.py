@@ -32,8 +32,12 @@ def run(arguments: argparse.Namespace) -> None:
         check_video_path(arguments.video)
     with banners_to_stderr():
         trained = agent_of(arguments.folder, arguments)
+        if trained.run.settings.self_play and not arguments.against:
+            arguments.against = "random"
+            trained = trained.against(arguments.against)
         score = trained.score(arguments.episodes, arguments.seed)
-    line = f"{trained.run.request.env}: {score}"
+    against = f" against {arguments.against}" if arguments.against else ""
+    line = f"{trained.run.request.env}{against}: {score}"
     print(trained.as_json(score) if arguments.json else line, flush=True)
     if arguments.video:
         with banners_to_stderr():

@@ -13,11 +13,14 @@ def add_parser(subparsers: Any) -> None:
     add("--out", type=Path, required=True, metavar="FILE", help="such as policy.onnx")
     add("--weights", choices=("latest", "best"), default="latest", help="default: latest")
     add("--network", metavar="MODULE:CLASS", help="the run's own, if that has no importable name")
+    add("--agent", metavar="NAME", help="whose policy, if the run's agents have several")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from vecenv.train import export_policy
 
-    usage = export_policy(arguments.folder, arguments.out, arguments.weights, arguments.network)
+    usage = export_policy(
+        arguments.folder, arguments.out, arguments.weights, arguments.network, arguments.agent
+    )
     print(f"Wrote {arguments.out}\n{usage}")

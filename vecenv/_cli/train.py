@@ -9,7 +9,10 @@ from vecenv._base.literals import parsed
 from vecenv._base.names import ENV_HELP
 from vecenv._cli._options import add_env_options, assignments
 
-_SETTINGS_WITH_FLAGS = ("algo", "steps", "seed", "recurrent", "device", "nodes", "frame_skip")
+_SETTINGS_WITH_FLAGS = (
+    *("algo", "steps", "seed", "recurrent", "self_play"),
+    *("device", "nodes", "frame_skip"),
+)
 
 
 class _Terminated(BaseException):
@@ -30,6 +33,7 @@ def add_parser(subparsers: Any) -> None:
     add("--steps", type=float, metavar="N", help="agent steps, such as 1e6 (default: the preset's)")
     add("--seed", type=int, metavar="S", help="default: 0")
     add("--recurrent", action="store_const", const=True, help="give the agent a GRU")
+    add("--self-play", action="store_const", const=True, help="also play its earlier versions")
     add("--network", metavar="MODULE:CLASS", help="your own torch module, beneath the heads")
     add("--init", type=Path, metavar="RUN", help="start from that run's weights and statistics")
     add("--device", metavar="D", help="such as cuda, where the policy then runs (default: cpu)")

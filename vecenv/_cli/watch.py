@@ -13,11 +13,13 @@ import gymnasium
 
 import vecenv
 from vecenv._base.drawing import working_render_mode
+from vecenv._base.errors import SeveralAgents
 from vecenv._base.names import ENV_HELP, resolve_env
 from vecenv._cli._options import add_agent_options, add_env_options, agent_of, env_keywords
 from vecenv._cli._random_play import RandomPlay
 from vecenv._media.animation import Animation
 from vecenv._media.encoder import check_video_path, playback_fps
+from vecenv.multiagent import MultiAgentVecEnv
 
 _VIDEO_SECONDS = 10
 _Begin = Callable[[Any, argparse.Namespace], Callable[[], Any]]
@@ -53,23 +55,28 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out:
         check_video_path(arguments.out)
     trained = Path(arguments.env, "run.json").exists() and agent_of(arguments.env, arguments)
-    begin = functools.partial(_agent, trained) if trained else _random
+    if arguments.against and not trained:
+        raise ValueError(f"--against needs a run, and {arguments.env} has no run.json.")
     with _envs_of_run(trained, arguments) if trained else _envs_for_random_play(arguments) as envs:
+        begin = functools.partial(_agent, trained, envs) if trained else _random
         fps = playback_fps(envs.metadata, envs.frame_skip) * arguments.speedup
-        (_record if arguments.out else _show)(envs, arguments, fps, begin)
+        stepped = envs.joint if isinstance(envs, MultiAgentVecEnv) else envs
+        (_record if arguments.out else _show)(stepped, arguments, fps, begin)
 
 
-def _envs_of_run(trained: Any, arguments: argparse.Namespace) -> vecenv.VecEnv:
+def _envs_of_run(trained: Any, arguments: argparse.Namespace) -> Any:
     keywords = {} if arguments.frame_skip is None else {"frame_skip": arguments.frame_skip}
     return trained.envs_to_show(1 if arguments.num_envs is None else arguments.num_envs, **keywords)
 
 
-def _envs_for_random_play(arguments: argparse.Namespace) -> vecenv.VecEnv:
+def _envs_for_random_play(arguments: argparse.Namespace) -> Any:
     env, keywords = resolve_env(arguments.env), env_keywords(arguments)
     keywords["frame_skip"] = 1 if arguments.frame_skip is None else arguments.frame_skip
 
-    def make(mode: str | None, count: int = 1) -> vecenv.VecEnv:
-        return vecenv.make(env, count, render_mode=mode, **keywords)
+    def make(mode: str | None, count: int = 1) -> Any:
+        with contextlib.suppress(SeveralAgents):
+            return vecenv.make(env, count, render_mode=mode, **keywords)
+        return vecenv.multiagent.make(env, count, render_mode=mode, **keywords)
 
     try:
         mode = working_render_mode(arguments.env, make)
@@ -84,8 +91,8 @@ def _random(envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
     return RandomPlay(envs, arguments.seed).step
 
 
-def _agent(trained: Any, envs: Any, arguments: argparse.Namespace) -> Callable[[], Any]:
-    sampler = trained.sampler(envs, arguments.seed)
+def _agent(trained: Any, envs: Any, stepped: Any, arguments: argparse.Namespace) -> Any:
+    sampler = trained.sampler(envs, stepped, arguments.seed)
     return lambda: sampler.steps(1)
 
 

@@ -128,7 +128,8 @@ class Rollout:
     def _following_steps(self) -> np.ndarray:
         """Where each transition's episode goes on, or the rollout's length where it does not."""
         steps, envs = np.indices(self.valid.shape)
-        following, goes_on = steps + 1, self.valid & ~(self.terminated | self.truncated)
+        following: np.ndarray = steps + 1
+        goes_on = self.valid & ~(self.terminated | self.truncated)
         if self._waits:
             valid_steps = np.where(self.valid, steps, len(self))
             following[:-1] = np.minimum.accumulate(valid_steps[:0:-1])[::-1]

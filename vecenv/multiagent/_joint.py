@@ -17,7 +17,13 @@ from vecenv._data.trees import Leaf, Tree
 from vecenv._rollouts.turns import MASKS, TAKES_TURNS
 from vecenv.multiagent._columns import column_labels
 from vecenv.multiagent._frames import Frame, as_number, skipping_play
-from vecenv.multiagent._parallel import RESERVED, checked_agents, generator_name, layers, owner_of
+from vecenv.multiagent._parallel import (
+    checked_agents,
+    generator_name,
+    layers,
+    owner_of,
+    reserved_keys,
+)
 from vecenv.multiagent._turns import OneMoveAtATime, turn_taker
 
 _OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space", "get_wrapper_attr", "has_wrapper_attr")
@@ -40,8 +46,8 @@ class JointOptions(NamedTuple):
 class JointEnv(gymnasium.Env[Any, Any]):
     """Observes and acts for every possible agent at once, and has a reward for each.
 
-    An observation holds `agents` (a blank for each one that is absent or waits), the `MASKS`, and the
-    `state` if asked. An info holds each agent's own under `str(agent)`.
+    An observation holds `agents` (a blank for each one that is absent or waits), the `MASKS`, and
+    the `state` if asked. An info holds each agent's own under `str(agent)`.
     """
 
     _skips_for_engine = True
@@ -55,8 +61,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
                     "Leave out frame_skip, or use the env's parallel_env()."
                 )
             env = OneMoveAtATime(env)
-        self._reserved = RESERVED | {"state"} if with_state else RESERVED
-        self.agents = agents = checked_agents(env, self._reserved)
+        self.agents = agents = checked_agents(env, reserved_keys(with_state))
         self._env, self._inner = env, getattr(env, "unwrapped", env)
         if _in_use.setdefault(id(self._inner), self) is not self:
             raise ValueError(
@@ -209,7 +214,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
             for key, value in self._latest.infos.items()
             if type(value) is not dict or value
         }
-        if info and (taken := self._reserved.intersection(info)):
+        if info and (taken := reserved_keys(self._with_state).intersection(info)):
             raise ValueError(
                 f"The env's infos have {sorted(taken)} beside its agents, and vecenv uses "
                 "that key itself. Rename it, or move it into an agent's info."

@@ -6,8 +6,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-RESERVED = frozenset({"alive", "episode_over", "final_info", "final_obs", "restarted"})
-"""Keys that vecenv puts in `infos`, beside those of the agents."""
+_RESERVED = frozenset({"alive", "episode_over", "final_info", "final_obs", "restarted"})
+
+
+def reserved_keys(with_state: bool) -> frozenset[str]:
+    """Those that vecenv puts in `infos`, beside those of the agents."""
+    return _RESERVED | {"state"} if with_state else _RESERVED
 
 
 def checked_agents(env: Any, reserved: frozenset[str]) -> list[Any]:

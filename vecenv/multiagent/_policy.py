@@ -108,7 +108,7 @@ class TeamPolicy:
         """`state` is restarted in place for the agents that join."""
         if not (isinstance(joint, dict) and "joined" in joint):
             raise TypeError("A TeamPolicy acts on the joint envs. Use Sampler(envs.joint, policy).")
-        actions, extras, next_state = {}, {}, {}
+        actions, extras, next_state = (dict[Any, Any]() for _ in range(3))
         for shared in self._shared:
             agents, decision = shared.agents, shared.decide(joint, env_ids, episode_starts, state)
             actions |= {a: to_batch(own) for a, own in deal(decision.actions, agents).items()}

@@ -1,12 +1,13 @@
 """All that an agent needs to know of its envs, and finding that out from built ones."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gymnasium import Space, spaces
 
 from vecenv import VecEnv
+from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.train._inputs import Input, inputs_of
 from vecenv.train._outputs import Output, outputs_of
 from vecenv.train._settings import TrainSettings
@@ -30,20 +31,20 @@ class Blueprint:
     """A key of `MASK_SOURCES`."""
     observation_space: Any = None
     """As JSON. A run of format 1 has none."""
+    agents: list[str] = field(default_factory=list)
+    """The names of those that share this network. A Gymnasium env has none."""
 
     @staticmethod
-    def of(envs: VecEnv, first_infos: dict[str, Any], settings: TrainSettings) -> "Blueprint":
-        space = envs.single_observation_space
-        inputs, outputs = inputs_of(space, settings.read_as), outputs_of(envs.single_action_space)
+    def of(space: Any, action_space: Any, mask_source: str, settings: TrainSettings) -> "Blueprint":
+        """`mask_source` is where the env has masks, unless they are in its observation."""
+        inputs, outputs = inputs_of(space, settings.read_as), outputs_of(action_space)
         blueprint = Blueprint(inputs, outputs, "", space_to_json(space))
         if not (settings.masks and blueprint.choices):
             return blueprint
         if isinstance(space, spaces.Dict) and MASK in space.spaces:
             blueprint._check_size(space[MASK])
             return replace(blueprint, masks="observation")
-        if MASK in first_infos:
-            return replace(blueprint, masks="info")
-        return replace(blueprint, masks="method" * envs_have(envs, "action_masks"))
+        return replace(blueprint, masks=mask_source)
 
     @property
     def choices(self) -> int:
@@ -87,17 +88,47 @@ class Blueprint:
             )
 
 
-def kinds_of(envs: VecEnv, blueprint: Blueprint) -> list[str]:
+def blueprints_of(
+    envs: Any, first_infos: dict[Any, Any], settings: TrainSettings
+) -> list[Blueprint]:
+    """One for a `VecEnv`, or one for each set of agents with equal spaces."""
+    if not isinstance(envs, MultiAgentVecEnv):
+        source = "info" if MASK in first_infos else "method" * envs_have(envs, "action_masks")
+        spaces = envs.single_observation_space, envs.single_action_space
+        return [Blueprint.of(*spaces, source, settings)]
+    names = [str(agent) for agent in envs.possible_agents]
+    pairs = [spaces_of(envs, name) for name in names]
+    # An agent that waits for its turn has shown no info yet.
+    source = "info" * any(MASK in first_infos[agent] for agent in envs.possible_agents)
+    return [
+        replace(
+            Blueprint.of(*pair, source, settings),
+            agents=[name for name, other in zip(names, pairs, strict=True) if other == pair],
+        )
+        for at, pair in enumerate(pairs)
+        if pairs.index(pair) == at
+    ]
+
+
+def spaces_of(envs: MultiAgentVecEnv, name: str) -> tuple[Space[Any], Space[Any]]:
+    agent = next(agent for agent in envs.possible_agents if str(agent) == name)
+    return envs.single_observation_space(agent), envs.single_action_space(agent)
+
+
+def kinds_of(envs: VecEnv | MultiAgentVecEnv, blueprints: list[Blueprint]) -> list[str]:
     """The presets that suit these envs, from the most general on."""
+    inputs = [leaf for blueprint in blueprints for leaf in blueprint.inputs]
     suits = {
-        "tabular": all(leaf.kind == "categories" for leaf in blueprint.inputs),
-        "continuous": not blueprint.choices,
-        "pixels": any(leaf.kind == "image" for leaf in blueprint.inputs),
+        "several_agents": bool(blueprints[0].agents),
+        "turns": bool(envs.metadata.get("agents_take_turns")),
+        "tabular": all(leaf.kind == "categories" for leaf in inputs),
+        "continuous": not any(blueprint.choices for blueprint in blueprints),
+        "pixels": any(leaf.kind == "image" for leaf in inputs),
         "atari": envs_have(envs, "ale"),
         "mujoco": envs_have(envs, "mujoco_renderer"),
     }
     return [kind for kind, does in suits.items() if does]
 
 
-def envs_have(envs: VecEnv, attribute: str) -> bool:
+def envs_have(envs: VecEnv | MultiAgentVecEnv, attribute: str) -> bool:
     return bool(envs.call_envs(0, "has_wrapper_attr", attribute)[0])

@@ -21,7 +21,7 @@ from vecenv.train._actions import nested
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import MASK_SOURCES, Blueprint
 from vecenv.train._folder import RunFolder
-from vecenv.train._play import named_agent
+from vecenv.train._play import named_network
 from vecenv.train._request import texts_of
 from vecenv.train._run import Run
 from vecenv.train._spaces import leaves_of, name_of_leaf, space_from_json
@@ -87,7 +87,11 @@ class _GreedyPolicy(nn.Module):
 
 
 def export_policy(
-    folder: str | os.PathLike[str], out: Path, weights: str, network: str | None = None
+    folder: str | os.PathLike[str],
+    out: Path,
+    weights: str,
+    network: str | None = None,
+    name: str | None = None,
 ) -> str:
     """Write `out`, and return how to use it. The file holds that text too, as its doc string."""
     for package in ("onnx", "onnxscript"):
@@ -95,8 +99,8 @@ def export_policy(
     if out.suffix.lower() != ".onnx":  # Which also keeps the run's own files safe.
         raise ValueError(f"--out must end in .onnx, as in policy.onnx, but it is {out}.")
     run = Run.open(folder)
-    _refuse_text(run.blueprint)
-    agent, statistics = _agent(run, weights, network), run.weights(weights).statistics
+    agent, statistics = _agent(run, weights, network, name), run.weights(weights).statistics
+    _refuse_text(agent.blueprint)
     folded = _foldable(run, statistics)
     inputs, outputs = _input_ports(agent), _output_ports(agent)
     lines = [
@@ -126,15 +130,15 @@ def _refuse_text(blueprint: Blueprint) -> None:
             )
 
 
-def _agent(run: Run, weights: str, network: str | None) -> Agent:
+def _agent(run: Run, weights: str, network: str | None, name: str | None) -> Agent:
     if network:
-        return run.agent(weights, names.resolve_network(network))
+        return run.agent(weights, names.resolve_network(network), name)
     if run.request.network.startswith("<"):
         raise ValueError(
             f"The run in {run.folder} has the network {run.request.network}, which has no "
             "importable name. Put it in a module, and name it with --network module:Class."
         )
-    return named_agent(run, weights)
+    return run.agent(weights, named_network(run), name)
 
 
 def _foldable(run: Run, statistics: Statistics) -> _Folded | None:

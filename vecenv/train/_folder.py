@@ -14,7 +14,11 @@ import torch
 
 RESULTS = ("score.json", "curve.png", "agent.mp4")
 """They describe the weights at the end, and go when training goes on."""
-_CONTENTS = ("latest.pt", "best.pt", "resume.pt", "curve.json", "logs", "tensorboard", *RESULTS)
+OPPONENTS = "opponents"
+_CONTENTS = (
+    *("latest.pt", "best.pt", "resume.pt", "curve.json", "logs", "tensorboard"),
+    *(OPPONENTS, *RESULTS),
+)
 
 
 class RunFolder:
@@ -35,6 +39,18 @@ class RunFolder:
         torch.save(content, data := io.BytesIO())
         self.replace(name, data.getvalue())
 
+    def keep_opponents(self, weights: dict[int, Any]) -> None:
+        """Have a file for each of these versions, by their steps, and for no other."""
+        names = {f"{steps}.pt": own for steps, own in weights.items()}
+        with self._naming(OPPONENTS):
+            (self.path / OPPONENTS).mkdir(exist_ok=True)
+        for name, own in names.items():
+            if not self.has(f"{OPPONENTS}/{name}"):
+                self.save(f"{OPPONENTS}/{name}", own)
+        for path in (self.path / OPPONENTS).glob("*.pt"):
+            if path.stem.isdecimal() and path.name not in names:
+                path.unlink()
+
     def load(self, name: str) -> Any:
         path = self.path / name
         if not path.is_file():
@@ -53,7 +69,7 @@ class RunFolder:
 
     def replace(self, name: str, data: bytes) -> None:
         """A kill or a full disk leaves the earlier file whole."""
-        draft = self.path / f".{name}.draft"
+        draft = (self.path / name).with_name(f".{Path(name).name}.draft")
         try:
             with self._naming(name), draft.open("wb") as file:
                 file.write(data)

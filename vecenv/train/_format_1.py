@@ -16,6 +16,10 @@ _LATER_SETTINGS = {
     "read_as": {},
     "initial_std": math.exp(-0.5),
     "clip_rewards": False,
+    "self_play": False,
+    "opponents": 10,
+    "opponent_share": 0.5,
+    "opponent_steps": 10_000,
 }
 
 
@@ -28,6 +32,8 @@ def run(saved: dict[str, Any]) -> dict[str, Any]:
         "outputs": [_output(saved["output"])],
         "masks": "",
         "observation_space": None,
+        "agents": [],
+        "other_networks": [],
     }
 
 

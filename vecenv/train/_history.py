@@ -1,14 +1,17 @@
 """A run's recent episodes, and the curve of their means."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from vecenv import EpisodeStats
-from vecenv.train._score import mean_of, task_figures
+from vecenv.train._figures import task_figures
+from vecenv.train._score import mean_of
 
 RECENT_EPISODES = 100
+RATING = "rating"
 _POINTS_ON_CURVE = 1000
 
 
@@ -17,7 +20,8 @@ class History:
     over whatever has ended would rise by itself as the long ones come in.
     """
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, agent_counts: Sequence[int] = (0,)) -> None:
+        self._agent_counts = [*agent_counts]
         self._depth = math.ceil(RECENT_EPISODES / num_envs)
         self._episodes: list[list[dict[str, float]]] = [[] for _ in range(num_envs)]
         """Each env's first ones, and once all have enough, its latest."""
@@ -40,7 +44,7 @@ class History:
 
     def add(self, stats: EpisodeStats) -> bool:
         """False if no whole episode is among them."""
-        figures = task_figures(stats.returns, stats.lengths, stats.extras)
+        figures = task_figures(stats.returns, stats.lengths, stats.extras, self._agent_counts)
         rows = np.flatnonzero(~np.isnan(figures["length"])).tolist()
         columns = {name: values.tolist() for name, values in figures.items()}
         for row in rows:
@@ -52,6 +56,9 @@ class History:
         self.ended += len(rows) + stats.episodes - len(stats.returns)  # The log keeps only so many.
         self.means = self._means() if rows else self.means
         return bool(rows)
+
+    def rate(self, rating: float) -> None:
+        self.means = self.means | {RATING: rating}
 
     def mark(self, steps: int, all_steps: int, seconds: float) -> None:
         since = steps - self.curve[-1]["steps"] if self.curve else math.inf

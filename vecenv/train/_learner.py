@@ -25,7 +25,7 @@ class Learner:
         self._parameters = [each for each in agent.parameters() if each.requires_grad]
         self._optimizer = torch.optim.Adam(self._parameters, eps=1e-5, fused=True)
         self._return_statistics = Normalizer(())
-        self._running_returns = torch.zeros(settings.num_envs)
+        self._running_returns = torch.zeros(settings.num_envs * max(len(agent.blueprint.agents), 1))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -45,15 +45,18 @@ class Learner:
 
     def update(self, rollout: Rollout, steps_done: int) -> dict[str, float]:
         """Learn from a rollout, which older weights may have played. Return the mean figures."""
-        settings, values = self._settings, rollout.extras["values"]
+        settings, values, valid = self._settings, rollout.extras["values"], rollout.valid
+        if not valid.any():  # These agents were absent, or are still waiting for an outcome.
+            return {}
         learning_rate = settings.learning_rate * (1 - steps_done / settings.steps)
         self._optimizer.param_groups[0]["lr"] = learning_rate
         advantages = self.advantages(rollout)
         targets = (advantages + values).astype(np.float32)
         if settings.algo == "ppo":
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+            advantages = (advantages - advantages[valid].mean()) / (advantages[valid].std() + 1e-8)
         if settings.normalize_observations:
-            self.agent.update_statistics(to_torch(rollout.observations, settings.device))
+            seen = rollout if valid.all() else next(rollout.minibatches(rng=0))
+            self.agent.update_statistics(to_torch(seen.observations, settings.device))
 
         rng = np.random.default_rng([settings.seed, steps_done])
         arrays = {"advantages": advantages.astype(np.float32), "targets": targets}
@@ -66,6 +69,7 @@ class Learner:
                 "observations and rewards are finite, or lower the setting learning_rate."
             )
         figures = dict(zip(Loss._fields[1:], losses[:, 1:].mean(0).tolist(), strict=True))
+        targets, values = targets[valid], values[valid]
         explained = 1 - np.var(targets - values) / spread if (spread := targets.var()) else math.nan
         return figures | {"explained_variance": float(explained), "learning_rate": learning_rate}
 
@@ -89,9 +93,9 @@ class Learner:
         returns, running = np.empty(rewards.shape, np.float32), self._running_returns.numpy()
         for t, row in enumerate(rewards):
             returns[t] = self._settings.gamma * running + row
-            running = returns[t] * goes_on[t]
+            running = np.where(rollout.valid[t], returns[t] * goes_on[t], running)
         self._running_returns = torch.from_numpy(running)
-        self._return_statistics.update(torch.from_numpy(returns.ravel()))
+        self._return_statistics.update(torch.from_numpy(returns[rollout.valid]))
         scaled = rewards * float(self._return_statistics.factor)
         return scaled.clip(-_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD)
 

@@ -7,27 +7,30 @@ import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 import vecenv
-from vecenv import VecEnv
 from vecenv._base import names
 from vecenv._base.drawing import working_render_mode
 from vecenv._base.system import usable_cores
+from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy
 from vecenv.sampling import Sampler, evaluate
 from vecenv.torch import TorchPolicy
-from vecenv.train._agent import Agent
 from vecenv.train._blueprint import envs_have
 from vecenv.train._envs import EnvPlan
+from vecenv.train._folder import OPPONENTS
 from vecenv.train._machine import seed_generators
 from vecenv.train._network import Network
 from vecenv.train._report import say
 from vecenv.train._request import EnvSource
 from vecenv.train._run import Run
-from vecenv.train._score import Score, score_of, score_to_json
+from vecenv.train._score import Score, score_against, score_of, score_to_json
+from vecenv.train._team import Envs, Team, sampled
 
+AT_RANDOM = "random"
 _SCORE_SEED = 10_000
 _LONGEST_EPISODE = 30_000
 _DOOM_SCREEN = "640x480"
@@ -40,19 +43,22 @@ def load_policy(
     *,
     greedy: bool = False,
     network: Network | None = None,
+    agent: Any = None,
 ) -> TorchPolicy:
     """The agent that training left in the folder `run`, as a policy for the samplers.
 
     Args:
         run: The folder. Nothing in it is run as code, and nothing is imported.
-        weights: "latest", or "best" for those with the highest recent return in training.
+        weights: "latest", "best" for those with the highest recent return or rating in training,
+            or an earlier version of self-play, such as "opponents/20480".
         greedy: Take the likeliest action, and draw none.
         network: The run's own, unless that is a class of a module which you have imported.
+        agent: Whose policy, where a run's agents have several. It serves in a `TeamPolicy`.
     """
     saved = Run.open(run)
-    agent = saved.agent(weights, network or _imported_network(saved))
-    agent.greedy = greedy
-    return agent.policy()
+    played = saved.agent(weights, network or _imported_network(saved), agent)
+    played.greedy = greedy
+    return played.policy()
 
 
 def load_envs(
@@ -64,8 +70,10 @@ def load_envs(
     wrappers: Iterable[Any] | None = None,
     weights: str = "latest",
     **keywords: Any,
-) -> VecEnv:
+) -> Any:
     """Envs for `load_policy`, as the run is scored in: they pay the task's own rewards.
+
+    They are a `VecEnv`, or a `MultiAgentVecEnv` if the run has several agents.
 
     Args:
         run: The folder. The modules that it names are imported.
@@ -81,12 +89,19 @@ def load_envs(
     return _envs_for(saved, source, weights, num_envs, **keywords)
 
 
+class Rival(NamedTuple):
+    run: Run
+    team: Team
+
+
 @dataclass(frozen=True)
 class TrainedAgent:
     run: Run
     source: EnvSource
-    agent: Agent
+    team: Team
     weights: str = "latest"
+    opponent: Rival | str | None = None
+    """Who takes the other sides: a run's weights, `AT_RANDOM`, or by default the team itself."""
 
     @staticmethod
     def of(
@@ -96,9 +111,25 @@ class TrainedAgent:
         run = Run.open(folder)
         source = EnvSource.stored_in(run.request, kwargs=kwargs)
         source = EnvSource.of(source.env, source.kwargs, source.wrappers + wrappers)
-        agent = named_agent(run, weights)
-        agent.greedy = greedy
-        return TrainedAgent(run, source, agent, weights)
+        return TrainedAgent(run, source, _named_team(run, weights, greedy), weights)
+
+    def against(self, opponent: str) -> "TrainedAgent":
+        """`opponent` is `AT_RANDOM`, a run's folder, or a file of weights in one."""
+        if sum(self.run.agent_counts) < 2:
+            raise ValueError(f"The run in {self.run.folder} has one agent, so leave out --against.")
+        if opponent == AT_RANDOM:
+            return replace(self, opponent=AT_RANDOM)
+        folder, weights = Path(opponent), "latest"
+        if folder.suffix == ".pt" and not folder.is_dir():
+            path, folder = folder, folder.absolute().parent
+            weights = path.stem
+            if folder.name == OPPONENTS:
+                folder, weights = folder.parent, f"{OPPONENTS}/{weights}"
+            if not path.is_file():
+                raise FileNotFoundError(f"There is no {path}. Name a run, or a .pt file of one.")
+        run = Run.open(folder)
+        team = _named_team(run, weights, self.team.members[0].greedy)
+        return replace(self, opponent=Rival(run, team))
 
     def score(self, episodes: int, seed: int | None = None, at_random: bool = False) -> Score:
         """Training resets its envs by another scheme, so no seed gives one of its episodes."""
@@ -106,14 +137,39 @@ class TrainedAgent:
         limit = settings.max_episode_steps or _LONGEST_EPISODE  # A good agent may never lose.
         limited = replace(self.run, settings=replace(settings, max_episode_steps=limit))
         count = min(settings.num_envs, episodes, 4 * usable_cores())
-        policy = TorchPolicy(self.agent.play_at_random) if at_random else self.agent.policy()
         options = {"max_restarts": settings.max_restarts}
         with _envs_for(limited, self.source, self.weights, count, **options) as envs:
             seed_generators(seed)
-            score = score_of(evaluate(envs, policy, episodes, seed))
+            if self.opponent and isinstance(envs, MultiAgentVecEnv):
+                score = self._score_on_each_side(envs, episodes, seed, at_random)
+            else:
+                policy = self.team.policy_for(envs, self.team.policies(at_random))
+                played = evaluate(sampled(envs), policy, episodes, seed)
+                score = score_of(played, self.run.agent_counts)
         if not settings.max_episode_steps and (cut := score.lengths.count(limit)):
             say(f"{cut} of the episodes were cut off at {limit:,} steps.")
         return score
+
+    def _score_on_each_side(
+        self, envs: MultiAgentVecEnv, episodes: int, seed: int, at_random: bool
+    ) -> Score:
+        """Every side gets the same seeds, so that the luck of a deal cancels."""
+        sides = self.team.sides_in(envs)[:episodes]
+        played = [
+            evaluate(envs.joint, self._on_side(envs, side, at_random), len(numbers), seed)
+            for side, numbers in zip(
+                sides, np.array_split(range(episodes), len(sides)), strict=True
+            )
+        ]
+        seats = [np.array([agent in side for agent in envs.possible_agents]) for side in sides]
+        return score_against(played, seats)
+
+    def _on_side(self, envs: MultiAgentVecEnv, side: list[Any], at_random: bool) -> TeamPolicy:
+        rival = self.opponent if isinstance(self.opponent, Rival) else Rival(self.run, self.team)
+        rival.run.check_spaces(envs)
+        theirs = rival.team.by_agent(envs, rival.team.policies(self.opponent == AT_RANDOM))
+        ours = self.team.by_agent(envs, self.team.policies(at_random))
+        return TeamPolicy(envs, theirs | {agent: ours[agent] for agent in side})
 
     def never_ends(self) -> Score | None:
         """The score of a few episodes, if all of them had to be cut off."""
@@ -122,10 +178,10 @@ class TrainedAgent:
 
     as_json = staticmethod(score_to_json)
 
-    def envs_to_show(self, num_envs: int, **keywords: Any) -> VecEnv:
+    def envs_to_show(self, num_envs: int, **keywords: Any) -> Envs:
         """A Doom agent keeps its small frames, and is shown large and in colour."""
 
-        def make(mode: str | None, count: int = 1) -> VecEnv:
+        def make(mode: str | None, count: int = 1) -> Envs:
             options = keywords | {"render_mode": mode}
             return _envs_for(self.run, self.source, self.weights, count, **options)
 
@@ -134,26 +190,37 @@ class TrainedAgent:
             envs.set_attr("render_resolution", _DOOM_SCREEN)
         return envs
 
-    def sampler(self, envs: Any, seed: int | None) -> Sampler:
-        """It has reset the envs."""
+    def sampler(self, envs: Envs, stepped: Any, seed: int | None) -> Sampler:
+        """It has reset `stepped`, which is `sampled(envs)` or a wrapper around that."""
         seed_generators(secrets.randbits(32) if seed is None else seed)
-        sampler = Sampler(envs, self.agent.policy())
-        sampler.resume(envs.reset(seed=seed)[0])
+        if self.opponent and isinstance(envs, MultiAgentVecEnv):
+            policy = self._on_side(envs, self.team.sides_in(envs)[0], at_random=False)
+        else:
+            policy = self.team.policy_for(envs, self.team.policies())
+        sampler = Sampler(stepped, policy)
+        sampler.resume(stepped.reset(seed=seed)[0])
         return sampler
 
     def film(self, path: Path, seconds: float, seed: int | None = None) -> None:
         with self.envs_to_show(1) as envs:
             fps = float(envs.metadata.get("render_fps") or 30) / envs.frame_skip
             frames = math.ceil(seconds * fps)
-            with vecenv.VideoRecorder(envs, path, length=frames, fps=fps) as recorder:
-                self.sampler(recorder, _SCORE_SEED if seed is None else seed).steps(frames)
+            with vecenv.VideoRecorder(sampled(envs), path, length=frames, fps=fps) as recorder:
+                self.sampler(envs, recorder, _SCORE_SEED if seed is None else seed).steps(frames)
 
 
-def named_agent(run: Run, weights: str) -> Agent:
-    """With the network that the run names, which is imported."""
+def named_network(run: Run) -> Network | None:
+    """The one that the run names, which is imported."""
     name = run.request.network
     is_named = name and not name.startswith("<")
-    return run.agent(weights, names.resolve_network(name) if is_named else _imported_network(run))
+    return names.resolve_network(name) if is_named else _imported_network(run)
+
+
+def _named_team(run: Run, weights: str, greedy: bool) -> Team:
+    team = run.team(weights, named_network(run))
+    for member in team.members:
+        member.greedy = greedy
+    return team
 
 
 def _imported_network(run: Run) -> Network | None:
@@ -168,17 +235,18 @@ def _imported_network(run: Run) -> Network | None:
     )
 
 
-def _envs_for(run: Run, source: EnvSource, weights: str, num_envs: int, **keywords: Any) -> VecEnv:
-    settings, blueprint = run.settings, run.blueprint
+def _envs_for(run: Run, source: EnvSource, weights: str, num_envs: int, **keywords: Any) -> Envs:
+    settings = run.settings
     if run.request.is_doom:
         unshaped = {k: v for k, v in settings.env_kwargs.items() if k not in _DOOM_SHAPING}
         own = {k: v for k, v in source.kwargs.items() if k not in _DOOM_SHAPING}
         settings, source = replace(settings, env_kwargs=unshaped), replace(source, kwargs=own)
-    plan = EnvPlan(source, settings, blueprint.masks, blueprint.choices)
+    plan = EnvPlan(source, settings, bool(run.blueprint.agents), run.blueprints)
     if plan.keeps_score:
         plan = replace(plan, statistics=run.weights(weights).statistics)
     with contextlib.ExitStack() as on_failure:
-        envs = on_failure.enter_context(plan.for_playing(num_envs, **keywords))
+        envs = plan.for_playing(num_envs, **keywords)
+        on_failure.callback(envs.close)
         run.check_spaces(envs)
         on_failure.pop_all()
     return envs

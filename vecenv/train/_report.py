@@ -13,6 +13,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from vecenv.train._blueprint import MASK_SOURCES
+from vecenv.train._history import RATING
 from vecenv.train._run import Run
 from vecenv.train._score import in_digits
 
@@ -24,18 +25,27 @@ def say(text: str) -> None:
 
 
 def describe(run: Run, presets: list[str], statistics: Iterable[str]) -> None:
-    request, settings, blueprint = run.request, run.settings, run.blueprint
-    inputs = [*map(str, blueprint.inputs)]
-    if request.network:
-        inputs = [f"{request.network} gets the observations as they are"]
+    request, settings = run.request, run.settings
     memory = ", with a GRU" * settings.recurrent
     skip = f", frame skip {settings.frame_skip}" * (settings.frame_skip > 1)
     wrappers = sorted({name.partition(".")[0] for name in statistics})
+    _say_labelled({"Training": [f"{settings.algo.upper()}{memory} on {request.env}{skip}"]})
+    for blueprint in run.blueprints:
+        own_inputs = [f"{request.network} gets the observations as they are"]
+        _say_labelled(
+            {
+                "Network": [f"for {', '.join(blueprint.agents)}"] * bool(blueprint.agents),
+                "Inputs": own_inputs if request.network else [*map(str, blueprint.inputs)],
+                "Actions": [*map(str, blueprint.outputs)],
+                "Masks": [MASK_SOURCES[blueprint.masks] if settings.masks else "turned off"],
+            }
+        )
+    opponents = (
+        f"in {settings.opponent_share:.0%} of the envs against one of up to {settings.opponents} "
+        f"earlier versions; {'frags decide' if request.is_match else 'the return decides'} who wins"
+    )
     lines = {
-        "Training": [f"{settings.algo.upper()}{memory} on {request.env}{skip}"],
-        "Inputs": inputs,
-        "Actions": [*map(str, blueprint.outputs)],
-        "Masks": [MASK_SOURCES[blueprint.masks] if settings.masks else "turned off"],
+        "Self-play": [opponents] * settings.self_play,
         "Presets": [", ".join(presets) or "none"],
         "Saved too": [f"the running statistics of {name}" for name in wrappers],
         "Machine": [
@@ -43,6 +53,10 @@ def describe(run: Run, presets: list[str], statistics: Iterable[str]) -> None:
             f"{settings.device} with {_counted(settings.threads, 'thread')}"
         ],
     }
+    _say_labelled(lines)
+
+
+def _say_labelled(lines: dict[str, list[str]]) -> None:
     for label, texts in lines.items():
         for number, text in enumerate(texts):
             say(f"{'' if number else label + ':':<11}{text}")
@@ -101,15 +115,23 @@ class Progress:
 
 
 def draw_curve(run: Run, curve: list[dict[str, Any]], score: float, random_score: float) -> None:
+    """Of self-play it draws the rating, as the returns of a zero-sum game stay at zero."""
     from matplotlib.figure import Figure
 
+    name, meaning = ("return", "Mean of recent training episodes")
+    if run.settings.self_play:
+        name, meaning = RATING, "Elo against earlier versions"
     figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes: Any = figure.add_subplot(xlabel="Agent steps", ylabel="Return")
-    points = [(each["steps"], each["means"].get("return", math.nan)) for each in curve]
+    steps = "Env steps" if run.blueprint.agents else "Agent steps"
+    axes: Any = figure.add_subplot(xlabel=steps, ylabel=name.capitalize())
+    points = [(each["steps"], each["means"].get(name, math.nan)) for each in curve]
     if points:
-        axes.plot(*zip(*points, strict=True), label="Mean of recent training episodes")
-    axes.axhline(score, color="C1", linestyle=":", label="Final score")
-    axes.axhline(random_score, color="gray", linestyle="--", label="Random play")
+        axes.plot(*zip(*points, strict=True), label=meaning)
+    if run.settings.self_play:
+        axes.axhline(0, color="gray", linestyle="--", label="The first weights")
+    else:
+        axes.axhline(score, color="C1", linestyle=":", label="Final score")
+        axes.axhline(random_score, color="gray", linestyle="--", label="Random play")
     axes.set_xlim(left=0)
     axes.set_title(run.request.env, parse_math=False)
     axes.grid(alpha=0.3)

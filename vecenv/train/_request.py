@@ -27,6 +27,10 @@ class RunRequest:
         return names.is_doom(self.env) or "vecenv/Doom" in self.env
 
     @property
+    def is_match(self) -> bool:
+        return self.is_doom and "players" in self.kwargs
+
+    @property
     def is_plain_atari(self) -> bool:
         """An Atari game whose frames the user has not begun to prepare."""
         usual = {name: literals.to_text(value) for name, value in _STANDARD_ATARI.items()}

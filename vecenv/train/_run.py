@@ -6,27 +6,31 @@ import importlib.metadata
 import json
 import os
 import platform
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import vecenv
+from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.train import _format_1
 from vecenv.train._agent import Agent
-from vecenv.train._blueprint import MASK_SOURCES, Blueprint
-from vecenv.train._folder import RunFolder
+from vecenv.train._blueprint import MASK_SOURCES, Blueprint, spaces_of
+from vecenv.train._folder import OPPONENTS, RunFolder
 from vecenv.train._inputs import Input
 from vecenv.train._network import Network
 from vecenv.train._outputs import Output
 from vecenv.train._request import RunRequest
 from vecenv.train._settings import TrainSettings, checked_overrides, checked_settings
+from vecenv.train._team import Envs, Team
 from vecenv.train._wrappers import Statistics
 
 _FORMAT, _VERSION = "vecenv run", 2
-_PACKAGES = ("gymnasium", "numpy", "torch", "vizdoom", "ale-py", "mujoco", "minigrid")
+_PACKAGES = ("gymnasium", "numpy", "torch", "vizdoom", "ale-py", "mujoco", "minigrid", "pettingzoo")
 _OF_WRAPPERS = "wrappers."
+_OPPONENT = re.compile(rf"{OPPONENTS}/\d+")
 
 
 class Weights(NamedTuple):
@@ -53,6 +57,17 @@ class Run:
     request: RunRequest
     settings: TrainSettings
     blueprint: Blueprint
+    other_networks: list[Blueprint] = field(default_factory=list)
+    """For agents whose spaces differ from the first one's."""
+
+    @property
+    def blueprints(self) -> list[Blueprint]:
+        return [self.blueprint, *self.other_networks]
+
+    @property
+    def agent_counts(self) -> list[int]:
+        """How many share each network. It is [0] for a Gymnasium env."""
+        return [len(blueprint.agents) for blueprint in self.blueprints]
 
     @staticmethod
     def open(path: str | os.PathLike[str]) -> "Run":
@@ -87,33 +102,59 @@ class Run:
             "request": dataclasses.asdict(self.request),
             "settings": dataclasses.asdict(self.settings),
             **dataclasses.asdict(self.blueprint),
+            "other_networks": [*map(dataclasses.asdict, self.other_networks)],
         }
         self.folder.replace("run.json", json.dumps(saved, indent=1).encode())
 
-    def check_spaces(self, envs: vecenv.VecEnv) -> None:
-        if misfit := self.blueprint.misfit(envs.single_observation_space, envs.single_action_space):
+    def check_spaces(self, envs: Envs) -> None:
+        ours = [name for blueprint in self.blueprints for name in blueprint.agents]
+        theirs = [*map(str, envs.possible_agents)] if isinstance(envs, MultiAgentVecEnv) else []
+        if sorted(ours) != sorted(theirs):
+            misfits = [f"plays {ours or 'alone'}, and these envs have {theirs or 'one agent'}"]
+        elif isinstance(envs, MultiAgentVecEnv):
+            misfits = [b.misfit(*spaces_of(envs, a)) for b in self.blueprints for a in b.agents]
+        else:
+            spaces = envs.single_observation_space, envs.single_action_space
+            misfits = [self.blueprint.misfit(*spaces)]
+        if misfit := next(filter(None, misfits), ""):
             raise ValueError(
                 f"The agent in {self.folder} {misfit}. Leave out the options that change them."
             )
 
     def weights(self, which: str) -> Weights:
-        if which not in ("latest", "best"):
-            raise ValueError(f"weights is 'latest' or 'best', not {which!r}.")
+        if which not in ("latest", "best") and not _OPPONENT.fullmatch(str(which)):
+            raise ValueError(
+                f"weights is 'latest', 'best' or one of self-play's 'opponents/<steps>', "
+                f"not {which!r}."
+            )
         joined = self.folder.load(f"{which}.pt")
         if not (isinstance(joined, dict) and all(isinstance(name, str) for name in joined)):
             raise self._another_network(f"{which}.pt")
         return Weights.split(joined)
 
-    def agent(self, which: str, network: Network | None) -> Agent:
+    def team(self, which: str, network: Network | None) -> Team:
         weights = self.weights(which)
         with torch.random.fork_rng(devices=[]):  # The caller's draws should not change.
-            agent = Agent(self.blueprint, self.settings, network)
-        self.load_into(agent, weights, f"{which}.pt")
-        return agent
+            team = Team(self.blueprints, self.settings, network)
+        self.load_into(team, weights, f"{which}.pt")
+        return team
 
-    def load_into(self, agent: Agent, weights: Weights, file: str) -> None:
+    def agent(self, which: str, network: Network | None, name: Any = None) -> Agent:
+        """The network that plays the agent of this name, or else the only one."""
+        names = [blueprint.agents for blueprint in self.blueprints]
+        found = [at for at, own in enumerate(names) if name is None or str(name) in own]
+        if len(found) != 1:
+            raise ValueError(
+                f"The run in {self.folder} has a network for each of {names}. Name one of those "
+                "agents, with agent= or --agent."
+                if names[0]
+                else f"The run in {self.folder} has one agent, so leave out its name."
+            )
+        return self.team(which, network).members[found[0]]
+
+    def load_into(self, team: Team, weights: Weights, file: str) -> None:
         try:
-            agent.load_state_dict(weights.network)
+            team.module.load_state_dict(weights.network)
         except (RuntimeError, TypeError) as error:
             raise self._another_network(file) from error
 
@@ -135,11 +176,18 @@ def _run_from(folder: RunFolder, saved: dict[str, Any]) -> Run:
     request = dataclasses.replace(request, overrides=checked_overrides(request.overrides))
     if missing := vars(TrainSettings()).keys() - saved["settings"].keys():
         raise KeyError(min(missing))
+    blueprint, *others = map(_blueprint_from, [saved, *saved["other_networks"]])
+    return Run(folder, request, checked_settings(saved["settings"]), blueprint, others)
+
+
+def _blueprint_from(saved: dict[str, Any]) -> Blueprint:
     inputs = [Input(**leaf) for leaf in saved["inputs"]]
     outputs = [Output(**leaf) for leaf in saved["outputs"]]
     if not (inputs and outputs and all(map(str, [*inputs, *outputs]))):  # It reads every field.
         raise ValueError("it has no inputs or no outputs")
     if saved["masks"] not in MASK_SOURCES:
         raise ValueError(f"masks must be one of {[*MASK_SOURCES]}")
-    blueprint = Blueprint(inputs, outputs, saved["masks"], saved["observation_space"])
-    return Run(folder, request, checked_settings(saved["settings"]), blueprint)
+    agents = saved["agents"]
+    if not (isinstance(agents, list) and all(isinstance(name, str) for name in agents)):
+        raise ValueError("agents must be a list of names")
+    return Blueprint(inputs, outputs, saved["masks"], saved["observation_space"], agents)

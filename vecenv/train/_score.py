@@ -1,18 +1,17 @@
-"""A policy's score, and which of an episode's figures are the task's own."""
+"""A policy's score, alone or against an opponent."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from vecenv.sampling import Evaluation
-from vecenv.train._wrappers import TASK_LENGTH, TASK_RETURN
+from vecenv.train._figures import Figures, agent_figures, mean_over, outcomes, task_figures
 
-_SCENARIO_RETURN = "scenario_return"
+_RATES = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
 
 
 @dataclass(frozen=True)
@@ -26,18 +25,43 @@ class Score:
     extras: dict[str, float]
     returns: list[float] = dataclasses.field(repr=False)
     lengths: list[int] = dataclasses.field(repr=False)
+    win_rate: float | None = None
+    draw_rate: float | None = None
+    loss_rate: float | None = None
+    """These three are None unless there was an opponent."""
 
     def __str__(self) -> str:
         low, high = map(in_digits, self.confidence_interval)
         extras = "".join(f", {name} {in_digits(mean)}" for name, mean in self.extras.items())
         interval = f" (95% interval {low} to {high})" if self.episodes > 1 else ""
         mean = in_digits(self.mean_return)
-        return f"mean return {mean} over {self.episodes} episodes{interval}{extras}"
+        rates = ""
+        if self.win_rate is not None:
+            rates = f"won {self.win_rate:.1%}, drew {self.draw_rate:.1%}, "
+            rates += f"lost {self.loss_rate:.1%}; "
+        return f"{rates}mean return {mean} over {self.episodes} episodes{interval}{extras}"
 
 
-def score_of(played: Evaluation) -> Score:
-    figures = task_figures(played.returns, played.lengths, played.extras)
-    own = replace(played, returns=figures.pop("return"))
+def score_of(played: Evaluation, agent_counts: list[int]) -> Score:
+    figures = task_figures(played.returns, played.lengths, played.extras, agent_counts)
+    return _score(figures, played.lengths)
+
+
+def score_against(played: list[Evaluation], seats: list[np.ndarray]) -> Score:
+    """`seats` has the agents that were ours in each of `played`."""
+    parts = [agent_figures(each.extras, len(seats[0])) for each in played]
+    tables = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    lengths = np.concatenate([each.lengths for each in played])
+    ours = np.repeat(seats, [len(each.lengths) for each in played], axis=0)
+    figures = {name: mean_over(table, ours) for name, table in tables.items()}
+    figures |= {f"opponent_{name}": mean_over(table, ~ours) for name, table in tables.items()}
+    results = outcomes(tables, ours)
+    rates: Any = {name: float(np.mean(results == result)) for name, result in _RATES.items()}
+    return replace(_score(figures | {"length": lengths}, lengths), **rates)
+
+
+def _score(figures: Figures, lengths: np.ndarray) -> Score:
+    own = Evaluation(figures.pop("return"), lengths)
     low, high = own.confidence_interval
     return Score(
         len(own.returns),
@@ -52,20 +76,9 @@ def score_of(played: Evaluation) -> Score:
 
 def score_to_json(score: Score, **more: Any) -> str:
     """JSON has no NaN, which is the interval of a single episode."""
-    text = json.dumps(dataclasses.asdict(score) | more)
+    fields = {name: x for name, x in dataclasses.asdict(score).items() if x is not None}
+    text = json.dumps(fields | more)
     return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=1)
-
-
-def task_figures(
-    returns: np.ndarray, lengths: np.ndarray, extras: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """The return is without whatever helps the learner: Doom's shaping, or a wrapper's clipping."""
-    others = dict(extras)
-    returns, lengths = others.pop(TASK_RETURN, returns), others.pop(TASK_LENGTH, lengths)
-    return {"return": others.pop(_SCENARIO_RETURN, returns), "length": lengths} | {
-        f"info {name}" if name in ("return", "length") else name: values
-        for name, values in others.items()
-    }
 
 
 def mean_of(values: Any) -> float:

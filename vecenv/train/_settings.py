@@ -19,7 +19,14 @@ _MAY_BE_ZERO = (
     *("seed", "nodes", "workers", "threads", "max_restarts", "max_episode_steps", "worker_timeout"),
     *("entropy_weight", "value_weight", "save_seconds", "video_seconds", *_FRACTIONS),
 )
-_MOST = {"hidden_size": 16_384, "channels": 2048, "num_envs": 100_000, "threads": 4096}
+_MOST = {
+    "hidden_size": 16_384,
+    "channels": 2048,
+    "num_envs": 100_000,
+    "threads": 4096,
+    "opponents": 1000,
+    "opponent_share": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,11 @@ class TrainSettings:
     steps: int = 100_000
     seed: int = 0
     recurrent: bool = False
+
+    self_play: bool = False
+    opponents: int = 10
+    opponent_share: float = 0.5
+    opponent_steps: int = 10_000
 
     num_envs: int = 16
     frame_skip: int = 1
@@ -91,7 +103,9 @@ def checked_settings(stored: Mapping[str, Any]) -> TrainSettings:
 
 
 def choose_settings(request: RunRequest, kinds: Collection[str] = ()) -> TrainSettings:
-    """`kinds` are what the built envs turn out to be. Their presets do not shape the envs."""
+    """`kinds` are what the built envs turn out to be. Only `several_agents` is known in time to
+    shape the envs.
+    """
     overrides, chosen = request.overrides, dict[str, Any](env_kwargs={})
     for table in _tables(request, kinds).values():
         kwargs = chosen["env_kwargs"] | table.get("env_kwargs", {})
@@ -122,6 +136,7 @@ def _tables(request: RunRequest, kinds: Collection[str]) -> dict[str, Any]:
         tables["doom"] = presets["doom"]
         tables |= {f"doom/{name}": scenarios[name] for name in lineage if name in scenarios}
     suits = {
+        "match": request.is_match,
         "atari_preprocessing": overrides.get("atari_preprocessing", request.is_plain_atari),
         "a2c": overrides.get("algo") == "a2c",
     }

@@ -9,21 +9,22 @@ from typing import Any
 
 import torch
 
-from vecenv import VecEnv
 from vecenv._base import names
+from vecenv._base.errors import SeveralAgents
 from vecenv.train import _format_1, _machine
-from vecenv.train._blueprint import Blueprint, kinds_of
+from vecenv.train._blueprint import blueprints_of, kinds_of
 from vecenv.train._envs import EnvPlan
 from vecenv.train._folder import RunFolder
 from vecenv.train._loop import OnUpdate, TrainingLoop, env_seeds, publish
 from vecenv.train._network import Network
-from vecenv.train._play import TrainedAgent
+from vecenv.train._play import AT_RANDOM, TrainedAgent
 from vecenv.train._report import describe, draw_curve, say
 from vecenv.train._request import EnvSource, RunRequest, name_of, texts_of
 from vecenv.train._run import Run, Weights
 from vecenv.train._score import Score, score_to_json
 from vecenv.train._settings import checked_overrides, choose_settings, presets_for
 from vecenv.train._signals import deferred_signals
+from vecenv.train._team import Envs, sampled
 
 _MAY_CHANGE = ("worker_timeout", "save_seconds")
 """Settings that a resume may give anew, as no result depends on them."""
@@ -53,7 +54,7 @@ def train(
     """Train an agent with PPO or A2C, score it and film it. The same call resumes a stopped run.
 
     Args:
-        env: Whatever `vecenv.make` takes, or "module:factory".
+        env: Whatever `vecenv.make` takes, or "module:factory". It may be a PettingZoo env.
         out: The run's folder.
         env_kwargs: Options of each env, on top of the preset's.
         wrappers: Functions from env to env, innermost first.
@@ -61,7 +62,7 @@ def train(
             observations into (rows, features), and the trainer adds the GRU and the heads.
         init: Another run, whose weights and statistics this one starts from.
         on_update: Called with a dict of figures after each update. True saves and stops.
-        settings: Such as `steps`, `seed` and `learning_rate`. docs/training.md lists them.
+        settings: Such as `steps`, `seed` and `self_play`. docs/training.md lists them.
     """
     if on_update is not None and not callable(on_update):
         raise TypeError(f"on_update must be a function of one dict, not {on_update!r}.")
@@ -125,9 +126,10 @@ class _Training:
         self, run: Run, state: dict[str, Any], stack: contextlib.ExitStack
     ) -> TrainingLoop:
         _machine.check_device(run.settings.device)
-        blueprint, statistics = run.blueprint, Weights.split(state["weights"]["latest"]).statistics
+        statistics = Weights.split(state["weights"]["latest"]).statistics
         # If the checkpoint loads, it gives each env its own statistics.
-        plan = EnvPlan(self.source, run.settings, blueprint.masks, blueprint.choices, statistics)
+        has_agents = bool(run.blueprint.agents)
+        plan = EnvPlan(self.source, run.settings, has_agents, run.blueprints, statistics)
         envs = stack.enter_context(self._envs(plan))
         run.check_spaces(envs)
         loop = self._loop(run, envs, plan, ["as in run.json"])
@@ -140,39 +142,55 @@ class _Training:
         if earlier:  # The network is as it was, unless the user says otherwise.
             kept = {name: getattr(earlier.settings, name) for name in _OF_THE_NETWORK}
             request = replace(request, overrides=kept | request.overrides)
-        settings = choose_settings(request)
-        _machine.check_device(settings.device)
         statistics = earlier.weights("latest").statistics if earlier else {}
-        plan = EnvPlan(self.source, settings, statistics=statistics)
-        seeds = env_seeds(settings.seed, settings.num_envs)
-        self.folder.forget_logs()
-        envs = stack.enter_context(self._envs(plan))
-        observations, infos = envs.reset(seed=seeds)
-        blueprint = Blueprint.of(envs, infos, settings)
+        plan, envs = self._first_envs(request, statistics, stack)
+        settings, seeds = plan.settings, env_seeds(plan.settings.seed, plan.settings.num_envs)
+        infos = envs.reset(seed=seeds)[1]
+        blueprints = blueprints_of(envs, infos, settings)
+        if settings.self_play and sum(len(blueprint.agents) for blueprint in blueprints) < 2:
+            raise ValueError(
+                f"Self-play needs several agents, and {request.env} has one. Name a PettingZoo "
+                "env, or a Doom deathmatch with --kwarg players=2."
+            )
         if earlier:
             earlier.check_spaces(envs)
-            blueprint = replace(earlier.blueprint, masks=blueprint.masks)
-        kinds = kinds_of(envs, blueprint)
-        if blueprint.moves_masks:  # Only a reset shows that there are some.
+            pairs = zip(earlier.blueprints, blueprints, strict=True)
+            blueprints = [replace(theirs, masks=ours.masks) for theirs, ours in pairs]
+        kinds = kinds_of(envs, blueprints)
+        if any(blueprint.moves_masks for blueprint in blueprints):  # Only a reset shows them.
             stack.close()
             self.folder.forget_logs()
-            plan = replace(plan, masks=blueprint.masks, choices=blueprint.choices)
-            envs = stack.enter_context(self._envs(plan))
-            observations = envs.reset(seed=seeds)[0]
+            envs = stack.enter_context(self._envs(plan := replace(plan, blueprints=blueprints)))
+            envs.reset(seed=seeds)
         # The counts of workers and threads change a run's draws and rounding, so they are stored.
         settings, workers = choose_settings(request, kinds), envs.num_workers
         threads = _machine.learner_threads(settings, workers, "pixels" in kinds)
         settings = replace(settings, workers=workers, threads=threads)
-        run = Run(self.folder, self.request, settings, blueprint)
+        run = Run(self.folder, self.request, settings, blueprints[0], blueprints[1:])
         loop = self._loop(run, envs, plan, presets_for(request, kinds))
         if earlier:
             loop.begin_from(earlier)
-        loop.begin(observations)
+        loop.begin(sampled(envs).observations)
         run.write()
         return loop
 
+    def _first_envs(
+        self, request: RunRequest, statistics: Any, stack: contextlib.ExitStack
+    ) -> tuple[EnvPlan, Envs]:
+        """Only a built env shows whether it has several agents."""
+        plans = [
+            EnvPlan(self.source, choose_settings(request, kinds), bool(kinds), [], statistics)
+            for kinds in ([], ["several_agents"])
+        ]
+        _machine.check_device(plans[0].settings.device)
+        self.folder.forget_logs()
+        if not request.is_match:
+            with contextlib.suppress(SeveralAgents):
+                return plans[0], stack.enter_context(self._envs(plans[0]))
+        return plans[1], stack.enter_context(self._envs(plans[1]))
+
     @contextlib.contextmanager
-    def _envs(self, plan: EnvPlan) -> Iterator[VecEnv]:
+    def _envs(self, plan: EnvPlan) -> Iterator[Envs]:
         envs = plan.for_training(
             autoreset_mode="SameStep",
             max_restarts=plan.settings.max_restarts,
@@ -184,7 +202,7 @@ class _Training:
         finally:
             envs.close(timeout=_SECONDS_TO_CLOSE)
 
-    def _loop(self, run: Run, envs: VecEnv, plan: EnvPlan, presets: list[str]) -> TrainingLoop:
+    def _loop(self, run: Run, envs: Envs, plan: EnvPlan, presets: list[str]) -> TrainingLoop:
         torch.set_num_threads(run.settings.threads)
         loop = TrainingLoop(run, envs, self.network, plan.keeps_score)
         describe(run, presets, loop.statistics)
@@ -216,16 +234,18 @@ def _result(run: Run, source: EnvSource, network: Network | None) -> TrainResult
         return TrainResult(state["steps"], saved)
     say(f"Trained to step {state['steps']:,} in {state['seconds']:.0f} s. Scoring it.")
     torch.set_num_threads(1)
-    trained, history = TrainedAgent(run, source, run.agent("latest", network)), state["history"]
+    opponent = AT_RANDOM if settings.self_play else None
+    trained = TrainedAgent(run, source, run.team("latest", network), opponent=opponent)
+    history, against = state["history"], " against random play" * settings.self_play
     endless = None if history["ended"] or history["curve"] else trained.never_ends()
     score = endless or trained.score(settings.score_episodes)
-    say(f"Trained: {score}")
+    say(f"Trained{against}: {score}")
     random = trained.score(score.episodes, at_random=True)
-    say(f"Random:  {random}")
+    say(f"Random{against}:  {random}")
     draw_curve(run, history["curve"], score.mean_return, random.mean_return)
     try:
         if settings.video_seconds:
-            trained.film(folder.path / "agent.mp4", settings.video_seconds)
+            replace(trained, opponent=None).film(folder.path / "agent.mp4", settings.video_seconds)
     except Exception as error:  # The training has succeeded even if this env cannot be drawn here.
         say(f"There is no video: {error}")
     folder.replace(

@@ -68,8 +68,8 @@ class Scorekeeper(Wrapper):
 
 def keeping_score(env: Any) -> Any:
     """Put a `Scorekeeper` around the task, which may lie beneath the factory's own wrappers."""
-    if env.has_wrapper_attr("reward_space"):
-        return env  # The user's wrappers say what a vector of rewards is worth.
+    if not isinstance(env, gymnasium.Env) or env.has_wrapper_attr("reward_space"):
+        return env  # The user's wrappers say what such rewards are worth.
     is_atari = hasattr(env.unwrapped, "ale")
     above = [
         layer
@@ -178,8 +178,7 @@ class Masked(Wrapper):
     def __init__(self, env: Any, source: str, choices: int) -> None:
         super().__init__(env)
         self._source, self._choices = source, choices
-        mask_space = spaces.MultiBinary(choices)
-        self.observation_space = spaces.Dict({OBSERVATION: env.observation_space, MASK: mask_space})
+        self.observation_space = masked_space(env.observation_space, choices)
 
     def reset(self, **keywords: Any) -> Any:
         observation, info = self.env.reset(**keywords)
@@ -191,20 +190,30 @@ class Masked(Wrapper):
         return masked, reward, terminated, truncated, info
 
     def _with_mask(self, observation: Any, info: Any, is_last: bool) -> dict[str, Any]:
-        if is_last:  # No move follows, so the env need not have one.
-            return {OBSERVATION: observation, MASK: np.ones(self._choices, np.int8)}
-        given = (
-            info.get(MASK) if self._source == "info" else self.get_wrapper_attr("action_masks")()
+        if is_last:
+            given, origin = None, None
+        elif self._source == "info":
+            given, origin = info.get(MASK), f"info[{MASK!r}]"
+        else:
+            given, origin = self.get_wrapper_attr("action_masks")(), "action_masks()"
+        return with_mask(observation, given, self.action_space, self._choices, origin)
+
+
+def masked_space(space: Any, choices: int) -> spaces.Dict:
+    return spaces.Dict({OBSERVATION: space, MASK: spaces.MultiBinary(choices)})
+
+
+def with_mask(observation: Any, given: Any, actions: Any, choices: int, origin: str | None) -> Any:
+    """Without an `origin` no move follows, and the env need not have given a mask."""
+    if origin is None:
+        return {OBSERVATION: observation, MASK: np.ones(choices, np.int8)}
+    mask = None if given is None else _flat(given, actions)
+    if mask is None or len(mask) != choices or not mask.any():
+        raise ValueError(
+            f"{origin} must say at every step which of the {choices} choices are legal, and allow "
+            f"at least one, but it is {given!r:.200}. Correct that, or set masks=false."
         )
-        mask = None if given is None else _flat(given, self.action_space)
-        if mask is None or len(mask) != self._choices or not mask.any():
-            origin = f"info[{MASK!r}]" if self._source == "info" else "action_masks()"
-            raise ValueError(
-                f"{origin} must say at every step which of the {self._choices} choices are legal, "
-                f"and allow at least one, but it is {given!r:.200}. Correct that, or set "
-                "masks=false."
-            )
-        return {OBSERVATION: observation, MASK: mask}
+    return {OBSERVATION: observation, MASK: mask}
 
 
 def _flat(mask: Any, space: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv._base.errors import ignoring
+from vecenv._base.errors import ignoring, refuse_several_agents
 from vecenv._data.records import StepRules
 from vecenv._data.trees import as_array
 from vecenv._engine.worker.generators import state_of, with_state
@@ -16,11 +16,10 @@ from vecenv._engine.worker.skipping import Step, skipping_step
 
 class ManagedEnv:
     def __init__(self, env: Any, env_id: int, row: int, rules: StepRules) -> None:
-        if not isinstance(env, gymnasium.Env):
+        if not isinstance(refuse_several_agents(env), gymnasium.Env):
             raise TypeError(
                 f"The factory returned a {type(env).__module__}.{type(env).__qualname__}, not a "
-                "gymnasium.Env. Return the env from the factory; for an old Gym env, use shimmy; "
-                "for a PettingZoo env, use vecenv.multiagent."
+                "gymnasium.Env. Return the env from the factory; for an old Gym env, use shimmy."
             )
         self.wrapped: Any = env
         self.unwrapped: Any = env.unwrapped

@@ -1,0 +1,65 @@
+"""A run's networks: one for a Gymnasium env, or one for each kind of agent of a PettingZoo env."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from vecenv import VecEnv
+from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy
+from vecenv.torch import TorchPolicy
+from vecenv.train._agent import Agent
+from vecenv.train._blueprint import Blueprint
+from vecenv.train._network import Network
+from vecenv.train._settings import TrainSettings
+
+Envs = VecEnv | MultiAgentVecEnv
+Tensors = dict[str, Tensor]
+
+
+def sampled(envs: Envs) -> VecEnv:
+    """What a sampler steps."""
+    return envs.joint if isinstance(envs, MultiAgentVecEnv) else envs
+
+
+class Team:
+    def __init__(
+        self, blueprints: list[Blueprint], settings: TrainSettings, network: Network | None
+    ) -> None:
+        self.members = [Agent(blueprint, settings, network) for blueprint in blueprints]
+        self.module = self.members[0] if len(blueprints) == 1 else nn.ModuleList(self.members)
+        """Its `state_dict` is what the files of weights hold."""
+
+    def parts_of(self, weights: Tensors) -> list[Tensors]:
+        """Each member's."""
+        if len(self.members) == 1:
+            return [weights]
+        return [
+            {name: weights[f"{number}.{name}"] for name in member.state_dict()}
+            for number, member in enumerate(self.members)
+        ]
+
+    def agents_in(self, envs: MultiAgentVecEnv) -> list[list[Any]]:
+        """Those that each member plays."""
+        by_name = {str(agent): agent for agent in envs.possible_agents}
+        return [[by_name[name] for name in member.blueprint.agents] for member in self.members]
+
+    def sides_in(self, envs: MultiAgentVecEnv) -> list[list[Any]]:
+        """Who plays against whom: the kinds of agent, or each agent if all are of one kind."""
+        kinds = self.agents_in(envs)
+        return kinds if len(kinds) > 1 else [[agent] for agent in kinds[0]]
+
+    def policies(self, at_random: bool = False, device: str = "cpu") -> list[Any]:
+        return [
+            TorchPolicy(member.play_at_random) if at_random else member.policy(device)
+            for member in self.members
+        ]
+
+    def by_agent(self, envs: MultiAgentVecEnv, of_members: list[Any]) -> dict[Any, Any]:
+        pairs = zip(self.agents_in(envs), of_members, strict=True)
+        return {agent: own for agents, own in pairs for agent in agents}
+
+    def policy_for(self, envs: Envs, policies: list[Any]) -> Any:
+        """The policy of `sampled(envs)`, from one for each member."""
+        if isinstance(envs, MultiAgentVecEnv):
+            return TeamPolicy(envs, self.by_agent(envs, policies))
+        return policies[0]
