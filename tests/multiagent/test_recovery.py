@@ -98,3 +98,11 @@ def test_a_checkpoint_of_a_hidden_generator_is_refused_with_the_fix(tmp_path):
         envs.save_state(tmp_path / "run")
         with pytest.raises(VecEnvError, match='seeding="episode"'):
             envs.load_state(tmp_path / "run")
+
+
+def test_a_plain_env_is_saved_without_a_doubt(tmp_path, caplog):
+    with MultiAgentVecEnv([Arena], journal=True, with_state=True, context="spawn") as envs:
+        envs.reset(seed=0)
+        play(envs, 3)
+        envs.save_state(tmp_path / "envs", verify=True)
+    assert not caplog.records

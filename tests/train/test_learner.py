@@ -15,7 +15,7 @@ import vecenv
 from vecenv.sampling import Sampler
 from vecenv.train._actions import ActionDistribution
 from vecenv.train._agent import Agent
-from vecenv.train._blueprint import Blueprint
+from vecenv.train._blueprint import blueprints_of
 from vecenv.train._learner import Learner
 from vecenv.train._loop import env_seeds
 from vecenv.train._loss import Samples, loss_of
@@ -187,7 +187,7 @@ def played(length, env_kwargs=None, network=None, rollouts=1, **settings):
     settings = TrainSettings(**{"num_envs": 1, "hidden_size": 8, "channels": 2} | settings)
     options = {"num_workers": 0, "autoreset_mode": "SameStep", "env_kwargs": env_kwargs}
     with vecenv.make(Scripted, settings.num_envs, **options) as envs:
-        agent = Agent(Blueprint.of(envs, {}, settings), settings, network)
+        agent = Agent(*blueprints_of(envs, {}, settings), settings, network)
         sampler = Sampler(envs, agent.policy(), seed=0)
         return Learner(agent, settings), *[sampler.steps(length) for _ in range(rollouts)]
 
