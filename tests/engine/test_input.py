@@ -11,7 +11,7 @@ from gymnasium import error, spaces
 
 import vecenv
 from tests.envs import Counter, Scripted, Sleeper, cartpole, factories, play
-from tests.support import run_script
+from tests.support import eventually, run_script
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
@@ -211,17 +211,25 @@ def test_more_workers_than_descriptors():
     assert "40 workers need" in printed and "ulimit -n" in printed
 
 
-def test_the_order_of_calls():
-    with vecenv.VecEnv([Sleeper] * 2, autoreset_mode="Disabled") as envs:
+def test_the_order_of_calls(tmp_path):
+    gate = tmp_path / "gate"
+
+    class Gated(Sleeper):
+        def step(self, action):
+            assert eventually(gate.exists, 60)
+            return super().step(action)
+
+    with vecenv.VecEnv([Gated, Sleeper], autoreset_mode="Disabled") as envs:
         with pytest.raises(error.ResetNeeded):
             envs.step([0, 0])
         envs.reset()
-        envs.step_async([300, 0])
+        envs.step_async([0, 0])
         for call in (envs.reset_async, envs.render, lambda: envs.step([0, 0])):
             with pytest.raises(error.AlreadyPendingCallError, match="step_wait"):
                 call()
         with pytest.raises(multiprocessing.TimeoutError):
             envs.step_wait(timeout=0.01)
+        gate.touch()
         assert envs.step_wait()[0].tolist() == [[1, 1], [1, 1]]
 
         envs.step_async([100, 0])
