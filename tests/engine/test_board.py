@@ -19,11 +19,12 @@ from vecenv._engine.transport.subprocess import transport
 from vecenv._engine.transport.subprocess.board import BOX_BYTES, ParentBoard
 from vecenv._engine.transport.subprocess.connection import Connection
 
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
-
-pytestmark = pytest.mark.skipif(
-    not (system.HAS_BELLS and system.STORES_KEEP_ORDER), reason="Only pipes are used here."
-)
+pytestmark = [
+    pytest.mark.usefixtures("preloaded_workers"),
+    pytest.mark.skipif(
+        not (system.HAS_BELLS and system.STORES_KEEP_ORDER), reason="Only pipes are used here."
+    ),
+]
 
 
 @pytest.fixture
