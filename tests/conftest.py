@@ -1,8 +1,12 @@
+import contextlib
 import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
+import multiprocessing.spawn
 import os
 import signal
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -16,22 +20,34 @@ from vecenv._engine.transport.subprocess.launch import Launcher
 LONGEST_FILES = [
     "test_docs.py",
     "cluster/test_ray_vec_env.py",
-    "engine/test_any_env.py",
     "cluster/test_ray_sampler.py",
-    "engine/test_failures.py",
-    "doom/test_vector.py",
+    "train/test_export.py",
     "test_examples.py",
-    "engine/test_checkpoints.py",
     "engine/test_drop_in.py",
-    "train/test_runs.py",
-    "test_chaos.py",
+    "train/test_commands.py",
     "engine/test_copies.py",
-    "doom/test_env.py",
+    "train/test_runs.py",
+    "train/test_learning.py",
+    "engine/test_state.py",
+    "engine/test_any_env.py",
+    "doom/test_vector.py",
+    "engine/test_checkpoints.py",
+    "engine/test_never_guesses.py",
+    "engine/test_failures.py",
+    "train/test_from_python.py",
+    "doom/test_options.py",
     "sampling/test_worker_sampler.py",
+    "engine/test_startup.py",
+    "cli/test_demo.py",
+    "test_package.py",
+    "test_sb3.py",
+    "engine/test_recovery.py",
+    "test_chaos.py",
 ]
 
 PRELOADED = [
     "hypothesis",
+    "numpy.testing",
     "psutil",
     "pytest",
     "threadpoolctl",
@@ -39,6 +55,13 @@ PRELOADED = [
     "vecenv.doom",
     "vecenv.sampling",
 ]
+PRELOADED_WITH_TORCH = [
+    *PRELOADED,
+    "stable_baselines3",
+    "vecenv.torch",
+    "vecenv.train._agent",
+]
+TORCH_SERVER = multiprocessing.forkserver.ForkServer()
 
 
 def pytest_configure(config):
@@ -61,12 +84,21 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(scope="session")
-def fork_server():
-    multiprocessing.set_forkserver_preload(PRELOADED)
+def _start(server, modules):
+    server.set_forkserver_preload(modules)
     # The server ignores our `sys.path`, and might preload another checkout.
     with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
-        multiprocessing.forkserver.ensure_running()
+        server.ensure_running()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    _start(multiprocessing.forkserver, PRELOADED)
+
+
+@pytest.fixture(scope="session")
+def torch_server():
+    _start(TORCH_SERVER, PRELOADED_WITH_TORCH)
 
 
 @pytest.fixture
@@ -82,22 +114,53 @@ def preloaded_workers(request, fork_server, monkeypatch):
     monkeypatch.setattr(
         Launcher, "__init__", lambda self, context: start(self, context or "forkserver")
     )
+    # A default worker does not run the caller's script again, and so neither may these.
+    prepare = multiprocessing.spawn.get_preparation_data
+    monkeypatch.setattr(
+        multiprocessing.spawn,
+        "get_preparation_data",
+        lambda name: {key: value for key, value in prepare(name).items() if "main" not in key},
+    )
+
+
+@pytest.fixture
+def torch_workers(preloaded_workers, torch_server, monkeypatch):
+    """Like `preloaded_workers`, from a second server that has spent the seconds on torch."""
+    connect = TORCH_SERVER.connect_to_new_process
+    monkeypatch.setattr(multiprocessing.forkserver, "connect_to_new_process", connect)
+
+
+def _descendants(pid):
+    """psutil would read every process of the machine, twice for each test."""
+    if not Path("/proc/thread-self/children").exists():
+        return {child.pid for child in psutil.Process(pid).children(recursive=True)}
+    found = set()
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                found.update(map(int, (thread / "children").read_text().split()))
+    return found.union(*map(_descendants, found))
 
 
 def _children():
-    # multiprocessing keeps these two helpers for the life of the interpreter.
+    # multiprocessing keeps these helpers for the life of the interpreter.
     helpers = {
         multiprocessing.resource_tracker._resource_tracker._pid,
         multiprocessing.forkserver._forkserver._forkserver_pid,
+        TORCH_SERVER._forkserver_pid,
     }
-    children = psutil.Process().children(recursive=True)
-    return {child.pid for child in children if alive(child.pid)} - helpers
+    return set(filter(alive, _descendants(os.getpid()) - helpers))
+
+
+@pytest.fixture(scope="session")
+def working_folders(tmp_path_factory):
+    return tmp_path_factory.mktemp("cwd")
 
 
 @pytest.fixture(autouse=True)
-def outside_the_checkout(tmp_path_factory, monkeypatch):
+def outside_the_checkout(working_folders, monkeypatch):
     """Some envs leave files in the working folder, as MuJoCo does its log."""
-    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.chdir(tempfile.mkdtemp(dir=working_folders))
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,7 @@ HER = functools.partial(DQN, "MultiInputPolicy", replay_buffer_class=HerReplayBu
 SHORT = {"max_episode_steps": 20}
 
 
+@pytest.mark.usefixtures("torch_workers")
 @pytest.mark.filterwarnings("ignore:The environment is already wrapped")
 @pytest.mark.parametrize(
     ("algorithm", "env", "env_kwargs", "wrap", "start_method"),
@@ -149,6 +150,7 @@ def test_a_killed_worker_is_back_from_its_copy(caplog):
     assert "frozen copy. The result is exact" in caplog.text
 
 
+@pytest.mark.usefixtures("torch_workers")
 def test_checkpoints(tmp_path):
     made = factories(Random, 3, observation_space=spaces.Box(0, 1, (2,)))
     with SB3VecEnv(made, journal=True) as envs:

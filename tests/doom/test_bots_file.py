@@ -10,6 +10,8 @@ from tests.doom.support import SCENARIOS, engines, episode, play
 from tests.support import assert_same
 from vecenv.doom import DoomEnv
 
+pytestmark = pytest.mark.usefixtures("preloaded_workers")
+
 PLAIN = """// Zoë's {friends}
 {
     name José

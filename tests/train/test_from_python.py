@@ -18,7 +18,7 @@ from tests.train.envs import Doors, Quiz, Recall
 from vecenv.sampling import evaluate
 from vecenv.train import load_envs, load_policy, train
 
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
+pytestmark = pytest.mark.usefixtures("torch_workers")
 QUICK = {"num_envs": 8, "workers": 1, "rollout_steps": 16, "score_episodes": 8, "video_seconds": 0}
 CENTRAL = QUICK | {"sampling": "central"}
 

@@ -22,7 +22,7 @@ from vecenv.sampling import WorkerSampler, evaluate
 from vecenv.train import load_policy
 from vecenv.train._folder import RunFolder
 
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
+pytestmark = pytest.mark.usefixtures("torch_workers")
 
 TRAIN = (
     "train CartPole-v1 --wrapper tests.train.envs:Sabotage --steps 2048 "
