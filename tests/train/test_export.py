@@ -130,6 +130,12 @@ def export(command, out):
     return run
 
 
+@pytest.fixture
+def no_graph(monkeypatch):
+    """Tracing takes seconds, and neither the notes nor the writing depend on its result."""
+    monkeypatch.setattr("vecenv.train._export._serialised", lambda *_: b"graph")
+
+
 def test_a_run_of_format_1_plays_as_it_does_in_torch(export, out):
     session, printed = export(FORMAT_1)
     usage = (
@@ -271,10 +277,10 @@ def test_what_the_graph_lacks_is_said(export, tmp_path):
     assert set(results["action"]) <= {1, 2, 4}
 
 
-def test_statistics_that_were_never_saved_are_missed(export, tmp_path):
+def test_statistics_that_were_never_saved_are_missed(command, out, tmp_path, no_graph):
     run = Run.open(write_run(tmp_path / "run"))
     replace(run, request=RunRequest("games:make", {"level": "2"}, [NORMALIZE])).write()
-    printed = export(run.folder)[1]
+    printed = command(f"export {run.folder} --out {out}")
     assert "It plays games:make with level=2.\nAny wrappers that it applies itself" in printed
     assert "Warning: latest.pt holds no running statistics of NormalizeObservation" in printed
 
@@ -297,6 +303,7 @@ def test_a_refusal_names_the_cause_and_keeps_the_earlier_file(command, tmp_path,
     assert out.read_text() == "earlier"
 
 
+@pytest.mark.usefixtures("no_graph")
 def test_a_full_disk_names_the_file_and_keeps_the_earlier_one(command, tmp_path, monkeypatch):
     def fsync(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
