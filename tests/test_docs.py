@@ -6,7 +6,9 @@ import doctest
 import importlib
 import os
 import re
+import runpy
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
@@ -72,10 +74,48 @@ def descendants():
         os.waitpid(orphan.pid, os.WNOHANG)
 
 
-@pytest.mark.parametrize("page", PAGES_WITH_PYTHON, ids=lambda page: page.name)
+def script_of(page):
+    return "".join(f"{block}{NOTE_ENVS}\n" for block in python_blocks(page)) + CHECK_ENVS
+
+
+# Importing torch takes these longer than their own work. `make chaos` gives them new interpreters.
+TORCH_PAGES = [
+    ROOT / "docs" / f"{name}.md"
+    for name in (
+        "examples",
+        "multiagent",
+        "recurrent",
+        "sampling",
+        "sb3",
+        "training",
+        "worker-sampler",
+    )
+]
+SLOW_PAGES = [*TORCH_PAGES, ROOT / "docs/cluster.md"]  # That one starts Ray twice.
+
+
+@pytest.mark.parametrize("page", TORCH_PAGES, ids=lambda page: page.name)
+def test_examples_in_this_process(page, torch_workers):
+    Path("page.py").write_text(script_of(page), "utf-8")
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        runpy.run_path("page.py", run_name="__main__")
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.matrix] * (page in SLOW_PAGES))
+        for page in PAGES_WITH_PYTHON
+    ],
+)
 def test_examples(page, tmp_path, descendants):
     """The blocks of a page run in order, as one script in an empty folder."""
-    source = "".join(f"{block}{NOTE_ENVS}\n" for block in python_blocks(page)) + CHECK_ENVS
+    source = script_of(page)
     (tmp_path / "page.py").write_text(source, "utf-8")
     # Without RAY_ADDRESS, vecenv starts a Ray of its own that keeps to this machine.
     variables = {key: value for key, value in environment().items() if not key.startswith("RAY_")}
