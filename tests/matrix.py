@@ -12,6 +12,12 @@ def cases(names, sample, rest):
     return pytest.mark.parametrize(names, [*sample, *marked])
 
 
+def sampled(name, values, sample):
+    """Every one of `values`, with all but those in `sample` left to `make chaos`."""
+    assert set(sample) <= set(values)
+    return cases(name, sample, [value for value in values if value not in sample])
+
+
 def combinations(**axes):
     """Every combination of two or more axes. The sample has each value of each at least once."""
     longest = max(map(len, axes.values()))

@@ -4,8 +4,8 @@ from tests.support import ROOT, run_python
 
 @cases(
     "workload,faults,mode",
-    [("curriculum", 11, "NextStep"), ("normalised", 3, "SameStep")],
-    [("doom", 3, "NextStep")],
+    [("curriculum", 11, "NextStep")],
+    [("normalised", 3, "SameStep"), ("doom", 3, "NextStep")],
 )
 def test_faults_change_no_result_and_leave_nothing(workload, faults, mode):
     result = run_python("-m", "tests.chaos", workload, "--faults", faults, "--mode", mode, cwd=ROOT)

@@ -13,7 +13,7 @@ import vecenv
 from tests import lasting
 from tests.envs import play
 from tests.lasting import Threaded, kill
-from tests.matrix import cases
+from tests.matrix import sampled
 from tests.support import alive, assert_same, eventually
 from vecenv._engine.pool.recovery import copies
 from vecenv._engine.transport.subprocess.transport import SubprocessTransport
@@ -42,10 +42,6 @@ RESUMABLE = {
 ALL = RESUMABLE | {"BipedalWalker": lasting.walker}
 
 
-def sampled(envs, sample):
-    return cases("name", sample, [name for name in envs if name not in sample])
-
-
 def make(factory, num_envs=2, **keywords):
     factory().close()  # Forked workers then import nothing.
     return vecenv.VecEnv([factory] * num_envs, num_workers=1, context="fork", **keywords)
@@ -60,7 +56,7 @@ def in_three_parts(envs, between=lambda envs: None):
     return results
 
 
-@sampled(ALL, ["sticky actions", "global generators", "Ant", "BipedalWalker"])
+@sampled("name", ALL, ["sticky actions", "global generators", "Ant", "BipedalWalker"])
 def test_heals_from_a_copy(name, caplog, monkeypatch):
     monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 0.02)
     with make(ALL[name]) as envs:
@@ -70,7 +66,9 @@ def test_heals_from_a_copy(name, caplog, monkeypatch):
     assert caplog.text.count("back from its frozen copy. The result is exact") == 2
 
 
-@sampled(RESUMABLE, ["SB3's AtariWrapper", "global generators", "Taxi", "LunarLander", "Hopper"])
+@sampled(
+    "name", RESUMABLE, ["SB3's AtariWrapper", "global generators", "Taxi", "LunarLander", "Hopper"]
+)
 def test_heals_by_a_rebuild(name, caplog):
     with make(RESUMABLE[name], 1) as envs:
         expected = in_three_parts(envs)
@@ -80,7 +78,20 @@ def test_heals_by_a_rebuild(name, caplog):
     assert caplog.text.count("replayed, as it runs threads. The result is exact") == 2
 
 
-@pytest.mark.parametrize("name", RESUMABLE)
+@sampled(
+    "name",
+    RESUMABLE,
+    [
+        "SB3's AtariWrapper",
+        "normalised HalfCheetah",
+        "dm_control",
+        "curriculum",
+        "global generators",
+        "CartPole",
+        "Taxi",
+        "LunarLander",
+    ],
+)
 def test_resumes(name, tmp_path, caplog):
     with make(RESUMABLE[name], journal=True) as envs:
         observations = play(envs, 95)[-1][0]

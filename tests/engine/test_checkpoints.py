@@ -12,7 +12,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Random, cartpole, factories, play
-from tests.matrix import combinations
+from tests.matrix import cases, combinations
 from tests.support import assert_same, run_python
 
 FIXTURE = Path(__file__).parent / "cartpole-format-1.checkpoint"
@@ -104,11 +104,12 @@ def test_a_bad_file_is_refused_by_name_and_changes_nothing(write, message, tmp_p
         assert_same(play(envs, 25, reset=False), play(plain, 25, reset=False))
 
 
-def test_no_flipped_byte_goes_unnoticed(tmp_path):
+@cases("stride", sample=[7], rest=[1])
+def test_no_flipped_byte_goes_unnoticed(stride, tmp_path):
     whole = FIXTURE.read_bytes()
     with vecenv.make("CartPole-v1", 2, journal=True, num_workers=0) as envs:
         expected = envs.load_state(FIXTURE)
-        for position in range(len(whole)):
+        for position in range(0, len(whole), stride):
             damaged = bytearray(whole)
             damaged[position] ^= 0x55
             (tmp_path / "flipped").write_bytes(damaged)

@@ -1,11 +1,11 @@
 """The journal follows the envs through any calls, though workers do not report each autoreset."""
 
 import numpy as np
-import pytest
 from gymnasium import spaces
 
 import vecenv
 from tests.envs import Random, factories
+from tests.matrix import combinations
 from tests.support import assert_same
 from vecenv._engine.pool.recovery import recent_steps
 from vecenv._engine.worker.recovery import restore_points
@@ -35,8 +35,7 @@ def wander(envs, rng, calls, manual):
     return results
 
 
-@pytest.mark.parametrize("work_per_point", [0, 1e9])
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@combinations(mode=["NextStep", "SameStep", "Disabled"], work_per_point=[0, 1e9])
 def test_a_checkpoint_after_any_calls_goes_on_the_same(mode, work_per_point, tmp_path, monkeypatch):
     monkeypatch.setattr(recent_steps, "_MOST_ROWS", 7)
     monkeypatch.setattr(restore_points, "_WORK_PER_POINT", work_per_point)

@@ -15,6 +15,7 @@ import pytest
 import vecenv
 from tests.engine.keepsakes import FOREIGN, PLAIN, Forgetful, Keeping, temporary_file
 from tests.lasting import Short, Threaded, kill
+from tests.matrix import sampled
 from vecenv._engine.worker.recovery.state import flatten
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
 
@@ -71,7 +72,10 @@ def test_what_is_not_stored_is_named_once_by_the_save_and_once_by_the_load(kind,
     assert all(f"Keeping.{kind}" in text and "state_dict()" in text for text in caplog.messages)
 
 
-@pytest.mark.parametrize("seed", range(12))
+CONSTRUCTORS_SEED = sorted(FOREIGN).index("drawn_by_the_constructor") % 12
+
+
+@sampled("seed", range(12), [(CONSTRUCTORS_SEED + step) % 12 for step in (0, 3, 6, 9)])
 def test_any_mixture_is_equal_or_named(seed, caplog):
     rng = random.Random(seed)
     foreign = sorted(FOREIGN)[seed::12]

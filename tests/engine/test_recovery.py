@@ -19,10 +19,9 @@ from vecenv._engine.pool.recovery import journal
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize(
-    ("how", "where", "at"),
-    [
+@combinations(
+    mode=["NextStep", "SameStep"],
+    fault=[
         ("kill", "step", 47),
         ("segfault", "reset", 1),
         ("raise", "reset", 3),
@@ -31,7 +30,8 @@ pytestmark = pytest.mark.usefixtures("preloaded_workers")
         ("hang", "step", 33),
     ],
 )
-def test_one_fault_changes_nothing(how, where, at, mode, tmp_path, caplog):
+def test_one_fault_changes_nothing(mode, fault, tmp_path, caplog):
+    how, where, at = fault
     made = with_fault(cartpole, 4, 1, how, where=where, at=at, marker=tmp_path / "marker")
     expected = play(SyncVectorEnv([cartpole] * 4, autoreset_mode=mode), 120)
     options = {"autoreset_mode": mode, "num_workers": 2, "log_dir": tmp_path / "logs"}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from tests.envs import Random, cartpole, factories, play
-from tests.matrix import combinations
+from tests.matrix import cases, combinations
 from tests.strategies import any_space
 from tests.support import assert_same
 
@@ -22,19 +22,26 @@ pytestmark = pytest.mark.usefixtures("preloaded_workers")
 CALLS = ["step"] * 6 + ["halves", "reset", "seeded", "masked", "set_attr", "get_attr"]
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
-@given(
-    observation_space=any_space,
-    action_space=any_space,
-    count=st.integers(1, 5),
-    workers=st.integers(0, 5),
-    mode=st.sampled_from(AutoresetMode),
-    shared_memory=st.booleans(),
-    journal=st.booleans(),
-    calls=st.lists(st.sampled_from(CALLS), min_size=8, max_size=25),
-    seed=st.integers(0, 1000),
-)
-def test_any_spaces_and_calls(
+DRAWN = {
+    "observation_space": any_space,
+    "action_space": any_space,
+    "count": st.integers(1, 5),
+    "workers": st.integers(0, 5),
+    "mode": st.sampled_from(AutoresetMode),
+    "shared_memory": st.booleans(),
+    "journal": st.booleans(),
+    "calls": st.lists(st.sampled_from(CALLS), min_size=8, max_size=25),
+    "seed": st.integers(0, 1000),
+}
+
+
+@cases("examples", sample=[50], rest=[120])
+def test_any_spaces_and_calls(examples):
+    limited = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+    limited(given(**DRAWN)(assert_equal_to_sync))()
+
+
+def assert_equal_to_sync(
     observation_space, action_space, count, workers, mode, shared_memory, journal, calls, seed
 ):
     made = factories(Random, count, observation_space=observation_space, action_space=action_space)

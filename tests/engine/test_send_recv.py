@@ -10,6 +10,7 @@ from gymnasium.wrappers.vector import DictInfoToList
 
 import vecenv
 from tests.envs import Counter, Random, Scripted, Sleeper, factories, with_fault
+from tests.matrix import combinations
 from tests.support import assert_same
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -23,9 +24,9 @@ def infos_by_row(infos, rows):
     return converter._convert_info_to_list(infos)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize(
-    "options", [{"num_workers": 0}, {"shared_memory": False}, {"num_workers": 3, "max_restarts": 9}]
+@combinations(
+    mode=["NextStep", "SameStep"],
+    options=[{"num_workers": 0}, {"shared_memory": False}, {"num_workers": 3, "max_restarts": 9}],
 )
 def test_each_env_keeps_its_own_trajectory(mode, options):
     made = factories(Random, 7, observation_space=SPACE)

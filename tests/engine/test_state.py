@@ -207,7 +207,7 @@ def test_a_sampler_keeps_its_episodes_after_a_failed_log_write(tmp_path, overlap
 # Python drops an interrupt that lands in a weak reference's callback, and says so.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.fresh_workers
-@cases("stride", sample=[5], rest=[1])
+@cases("stride", sample=[11], rest=[1])
 def test_close_can_be_finished_wherever_it_was_interrupted(stride):
     def interrupt(number, frame):
         raise KeyboardInterrupt

@@ -33,6 +33,7 @@ from tests.envs import (
     misbehave,
     with_fault,
 )
+from tests.matrix import cases
 from tests.sampling.support import Counting, contents, every_mode, lean, short_cartpole, sync, zeros
 from tests.strategies import any_space
 from tests.support import alarm, assert_not_loaded, assert_same, eventually, signalled
@@ -89,13 +90,12 @@ def episodes(envs):
     return [stats.env_ids, stats.returns, stats.lengths, dict(stats.extras)]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(
-    observation_space=any_space,
-    action_space=any_space,
-    count=st.integers(1, 5),
-    workers=st.integers(0, 3),
-    options=st.fixed_dictionaries(
+DRAWN = {
+    "observation_space": any_space,
+    "action_space": any_space,
+    "count": st.integers(1, 5),
+    "workers": st.integers(0, 3),
+    "options": st.fixed_dictionaries(
         {
             "autoreset_mode": st.sampled_from(AutoresetMode),
             "shared_memory": st.booleans(),
@@ -104,11 +104,19 @@ def episodes(envs):
             "seeding": st.sampled_from(["gymnasium", "episode"]),
         }
     ),
-    kind=st.sampled_from([Hashing, RecurrentHashing]),
-    lengths=st.lists(st.integers(1, 9), min_size=2, max_size=3),
-    seed=st.integers(0, 1000),
-)
-def test_equal_to_a_sampler(
+    "kind": st.sampled_from([Hashing, RecurrentHashing]),
+    "lengths": st.lists(st.integers(1, 9), min_size=2, max_size=3),
+    "seed": st.integers(0, 1000),
+}
+
+
+@cases("examples", sample=[30], rest=[60])
+def test_equal_to_a_sampler(examples):
+    limited = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+    limited(given(**DRAWN)(assert_equal_to_a_sampler))()
+
+
+def assert_equal_to_a_sampler(
     observation_space, action_space, count, workers, options, kind, lengths, seed
 ):
     made = factories(Random, count, observation_space=observation_space, action_space=action_space)
