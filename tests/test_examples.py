@@ -10,7 +10,7 @@ import pytest
 from tests.media.support import read_video
 from tests.support import ROOT
 
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
+pytestmark = pytest.mark.usefixtures("torch_workers")
 
 torch = pytest.importorskip("torch")
 
@@ -70,6 +70,7 @@ def test_ppo_learns_cartpole(run):
     assert trained > 80 > 2 * random
 
 
+@pytest.mark.matrix
 def test_a2c_learns_cartpole(run):
     _, printed = run("a2c.py cartpole --steps 16384 --episodes 16")
     assert number_after("mean=", printed) > 60

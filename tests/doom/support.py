@@ -11,6 +11,16 @@ from tests.support import alive, eventually
 
 SCENARIOS = Path(vizdoom.scenarios_path)
 IDLE, ATTACK, RIGHT, LEFT = 0, 1, 2, 4
+# One of each kind: plain, with sound, with text, with deaths, with bots, with deltas, a whole game.
+UNLIKE_SCENARIOS = [
+    "basic",
+    "basic_audio",
+    "basic_notifications",
+    "deadly_corridor",
+    "cig",
+    "deathmatch",
+    "freedoom2",
+]
 
 
 def write_config(path, extra=""):

@@ -10,12 +10,14 @@ from tests.doom.support import (
     ATTACK,
     IDLE,
     LEFT,
+    UNLIKE_SCENARIOS,
     engines,
     episode,
     kill_engine,
     raw_game,
     write_config,
 )
+from tests.matrix import sampled
 from tests.support import assert_same, run_script
 from vecenv.doom._scenarios import bundled_scenarios
 
@@ -25,7 +27,7 @@ CUES = {"basic_audio": ["audio"], "basic_notifications": ["notifications"]}
 ALL_VARIABLES = list(vizdoom.GameVariable.__members__)
 
 
-@pytest.mark.parametrize("name", [n for n in bundled_scenarios() if n not in COMMERCIAL + DUELS])
+@sampled("name", [n for n in bundled_scenarios() if n not in COMMERCIAL + DUELS], UNLIKE_SCENARIOS)
 def test_every_scenario_passes_check_env_and_forgets_earlier_episodes(doom, name):
     env = doom(name, buffers=["gamevariables", *CUES.get(name, [])], variables=ALL_VARIABLES)
     first = episode(env, seed=0, steps=30)

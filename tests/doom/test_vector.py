@@ -208,7 +208,7 @@ EVERY_OPTION = {
 }
 
 
-@pytest.mark.parametrize("more", [{"demo_dir": "demos"}, {"bots": 2}], ids=["demos", "bots"])
+@cases("more", sample=[{"demo_dir": "demos"}], rest=[{"bots": 2}])
 def test_every_option_heals_resumes_and_is_sampled(tmp_path, more):
     settings = f"doom_scenario_path = {SCENARIOS}/cig.wad\n" * ("bots" in more)
     config = write_config(tmp_path / "my.cfg", f"{settings}episode_timeout = 40")

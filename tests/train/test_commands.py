@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.doom.support import write_config
+from tests.doom.support import UNLIKE_SCENARIOS, write_config
+from tests.matrix import sampled
 from tests.media.support import read_video
 from vecenv._base.literals import parsed, to_text
 from vecenv._cli._options import assignments
@@ -19,6 +20,8 @@ from vecenv.train._inputs import inputs_of
 from vecenv.train._outputs import outputs_of
 from vecenv.train._request import RunRequest
 from vecenv.train._settings import checked_settings, choose_settings
+
+pytestmark = pytest.mark.usefixtures("torch_workers")
 
 KEPT = Path(__file__).with_name("cartpole-format-1")
 
@@ -87,12 +90,18 @@ def test_eval_and_watch_take_env_options(command):
     assert read_video("a.mp4").frames.shape[1:] == (240, 320, 3)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi_duel"})
-)
-def test_every_preset_builds_an_agent_that_plays(name):
+PLAYABLE = sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi_duel"})
+
+
+@pytest.mark.parametrize("name", PLAYABLE)
+def test_every_preset_is_valid(name):
     settings = choose_settings(RunRequest(f"doom/{name}"), ["pixels"])
     assert checked_settings(vars(settings)).steps >= 10_000
+
+
+@sampled("name", PLAYABLE, UNLIKE_SCENARIOS)
+def test_every_preset_builds_an_agent_that_plays(name):
+    settings = choose_settings(RunRequest(f"doom/{name}"), ["pixels"])
     with DoomEnv(name, **settings.env_kwargs) as env:
         agent = Agent(
             Blueprint(inputs_of(env.observation_space, {}), outputs_of(env.action_space)), settings

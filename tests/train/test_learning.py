@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
+from tests.matrix import cases
+
+pytestmark = pytest.mark.usefixtures("torch_workers")
 
 QUICK = (
     "--out run --set num_envs=8 workers=1 sampling=central rollout_steps=16 score_episodes=16 "
@@ -17,15 +19,14 @@ def scores():
     return saved["mean_return"], saved["random_mean_return"]
 
 
-@pytest.mark.parametrize(
-    ("shown", "answer", "more"),
+@cases(
+    "shown,answer,more",
     [
         ("vector", "box", "--steps 5000 sampling=workers learning_rate=0.003"),
-        ("category", "multidiscrete", "--steps 4000"),
-        ("vector", "dict", "--steps 4000"),
         ("image", "multibinary", "--steps 2500"),
         ("text", "discrete", "--steps 6000 --algo a2c"),
     ],
+    [("category", "multidiscrete", "--steps 4000"), ("vector", "dict", "--steps 4000")],
 )
 def test_every_kind_of_space_is_learned(command, shown, answer, more):
     steps, count, *rest = more.split()
@@ -35,13 +36,10 @@ def test_every_kind_of_space_is_learned(command, shown, answer, more):
     assert trained > 7 and trained > random + 3
 
 
-@pytest.mark.parametrize(
-    ("source", "said"),
-    [
-        ("observation", "observation['action_mask']"),
-        ("info", "info["),
-        ("method", "action_masks()"),
-    ],
+@cases(
+    "source,said",
+    [("observation", "observation['action_mask']"), ("info", "info[")],
+    [("method", "action_masks()")],
 )
 def test_masks_are_obeyed_in_training_scoring_and_random_play(command, source, said):
     train = f"train tests.train.envs:Doors --kwarg source={source} --steps 3000 {QUICK}"
