@@ -87,6 +87,7 @@ TORCH_PAGES = [
         "recurrent",
         "sampling",
         "sb3",
+        "self-play",
         "training",
         "worker-sampler",
     )

@@ -20,7 +20,7 @@ from vecenv.train._figures import outcomes
 from vecenv.train._league import League
 from vecenv.train._settings import TrainSettings
 
-pytestmark = pytest.mark.usefixtures("preloaded_workers")
+pytestmark = pytest.mark.usefixtures("torch_workers")
 QUICK = {"num_envs": 8, "workers": 1, "rollout_steps": 8, "score_episodes": 8, "video_seconds": 0}
 QUICK |= {"minibatch_size": 64, "hidden_size": 32, "sampling": "central"}
 HERE = "tests.train.test_several_agents"

@@ -7,6 +7,8 @@ from typing import Any
 
 from vecenv.multiagent._frames import Frame, as_number
 
+_PETTINGZOOS_OWN = "turn_based_aec_to_parallel_wrapper"
+
 
 class OneMoveAtATime:
     """A step is the move of `agent_selection`, with the last steps of those whom it has ended.
@@ -20,6 +22,9 @@ class OneMoveAtATime:
         self.aec_env = aec_env
         self._paid: dict[Any, float] = {}
         """To each agent since its last move."""
+        # Copies, since each read goes through all of PettingZoo's wrappers.
+        self.agents: list[Any] = []
+        self.agent_selection: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("aec_env"), name)
@@ -32,11 +37,11 @@ class OneMoveAtATime:
 
     def step(self, actions: dict[Any, Any]) -> Frame:
         rewards: dict[Any, float] = {}
-        self._step(actions[self.aec_env.agent_selection], rewards)
+        self._step(actions[self.agent_selection], rewards)
         return self._up_to_the_next_move(rewards)
 
     def _step(self, action: Any, rewards: dict[Any, float]) -> None:
-        self._paid[self.aec_env.agent_selection] = 0.0
+        self._paid[self.agent_selection] = 0.0
         self.aec_env.step(action)
         for agent, reward in self.aec_env.rewards.items():
             self._pay(agent, as_number(agent, reward), rewards)
@@ -47,8 +52,8 @@ class OneMoveAtATime:
 
     def _up_to_the_next_move(self, rewards: dict[Any, float]) -> Frame:
         env, frame = self.aec_env, Frame({}, rewards, {}, {}, {})
-        while env.agents:
-            agent = env.agent_selection
+        while agents := env.agents:
+            agent = self.agent_selection = env.agent_selection
             if frame.ends(agent) and (env.terminations[agent] or env.truncations[agent]):
                 raise ValueError(
                     f"{agent!r} has ended, but step(None) does not remove it from `agents`. "
@@ -63,6 +68,7 @@ class OneMoveAtATime:
             # The next agent may be given the same array.
             frame.observations[agent], frame.infos[agent] = copy.deepcopy((observation, info))
             self._step(None, rewards)
+        self.agents = list(agents)
         return frame
 
     def _settle(self, agent: Any, total: float, rewards: dict[Any, float]) -> None:
@@ -78,6 +84,9 @@ class OneMoveAtATime:
 
 def turn_taker(layers: list[Any]) -> Any:
     """The AEC env whose `agent_selection` alone moves in a step of these layers, or None."""
-    names = (OneMoveAtATime.__name__, "turn_based_aec_to_parallel_wrapper")
-    found = (layer for layer in layers if any(k.__name__ in names for k in type(layer).__mro__))
-    return next((layer.aec_env for layer in found), None)
+    for layer in layers:
+        if isinstance(layer, OneMoveAtATime):
+            return layer
+        if any(kind.__name__ == _PETTINGZOOS_OWN for kind in type(layer).__mro__):
+            return layer.aec_env
+    return None

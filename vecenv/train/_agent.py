@@ -20,6 +20,7 @@ from vecenv.train._spaces import space_from_json
 from vecenv.train._wrappers import MASK, OBSERVATION
 
 logger = logging.getLogger("vecenv")
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
 class Estimates(NamedTuple):
@@ -54,11 +55,9 @@ class Agent(nn.Module):
         self.gru = nn.GRUCell(hidden, hidden) if settings.recurrent else None
 
         def head(size: int) -> nn.Sequential:
-            own = (
-                []
-                if shared
-                else [nn.Linear(width, hidden), nn.Tanh(), nn.Linear(hidden, hidden), nn.Tanh()]
-            )
+            own: list[nn.Module] = []
+            for columns in () if shared else (width, hidden):
+                own += nn.Linear(columns, hidden), _ACTIVATIONS[settings.activation]()
             return nn.Sequential(*own, nn.Linear(hidden, size))
 
         self.actor, self.critic = head(self.distribution.width), head(1)

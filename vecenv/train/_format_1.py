@@ -16,6 +16,7 @@ _LATER_SETTINGS = {
     "read_as": {},
     "initial_std": math.exp(-0.5),
     "clip_rewards": False,
+    "activation": "tanh",
     "self_play": False,
     "opponents": 10,
     "opponent_share": 0.5,

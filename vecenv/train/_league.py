@@ -10,6 +10,8 @@ from vecenv.train._settings import TrainSettings
 from vecenv.train._team import Tensors
 
 _ELO_STEP, _ELO_SCALE = 16, 400
+_GAMES_TO_HALVE = 4
+"""The step shrinks within a round, or its one opponent would decide the rating alone."""
 _LONGEST_ROUND = 10
 """Times `opponent_steps`. Until then a round waits for a whole game."""
 
@@ -62,7 +64,8 @@ class League:
             env_id = stats.env_ids[games[game]]
             if self._is_fair[env_id] and not np.isnan(results[game]):
                 expected = 1 / (1 + 10 ** ((self.opponent.rating - self.rating) / _ELO_SCALE))
-                self.rating += _ELO_STEP * (float(results[game]) - expected)
+                step = _ELO_STEP / (1 + self._games / _GAMES_TO_HALVE)
+                self.rating += step * (float(results[game]) - expected)
                 self._games += 1
             self._is_fair[env_id] = True
 

@@ -13,7 +13,11 @@ from typing import Any
 from vecenv.train._request import RunRequest
 
 READINGS = ("vector", "image", "channels_first", "channels_last")
-_CHOICES = {"algo": ("ppo", "a2c"), "sampling": ("workers", "central")}
+_CHOICES = {
+    "algo": ("ppo", "a2c"),
+    "sampling": ("workers", "central"),
+    "activation": ("tanh", "relu"),
+}
 _FRACTIONS = ("gamma", "gae_lambda")
 _MAY_BE_ZERO = (
     *("seed", "nodes", "workers", "threads", "max_restarts", "max_episode_steps", "worker_timeout"),
@@ -63,6 +67,7 @@ class TrainSettings:
 
     read_as: dict[str, str] = field(default_factory=dict)
     hidden_size: int = 64
+    activation: str = "tanh"
     channels: int = 16
     initial_std: float = math.exp(-0.5)
     normalize_observations: bool = True

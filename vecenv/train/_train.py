@@ -28,7 +28,7 @@ from vecenv.train._team import Envs, sampled
 
 _MAY_CHANGE = ("worker_timeout", "save_seconds")
 """Settings that a resume may give anew, as no result depends on them."""
-_OF_THE_NETWORK = ("recurrent", "hidden_size", "channels", "normalize_observations")
+_OF_THE_NETWORK = ("recurrent", "hidden_size", "activation", "channels", "normalize_observations")
 _SECONDS_TO_CLOSE = 5
 
 
