@@ -126,6 +126,7 @@ def kinds_of(envs: VecEnv | MultiAgentVecEnv, blueprints: list[Blueprint]) -> li
         "pixels": any(leaf.kind == "image" for leaf in inputs),
         "atari": envs_have(envs, "ale"),
         "mujoco": envs_have(envs, "mujoco_renderer"),
+        "mpe": bool(blueprints[0].agents) and envs_have(envs, "local_ratio"),
     }
     return [kind for kind, does in suits.items() if does]
 

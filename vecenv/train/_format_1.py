@@ -17,6 +17,7 @@ _LATER_SETTINGS = {
     "initial_std": math.exp(-0.5),
     "clip_rewards": False,
     "activation": "tanh",
+    "anneal_entropy": False,
     "self_play": False,
     "opponents": 10,
     "opponent_share": 0.5,

@@ -48,7 +48,10 @@ class Learner:
         settings, values, valid = self._settings, rollout.extras["values"], rollout.valid
         if not valid.any():  # These agents were absent, or are still waiting for an outcome.
             return {}
-        learning_rate = settings.learning_rate * (1 - steps_done / settings.steps)
+        remaining = 1 - steps_done / settings.steps
+        learning_rate = settings.learning_rate * remaining
+        if settings.anneal_entropy:
+            settings = replace(settings, entropy_weight=settings.entropy_weight * remaining)
         self._optimizer.param_groups[0]["lr"] = learning_rate
         advantages = self.advantages(rollout)
         targets = (advantages + values).astype(np.float32)
@@ -61,7 +64,8 @@ class Learner:
         rng = np.random.default_rng([settings.seed, steps_done])
         arrays = {"advantages": advantages.astype(np.float32), "targets": targets}
         self.agent.train()
-        losses = torch.stack([self._descend(each) for each in self._batches(rollout, rng, arrays)])
+        batches = self._batches(rollout, rng, arrays)
+        losses = torch.stack([self._descend(batch, settings) for batch in batches])
         self.agent.eval()
         if not losses[:, 0].isfinite().all():
             raise RuntimeError(
@@ -128,11 +132,11 @@ class Learner:
             log_probs, entropy, values, old["log_probs"], old["advantages"], old["targets"]
         )
 
-    def _descend(self, batch: Any) -> Tensor:
-        loss = loss_of(self.samples(batch), self._settings)
+    def _descend(self, batch: Any, settings: TrainSettings) -> Tensor:
+        loss = loss_of(self.samples(batch), settings)
         self._optimizer.zero_grad()
         loss.total.backward()
-        torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm, foreach=True)
+        torch.nn.utils.clip_grad_norm_(self._parameters, settings.max_grad_norm, foreach=True)
         self._optimizer.step()
         with torch.no_grad():
             return torch.stack(loss)

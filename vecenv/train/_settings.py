@@ -83,6 +83,7 @@ class TrainSettings:
     gae_lambda: float = 0.95
     clip: float = 0.2
     entropy_weight: float = 0.01
+    anneal_entropy: bool = False
     value_weight: float = 0.5
     max_grad_norm: float = 0.5
 
