@@ -18,9 +18,9 @@ def adapt(env: Any) -> Any:
 
 
 def doom_env(scenario: Any, **options: Any) -> Any:
-    from vecenv.doom import DoomEnv
+    from vecenv import doom
 
-    return DoomEnv(scenario, **options)
+    return (doom.DoomMatch if "players" in options else doom.DoomEnv)(scenario, **options)
 
 
 @dataclass(frozen=True)

@@ -10,29 +10,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
-import numpy as np
 import vizdoom
 from gymnasium.utils import seeding
 
 from vecenv._base.checks import finite, whole_number
-from vecenv.doom._actions import DEFAULT_ACTIONS, make_controls
+from vecenv.doom._actions import DEFAULT_ACTIONS
 from vecenv.doom._demos import Demos
 from vecenv.doom._frames import FrameOptions
-from vecenv.doom._game import Game, Level, Start
+from vecenv.doom._game import Game, Start, draw_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._mirror import Mirror
-from vecenv.doom._observer import Observer
-from vecenv.doom._rewards import Rewards
+from vecenv.doom._player import Player, PlayerOptions, as_list
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
-from vecenv.doom._screen import screen_size
-from vecenv.doom._variables import Variables, by_name
+from vecenv.doom._screen import check_rendering, screen_size
 
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
-_KILLS = {"kills": vizdoom.GameVariable.KILLCOUNT}
-_MATCH_FIGURES = {
-    "frags": vizdoom.GameVariable.FRAGCOUNT,
-    "deaths": vizdoom.GameVariable.DEATHCOUNT,
-}
 
 
 class _Ending(NamedTuple):
@@ -78,8 +70,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
-        *("_observer", "_rewards", "_shaping", "_variables", "_logged", "_buttons", "_state"),
-        *("_ending", "_tics_left", "_steps_in_agent_step", "_stacks_agent_steps"),
+        *("_player", "_shaping", "_ending", "_tics_left", "_stacks_agent_steps"),
     )
 
     def __init__(
@@ -108,15 +99,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         resize: str = "area",
         render_resolution: str | tuple[int, int] | None = None,
     ) -> None:
-        if render_mode not in ("rgb_array", None):
-            raise ValueError(
-                f"render_mode is 'rgb_array' or None, not {render_mode!r}. For a window, use "
-                "VecEnv.show() or gymnasium.wrappers.HumanRendering."
-            )
-        self.render_mode = render_mode
-        if render_resolution is not None:
-            screen_size(render_resolution)
-        self.render_resolution = render_resolution
+        check_rendering(render_mode, render_resolution)
+        self.render_mode, self.render_resolution = render_mode, render_resolution
         self._tics_per_step = whole_number("frame_skip", frame_skip, 1)
         if frame_skip > 1:
             self.metadata = {**self.metadata, "render_fps": vizdoom.DEFAULT_TICRATE / frame_skip}
@@ -129,36 +113,27 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._timeout = scenario.get_episode_timeout()
         bots = bots_for(config, bots)
 
-        controls = make_controls(actions, scenario)
-        self.action_space, self._buttons = controls.space, controls.buttons
-        self._rewards = Rewards(scenario, has_bots=bool(bots))
-        self.reward_scale, self.shaping = reward_scale, shaping
-        listed = [*scenario.get_available_game_variables(), *_as_list(variables)]
-        self._variables = Variables(by_name(listed, "variables"))
-        self._logged = Variables(
-            _KILLS
-            | (_MATCH_FIGURES if bots is not None else {})
-            | by_name(_as_list(log_variables), "log_variables")
+        frames = FrameOptions(size, crop, color, channels_first, frame_stack, normalize, resize)
+        buffers = as_list(buffers)
+        options = PlayerOptions(
+            frames, resolution, buffers, actions, variables, log_variables, frame_skip
         )
-        options = FrameOptions(size, crop, color, channels_first, frame_stack, normalize, resize)
-        buffers = _as_list(buffers)
-        self._observer = Observer(buffers, resolution, options, self._variables, frame_skip)
+        self._player = player = Player(scenario, options, bots)
+        self.action_space = player.action_space
+        self.reward_scale, self.shaping = reward_scale, shaping
         warn_of_missing_cue(config, buffers)
         self._demos = None if demo_dir is None else Demos(demo_dir, name)
-        self._game = Game(scenario, config, self._observer.configure, bots, self._demos)
-        self.observation_space = self._observer.make_space(scenario)
+        self._game = Game(scenario, config, player.observer.configure, bots, self._demos)
+        self.observation_space = player.observer.make_space(scenario)
 
         self._new_mirror = functools.partial(Mirror, self._game, config, bots)
         self._mirror: Mirror | None = None
 
         self._tics_left: float = 0
-        self._state: Any = None
         self._is_shared = config is None
         """Whoever holds the game could see an early reset in it, or change it after one."""
         self._prepared: Start | None = None
         self._ending: _Ending | None = None
-        self._steps_in_agent_step: int | None = None
-        """None unless a vector env has said that an agent step begins."""
         self._stacks_agent_steps = True
         self.skill, self.map = self._game.start(skill, map)
 
@@ -169,12 +144,16 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         return self._game.doom
 
     @property
+    def _state(self) -> Any:
+        return self._player.state
+
+    @property
     def reward_scale(self) -> float:
-        return self._rewards.scale
+        return self._player.rewards.scale
 
     @reward_scale.setter
     def reward_scale(self, scale: float) -> None:
-        self._rewards.scale = finite(scale, "reward_scale")
+        self._player.rewards.scale = finite(scale, "reward_scale")
 
     @property
     def shaping(self) -> Mapping[Any, Any] | None:
@@ -182,7 +161,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     @shaping.setter
     def shaping(self, weights: Mapping[Any, Any] | None) -> None:
-        self._rewards.shape({} if weights is None else weights)
+        self._player.rewards.shape({} if weights is None else weights)
         self._shaping = None if weights is None else dict(weights)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
@@ -203,27 +182,17 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        level = self._level_for(options)
+        level = self._game.level_for(options, self.skill, self.map)
         super().reset(seed=seed)
-        start = Start(_draw_game_seed(self.np_random), level)
+        start = Start(draw_game_seed(self.np_random), level)
         prepared, self._prepared = self._prepared, None
         self._tics_left = 0
         if prepared != start or not self._game.is_alive():
             self._begin_in_engine(start)
         self._begin_in_mirror(start)
-        game = self._game.doom
-        state = game.get_state()
-        if state is None:
-            raise RuntimeError(
-                "The Doom episode ended before its first frame. Lower episode_start_time."
-            )
-        self._state, self._ending = state, None
-        self._tics_left = self._timeout or math.inf
-        self._steps_in_agent_step = None
-        for part in (self._variables, self._logged, self._rewards):
-            part.begin_episode(game)
-        self._observer.forget()
-        return self._observer.observe(state), {}
+        observation = self._player.begin_episode(self._game.doom)
+        self._ending, self._tics_left = None, self._timeout or math.inf
+        return observation, {}
 
     def step(self, action: Any) -> _Step:
         return self._step_repeated(action, 1)
@@ -232,9 +201,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         """The whole screen as RGB, before cropping and resizing."""
         if self.render_mode is None:
             return None
-        if self._state is None:
-            raise gymnasium.error.ResetNeeded("Call reset() before render().")
-        screen = self._observer.screen.to_rgb(self._state.screen_buffer)
+        screen = self._player.view()
         return self._mirror.render(screen) if self._mirror else screen
 
     def close(self) -> None:
@@ -245,9 +212,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def get_game_variables(self) -> dict[str, float]:
         """The scenario's game variables and those added with `variables=`, by name."""
-        if self._state is None:
-            raise gymnasium.error.ResetNeeded("Call reset() before get_game_variables().")
-        return dict(self._ending.variables) if self._ending else self._variables.read()
+        return dict(self._ending.variables) if self._ending else self._player.game_variables()
 
     def _step_repeated(self, action: Any, repeats: int) -> _Step:
         """Hold an action for `repeats` steps. The engine draws only the last tic."""
@@ -256,36 +221,28 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         tics = repeats * self._tics_per_step
         if tics > self._tics_left:
             tics = int(self._tics_left)
-        buttons = self._buttons(action)
-        reward = self._rewards.pay(self._game.hold(buttons, tics))
+        player = self._player
+        buttons = player.buttons(action)
+        reward = player.rewards.pay(self._game.hold(buttons, tics))
         if self._mirror:
             self._mirror.hold(buttons, tics)
         game = self._game.doom
         state = game.get_state()
-        if state is None:
-            self._tics_left = 0
-        else:
-            self._tics_left -= tics
-            self._state = state
-        same_step = bool(self._steps_in_agent_step)
-        if self._steps_in_agent_step is not None:
-            self._steps_in_agent_step += 1
-        observation = self._observer.observe(self._state, same_step, state is None)
+        self._tics_left = 0 if state is None else self._tics_left - tics
+        observation = player.observe(state)
         info = {"demo": str(self._demos.current)} if self._demos and not self._tics_left else {}
         terminated = state is None and not _match_ran_out_of_time(game)
         return observation, reward, terminated, not (terminated or self._tics_left), info
 
     def _begin_agent_step(self, max_pool: bool) -> None:
-        """The steps from here to the next call are one to the agent, and stack one frame."""
         if self._stacks_agent_steps:
-            self._observer.close_step(max_pool)
-            self._steps_in_agent_step = 0
+            self._player.begin_agent_step(max_pool)
 
     def _cover_frames(self, frames: int, outermost_space: Any) -> None:
         """Of every `frames` steps, only the last one's observation will be kept."""
-        if self._observer.cover_frames(frames, outermost_space):
+        if self._player.observer.cover_frames(frames, outermost_space):
             self._game.close()
-            self._observer.size_buffers(self._game.doom)
+            self._player.observer.size_buffers(self._game.doom)
             self._game.launch(self._game.level)
 
     @contextlib.contextmanager
@@ -299,19 +256,14 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def _episode_extras(self) -> dict[str, float]:
         """Figures of the episode that just ended, for the logs."""
-        if self._ending:
-            return dict(self._ending.extras)
-        started = self._state is not None
-        figures = self._logged.read() if started else dict.fromkeys(self._logged.names, 0.0)
-        kills = figures.pop("kills")
-        return {"kills": kills, "scenario_return": self._rewards.scenario_return, **figures}
+        return dict(self._ending.extras) if self._ending else self._player.figures()
 
     def _prepare_reset(self, seed: int | None) -> None:
         """Do the engine's part of a coming `reset(seed=seed)`, with no effect that callers see."""
         if self._tics_left or self._state is None or self._is_shared:
             return
         generator = copy.deepcopy(self.np_random) if seed is None else seeding.np_random(seed)[0]
-        start = Start(_draw_game_seed(generator), self._game.level)
+        start = Start(draw_game_seed(generator), self._game.level)
         if start == self._prepared:
             return
         self._prepared = None
@@ -337,24 +289,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._mirror = self._mirror or self._new_mirror(self.render_resolution)
             self._mirror.begin_episode(start)
 
-    def _level_for(self, options: Any) -> Level:
-        chosen = options if isinstance(options, Mapping) else {}
-        skill, map_name = chosen.get("skill"), chosen.get("map")
-        return self._game.checked_level(
-            self.skill if skill is None else skill, self.map if map_name is None else map_name
-        )
-
 
 def _match_ran_out_of_time(game: vizdoom.DoomGame) -> bool:
     died_for_good = game.is_player_dead() and not game.is_multiplayer_game()
     return game.is_episode_timeout_reached() and not died_for_good
-
-
-def _draw_game_seed(generator: np.random.Generator) -> int:
-    return int(generator.integers(2**32))
-
-
-def _as_list(names: Any) -> list[Any]:
-    if names is None:
-        return []
-    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]

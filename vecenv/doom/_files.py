@@ -83,6 +83,12 @@ class GameFiles:
             Path(f"/proc/{os.getpid()}/fd/{self._descriptors[anchor]}", path.relative_to(anchor))
         )
 
+    def with_links(self, arguments: str, folder: Path) -> str:
+        """For an engine in `folder` whose user namespace keeps it from our descriptors."""
+        for anchor, descriptor in self._descriptors.items():
+            (folder / f"link{descriptor}").symlink_to(anchor)
+        return arguments.replace(f"/proc/{os.getpid()}/fd/", "./link")
+
     def keep_relative_paths(self, game: vizdoom.DoomGame) -> None:
         """Have `game.new_episode("demo.lmp")` and its kin mean the owner's working directory."""
         _translate_path_arguments()

@@ -1,11 +1,12 @@
 """A DoomGame whose engine begins any episode that is asked for, and is replaced if it dies."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import vizdoom
 
 from vecenv.doom._demos import Demos
@@ -28,6 +29,10 @@ class Start(NamedTuple):
 
     seed: int
     level: Level
+
+
+def draw_game_seed(generator: np.random.Generator) -> int:
+    return int(generator.integers(2**32))
 
 
 class Game:
@@ -68,13 +73,22 @@ class Game:
             map_name = self.launcher.files.wads.chosen_map(map_name)
         return Level(int(skill), map_name.upper())
 
-    def start(self, skill: Any, map_name: Any) -> Level:
-        """Start the engine. None stands for the scenario's own skill or map."""
+    def level_for(self, options: Any, skill: int, map_name: str) -> Level:
+        """The level that the options of a reset ask for, in place of this skill and map."""
+        given = options if isinstance(options, Mapping) else {}
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return self.checked_level(chosen.get("skill", skill), chosen.get("map", map_name))
+
+    def first_level(self, skill: Any, map_name: Any) -> Level:
+        """None stands for the scenario's own skill or map."""
         if map_name is None:
             if not self.doom.is_running():
                 self.launcher.settle_map()
             map_name = self._first_map = self.doom.get_doom_map().upper()
-        level = self.checked_level(self.level.skill if skill is None else skill, map_name)
+        return self.checked_level(self.level.skill if skill is None else skill, map_name)
+
+    def start(self, skill: Any, map_name: Any) -> Level:
+        level = self.first_level(skill, map_name)
         if not self.doom.is_running():
             self.launch(level)
         return level
@@ -107,7 +121,9 @@ class Game:
                 self.doom.init()
         except vizdoom.ViZDoomErrorException as error:
             if "deathmatch start" in str(error):
-                advice = "is not a deathmatch map. Leave out bots, or play one such as 'cig'"
+                advice = (
+                    "is not a deathmatch map. Leave out bots and players, or play one such as 'cig'"
+                )
             elif "player 1 start" in str(error):
                 advice = "has no start for a single player. If it is a deathmatch map, pass bots=n"
             else:
@@ -127,8 +143,9 @@ class Game:
             arguments = doom.get_game_args()
             if network := _NETWORK_GAME.search(arguments):
                 raise ValueError(
-                    f"{network[0]!r} makes this a game between several engines, which vecenv does "
-                    "not play. Remove it from game_args, and pass bots=n for opponents."
+                    f"{network[0]!r} makes this a game between several engines, and vecenv "
+                    "connects those itself. Remove it from game_args, and pass bots=n for "
+                    "opponents, or players=n for a DoomMatch."
                 )
             # The weapon's sway carries over into the next episode, whose frames would then depend
             # on more than its seed. The game's own arguments come last, so that they prevail.

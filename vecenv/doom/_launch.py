@@ -11,10 +11,11 @@ import os
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,8 +48,11 @@ for argument; do
 done
 tie="setpriv --pdeathsig KILL"
 $tie true 2> /dev/null || tie=
-exec $tie {engine} "$@"
+exec {entrance} $tie {engine} "$@" {redirections}
 """
+
+# An engine that waits for other players reports on the terminal, and changes its settings.
+_NO_TERMINAL = "< /dev/null > /dev/null 2>&1"
 
 # A line on standard input dismisses it. If the input ends first, the owner was killed. The second
 # sweep takes what the engine made in its last moment.
@@ -74,6 +78,9 @@ class EngineLauncher:
         self._game, self._home = game, home
         self._executable = os.path.abspath(game.get_vizdoom_path() or vizdoom.exe_path)
         self._pid: int | None = None
+        self._folder: Path | None = None
+        """Where the engine is starting."""
+        self._entrance: Sequence[str] | None = None
         self._spoilt = self._abandoned = False
         if game.is_running():
             _unlink_shared_files(game.get_instance_id())
@@ -81,6 +88,18 @@ class EngineLauncher:
     @functools.cached_property
     def files(self) -> GameFiles:
         return GameFiles(self._game, self._home)
+
+    @property
+    def pid(self) -> int | None:
+        """Other threads can learn it while the engine is still starting."""
+        folder = self._folder
+        if self._pid is None and folder and (noted := _noted_in(folder)):
+            self._pid = noted.pid
+        return self._pid
+
+    def join_network(self, entrance: Sequence[str]) -> None:
+        """Start the engine as one of a match, through the command `entrance` if there is one."""
+        self._entrance = entrance
 
     def settle_map(self) -> None:
         self._game.set_doom_map(self.files.wads.configured_map(self._game.get_doom_map()))
@@ -101,13 +120,13 @@ class EngineLauncher:
         self.files.keep_relative_paths(self._game)
         bots = self.files.find_bots(self._game.get_game_args())
         self._pid = None
-        folder = Path(tempfile.gettempdir(), f"vecenv-doom-{secrets.token_hex(8)}")
+        self._folder = folder = Path(tempfile.gettempdir(), f"vecenv-doom-{secrets.token_hex(8)}")
         with _janitor(folder):
             try:
                 folder.mkdir(mode=0o700)
                 with (
                     bots_copied(bots, folder) if bots else contextlib.nullcontext(),
-                    self._with_engine_arguments(),
+                    self._with_engine_arguments(folder),
                     self._running_in(folder),
                 ):
                     yield
@@ -172,11 +191,14 @@ class EngineLauncher:
         return self._spoilt or not self._game.is_running()
 
     @contextlib.contextmanager
-    def _with_engine_arguments(self) -> Iterator[None]:
+    def _with_engine_arguments(self, folder: Path) -> Iterator[None]:
         given = self._game.get_game_args()
         # OpenAL 1.19 aborts on the engine's effects, which only echo in maps that ask for it.
         sound = "+snd_efx 0" if self._game.is_audio_buffer_enabled() else ""
-        self._game.set_game_args(f"{sound} {self.files.engine_arguments(given)}".strip())
+        arguments = self.files.engine_arguments(given)
+        if self._entrance:
+            arguments = self.files.with_links(arguments, folder)
+        self._game.set_game_args(f"{sound} {arguments}".strip())
         try:
             yield
         finally:
@@ -186,7 +208,11 @@ class EngineLauncher:
     def _running_in(self, folder: Path) -> Iterator[None]:
         script = folder / "vizdoom"
         source = _LAUNCHER.format(
-            shell=_SHELL, folder=shlex.quote(str(folder)), engine=shlex.quote(self._executable)
+            shell=_SHELL,
+            folder=shlex.quote(str(folder)),
+            entrance=shlex.join(self._entrance or ()),
+            engine=shlex.quote(self._executable),
+            redirections="" if self._entrance is None else _NO_TERMINAL,
         )
         script.write_bytes(os.fsencode(source))
         script.chmod(0o700)
@@ -195,10 +221,29 @@ class EngineLauncher:
             yield
             noted = _noted_in(folder)
             self._pid = noted.pid if noted else None
+        elif self._entrance is not None:
+            raise RuntimeError(
+                f"A match starts its engines with a {_SHELL} script in {folder.parent}, which "
+                "cannot be run. Set TMPDIR to a folder that is not mounted noexec."
+            )
         else:  # No shell, or a temporary folder that is mounted noexec.
             self._game.set_vizdoom_path(self._executable)
             with contextlib.chdir(folder):
                 yield
+
+
+def is_running_child(pid: int) -> bool:
+    """ViZDoom reaps an engine that exits, and its number may then go to a stranger."""
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
+
+
+def signal_engine(pid: int | None, number: signal.Signals) -> None:
+    if pid is not None and is_running_child(pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 class _Instance(NamedTuple):

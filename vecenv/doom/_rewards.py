@@ -21,11 +21,11 @@ class _Term(NamedTuple):
 
 
 class Rewards:
-    def __init__(self, game: vizdoom.DoomGame, has_bots: bool) -> None:
+    def __init__(self, game: vizdoom.DoomGame, has_opponents: bool) -> None:
         self.scale = 1.0
         self.scenario_return = 0.0
-        self._has_bots = has_bots
-        self._pays_frags = has_bots and not any(
+        self._has_opponents = has_opponents
+        self._pays_frags = has_opponents and not any(
             getattr(game, f"get_{event}_reward")() for event in _EVENTS_THAT_PAY
         )
         self._terms: list[_Term] = []
@@ -44,10 +44,13 @@ class Rewards:
         self.scenario_return = self._frags = 0.0
         self._is_dead = False
 
+    def end_episode(self) -> None:
+        self._read = None
+
     def pay(self, reward: float) -> float:
         """The step's reward, given the engine's."""
         respawned = False
-        if self._has_bots:
+        if self._has_opponents:
             frags, self._frags = self._frags, self._read(vizdoom.GameVariable.FRAGCOUNT)
             if self._pays_frags and not reward:  # The map's script may have paid already.
                 reward = self._frags - frags

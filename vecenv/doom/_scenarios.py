@@ -66,7 +66,7 @@ def bots_for(config: Path | None, bots: Any) -> Any:
     if name in _DUELS and not bots:
         raise ValueError(
             f"The Doom scenario {name!r} needs several players, and a game here has one engine. "
-            "Pass bots=1 to play it against a bot."
+            "Pass bots=1 to play it against a bot, or players=2 for a DoomMatch."
         )
     return None if bots == 0 and not isinstance(bots, bool) else bots
 

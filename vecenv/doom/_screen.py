@@ -79,6 +79,16 @@ def configure_screen(
     return Screen(game, palette)
 
 
+def check_rendering(mode: Any, resolution: Any) -> None:
+    if mode not in ("rgb_array", None):
+        raise ValueError(
+            f"render_mode is 'rgb_array' or None, not {mode!r}. For a window, use "
+            "VecEnv.show() or gymnasium.wrappers.HumanRendering."
+        )
+    if resolution is not None:
+        screen_size(resolution)
+
+
 def screen_size(resolution: Any) -> tuple[int, ...]:
     """The width and the height."""
     return tuple(map(int, _resolution(resolution).name.removeprefix("RES_").split("X")))

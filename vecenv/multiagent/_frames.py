@@ -2,14 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv._data.trees import Tree
-from vecenv._engine.worker.skipping import max_pooled
+from vecenv._engine.worker.skipping import _overrides_step, max_pooled
 
 
 class Frame(NamedTuple):
@@ -27,6 +27,25 @@ class Frame(NamedTuple):
 
 def skipping_play(env: Any, frames: int, max_pool: bool) -> Callable[[dict[Any, Any]], Frame]:
     """A function that holds the current agents' actions for `frames` steps of `env`."""
+    inner = getattr(env, "unwrapped", env)
+    if frames > 1 and hasattr(type(inner), "_cover_frames"):
+        inner._cover_frames(frames, env.observation_space)
+    if hasattr(type(env), "_step_repeated") and not (max_pool or _overrides_step(type(env))):
+        return lambda actions: Frame(*env._step_repeated(actions, frames))
+    play_frames = _frame_by_frame(env, frames, max_pool, getattr(inner, "_never_pooled", ()))
+    if not hasattr(type(inner), "_begin_agent_step"):
+        return play_frames
+
+    def agent_step(actions: dict[Any, Any]) -> Frame:
+        inner._begin_agent_step(max_pool and frames > 1)
+        return play_frames(actions)
+
+    return agent_step
+
+
+def _frame_by_frame(
+    env: Any, frames: int, max_pool: bool, unpooled: Collection[str]
+) -> Callable[[dict[Any, Any]], Frame]:
     pooled = None
     if max_pool:
         pooled = {agent: Tree(env.observation_space(agent)) for agent in env.possible_agents}
@@ -35,7 +54,7 @@ def skipping_play(env: Any, frames: int, max_pool: bool) -> Callable[[dict[Any, 
             raise ValueError("max_pool needs Box observations, and no agent has any.")
     if frames == 1:
         return functools.partial(play, env)
-    return functools.partial(play_repeated, env, frames=frames, pooled=pooled)
+    return functools.partial(play_repeated, env, frames=frames, pooled=pooled, unpooled=unpooled)
 
 
 def play(env: Any, actions: dict[Any, Any]) -> Frame:
@@ -49,7 +68,11 @@ def play(env: Any, actions: dict[Any, Any]) -> Frame:
 
 
 def play_repeated(
-    env: Any, actions: dict[Any, Any], frames: int, pooled: dict[Any, Tree] | None
+    env: Any,
+    actions: dict[Any, Any],
+    frames: int,
+    pooled: dict[Any, Tree] | None,
+    unpooled: Collection[str] = (),
 ) -> Frame:
     """Repeat `actions`, one for each current agent. `pooled` has their spaces, for `max_pool`.
 
@@ -81,7 +104,8 @@ def play_repeated(
             previous |= {agent: copy.deepcopy(frame.observations[agent]) for agent in playing}
     if pooled:
         for agent, older in previous.items():
-            merged.observations[agent] = _pool(pooled[agent], older, merged.observations[agent])
+            newer = merged.observations[agent]
+            merged.observations[agent] = _pool(pooled[agent], older, newer, unpooled)
     return merged
 
 
@@ -96,8 +120,8 @@ def _own(action: Any) -> Any:
     return action if isinstance(action, np.generic) else copy.deepcopy(action)
 
 
-def _pool(tree: Tree, older: Any, newer: Any) -> Any:
-    observation = max_pooled(tree, older, newer)
+def _pool(tree: Tree, older: Any, newer: Any, unpooled: Collection[str]) -> Any:
+    observation = max_pooled(tree, older, newer, unpooled)
     if isinstance(newer, dict) and "action_mask" in newer:
         observation["action_mask"] = newer["action_mask"]  # What was allowed may no longer be.
     return observation

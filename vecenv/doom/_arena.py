@@ -1,0 +1,76 @@
+"""What all the matches of one DoomMatch have in common: scenario, players, limits and network."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import vizdoom
+
+from vecenv._base.checks import whole_number
+from vecenv.doom._game import Game, Start
+from vecenv.doom._launch import EngineLauncher
+from vecenv.doom._lockstep import Lockstep
+from vecenv.doom._network import Network, open_network
+from vecenv.doom._scenarios import load_scenario
+
+_TICS_IN_MINUTE = 60 * vizdoom.DEFAULT_TICRATE
+_DEFAULT_TICS = 2 * _TICS_IN_MINUTE
+_LIMIT = re.compile(r"(?<!\S)\+(timelimit|fraglimit)\s+(\d*\.?\d+)", re.IGNORECASE)
+_NETWORK_FLAG = re.compile(r"(?<!\S)-(host|join|port|dup|netmode)(?!\S)", re.IGNORECASE)
+
+Configure = Callable[[vizdoom.DoomGame, EngineLauncher], None]
+
+
+class Arena:
+    """The engine draws and counts nothing as it ends a map, so the env applies the limits."""
+
+    def __init__(
+        self, config: Path, names: Sequence[str], bots: int, timeout: Any, network: Any
+    ) -> None:
+        self._config, self._names, self._bots = config, names, bots
+        doom = load_scenario(config)
+        if flag := _NETWORK_FLAG.search(doom.get_game_args()):
+            raise ValueError(
+                f"A DoomMatch connects its engines itself. Remove {flag[0]} from the game_args "
+                f"of {config}."
+            )
+        limits = {name.lower(): float(n) for name, n in _LIMIT.findall(doom.get_game_args())}
+        self.frag_limit = limits.get("fraglimit") or math.inf
+        self.tics: float
+        if timeout is None:
+            own = doom.get_episode_timeout(), round(limits.get("timelimit", 0) * _TICS_IN_MINUTE)
+            self.tics = min(filter(None, own), default=_DEFAULT_TICS)
+        else:
+            self.tics = whole_number("episode_timeout", timeout, 0) or math.inf
+        self._network_name = network
+        self._networks: list[Network] = [open_network(network)]
+        self._matches: list[Lockstep] = []
+
+    def new_game(self, doom: vizdoom.DoomGame, configure: Configure) -> Game:
+        """One that is not started."""
+        doom.set_game_args(_LIMIT.sub("", doom.get_game_args()))
+        return Game(doom, self._config, configure, self._bots, None)
+
+    def begin(self, start: Start, buttons: list[vizdoom.Button], configure: Configure) -> Lockstep:
+        """Start engines for a match, beside any that run. Only new ones are known to repeat."""
+        games = []
+        for _ in self._names:
+            doom = load_scenario(self._config)
+            doom.set_available_buttons(buttons)
+            games.append(self.new_game(doom, configure))
+        if len(self._networks) == len(self._matches):
+            self._networks.append(open_network(self._network_name))
+        network = self._networks[len(self._matches)]
+        self._matches.append(Lockstep(games, self._names, start, self._bots, network))
+        return self._matches[-1]
+
+    def end_matches(self) -> None:
+        while self._matches:
+            self._matches.pop().close()
+
+    def close(self) -> None:
+        self.end_matches()
+        while self._networks:
+            self._networks.pop().close()

@@ -1,0 +1,80 @@
+"""Starting the engines of a match side by side, until all have joined the first."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, Executor, wait
+from pathlib import Path
+
+import vizdoom
+
+from vecenv.doom._game import Game, Start
+from vecenv.doom._launch import ENGINE_ERRORS, signal_engine
+from vecenv.doom._network import Network
+
+JOIN_SECONDS = 30.0
+_NUDGE_SECONDS = 0.01
+# The engine counts its naps as time, and nudges make them short.
+_NO_OWN_DEADLINE = "+viz_connect_timeout 100000"
+
+
+def gather(
+    games: Sequence[Game], names: Sequence[str], start: Start, network: Network, threads: Executor
+) -> None:
+    """If this fails, no engine is left starting. `names` has the player of each game."""
+    port = network.free_port()
+    for game in games:
+        role = f"-host {len(games)} -port {port}" if game is games[0] else f"-join 127.0.0.1:{port}"
+        game.doom.add_game_args(f"{role} {_NO_OWN_DEADLINE}")
+        game.doom.set_seed(start.seed)
+        game.launcher.join_network(network.entrance)
+    deadline = time.monotonic() + JOIN_SECONDS
+    launches = []
+    try:
+        for game in games:
+            launches.append(threads.submit(game.launch, start.level))
+        while True:
+            waiting = wait(launches, _NUDGE_SECONDS, FIRST_EXCEPTION).not_done
+            for name, launch in zip(names, launches, strict=True):
+                if launch not in waiting and (error := launch.exception()):
+                    if not isinstance(error, ENGINE_ERRORS):
+                        raise error
+                    message = f"The Doom engine of {name} died before the match began: {error}"
+                    raise vizdoom.ViZDoomErrorException(message) from error
+            if not waiting:
+                return
+            if time.monotonic() > deadline:
+                raise _never_joined(games, names)
+            # An engine naps for 0.1 s before each of the handshake's eight or so messages. This
+            # signal ends a nap, and means nothing else to it.
+            for game, launch in zip(games, launches, strict=True):
+                if launch in waiting:
+                    signal_engine(game.launcher.pid, signal.SIGCHLD)
+    except BaseException:
+        while wait(launches, _NUDGE_SECONDS).not_done:
+            for game in games:
+                signal_engine(game.launcher.pid, signal.SIGKILL)
+        raise
+
+
+def _never_joined(games: Sequence[Game], names: Sequence[str]) -> Exception:
+    absent = [name for name, game in zip(names, games, strict=True) if not _is_talking(game)]
+    return vizdoom.ViZDoomErrorException(
+        f"The Doom engine of {' and '.join(absent or names)} did not join the match within "
+        f"{JOIN_SECONDS:g} s. The machine may be overloaded, the scenario may lack its map, or "
+        "with network='host' a firewall may drop UDP on 127.0.0.1."
+    )
+
+
+def _is_talking(game: Game) -> bool:
+    """Whether the engine has got as far as opening its UDP socket, and has not been stopped."""
+    process = Path(f"/proc/{game.launcher.pid}")
+    with contextlib.suppress(OSError):
+        if (process / "stat").read_text().rpartition(")")[2].split()[0] in "Tt":
+            return False
+        rows = (process / "net/udp").read_text().splitlines()[1:]
+        sockets = {f"socket:[{row.split()[9]}]" for row in rows}
+        return any(os.readlink(link) in sockets for link in (process / "fd").iterdir())
+    return False

@@ -1,0 +1,140 @@
+"""The engines of one match, stepped so that the match repeats.
+
+An engine plays a tic once it has every player's command for it. One that has joined sends its
+commands a tic ahead. So if one thread steps them a tic at a time, the host first, none ever waits,
+and timing decides nothing.
+"""
+
+import contextlib
+import signal
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+
+import numpy as np
+import vizdoom
+
+from vecenv.doom._game import Game, Start
+from vecenv.doom._launch import ENGINE_ERRORS, signal_engine
+from vecenv.doom._lobby import gather
+from vecenv.doom._network import Network
+from vecenv.doom._watchdog import Watchdog
+
+_TICS_TO_FALL_IN = 11
+_FIRST_PATIENCE_SECONDS = 0.004
+_FIRST_FRAME_TIC = 16
+
+
+class Lockstep:
+    """One match, from the start of its engines. `games` has one for each player in `names`."""
+
+    def __init__(
+        self, games: Sequence[Game], names: Sequence[str], start: Start, bots: int, network: Network
+    ) -> None:
+        # Doom moves and spawns players in the order of their numbers, so those are drawn by lot.
+        order = np.random.default_rng(start.seed).permutation(len(names))
+        self._names = [names[position] for position in order]
+        self._games = list(games)
+        self._watchdog: Watchdog | None = None
+        first_frame = max(_FIRST_FRAME_TIC, games[0].doom.get_episode_start_time())
+        for game in games:
+            game.doom.set_episode_start_time(1)  # `init` would play those tics out of step.
+            game.doom.add_game_args("+cl_noprediction 1")  # It shows a joiner its own next tic.
+        with (
+            ThreadPoolExecutor(len(games), "vecenv-doom-start") as threads,
+            self._closing_on_error(),
+        ):
+            gather(games, self._names, start, network, threads)
+            self._games.sort(key=_player_number)
+            self._engines = [game.doom for game in self._games]
+            self._watchdog = Watchdog([game.launcher.pid or 0 for game in self._games])
+            self._fall_in(threads)
+        self.engines = dict(zip(self._names, self._engines, strict=True))
+        """In the order of the players' numbers."""
+        self._host = self._engines[0]
+        self._late_buttons = [0.0] * self._host.get_available_buttons_size()
+        idle = dict.fromkeys(names, self._late_buttons)
+        for _ in range(bots):
+            self._host.send_game_command("addbot")
+        self.hold(idle, first_frame - 1 - _TICS_TO_FALL_IN)
+
+    def hold(self, buttons: dict[str, list[float]], tics: int) -> bool:
+        """Play some tics, and draw the last. False if the map ended before that one."""
+        engines, host = self._engines, self._host
+        engine = host
+        try:
+            for name, engine in self.engines.items():
+                # A joiner's buttons act a tic after they are pressed, so the host's wait too.
+                engine.set_action(self._late_buttons if engine is host else buttons[name])
+            self._late_buttons = buttons[self._names[0]]
+            for remaining in range(tics - 1, -1, -1):
+                for engine in engines:
+                    engine.advance_action(1, not remaining)
+                engine = host
+                if remaining and host.is_episode_finished():
+                    return False
+                if remaining == tics - 1:
+                    host.set_action(self._late_buttons)
+        except ENGINE_ERRORS as error:
+            raise self._death(engines.index(engine)) from error
+        return True
+
+    def frags(self) -> list[int]:
+        """Of the players in the order of `engines`, and then of the bots."""
+        return self._host.get_server_state().players_frags
+
+    def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.dismiss()
+        for game in self._games:  # Asked to quit, each would take its time to tell the others.
+            signal_engine(game.launcher.pid, signal.SIGKILL)
+        for game in self._games:
+            game.close()
+
+    def _fall_in(self, threads: Executor) -> None:
+        """Play the first tics, in which the joiners get ahead.
+
+        A joiner does so on finding that the host has sent a tic's command before it. Until all
+        have, the host cannot finish a tic alone.
+        """
+        in_step = False
+        for tic in range(_TICS_TO_FALL_IN):
+            if in_step:
+                for seat in range(len(self._engines)):
+                    self._play_idle_tic(seat)
+                continue
+            host = threads.submit(self._play_idle_tic, 0)
+            in_step = not wait([host], _FIRST_PATIENCE_SECONDS * 2**tic).not_done
+            joiners = [threads.submit(self._play_idle_tic, s) for s in range(1, len(self._engines))]
+            for played in (host, *joiners):
+                played.result()
+        if not in_step:
+            raise vizdoom.ViZDoomErrorException(
+                "The Doom engines of this match did not fall into step. Remove network settings "
+                "such as -dup and -netmode from game_args."
+            )
+
+    def _play_idle_tic(self, seat: int) -> None:
+        try:
+            self._engines[seat].advance_action(1, False)
+        except ENGINE_ERRORS as error:
+            raise self._death(seat) from error
+
+    def _death(self, called: int) -> Exception:
+        """The engine that failed a call may only have been killed for waiting on a dead one."""
+        first = self._watchdog.first_dead if self._watchdog else None
+        return vizdoom.ViZDoomErrorException(
+            f"The Doom engine of {self._names[called if first is None else first]} died, which "
+            "ends the match. reset() begins another, and MultiAgentVecEnv's max_restarts heals it."
+        )
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+
+def _player_number(game: Game) -> float:
+    return game.doom.get_game_variable(vizdoom.GameVariable.PLAYER_NUMBER)

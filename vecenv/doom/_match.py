@@ -1,0 +1,309 @@
+"""DoomMatch: its options, and the course of a match."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+import vizdoom
+from gymnasium.utils import seeding
+
+from vecenv._base.checks import finite, whole_number
+from vecenv._base.extras import require
+from vecenv.doom._arena import Arena
+from vecenv.doom._env import DoomEnv
+from vecenv.doom._frames import FrameOptions
+from vecenv.doom._game import Start, draw_game_seed
+from vecenv.doom._kills import Kills
+from vecenv.doom._launch import EngineLauncher
+from vecenv.doom._lockstep import Lockstep
+from vecenv.doom._names import hint
+from vecenv.doom._player import Player, PlayerOptions, as_list
+from vecenv.doom._scenarios import find_scenario, load_scenario
+from vecenv.doom._screen import check_rendering, configure_screen
+
+if TYPE_CHECKING:
+    from pettingzoo import ParallelEnv
+else:
+    ParallelEnv = require("pettingzoo", "pettingzoo").ParallelEnv
+
+_MOST_PLAYERS = 8
+_MOST_WITH_BOTS = 16
+_MOST_VIEWS_IN_ONE_ROW = 3
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(DoomEnv).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+_SETTABLE = ("reward_scale", "shaping", "skill", "map", "render_resolution", "render_mode")
+_FIXED = {*_DEFAULTS, "scenario", "players", "network", "episode_timeout"}.difference(_SETTABLE)
+
+_ByAgent = dict[str, Any]
+_Steps = tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]
+
+
+class DoomMatch(ParallelEnv):
+    """A deathmatch between agents, which repeats exactly. docs/matches.md has the details.
+
+    Args:
+        scenario: A bundled name such as "cig" or "multi_duel", or a .cfg path.
+        players: From 2 to 8. The agents are "player_0", "player_1" and so on.
+        network: "private" keeps the engines in a network namespace of their own. With "host"
+            they listen on every interface of the machine.
+        episode_timeout: The tics that a match lasts, or 0 for no limit. By default the scenario's
+            limit, or two minutes if it has none.
+        **options: Those of `DoomEnv`, for every player, except `demo_dir`. No bots join unless
+            `bots` says so.
+    """
+
+    metadata = {  # noqa: RUF012
+        "name": "doom_match",
+        "render_modes": ["rgb_array"],
+        "render_fps": vizdoom.DEFAULT_TICRATE,
+    }
+    skill: int
+    map: str
+    _never_pooled = ("audio",)
+    _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
+    _not_state = (  # Fixed options, and whatever `reset` makes anew.
+        *("_arena", "_players", "_template", "_shaping", "observation_spaces", "action_spaces"),
+        *("_match", "_film", "_film_views", "_kills", "_tics_left", "agents"),
+    )
+
+    def __init__(
+        self,
+        scenario: str | os.PathLike[str],
+        players: int = 2,
+        *,
+        network: str = "private",
+        episode_timeout: int | None = None,
+        **options: Any,
+    ) -> None:
+        options = _checked_options(scenario, players, options)
+        self.render_mode = options["render_mode"]
+        self.render_resolution = options["render_resolution"]
+        self._tics_per_step = whole_number("frame_skip", options["frame_skip"], 1)
+        fps = vizdoom.DEFAULT_TICRATE / self._tics_per_step
+        self.metadata = {**self.metadata, "render_fps": fps}
+        config = find_scenario(scenario)
+        self._log_title = f"doom/{config.stem}"
+        self.possible_agents = [f"player_{number}" for number in range(players)]
+        self.agents: list[str] = []
+        self.np_random = seeding.np_random()[0]
+
+        bots, each_players = options["bots"], _player_options(options)
+        self._arena = Arena(config, tuple(self.possible_agents), bots, episode_timeout, network)
+        self._players: dict[str, Player] = {}
+        self.observation_spaces, self.action_spaces = {}, {}
+        for agent in self.possible_agents:
+            doom = load_scenario(config)
+            player = self._players[agent] = Player(doom, each_players, players - 1 + bots)
+            self._template = self._arena.new_game(doom, player.observer.configure)
+            self.observation_spaces[agent] = player.observer.make_space(doom)
+            self.action_spaces[agent] = player.action_space
+        self.reward_scale, self.shaping = options["reward_scale"], options["shaping"]
+        level = self._template.first_level(options["skill"], options["map"])
+        vars(self).update(level._asdict())
+
+        self._match: Lockstep | None = None
+        self._film: Lockstep | None = None
+        """More engines that play along at `render_resolution`, only to be looked at."""
+        self._film_views: dict[str, np.ndarray] = {}
+        self._kills: dict[str, Kills] = {}
+        self._tics_left: float = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """PettingZoo has no `set_wrapper_attr`, so this is what `set_attr` reaches."""
+        if name == "skill":
+            self._template.checked_level(value, self.map)
+        elif name == "map":
+            self._template.checked_level(self.skill, value)
+        elif name == "render_mode":
+            check_rendering(value, None)
+        elif name == "render_resolution":
+            check_rendering(None, value)
+        elif name in _FIXED:
+            raise ValueError(
+                f"A DoomMatch's {name} is fixed when it is made, so pass it as an option. "
+                f"Only {', '.join(_SETTABLE)} can be set later."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def reward_scale(self) -> float:
+        return self._players["player_0"].rewards.scale
+
+    @reward_scale.setter
+    def reward_scale(self, scale: float) -> None:
+        for player in self._players.values():
+            player.rewards.scale = finite(scale, "reward_scale")
+
+    @property
+    def shaping(self) -> Mapping[Any, Any] | None:
+        return copy.deepcopy(self._shaping)
+
+    @shaping.setter
+    def shaping(self, weights: Mapping[Any, Any] | None) -> None:
+        for player in self._players.values():
+            player.rewards.shape({} if weights is None else weights)
+        self._shaping = None if weights is None else dict(weights)
+
+    def observation_space(self, agent: str) -> gymnasium.Space[Any]:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> gymnasium.Space[Any]:
+        return self.action_spaces[agent]
+
+    def reset(
+        self, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[_ByAgent, _ByAgent]:
+        level = self._template.level_for(options, self.skill, self.map)
+        if seed is not None:
+            self.np_random = seeding.np_random(seed)[0]
+        start = Start(draw_game_seed(self.np_random), level)
+        self._stop()
+        buttons = self._template.doom.get_available_buttons()
+        match = self._arena.begin(start, buttons, self._players["player_0"].observer.configure)
+        if self.render_resolution is not None:
+            self._film = self._arena.begin(start, buttons, self._configure_film)
+        self._film_views = {}
+        self._look_at_film()
+        observations = {
+            agent: player.begin_episode(match.engines[agent])
+            for agent, player in self._players.items()
+        }
+        self._kills = {
+            agent: Kills(engine, number, match.frags())
+            for number, (agent, engine) in enumerate(match.engines.items())
+        }
+        self._match, self._tics_left = match, self._arena.tics
+        self.agents = list(self.possible_agents)
+        return observations, {agent: {} for agent in self.agents}
+
+    def step(self, actions: _ByAgent) -> _Steps:
+        return self._step_repeated(actions, 1)
+
+    def render(self) -> np.ndarray | None:
+        """The players' whole screens as RGB, side by side. Four or more take two rows."""
+        if self.render_mode is None:
+            return None
+        filmed = self._film_views
+        return _side_by_side(
+            [filmed[agent] if filmed else player.view() for agent, player in self._players.items()]
+        )
+
+    def close(self) -> None:
+        self._stop()
+        self._arena.close()
+
+    def get_game_variables(self) -> dict[str, dict[str, float]]:
+        """For each agent, the scenario's game variables and those added with `variables=`."""
+        return {agent: player.game_variables() for agent, player in self._players.items()}
+
+    def _step_repeated(self, actions: _ByAgent, repeats: int) -> _Steps:
+        """Hold the actions for `repeats` steps. The engines draw only the last tic."""
+        match, agents = self._match, self.agents
+        if not (match and agents):
+            raise gymnasium.error.ResetNeeded("No Doom match is running. Call reset() first.")
+        if missing := [agent for agent in agents if agent not in actions]:
+            raise ValueError(f"{missing[0]} has no action. Every player needs one, even if dead.")
+        buttons = {agent: self._players[agent].buttons(actions[agent]) for agent in agents}
+        tics = int(min(repeats * self._tics_per_step, self._tics_left))
+        try:
+            drawn = match.hold(buttons, tics)
+            if self._film and self._film.hold(buttons, tics):
+                self._look_at_film()
+        except BaseException:  # Engines that stopped within a tic would wait for each other.
+            self._stop()
+            raise
+        self._tics_left -= tics
+
+        frags = match.frags()
+        observations, rewards = {}, {}
+        for agent, player in self._players.items():
+            engine = match.engines[agent]
+            state = engine.get_state() if drawn else None
+            rewards[agent] = player.rewards.pay(engine.get_last_reward() if drawn else 0.0)
+            observations[agent] = player.observe(state)
+            self._kills[agent].follow(frags)
+        terminated = state is None or max(frags) >= self._arena.frag_limit
+        truncated = not (terminated or self._tics_left)
+        if terminated or truncated:
+            self.agents = []
+        flags = dict.fromkeys(agents, terminated), dict.fromkeys(agents, truncated)
+        return observations, rewards, *flags, {agent: {} for agent in agents}
+
+    def _begin_agent_step(self, max_pool: bool) -> None:
+        for player in self._players.values():
+            player.begin_agent_step(max_pool)
+
+    def _cover_frames(self, frames: int, outermost_space: Callable[[str], Any]) -> None:
+        """Of every `frames` steps, only the last one's observations will be kept."""
+        for agent, player in self._players.items():
+            if player.observer.cover_frames(frames, outermost_space(agent)):
+                self._stop()
+
+    def _agent_extras(self) -> dict[str, dict[str, float]]:
+        """Each player's figures of the latest match, for the logs."""
+        kills = {agent: float(kills.count) for agent, kills in self._kills.items()}
+        return {
+            agent: player.figures() | {"kills": kills.get(agent, 0.0)}
+            for agent, player in self._players.items()
+        }
+
+    def _stop(self) -> None:
+        self.agents, self._match, self._film, self._kills = [], None, None, {}
+        for player in self._players.values():
+            player.end_episode()
+        self._arena.end_matches()
+
+    def _configure_film(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
+        configure_screen(game, self.render_resolution, color=True, palette=None, buffers=())
+
+    def _look_at_film(self) -> None:
+        for agent, engine in self._film.engines.items() if self._film else ():
+            if state := engine.get_state():
+                self._film_views[agent] = state.screen_buffer
+
+
+def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """With DoomEnv's defaults for the rest."""
+    if isinstance(scenario, vizdoom.DoomGame):
+        raise TypeError(
+            "A match needs an engine for each player, and a DoomGame cannot be copied. Put its "
+            "settings in a .cfg file, and pass the path."
+        )
+    for name in given.keys() - _DEFAULTS.keys():
+        choices = sorted({*_FIXED, *_SETTABLE} - {"demo_dir"})
+        raise TypeError(f"DoomMatch has no option {name!r}. {hint(name, choices)}")
+    options = _DEFAULTS | given
+    if options["demo_dir"] is not None:
+        raise ValueError(
+            "A DoomMatch records no demos. Leave out demo_dir, and film the match from render()."
+        )
+    if whole_number("players", players, 2) > _MOST_PLAYERS:
+        raise ValueError(f"A match has at most {_MOST_PLAYERS} players, not {players}.")
+    bots = options["bots"] = 0 if options["bots"] is None else options["bots"]
+    if players + whole_number("bots", bots, 0) > _MOST_WITH_BOTS:
+        raise ValueError(
+            f"{players} players leave room for {_MOST_WITH_BOTS - players} bots, not {bots}."
+        )
+    return options
+
+
+def _player_options(options: dict[str, Any]) -> PlayerOptions:
+    frames = FrameOptions(**{name: options[name] for name in FrameOptions.__annotations__})
+    lists = {name: as_list(options[name]) for name in ("buffers", "variables", "log_variables")}
+    values = options | lists | {"frames": frames}
+    return PlayerOptions(*(values[name] for name in PlayerOptions._fields))
+
+
+def _side_by_side(views: list[np.ndarray]) -> np.ndarray:
+    if len(views) <= _MOST_VIEWS_IN_ONE_ROW:
+        return np.hstack(views)
+    views = views + [np.zeros_like(views[0])] * (len(views) % 2)
+    half = len(views) // 2
+    return np.vstack([np.hstack(views[:half]), np.hstack(views[half:])])

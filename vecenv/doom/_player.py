@@ -1,0 +1,117 @@
+"""One player's side of a game: what it sees, presses and earns."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import vizdoom
+
+from vecenv.doom._actions import make_controls
+from vecenv.doom._frames import FrameOptions
+from vecenv.doom._observer import Observer
+from vecenv.doom._rewards import Rewards
+from vecenv.doom._variables import Variables, by_name
+
+_KILLS = {"kills": vizdoom.GameVariable.KILLCOUNT}
+_MATCH_FIGURES = {
+    "frags": vizdoom.GameVariable.FRAGCOUNT,
+    "deaths": vizdoom.GameVariable.DEATHCOUNT,
+}
+
+
+class PlayerOptions(NamedTuple):
+    """Those of DoomEnv's options that concern one player."""
+
+    frames: FrameOptions
+    resolution: Any
+    buffers: Any
+    actions: Any
+    variables: Any
+    log_variables: Any
+    frame_skip: int
+
+
+class Player:
+    """`opponents` counts bots and other players. It is None unless this is a deathmatch."""
+
+    def __init__(
+        self, game: vizdoom.DoomGame, options: PlayerOptions, opponents: int | None
+    ) -> None:
+        controls = make_controls(options.actions, game)
+        self.action_space, self.buttons = controls.space, controls.buttons
+        self.rewards = Rewards(game, has_opponents=bool(opponents))
+        listed = [*game.get_available_game_variables(), *as_list(options.variables)]
+        self.variables = Variables(by_name(listed, "variables"))
+        self._logged = Variables(
+            _KILLS
+            | (_MATCH_FIGURES if opponents is not None else {})
+            | by_name(as_list(options.log_variables), "log_variables")
+        )
+        self.observer = Observer(
+            as_list(options.buffers),
+            options.resolution,
+            options.frames,
+            self.variables,
+            options.frame_skip,
+        )
+        self.state: Any = None
+        """The latest one that the engine drew."""
+        self._steps_in_agent_step: int | None = None
+        """None unless a vector env has said that an agent step begins."""
+
+    def begin_episode(self, game: vizdoom.DoomGame) -> Any:
+        """The first observation."""
+        state = game.get_state()
+        if state is None:
+            raise RuntimeError(
+                "The Doom episode ended before its first frame. Lower episode_start_time."
+            )
+        self.state, self._steps_in_agent_step = state, None
+        for part in (self.variables, self._logged, self.rewards):
+            part.begin_episode(game)
+        self.observer.forget()
+        return self.observer.observe(state)
+
+    def end_episode(self) -> None:
+        """Stop reading an engine that is about to be closed."""
+        self.state = None
+        self.rewards.end_episode()
+
+    def observe(self, state: Any) -> Any:
+        """`state` is None once the engine has ended the episode, and the last frame stands in."""
+        if state is not None:
+            self.state = state
+        same_step = bool(self._steps_in_agent_step)
+        if self._steps_in_agent_step is not None:
+            self._steps_in_agent_step += 1
+        return self.observer.observe(self.state, same_step, state is None)
+
+    def begin_agent_step(self, max_pool: bool) -> None:
+        """The steps from here to the next call are one to the agent, and stack one frame."""
+        self.observer.close_step(max_pool)
+        self._steps_in_agent_step = 0
+
+    def view(self) -> np.ndarray:
+        """The whole screen as RGB."""
+        if self.state is None:
+            raise gymnasium.error.ResetNeeded("Call reset() before render().")
+        return self.observer.screen.to_rgb(self.state.screen_buffer)
+
+    def game_variables(self) -> dict[str, float]:
+        if self.state is None:
+            raise gymnasium.error.ResetNeeded("Call reset() before get_game_variables().")
+        return self.variables.read()
+
+    def figures(self) -> dict[str, float]:
+        """The episode so far, for the logs."""
+        started = self.state is not None
+        figures = self._logged.read() if started else dict.fromkeys(self._logged.names, 0.0)
+        kills = figures.pop("kills")
+        return {"kills": kills, "scenario_return": self.rewards.scenario_return, **figures}
+
+
+def as_list(names: Any) -> list[Any]:
+    if names is None:
+        return []
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
