@@ -31,6 +31,7 @@ SECTIONS = (
     "scaling",
     "contention",
     "multiagent",
+    "matches",
     "cluster",
 )
 _HERE = Path(__file__).parent

@@ -6,9 +6,11 @@ and timing decides nothing.
 """
 
 import contextlib
+import operator
 import signal
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import numpy as np
 import vizdoom
@@ -22,6 +24,14 @@ from vecenv.doom._watchdog import Watchdog
 _TICS_TO_FALL_IN = 11
 _FIRST_PATIENCE_SECONDS = 0.004
 _FIRST_FRAME_TIC = 16
+
+
+class Held(NamedTuple):
+    """What came of holding some buttons."""
+
+    rewards: dict[str, float]
+    """The scenario's, by player."""
+    map_ended: bool
 
 
 class Lockstep:
@@ -52,31 +62,42 @@ class Lockstep:
         """In the order of the players' numbers."""
         self._host = self._engines[0]
         self._late_buttons = [0.0] * self._host.get_available_buttons_size()
+        self._dead = [False] * len(games)
+        self._just_died = False
         idle = dict.fromkeys(names, self._late_buttons)
         for _ in range(bots):
             self._host.send_game_command("addbot")
         self.hold(idle, first_frame - 1 - _TICS_TO_FALL_IN)
 
-    def hold(self, buttons: dict[str, list[float]], tics: int) -> bool:
-        """Play some tics, and draw the last. False if the map ended before that one."""
+    def hold(self, buttons: dict[str, list[float]], tics: int) -> Held:
+        """Play some tics, and draw the last."""
         engines, host = self._engines, self._host
+        rewards = dict.fromkeys(self._names, 0.0)
         engine = host
         try:
             for name, engine in self.engines.items():
                 # A joiner's buttons act a tic after they are pressed, so the host's wait too.
                 engine.set_action(self._late_buttons if engine is host else buttons[name])
             self._late_buttons = buttons[self._names[0]]
-            for remaining in range(tics - 1, -1, -1):
+            for tic in range(1, tics + 1):
+                # An engine reports rewards and frags only as it draws, and never once its map has
+                # ended. Maps such as `multi` end on the tic after a death.
+                draw = tic == tics or self._just_died
                 for engine in engines:
-                    engine.advance_action(1, not remaining)
+                    engine.advance_action(1, draw)
+                if draw:
+                    for name, engine in self.engines.items():
+                        rewards[name] += engine.get_last_reward()
                 engine = host
-                if remaining and host.is_episode_finished():
-                    return False
-                if remaining == tics - 1:
+                if host.is_episode_finished():
+                    return Held(rewards, map_ended=True)
+                were_dead, self._dead = self._dead, [each.is_player_dead() for each in engines]
+                self._just_died = any(map(operator.gt, self._dead, were_dead))
+                if tic == 1:
                     host.set_action(self._late_buttons)
         except ENGINE_ERRORS as error:
             raise self._death(engines.index(engine)) from error
-        return True
+        return Held(rewards, map_ended=False)
 
     def frags(self) -> list[int]:
         """Of the players in the order of `engines`, and then of the bots."""

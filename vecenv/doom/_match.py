@@ -169,7 +169,6 @@ class DoomMatch(ParallelEnv):
         match = self._arena.begin(start, buttons, self._players["player_0"].observer.configure)
         if self.render_resolution is not None:
             self._film = self._arena.begin(start, buttons, self._configure_film)
-        self._film_views = {}
         self._look_at_film()
         observations = {
             agent: player.begin_episode(match.engines[agent])
@@ -213,8 +212,8 @@ class DoomMatch(ParallelEnv):
         buttons = {agent: self._players[agent].buttons(actions[agent]) for agent in agents}
         tics = int(min(repeats * self._tics_per_step, self._tics_left))
         try:
-            drawn = match.hold(buttons, tics)
-            if self._film and self._film.hold(buttons, tics):
+            held = match.hold(buttons, tics)
+            if self._film and not self._film.hold(buttons, tics).map_ended:
                 self._look_at_film()
         except BaseException:  # Engines that stopped within a tic would wait for each other.
             self._stop()
@@ -224,12 +223,11 @@ class DoomMatch(ParallelEnv):
         frags = match.frags()
         observations, rewards = {}, {}
         for agent, player in self._players.items():
-            engine = match.engines[agent]
-            state = engine.get_state() if drawn else None
-            rewards[agent] = player.rewards.pay(engine.get_last_reward() if drawn else 0.0)
+            state = None if held.map_ended else match.engines[agent].get_state()
+            rewards[agent] = player.rewards.pay(held.rewards[agent])
             observations[agent] = player.observe(state)
             self._kills[agent].follow(frags)
-        terminated = state is None or max(frags) >= self._arena.frag_limit
+        terminated = held.map_ended or max(frags) >= self._arena.frag_limit
         truncated = not (terminated or self._tics_left)
         if terminated or truncated:
             self.agents = []
@@ -255,7 +253,8 @@ class DoomMatch(ParallelEnv):
         }
 
     def _stop(self) -> None:
-        self.agents, self._match, self._film, self._kills = [], None, None, {}
+        self._match = self._film = None
+        self.agents, self._kills, self._film_views = [], {}, {}
         for player in self._players.values():
             player.end_episode()
         self._arena.end_matches()
@@ -264,9 +263,8 @@ class DoomMatch(ParallelEnv):
         configure_screen(game, self.render_resolution, color=True, palette=None, buffers=())
 
     def _look_at_film(self) -> None:
-        for agent, engine in self._film.engines.items() if self._film else ():
-            if state := engine.get_state():
-                self._film_views[agent] = state.screen_buffer
+        engines = self._film.engines if self._film else {}
+        self._film_views = {a: engine.get_state().screen_buffer for a, engine in engines.items()}
 
 
 def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -43,11 +43,14 @@ class PrivateNetwork:
             )
             founder.kill()  # A fork of this process could keep its input open.
         self.close = weakref.finalize(self, _close_descriptors, user, net)
+        self._user, self._net = user, net
+
+    @property
+    def entrance(self) -> list[str]:
+        """A command that runs the rest of its line in this network."""
         ours = f"/proc/{os.getpid()}/fd"
-        self.entrance = [
-            *("nsenter", f"--user={ours}/{user}", f"--net={ours}/{net}"),
-            "--preserve-credentials",
-        ]
+        namespaces = f"--user={ours}/{self._user}", f"--net={ours}/{self._net}"
+        return ["nsenter", *namespaces, "--preserve-credentials"]
 
     def free_port(self) -> int:
         return _DOOM_PORT
