@@ -11,7 +11,7 @@ from pettingzoo.test import parallel_api_test, parallel_seed_test
 from tests.doom.match_support import checksums, needs_namespaces, random_match, write_arena
 from tests.doom.support import engines, raw_game, write_config
 from tests.matrix import cases
-from tests.support import run_script
+from tests.support import run_python
 from vecenv._vector.factories import doom_env
 from vecenv.doom import DoomEnv, DoomMatch
 
@@ -75,17 +75,16 @@ def test_every_seat_acts_with_the_same_delay(match, players):
             assert bool(now["VELOCITY_X"] or now["VELOCITY_Y"]) == bool(expected_turn)
 
 
-def test_seats_are_drawn_by_lot_and_each_agent_steers_its_own(match):
-    env = match("multi_duel", variables=["PLAYER_NUMBER", "VELOCITY_X"], frame_skip=4)
+def test_seats_are_drawn_by_lot_and_every_player_starts_alive(match):
+    env = match("multi_duel", variables=["PLAYER_NUMBER", "VELOCITY_X", "HEALTH"], frame_skip=4)
     seats = set()
-    for seed in range(8):
+    for seed in (1, 2):  # With these, Doom starts both players on one spot.
         env.reset(seed=seed)
         env.step({A: 4, B: 0})
         variables = env.get_game_variables()
         assert variables[A]["VELOCITY_X"] and not variables[B]["VELOCITY_X"]
         seats.add(variables[A]["PLAYER_NUMBER"])
-        if len(seats) == 2:
-            break
+        assert variables[A]["HEALTH"] == variables[B]["HEALTH"] == 100
     assert seats == {0, 1}
 
 
@@ -239,8 +238,9 @@ def test_bad_scenarios(match, tmp_path):
 
 
 def test_only_matches_need_pettingzoo():
-    result = run_script(
+    result = run_python(
+        "-c",
         "import sys; sys.modules['pettingzoo'] = None\n"
-        "from vecenv.doom import DoomEnv\nprint('imported')\nfrom vecenv.doom import DoomMatch"
+        "from vecenv.doom import DoomEnv\nprint('imported')\nfrom vecenv.doom import DoomMatch",
     )
     assert result.stdout == "imported\n" and "vecenv[pettingzoo]" in result.stderr

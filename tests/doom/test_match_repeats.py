@@ -79,7 +79,9 @@ def test_a_checkpoint_goes_on_exactly_with_any_number_of_workers(tmp_path, num_e
         play_batches(envs, 40)
         envs.save_state(tmp_path / "state")
         expected = play_batches(envs, 15 * num_envs, first=40)
-    with MultiAgentVecEnv([duel] * num_envs, frame_skip=4, num_workers=num_envs) as envs:
+    with MultiAgentVecEnv(
+        [duel] * num_envs, frame_skip=4, num_workers=num_envs, journal=True
+    ) as envs:
         envs.load_state(tmp_path / "state")
         assert_same(play_batches(envs, 15 * num_envs, first=40), expected)
 
@@ -90,21 +92,23 @@ def test_the_number_of_workers_changes_nothing():
         assert_same(play_batches(two, 70), play_batches(one, 70))
 
 
-class Wrapped(BaseParallelWrapper):
-    pass
+class CountingDraws(DoomMatch):
+    def draws(self):
+        return self._players["player_0"].state.number
 
 
 def test_the_vector_envs_skip_is_the_matchs_own():
     options = {"frame_stack": 2, "buffers": ["notifications"], "episode_timeout": 42}
+    counted = functools.partial(CountingDraws, "cig", **options)
     results, draws = [], []
     for factory, frame_skip in [
-        (lambda: duel(frame_skip=4, **options), 1),
-        (lambda: duel(**options), 4),
-        (lambda: Wrapped(duel(**options)), 4),
+        (lambda: counted(frame_skip=4), 1),
+        (counted, 4),
+        (lambda: BaseParallelWrapper(counted()), 4),
     ]:
         with started(factory, frame_skip=frame_skip, num_workers=0) as envs:
             results.append(play_batches(envs, 11))
-            draws.append(envs.get_attr("_players")[0]["player_0"].state.number)
+            draws.append(envs.call("draws")[0])
     assert results[0][-1][3]["player_0"].all()
     assert_same(results[1], results[0])
     assert_same(results[2], results[0])

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import vizdoom
 
 from vecenv._base.checks import whole_number
-from vecenv.doom._game import Game, Start
+from vecenv.doom._game import Game, Start, draw_game_seed
 from vecenv.doom._launch import EngineLauncher
+from vecenv.doom._lobby import MissedNapError
 from vecenv.doom._lockstep import Lockstep
 from vecenv.doom._network import Network, open_network
-from vecenv.doom._scenarios import load_scenario
+from vecenv.doom._scenarios import DUELS, bundled_name, load_scenario
 
 _TICS_IN_MINUTE = 60 * vizdoom.DEFAULT_TICRATE
 _DEFAULT_TICS = 2 * _TICS_IN_MINUTE
@@ -51,20 +53,29 @@ class Arena:
     def new_game(self, doom: vizdoom.DoomGame, configure: Configure) -> Game:
         """One that is not started."""
         doom.set_game_args(_LIMIT.sub("", doom.get_game_args()))
+        if bundled_name(self._config) in DUELS and len(self._names) + self._bots > 2:
+            # The engine crashes if it seeks the farthest start while someone stands on each.
+            doom.add_game_args("+sv_spawnfarthest 0")
         return Game(doom, self._config, configure, self._bots, None)
 
     def begin(self, start: Start, buttons: list[vizdoom.Button], configure: Configure) -> Lockstep:
         """Start engines for a match, beside any that run. Only new ones are known to repeat."""
-        games = []
-        for _ in self._names:
-            doom = load_scenario(self._config)
-            doom.set_available_buttons(buttons)
-            games.append(self.new_game(doom, configure))
         if len(self._networks) == len(self._matches):
             self._networks.append(open_network(self._network_name))
         network = self._networks[len(self._matches)]
-        self._matches.append(Lockstep(games, self._names, start, self._bots, network))
-        return self._matches[-1]
+        # The script of `multi` arms only each player's first life.
+        needs_first_lives = bundled_name(self._config) == "multi" and len(self._names) == 2
+        while True:
+            games = [self.new_game(self._load(buttons), configure) for _ in self._names]
+            try:
+                match = Lockstep(games, self._names, start, self._bots, network)
+            except MissedNapError:
+                continue
+            if not (needs_first_lives and match.began_with_death):
+                self._matches.append(match)
+                return match
+            match.close()
+            start = start._replace(seed=draw_game_seed(np.random.default_rng(start.seed)))
 
     def end_matches(self) -> None:
         while self._matches:
@@ -74,3 +85,8 @@ class Arena:
         self.end_matches()
         while self._networks:
             self._networks.pop().close()
+
+    def _load(self, buttons: list[vizdoom.Button]) -> vizdoom.DoomGame:
+        doom = load_scenario(self._config)
+        doom.set_available_buttons(buttons)
+        return doom

@@ -112,12 +112,14 @@ class Game:
     def is_alive(self) -> bool:
         return not self.launcher.engine_died()
 
-    def launch(self, level: Level) -> None:
+    def launch(self, level: Level, when_ready: Callable[[], object] = lambda: None) -> None:
+        """`when_ready` is called with the engine's files in place, just before it starts."""
         self.level = level
         self.doom.set_doom_skill(level.skill)
         self.doom.set_doom_map(level.map)
         try:
             with self.launcher.starting():
+                when_ready()
                 self.doom.init()
         except vizdoom.ViZDoomErrorException as error:
             if "deathmatch start" in str(error):

@@ -1,8 +1,10 @@
 """Starting the engines of a match side by side, until all have joined the first."""
 
 import contextlib
+import errno
 import os
 import signal
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, wait
@@ -20,6 +22,10 @@ _NUDGE_SECONDS = 0.01
 _NO_OWN_DEADLINE = "+viz_connect_timeout 100000"
 
 
+class MissedNapError(Exception):
+    """A nudge came just after a nap and upset the engine. Starting again is all that it takes."""
+
+
 def gather(
     games: Sequence[Game], names: Sequence[str], start: Start, network: Network, threads: Executor
 ) -> None:
@@ -31,32 +37,49 @@ def gather(
         game.doom.set_seed(start.seed)
         game.launcher.join_network(network.entrance)
     deadline = time.monotonic() + JOIN_SECONDS
+    # A fork for one engine would hold another's half-written script open, which then cannot run.
+    all_ready = threading.Barrier(len(games))
     launches = []
     try:
         for game in games:
-            launches.append(threads.submit(game.launch, start.level))
+            launches.append(threads.submit(game.launch, start.level, all_ready.wait))
         while True:
             waiting = wait(launches, _NUDGE_SECONDS, FIRST_EXCEPTION).not_done
             for name, launch in zip(names, launches, strict=True):
                 if launch not in waiting and (error := launch.exception()):
-                    if not isinstance(error, ENGINE_ERRORS):
-                        raise error
-                    message = f"The Doom engine of {name} died before the match began: {error}"
-                    raise vizdoom.ViZDoomErrorException(message) from error
+                    raise _failed_start(name, error)
             if not waiting:
                 return
             if time.monotonic() > deadline:
                 raise _never_joined(games, names)
-            # An engine naps for 0.1 s before each of the handshake's eight or so messages. This
-            # signal ends a nap, and means nothing else to it.
-            for game, launch in zip(games, launches, strict=True):
-                if launch in waiting:
-                    signal_engine(game.launcher.pid, signal.SIGCHLD)
+            for game in games:
+                _end_nap(game.launcher.pid)
     except BaseException:
+        all_ready.abort()
         while wait(launches, _NUDGE_SECONDS).not_done:
             for game in games:
                 signal_engine(game.launcher.pid, signal.SIGKILL)
         raise
+
+
+def _end_nap(pid: int | None) -> None:
+    """An engine naps for 0.1 s before each of the eight or so rounds of its handshake.
+
+    Its handler of SIGCHLD ends a nap, and does nothing else but overwrite `errno`.
+    """
+    with contextlib.suppress(OSError):
+        if "nanosleep" in Path(f"/proc/{pid}/wchan").read_text():
+            signal_engine(pid, signal.SIGCHLD)
+
+
+def _failed_start(name: str, error: BaseException) -> BaseException:
+    if not isinstance(error, ENGINE_ERRORS):
+        return error
+    if os.strerror(errno.ECHILD) in str(error):
+        return MissedNapError()
+    return vizdoom.ViZDoomErrorException(
+        f"The Doom engine of {name} died before the match began: {error}"
+    )
 
 
 def _never_joined(games: Sequence[Game], names: Sequence[str]) -> Exception:

@@ -5,10 +5,9 @@ commands a tic ahead. So if one thread steps them a tic at a time, the host firs
 and timing decides nothing.
 """
 
-import contextlib
 import operator
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from vecenv.doom._watchdog import Watchdog
 _TICS_TO_FALL_IN = 11
 _FIRST_PATIENCE_SECONDS = 0.004
 _FIRST_FRAME_TIC = 16
+_TICS_TO_RESPAWN_AND_LOSE_PROTECTION = 5 * vizdoom.DEFAULT_TICRATE
 
 
 class Held(NamedTuple):
@@ -49,25 +49,15 @@ class Lockstep:
         for game in games:
             game.doom.set_episode_start_time(1)  # `init` would play those tics out of step.
             game.doom.add_game_args("+cl_noprediction 1")  # It shows a joiner its own next tic.
-        with (
-            ThreadPoolExecutor(len(games), "vecenv-doom-start") as threads,
-            self._closing_on_error(),
-        ):
-            gather(games, self._names, start, network, threads)
-            self._games.sort(key=_player_number)
-            self._engines = [game.doom for game in self._games]
-            self._watchdog = Watchdog([game.launcher.pid or 0 for game in self._games])
-            self._fall_in(threads)
-        self.engines = dict(zip(self._names, self._engines, strict=True))
-        """In the order of the players' numbers."""
-        self._host = self._engines[0]
-        self._late_buttons = [0.0] * self._host.get_available_buttons_size()
-        self._dead = [False] * len(games)
-        self._just_died = False
-        idle = dict.fromkeys(names, self._late_buttons)
-        for _ in range(bots):
-            self._host.send_game_command("addbot")
-        self.hold(idle, first_frame - 1 - _TICS_TO_FALL_IN)
+        with ThreadPoolExecutor(len(games), "vecenv-doom-start") as threads:
+            try:
+                gather(games, self._names, start, network, threads)
+                self._take_seats()
+                self._fall_in(threads)
+                self._await_first_frame(first_frame, bots)
+            except BaseException:
+                self.close()
+                raise
 
     def hold(self, buttons: dict[str, list[float]], tics: int) -> Held:
         """Play some tics, and draw the last."""
@@ -111,6 +101,27 @@ class Lockstep:
         for game in self._games:
             game.close()
 
+    def _take_seats(self) -> None:
+        self._games.sort(key=_player_number)  # Joiners arrive in any order.
+        self._engines = [game.doom for game in self._games]
+        self._host = self._engines[0]
+        self.engines = dict(zip(self._names, self._engines, strict=True))
+        """In the order of the players' numbers."""
+        self._watchdog = Watchdog([game.launcher.pid or 0 for game in self._games])
+        self._late_buttons = [0.0] * self._host.get_available_buttons_size()
+        self._dead = [False] * len(self._engines)
+        self._just_died = False
+
+    def _await_first_frame(self, tic: int, bots: int) -> None:
+        idle = dict.fromkeys(self._names, self._late_buttons)
+        # Doom may start two players on one spot, which kills the first.
+        self.began_with_death = any(engine.is_player_dead() for engine in self._engines)
+        if self.began_with_death:
+            self.hold(idle, _TICS_TO_RESPAWN_AND_LOSE_PROTECTION)
+        for _ in range(bots):
+            self._host.send_game_command("addbot")
+        self.hold(idle, tic - 1 - _TICS_TO_FALL_IN)
+
     def _fall_in(self, threads: Executor) -> None:
         """Play the first tics, in which the joiners get ahead.
 
@@ -147,14 +158,6 @@ class Lockstep:
             f"The Doom engine of {self._names[called if first is None else first]} died, which "
             "ends the match. reset() begins another, and MultiAgentVecEnv's max_restarts heals it."
         )
-
-    @contextlib.contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
 
 
 def _player_number(game: Game) -> float:

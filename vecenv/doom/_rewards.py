@@ -41,7 +41,8 @@ class Rewards:
     def begin_episode(self, game: vizdoom.DoomGame) -> None:
         self._read = game.get_game_variable
         self._values = self._read_terms()
-        self.scenario_return = self._frags = 0.0
+        self.scenario_return = 0.0
+        self._frags = self._read(vizdoom.GameVariable.FRAGCOUNT)
         self._is_dead = False
 
     def end_episode(self) -> None:

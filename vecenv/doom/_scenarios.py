@@ -13,7 +13,7 @@ import vizdoom
 from vecenv._base.text import decode
 from vecenv.doom._names import hint
 
-_DUELS = ("multi", "multi_duel")
+DUELS = ("multi", "multi_duel")
 _CIG_BOTS = 7
 _CUES = {"basic_audio": "audio", "basic_notifications": "notifications"}
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -60,10 +60,10 @@ def find_scenario(name_or_path: str | os.PathLike[str]) -> Path:
 
 def bots_for(config: Path | None, bots: Any) -> Any:
     """How many bots join the match, or None if this is no deathmatch."""
-    name = _bundled_name(config)
+    name = bundled_name(config)
     if name == "cig":
         return _CIG_BOTS if bots is None else bots
-    if name in _DUELS and not bots:
+    if name in DUELS and not bots:
         raise ValueError(
             f"The Doom scenario {name!r} needs several players, and a game here has one engine. "
             "Pass bots=1 to play it against a bot, or players=2 for a DoomMatch."
@@ -72,7 +72,7 @@ def bots_for(config: Path | None, bots: Any) -> Any:
 
 
 def warn_of_missing_cue(config: Path | None, buffers: Collection[str]) -> None:
-    name = _bundled_name(config)
+    name = bundled_name(config)
     if name in _CUES and _CUES[name] not in buffers:
         warnings.warn(
             f"The screen alone cannot solve {name}. For its cue, pass buffers=[{_CUES[name]!r}].",
@@ -80,7 +80,7 @@ def warn_of_missing_cue(config: Path | None, buffers: Collection[str]) -> None:
         )
 
 
-def _bundled_name(config: Path | None) -> str | None:
+def bundled_name(config: Path | None) -> str | None:
     return config.stem if config and config.parent.samefile(vizdoom.scenarios_path) else None
 
 
