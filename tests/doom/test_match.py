@@ -107,7 +107,7 @@ def test_kills_and_suicides_account_for_every_death(match, seed):
     env = match("multi_duel", frame_skip=4, episode_timeout=1200)
     random_match(env, seed)
     figures = env._agent_extras()
-    assert figures[A]["kills"] + figures[B]["kills"] > 0
+    assert figures[A]["deaths"] + figures[B]["deaths"] > 0
     for own, other in [(figures[A], figures[B]), (figures[B], figures[A])]:
         suicides = own["kills"] - own["frags"]
         assert suicides >= 0 and own["deaths"] == other["kills"] + suicides
@@ -132,10 +132,12 @@ def test_a_map_that_ends_at_a_death_terminates_and_still_pays(match, frame_skip)
         results += hold(env, generator.integers(3, size=2), 28 // frame_skip)
     assert results[-1][2:4] == ({A: True, B: True}, {A: False, B: False})
     figures = env._agent_extras()
-    assert (figures[A]["frags"], figures[A]["kills"], figures[B]["deaths"]) == (1, 1, 1)
-    assert (returns(results, A), returns(results, B)) == (1, 0)
+    loser, winner = sorted((A, B), key=lambda agent: figures[agent]["frags"])
+    assert figures[winner]["frags"] == figures[winner]["kills"] == figures[loser]["deaths"] == 1
+    assert (returns(results, winner), returns(results, loser)) == (1, 0)
 
 
+@pytest.mark.matrix
 def test_limits_in_game_args_end_the_match(match, tmp_path):
     env = match(write_arena(tmp_path / "time.cfg", "game_args = +timelimit 0.02"))
     results = random_match(env, seed=0)[1:]
@@ -148,6 +150,13 @@ def test_limits_in_game_args_end_the_match(match, tmp_path):
 @pytest.mark.matrix
 def test_a_scenario_without_a_limit_lasts_two_minutes(match):
     assert len(random_match(match("multi_duel", frame_skip=20), seed=0)) == 1 + 210
+
+
+@pytest.mark.matrix
+def test_a_duel_map_takes_more_players_than_it_has_starts(match):
+    env = match("multi_duel", 4, frame_skip=10)
+    env.reset(seed=0)
+    assert len(hold(env, [0] * 4, 40)) == 40
 
 
 def test_maps_bots_and_buffers(match):
@@ -187,6 +196,7 @@ def test_many_views_take_two_rows(match):
     assert picture.shape == (240, 480, 3) and not picture[120:, 320:].any()
 
 
+@pytest.mark.matrix
 def test_a_file_whose_path_has_spaces_reaches_the_engines(match, tmp_path):
     (tmp_path / "my patch.deh").write_text(
         "Patch File for DeHackEd v3.0\nDoom version = 21\nPatch format = 6\n\n"

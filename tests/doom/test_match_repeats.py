@@ -45,7 +45,7 @@ def started(factory, num_envs=1, **keywords):
     [("cig", 3, 2, 2, 0)],
     [
         *[("multi_duel", 2, 0, 10, 0), ("cig", 2, 0, 10, 4), ("cig", 4, 3, 10, 0)],
-        *[("cig", 4, 3, 4, 4), ("cig", 8, 2, 3, 0), ("freedoom2", 2, 1, 2, 0)],
+        *[("cig", 4, 3, 4, 4), ("cig", 8, 2, 5, 0), ("freedoom2", 2, 1, 2, 0)],
     ],
 )
 def test_a_match_repeats(scenario, players, bots, runs, neighbours):
@@ -99,7 +99,7 @@ class CountingDraws(DoomMatch):
 
 def test_the_vector_envs_skip_is_the_matchs_own():
     options = {"frame_stack": 2, "buffers": ["notifications"], "episode_timeout": 42}
-    counted = functools.partial(CountingDraws, "cig", **options)
+    counted = functools.partial(CountingDraws, "cig", actions="single", **options)
     results, draws = [], []
     for factory, frame_skip in [
         (lambda: counted(frame_skip=4), 1),
@@ -117,7 +117,9 @@ def test_the_vector_envs_skip_is_the_matchs_own():
 
 @pytest.mark.matrix
 def test_max_pool_stacks_pooled_frames_and_leaves_audio_alone():
-    factory = functools.partial(duel, frame_stack=2, buffers=["audio"])
+    factory = functools.partial(
+        DoomMatch, "cig", actions="single", frame_stack=2, buffers=["audio"]
+    )
     with (
         started(factory, num_workers=0) as plain,
         started(factory, num_workers=0, max_pool=True) as pooled,

@@ -24,6 +24,8 @@ _TICS_TO_FALL_IN = 11
 _FIRST_PATIENCE_SECONDS = 0.004
 _FIRST_FRAME_TIC = 16
 _TICS_TO_RESPAWN_AND_LOSE_PROTECTION = 5 * vizdoom.DEFAULT_TICRATE
+# Prediction shows a joiner its own next tic, and the dead's scoreboard shows network delays.
+_SAME_VIEW_FOR_ALL = "+cl_noprediction 1 +sb_deathmatch_enable 0 +sb_teamdeathmatch_enable 0"
 
 
 class Held(NamedTuple):
@@ -48,7 +50,7 @@ class Lockstep:
         first_frame = max(_FIRST_FRAME_TIC, games[0].doom.get_episode_start_time())
         for game in games:
             game.doom.set_episode_start_time(1)  # `init` would play those tics out of step.
-            game.doom.add_game_args("+cl_noprediction 1")  # It shows a joiner its own next tic.
+            game.doom.add_game_args(_SAME_VIEW_FOR_ALL)
         with ThreadPoolExecutor(len(games), "vecenv-doom-start") as threads:
             try:
                 gather(games, self._names, start, network, threads)
