@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,14 +33,14 @@ class ThreadedMatch(DoomMatch):
         return first
 
     def _hold_at_once(self, buttons: dict[str, list[float]], tics: int) -> Held:
-        def hold(name: str) -> float:
-            engine = self._match.engines[name]
+        """Threads that do not meet after each tic drift apart, and end in a deadlock."""
+        engines = self._match.engines
+        for name, engine in engines.items():
             engine.set_action(buttons[name])
-            for tic in range(1, tics + 1):
-                engine.advance_action(1, tic == tics)
-            return engine.get_last_reward()
-
-        rewards = dict(zip(buttons, self._threads.map(hold, buttons), strict=True))
+        for tic in range(1, tics + 1):
+            advance = operator.methodcaller("advance_action", 1, tic == tics)
+            list(self._threads.map(advance, engines.values()))
+        rewards = {name: engine.get_last_reward() for name, engine in engines.items()}
         return Held(rewards, map_ended=False)
 
 
@@ -55,7 +56,9 @@ def _measure_steps(options: Options) -> Rows:
         contenders = {"bot": stack.enter_context(lock_step(alone))}
         for name, kind in (("duel", DoomMatch), ("threads", ThreadedMatch)):
             factories = [functools.partial(kind, _SCENARIO, _PLAYERS)] * _DUELS
-            envs = stack.enter_context(MultiAgentVecEnv(factories, frame_skip=_FRAME_SKIP))
+            envs = stack.enter_context(
+                MultiAgentVecEnv(factories, frame_skip=_FRAME_SKIP, worker_timeout=60)
+            )
             contenders[name] = _duelling(envs)
         standings = race(contenders, options.rounds)
     return {

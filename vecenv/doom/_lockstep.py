@@ -47,6 +47,9 @@ class Lockstep:
         self._names = [names[position] for position in order]
         self._games = list(games)
         self._watchdog: Watchdog | None = None
+        self._late_buttons: list[float] = [0.0] * games[0].doom.get_available_buttons_size()
+        self._dead = [False] * len(games)
+        self._just_died = False
         first_frame = max(_FIRST_FRAME_TIC, games[0].doom.get_episode_start_time())
         for game in games:
             game.doom.set_episode_start_time(1)  # `init` would play those tics out of step.
@@ -110,9 +113,6 @@ class Lockstep:
         self.engines = dict(zip(self._names, self._engines, strict=True))
         """In the order of the players' numbers."""
         self._watchdog = Watchdog([game.launcher.pid or 0 for game in self._games])
-        self._late_buttons = [0.0] * self._host.get_available_buttons_size()
-        self._dead = [False] * len(self._engines)
-        self._just_died = False
 
     def _await_first_frame(self, tic: int, bots: int) -> None:
         idle = dict.fromkeys(self._names, self._late_buttons)

@@ -106,7 +106,7 @@ class DoomMatch(ParallelEnv):
             self.action_spaces[agent] = player.action_space
         self.reward_scale, self.shaping = options["reward_scale"], options["shaping"]
         level = self._template.first_level(options["skill"], options["map"])
-        vars(self).update(level._asdict())
+        self.__dict__.update(level._asdict())
 
         self._match: Lockstep | None = None
         self._film: Lockstep | None = None
@@ -295,7 +295,7 @@ def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict
 def _player_options(options: dict[str, Any]) -> PlayerOptions:
     frames = FrameOptions(**{name: options[name] for name in FrameOptions.__annotations__})
     lists = {name: as_list(options[name]) for name in ("buffers", "variables", "log_variables")}
-    values = options | lists | {"frames": frames}
+    values: dict[str, Any] = options | lists | {"frames": frames}
     return PlayerOptions(*(values[name] for name in PlayerOptions._fields))
 
 
