@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium
+
 from vecenv._engine.worker.skipping import FrameSkip
 
 
@@ -36,7 +38,7 @@ class Recipe:
         env = self.build()
         if self.wrappers or self.frame_skip > 1:
             env = adapt(env)
-        if self.frame_skip > 1:
+        if self.frame_skip > 1 and isinstance(env, gymnasium.Env):  # Or else the worker skips.
             env = FrameSkip(env, self.frame_skip, self.max_pool)
         for wrapper in self.wrappers:
             env = wrapper(env)

@@ -1,5 +1,6 @@
 """ViZDoom as a Gymnasium env, and its deathmatches as a PettingZoo env."""
 
+import importlib.util
 from typing import TYPE_CHECKING
 
 from vecenv._base.lazy import loading_on_first_use
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from vecenv.doom._match import DoomMatch
 
 # `adopt` and `find_scenario` serve `vecenv.make` and the workers, and are not public.
-__all__ = ["DoomEnv", "DoomMatch"]
+__all__ = ["DoomEnv"]
+if importlib.util.find_spec("pettingzoo"):  # Or `import *` would need it.
+    __all__ += ["DoomMatch"]
 
 __getattr__ = loading_on_first_use(__name__, {"DoomMatch": "_match"})

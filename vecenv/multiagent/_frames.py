@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv._data.trees import Tree
-from vecenv._engine.worker.skipping import _overrides_step, max_pooled
+from vecenv._engine.worker.skipping import overrides_step, max_pooled
 
 
 class Frame(NamedTuple):
@@ -30,7 +30,7 @@ def skipping_play(env: Any, frames: int, max_pool: bool) -> Callable[[dict[Any, 
     inner = getattr(env, "unwrapped", env)
     if frames > 1 and hasattr(type(inner), "_cover_frames"):
         inner._cover_frames(frames, env.observation_space)
-    if hasattr(type(env), "_step_repeated") and not (max_pool or _overrides_step(type(env))):
+    if hasattr(type(env), "_step_repeated") and not (max_pool or overrides_step(type(env))):
         return lambda actions: Frame(*env._step_repeated(actions, frames))
     play_frames = _frame_by_frame(env, frames, max_pool, getattr(inner, "_never_pooled", ()))
     if not hasattr(type(inner), "_begin_agent_step"):

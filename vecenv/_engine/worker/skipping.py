@@ -16,7 +16,7 @@ def skipping_step(env: Any, frames: int, max_pool: bool) -> Step:
     """`env.step`, repeated `frames` times or until the episode ends, with the rewards summed."""
     if frames > 1 and env.has_wrapper_attr("_cover_frames"):
         env.get_wrapper_attr("_cover_frames")(frames, env.observation_space)
-    if hasattr(type(env), "_step_repeated") and not _overrides_step(type(env)):
+    if hasattr(type(env), "_step_repeated") and not overrides_step(type(env)):
         if frames == 1:
             return env.step
         if not max_pool:
@@ -65,7 +65,7 @@ def _is_vector(reward: Any) -> bool:
     return isinstance(reward, list | tuple | np.ndarray)
 
 
-def _overrides_step(kind: type) -> bool:
+def overrides_step(kind: type) -> bool:
     """Whether a subclass has a `step` of its own, which the native skip would bypass."""
     owner = next(base for base in kind.__mro__ if {"step", "_step_repeated"} & vars(base).keys())
     return "_step_repeated" not in vars(owner)
