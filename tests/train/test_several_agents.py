@@ -188,3 +188,13 @@ def test_the_rating_counts_only_whole_games_against_the_opponent():
     league.rate(games((2, 1)))
     assert league.rating in (0, pytest.approx(8 - 16 / (1 + 10 ** (-8 / 400))))
     assert [version["steps"] for version in league.state_dict()["versions"]] == [0, 60]
+
+
+def test_a_doom_duel_trains_and_is_scored_by_frags(command):
+    settings = "num_envs=1 sampling=central rollout_steps=8 max_episode_steps=20 max_restarts=0"
+    settings += " score_episodes=1 video_seconds=0"
+    line = f"train doom/multi_duel --kwarg players=2 --self-play --steps 32 --set {settings}"
+    assert "frags decide" in command(f"{line} --out run")
+    score = json.loads(Path("run/score.json").read_text())
+    assert score["lengths"] == [20] and score["draw_rate"] == 1
+    assert score["extras"].keys() >= {"frags", "kills", "opponent_frags", "opponent_kills"}

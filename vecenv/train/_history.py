@@ -44,6 +44,8 @@ class History:
 
     def add(self, stats: EpisodeStats) -> bool:
         """False if no whole episode is among them."""
+        if not stats.episodes:
+            return False
         figures = task_figures(stats.returns, stats.lengths, stats.extras, self._agent_counts)
         rows = np.flatnonzero(~np.isnan(figures["length"])).tolist()
         columns = {name: values.tolist() for name, values in figures.items()}

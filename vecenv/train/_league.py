@@ -57,6 +57,8 @@ class League:
     def rate(self, stats: EpisodeStats) -> None:
         seats = self._seats[stats.env_ids]
         games = np.flatnonzero(~seats.all(1))
+        if not len(games):
+            return
         figures = agent_figures(stats.extras, seats.shape[1])
         results = outcomes({name: table[games] for name, table in figures.items()}, seats[games])
         # By env, since the order between workers is chance.
