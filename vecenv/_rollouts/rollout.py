@@ -128,7 +128,7 @@ class Rollout:
     def _following_steps(self) -> np.ndarray:
         """Where each transition's episode goes on, or the rollout's length where it does not."""
         steps, envs = np.indices(self.valid.shape)
-        following: np.ndarray = steps + 1
+        following = np.asarray(steps + 1)
         goes_on = self.valid & ~(self.terminated | self.truncated)
         if self._waits:
             valid_steps = np.where(self.valid, steps, len(self))
