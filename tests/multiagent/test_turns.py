@@ -324,3 +324,37 @@ def test_an_agent_that_never_leaves_is_named():
         pytest.raises(ValueError, match="_was_dead_step"),
     ):
         Sampler(envs.joint, team(envs), seed=0).steps(30)
+
+
+def test_rows_of_a_wrapped_game_can_be_sampled():
+    with MultiAgentVecEnv([wrapped_tictactoe] * 2, num_workers=0) as envs:
+        assert Sampler(AgentRows(envs), policy, seed=0).steps(8).actions.shape == (8, 4)
+
+
+def test_a_policy_that_waits_at_first_is_shown_a_legal_action():
+    def first_legal(observations):
+        return np.array([np.flatnonzero(mask)[0] for mask in observations["action_mask"]])
+
+    with MultiAgentVecEnv([wrapped_tictactoe], num_workers=0) as envs:
+        players = TeamPolicy(envs, {agent: partial(first_legal) for agent in envs.possible_agents})
+        second = by_agent(Sampler(envs.joint, players, seed=0).steps(7))["player_2"]
+    assert second.actions[second.valid].tolist() == [1, 3, 5]
+
+
+def test_a_bonus_on_the_joint_rewards_reaches_the_agents():
+    with MultiAgentVecEnv([tictactoe_v3.env], num_workers=0) as envs:
+        joint = Sampler(envs.joint, team(envs), seed=0).steps(4)
+    joint.rewards[...] += 1
+    first = by_agent(joint)["player_1"]
+    assert first.rewards[first.valid].tolist() == [2, 2]
+
+
+def test_the_act_of_a_subclass_is_called_with_recurrent_members():
+    class Judged(TeamPolicy):
+        def act(self, observations, env_ids, episode_starts):
+            output = super().act(observations, env_ids, episode_starts)
+            return PolicyOutput(output.actions, {"value": np.ones(len(env_ids))})
+
+    with MultiAgentVecEnv([Relay], num_workers=0) as envs:
+        joint = Sampler(envs.joint, Judged(envs, CountsItsMoves()), seed=0).steps(3)
+    assert joint.extras["value"].tolist() == [[1]] * 3

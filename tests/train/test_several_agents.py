@@ -118,7 +118,12 @@ def test_agents_with_unequal_spaces_learn_a_policy_each(command, capfd):
 
 
 def test_self_play_learns_from_a_loss_that_comes_while_it_waits(command):
-    options = QUICK | {"opponents": 4, "opponent_steps": 256, "learning_rate": 5e-3, "entropy_weight": 0.02}
+    options = QUICK | {
+        "opponents": 4,
+        "opponent_steps": 256,
+        "learning_rate": 5e-3,
+        "entropy_weight": 0.02,
+    }
     result = train(f"{HERE}:Nim", "run", steps=4000, self_play=True, **options)
     assert result.score.win_rate >= 0.75
     versions = sorted(int(path.stem) for path in Path("run/opponents").iterdir())

@@ -50,9 +50,8 @@ class Spans(NamedTuple):
 class Turns(NamedTuple):
     """What a sampler adds to a rollout of turn-based envs."""
 
-    spans: Spans
-    carried: np.ndarray
-    """Of (envs, agents): whether a move was open before the first step."""
+    before: OpenMoves
+    """The moves that were open before the first step."""
     earlier: list[Move]
     """Those moves, for each agent."""
 
@@ -71,6 +70,20 @@ def spans_of(
         spans.rewards[first_steps[closed], *closed] = paid[closed]
         first_steps[closed] = NEVER
     return spans, OpenMoves(first_steps != NEVER, paid)
+
+
+def spans_in(joint: Rollout, before: OpenMoves) -> tuple[Spans, OpenMoves]:
+    ended = (joint.terminated | joint.truncated)[..., None]
+    closes = joint.valid[..., None] & (is_in_sight(masks_of(joint).next_observations) | ended)
+    return spans_of(_moved_in(joint), closes, joint.rewards, before)
+
+
+def _moved_in(joint: Rollout) -> np.ndarray:
+    return joint.observations["alive"] & joint.valid[..., None]
+
+
+def is_joint(observations: Any) -> bool:
+    return isinstance(observations, dict) and observations.keys() >= {"agents", *MASKS}
 
 
 def none_open(shape: tuple[int, ...]) -> OpenMoves:
@@ -114,13 +127,11 @@ class TurnFollower:
         return {"open_moves": [[part.tolist() for part in self._open], moves]}
 
     def follow(self, joint: Rollout) -> Rollout:
-        if not (self._is_needed and isinstance(joint._timeline, dict)):
+        if not (self._is_needed and is_joint(joint._timeline)):
             return joint
-        masks, valid = masks_of(joint), joint.valid[..., None]
-        moved, ended = masks.observations["alive"] & valid, joint.terminated | joint.truncated
-        closes = valid & (is_in_sight(masks.next_observations) | ended[..., None])
+        moved = _moved_in(joint)
         before = self._open or none_open(moved.shape[1:])
-        spans, self._open = spans_of(moved, closes, joint.rewards, before)
+        _, self._open = spans_in(joint, before)
 
         last_moves, envs = len(moved) - 1 - moved[::-1].argmax(0), np.arange(moved.shape[1])
         earlier, kept = [], []
@@ -130,7 +141,7 @@ class TurnFollower:
             put(latest, ~has_moved, take(earlier[-1], ~has_moved))
             kept.append(_leaves_of(latest))
         self._moves = kept
-        return replace(joint, _turns=Turns(spans, before.is_open, earlier))
+        return replace(joint, _turns=Turns(before, earlier))
 
 
 def _leaves_of(move: Move) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv._data.trees import Tree
-from vecenv._engine.worker.skipping import overrides_step, max_pooled
+from vecenv._engine.worker.skipping import max_pooled, overrides_step
 
 
 class Frame(NamedTuple):

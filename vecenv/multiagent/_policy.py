@@ -26,7 +26,8 @@ class TeamPolicy:
     Agents that are given the same policy object are served in one call: with k of them, row
     `env * k + i` is the i-th, in the order of `possible_agents`. A policy with memory gets those
     row numbers as `env_ids`, and `episode_starts` on each agent's own first step. Where agents
-    take turns, a policy gets only the rows of those that are to move.
+    take turns, a policy gets only the rows of those that are to move. One whose agents all wait at
+    first is tried once on a waiting row, with every action allowed, to learn what it returns.
     """
 
     def __init__(self, envs: MultiAgentVecEnv, policies: Policy | Mapping[Any, Policy]) -> None:
@@ -92,7 +93,9 @@ class TeamPolicy:
         return setters
 
     def _inner_initial_state(self) -> Callable[[int], Any] | None:
-        return self._initial_state if any(s.actor.memory for s in self._shared) else None
+        is_recurrent = any(shared.actor.memory for shared in self._shared)
+        # A subclass's `act` must be called, and then the team holds the state.
+        return self._initial_state if is_recurrent and type(self).act is TeamPolicy.act else None
 
     def _initial_state(self, rows: int) -> dict[Any, Any]:
         return {
@@ -146,8 +149,10 @@ class _SharedPolicy:
         if not self._takes_turns:
             return self.actor.decide(to_batch(observations), rows, starts)
 
-        def decide_for(chosen: Any) -> Decision:
+        def decide_for(chosen: Any, is_trial: bool = False) -> Decision:
             batch = to_batch(take(observations, chosen))
+            if is_trial and isinstance(batch, dict) and "action_mask" in batch:
+                batch["action_mask"] = map_leaves(np.ones_like, batch["action_mask"])
             decision = self.actor.decide(batch, rows[chosen], starts[chosen])
             self._form = decision.actions, decision.extras
             return decision
@@ -155,7 +160,7 @@ class _SharedPolicy:
         moving = np.flatnonzero(joint["alive"][:, self._positions])
         moves = decide_for(moving) if len(moving) else None
         if self._form is None:
-            _aside_from_the_generators(decide_for, [0])
+            _aside_from_the_generators(lambda: decide_for([0], is_trial=True))
         blank = map_leaves(lambda x: np.zeros((len(rows), *x.shape[1:]), x.dtype), self._form)
         decision = Decision(blank[0], blank[1], state, memory and copy_columns(state))
         if moves:
@@ -164,12 +169,12 @@ class _SharedPolicy:
         return decision
 
 
-def _aside_from_the_generators(function: Callable[[Any], Any], argument: Any) -> None:
+def _aside_from_the_generators(function: Callable[[], Any]) -> None:
     """A healed worker makes this call where the first did not, and must then draw the same."""
     swap = SecondGenerators((0,)).swap
     swap()
     try:
-        function(argument)
+        function()
     finally:
         swap()
 

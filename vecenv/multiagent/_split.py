@@ -15,9 +15,11 @@ from vecenv._rollouts.turns import (
     NEVER,
     Move,
     is_in_sight,
+    is_joint,
     masks_of,
     moves_of,
     none_open,
+    spans_in,
     spans_of,
 )
 from vecenv.multiagent._policy import extras_suffix
@@ -36,13 +38,12 @@ def by_agent(joint: Rollout | Episode) -> dict[Any, Any]:
     transition runs from a move to the agent's next turn or its end, and comes in the rollout in
     which it is complete.
     """
-    observations = getattr(joint, "observations", None)
-    if not (isinstance(observations, dict) and observations.keys() >= {"agents", *MASKS}):
+    if not is_joint(getattr(joint, "observations", None)):
         raise TypeError(
             f"Expected a Rollout or an Episode that was sampled from envs.joint (without flatten), "
             f"not {joint!r:.80}."
         )
-    agents = list(observations["agents"])
+    agents = list(joint.observations["agents"])
     if isinstance(joint, Rollout):
         return (_split_turns if joint._turns else _split_rollout)(joint, agents)
     return _split_episode(joint, agents)
@@ -99,7 +100,8 @@ def _split_rollout(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
 
 
 def _split_turns(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
-    (spans, carried, earlier), after = joint._turns, masks_of(joint).next_observations
+    (before, earlier), after = joint._turns, masks_of(joint).next_observations
+    (spans, _), carried = spans_in(joint, before), before.is_open
     ends = _endings(joint, is_in_sight(after), after)
     _, envs, positions = np.indices(spans.last_steps.shape)
     outcomes = spans.last_steps, envs, positions
