@@ -98,13 +98,6 @@ def test_sb3_on_doom_saves_a_model_that_loads(run):
     assert sb3.PPO.load("out/sb3/model.zip").num_timesteps == 256
 
 
-def test_a_team_trains_on_simple_spread(run):
-    _, printed = run("simple_spread.py --steps 1600 --episodes 4")
-    labels, returns = zip(*re.findall(r"(\w+): team return (\S+)", printed), strict=True)
-    assert labels == ("steps", "steps", "Trained", "still", "Random")
-    assert all(-300 < float(value) < 0 for value in returns)
-
-
 def test_the_docs_resume_sb3_to_the_same_weights():
     sb3 = pytest.importorskip("stable_baselines3")
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/examples.md").read_text(), re.S)

@@ -135,7 +135,7 @@ class TurnFollower:
 
         last_moves, envs = len(moved) - 1 - moved[::-1].argmax(0), np.arange(moved.shape[1])
         earlier, kept = [], []
-        for position, has_moved in enumerate(moved.any(0).T):
+        for position, has_moved in enumerate(np.transpose(moved.any(0))):
             latest = take(moves_of(joint, position), (last_moves[:, position], envs))
             earlier.append(_nested_like(latest, self._moves[position]) if self._moves else latest)
             put(latest, ~has_moved, take(earlier[-1], ~has_moved))
