@@ -22,6 +22,7 @@ SECTIONS = (
     "throughput",
     "footprint",
     "recovery",
+    "snapshots",
     "sb3",
     "training",
     "sampling",

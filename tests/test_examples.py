@@ -121,3 +121,8 @@ def test_bad_arguments_are_refused_before_anything_is_written(run, command, tmp_
     with pytest.raises(SystemExit, match="2"):
         run(command)
     assert not list(tmp_path.iterdir())
+
+
+def test_planning_from_snapshots_beats_random_play(run):
+    _, printed = run("plan.py --steps 15")
+    assert number_after("Planning: return ", printed) > number_after("play: return ", printed) + 5

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from vecenv._bench.benchmark import bench
     from vecenv._bench.tuning import tune
     from vecenv._engine.pool.episodes import EpisodeStats
+    from vecenv._engine.pool.recovery import Snapshot
     from vecenv._media.recorder import VideoRecorder
     from vecenv._media.tiling import tile_images
     from vecenv._vector.make import make
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "EpisodeStats",
+    "Snapshot",
     "VecEnv",
     "VecEnvError",
     "VideoRecorder",
@@ -32,6 +34,7 @@ __all__ = [
 # Every worker imports this package, so its names load on first use.
 _HOMES = {
     "EpisodeStats": "_engine.pool.episodes",
+    "Snapshot": "_engine.pool.recovery",
     "VecEnv": "_vector.vec_env",
     "VecEnvError": "_base.errors",
     "VideoRecorder": "_media.recorder",

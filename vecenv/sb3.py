@@ -17,7 +17,7 @@ from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.results import Batch
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.worker import calls
-from vecenv._vector.adapter import EnvIds, PoolAdapter
+from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots
 from vecenv._vector.factories import adapt
 
 if TYPE_CHECKING:
@@ -91,6 +91,16 @@ class SB3VecEnv(PoolAdapter, VecEnv):
         self._reset_seeds()
         self._reset_options()
         return observations
+
+    def restore(
+        self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
+    ) -> Any:
+        """`VecEnv.restore`. It returns the observations, and leaves the infos in `reset_infos`."""
+        batch = self._pool.restore(snapshots, self._ids(env_ids), seed, lambda batch: batch)
+        infos = self._listed(batch)
+        for env_id in self._ids(env_ids):
+            self.reset_infos[env_id] = infos[env_id]
+        return batch.observations
 
     def close(self, timeout: float = 10) -> None:
         self._release(timeout)

@@ -12,6 +12,7 @@ import ray
 from gymnasium import spaces
 
 import vecenv
+from tests.branching import check_branches
 from tests.cluster.conftest import STORE_BYTES, env_workers
 from tests.envs import Chatty, Counter, Random, Sleeper, cartpole, factories, play, with_fault
 from tests.lasting import Hidden, kill
@@ -216,3 +217,12 @@ def test_envs_that_outlive_their_ray_start_no_other(running_cluster, monkeypatch
                 with pytest.raises(vecenv.VecEnvError, match="Ray was shut down"):
                     call()
     ray.init(address=running_cluster.address, logging_level="ERROR", log_to_driver=False)
+
+
+def test_snapshots_branch_across_nodes(cluster, tmp_path):
+    def make(count, **keywords):
+        build = vecenv.cluster.make if keywords["num_workers"] == 2 else vecenv.make
+        nodes = {"num_nodes": 2} if keywords["num_workers"] == 2 else {}
+        return build("CartPole-v1", count, frame_skip=4, **nodes | keywords)
+
+    assert check_branches(make, 2, tmp_path, moves=9) == {"copied"}

@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -92,10 +93,32 @@ class EnvState(NamedTuple):
     """The global ones of its worker."""
     uses_globals: bool = False
     """Whether that worker's envs draw from them."""
+    simulators: Mapping[str, list[Any]] = {}
+    """By label, what only a snapshot takes."""
+
+
+class Taken(NamedTuple):
+    """One env's part in the reply to a GET_STATE for a snapshot."""
+
+    state: EnvState
+    is_whole: bool
+    """Whether `state` is all of the env, so that it needs no replay."""
+    stream: int
+    info: dict[str, Any]
+    obstacle: str
+
+
+class Midway(NamedTuple):
+    """Where an env stands in its episode."""
+
+    observation: list[Any]
+    total_reward: Any
+    length: int
+    finished: bool
 
 
 class RestorePoint(NamedTuple):
-    """An env just before a reset: all that it takes to play on from there."""
+    """An env just before a reset, or `midway`: all that it takes to play on from there."""
 
     seed: int | None
     generator: Any
@@ -105,6 +128,10 @@ class RestorePoint(NamedTuple):
     options: Any = None
     after_reset: EnvState | None = None
     """Only where `state` may lack something, to tell whether the reset made that anew."""
+    stream: int | None = None
+    """What stands for the env in the seeds of its episodes. By default, its index."""
+    midway: Midway | None = None
+    """Where a snapshot has put the env, with a `state` that is whole."""
 
     def at_risk(self) -> list[str]:
         """The keys that are not stored, and that the reset did not put back as the first did."""
@@ -243,11 +270,17 @@ class MethodCall(NamedTuple):
     function: bytes
 
 
-Event = Attribute | MethodCall | EnvState | list[np.ndarray]
+class Reseed(NamedTuple):
+    """New luck for all of an env's generators."""
+
+    seed: int
+
+
+Event = Attribute | MethodCall | Reseed | EnvState | list[np.ndarray]
 """A list holds a run of actions, with a column for each leaf."""
 
 
-@dataclass
+@dataclass(slots=True)
 class EnvHistory:
     """An env's latest restore point, what was done since, and where that led."""
 
@@ -269,7 +302,7 @@ class EnvHistory:
         return [event for event in self.events if isinstance(event, Attribute)]
 
 
-@dataclass
+@dataclass(slots=True)
 class EnvRecord:
     """All that a new worker needs to take over an env."""
 
@@ -282,7 +315,13 @@ class EnvRecord:
     """The latest of each name from before `history` began."""
     history: EnvHistory | None = None
     latest: EnvState | None = None
-    """In a checkpoint, the env's state when it was saved."""
+    """In a checkpoint, or a snapshot that is replayed, the env's state when that was taken."""
+    # Only a snapshot has these.
+    hurries: bool = False
+    """Whether it is replayed, for which the env need not draw."""
+    info: dict[str, Any] | None = None
+    reseed: Reseed | None = None
+    """For when the env is back."""
 
     def all_attributes(self) -> list[Attribute]:
         return self.attributes + (self.history.attributes() if self.history else [])

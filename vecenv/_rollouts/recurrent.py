@@ -46,6 +46,12 @@ class RecurrentState:
         put(self.columns, env_ids - self._env_ids.start, checked)
         return checked
 
+    def restarted(self, state: Any, env_ids: list[int]) -> Any:
+        """A copy of `state`, in which these envs have the initial one."""
+        if state is not None:
+            put(state := copy_columns(state), env_ids, self.initial(len(env_ids)))
+        return state
+
     def from_lists(self, leaves: list[Any]) -> Any:
         initial, remaining = self.initial(len(self._env_ids)), iter(leaves)
         try:

@@ -126,6 +126,10 @@ class TurnFollower:
         moves = [[[leaf.tolist(), leaf.dtype.str] for leaf in leaves] for leaves in self._moves]
         return {"open_moves": [[part.tolist() for part in self._open], moves]}
 
+    def forget(self, env_ids: list[int]) -> None:
+        if self._open is not None:
+            self._open.is_open[env_ids] = False
+
     def follow(self, joint: Rollout) -> Rollout:
         if not (self._is_needed and is_joint(joint._timeline)):
             return joint

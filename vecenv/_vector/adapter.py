@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from gymnasium.error import AlreadyPendingCallError
 from vecenv._engine.pool.episodes import EpisodeStats
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.profile import Profile
+from vecenv._engine.pool.recovery import Snapshot
 from vecenv._engine.pool.state import ROLLOUT
 from vecenv._engine.worker import calls
 from vecenv._media.tiling import tile_images
@@ -19,6 +20,7 @@ from vecenv._media.window import Window
 from vecenv._vector.arguments import checked_env_ids
 
 EnvIds = int | Iterable[int] | None
+Snapshots = Snapshot | Sequence[Snapshot]
 
 
 class PoolAdapter:
@@ -54,7 +56,7 @@ class PoolAdapter:
     def __reduce__(self) -> Any:
         raise TypeError(
             f"A {type(self).__name__} owns processes, so it cannot be pickled or copied. Pass its "
-            "factories instead, or use save_state and load_state."
+            "factories instead, or use snapshot and restore."
         )
 
     @property
@@ -91,6 +93,10 @@ class PoolAdapter:
         With `verify`, spare workers load it first. If they cannot, this raises and writes nothing.
         """
         self._pool.save_state(path, verify)
+
+    def snapshot(self, env_ids: EnvIds = None) -> list[Snapshot]:
+        """One for each of these envs, by default all, to `restore` later. Needs `journal=True`."""
+        return self._pool.snapshot(self._ids(env_ids))
 
     def render_tiled(self, env_ids: EnvIds = None) -> np.ndarray | None:
         """One RGB picture of these envs, or None (with one warning) if they cannot render."""

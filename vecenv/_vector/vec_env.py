@@ -19,7 +19,7 @@ from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.results import Batch
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.worker import calls
-from vecenv._vector.adapter import EnvIds, PoolAdapter
+from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots
 from vecenv._vector.arguments import options_by_env
 from vecenv._vector.factories import adapt
 
@@ -198,6 +198,15 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
     def load_state(self, path: Any) -> ResetResult:
         """Continue from a checkpoint, and return its observations and infos."""
         return self._pool.load_state(path, _reset_result)
+
+    def restore(
+        self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
+    ) -> ResetResult:
+        """Make these envs what a snapshot's was, or each its own. Return the whole batch.
+
+        With a `seed`, each env has other luck from there on.
+        """
+        return self._pool.restore(snapshots, self._ids(env_ids), seed, _reset_result)
 
     def close_extras(self, timeout: float | None = 10, terminate: bool = False) -> None:
         """What `close` does: give the envs `timeout` seconds to close, then kill the workers."""

@@ -25,6 +25,7 @@ from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_
 from vecenv.doom._screen import check_rendering, screen_size
 
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
+_STEPS_FOR_WRAPPERS = 4
 
 
 class _Ending(NamedTuple):
@@ -67,10 +68,11 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
     _never_pooled = ("audio",)
+    _has_fixed_luck = True
     _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
-        *("_player", "_shaping", "_ending", "_tics_left", "_stacks_agent_steps"),
+        *("_player", "_shaping", "_ending", "_tics_left", "_stacks_agent_steps", "_undrawn"),
     )
 
     def __init__(
@@ -135,6 +137,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._prepared: Start | None = None
         self._ending: _Ending | None = None
         self._stacks_agent_steps = True
+        self._undrawn: Any = None
+        """What stands for every observation while nothing is drawn."""
         self.skill, self.map = self._game.start(skill, map)
 
     @functools.cached_property
@@ -223,6 +227,10 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             tics = int(self._tics_left)
         player = self._player
         buttons = player.buttons(action)
+        if self._undrawn is not None:
+            self._game.hold_undrawn(buttons, tics)
+            self._tics_left -= tics
+            return self._undrawn, 0.0, False, False, {}
         reward = player.rewards.pay(self._game.hold(buttons, tics))
         if self._mirror:
             self._mirror.hold(buttons, tics)
@@ -233,6 +241,30 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         info = {"demo": str(self._demos.current)} if self._demos and not self._tics_left else {}
         terminated = state is None and not _match_ran_out_of_time(game)
         return observation, reward, terminated, not (terminated or self._tics_left), info
+
+    @property
+    def _steps_to_draw(self) -> int:
+        """The last ones of a replay, which fill the stacks of frames. 0 stands for all."""
+        if self._demos or self.render_resolution or self._game.doom.is_automap_buffer_enabled():
+            return 0  # The automap shows the walls that have been drawn.
+        return self._player.observer.frame_stack + _STEPS_FOR_WRAPPERS
+
+    @contextlib.contextmanager
+    def _without_drawing(self) -> Iterator[None]:
+        """Steps return an old observation and no reward, as the engine tells of neither."""
+        self._undrawn = self._player.observe(None)
+        try:
+            yield
+        finally:
+            self._undrawn = None
+
+    @property
+    def _tallies(self) -> list[float]:
+        return [self._player.rewards.scenario_return]
+
+    @_tallies.setter
+    def _tallies(self, tallies: list[float]) -> None:
+        [self._player.rewards.scenario_return] = tallies
 
     def _begin_agent_step(self, max_pool: bool) -> None:
         if self._stacks_agent_steps:

@@ -109,6 +109,10 @@ class Game:
         self._demos.add_step(buttons, tics)
         return self.launcher.while_recording(self.doom.make_action, buttons, tics)
 
+    def hold_undrawn(self, buttons: list[float], tics: int) -> None:
+        self.doom.set_action(buttons)
+        self.doom.advance_action(tics, False)
+
     def is_alive(self) -> bool:
         return not self.launcher.engine_died()
 

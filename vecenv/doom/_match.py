@@ -67,6 +67,7 @@ class DoomMatch(ParallelEnv):
     skill: int
     map: str
     _never_pooled = ("audio",)
+    _has_fixed_luck = True
     _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("_arena", "_players", "_template", "_shaping", "observation_spaces", "action_spaces"),

@@ -37,7 +37,7 @@ class Observer:
                 "Add some, as in variables=['HEALTH']."
             )
         self._buffers, self._resolution, self._options = buffers, resolution, options
-        self._variables = variables
+        self._variables, self.frame_stack = variables, options.frame_stack
         self._audio_tics = self._notification_tics = tics
 
     def configure(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:

@@ -1,5 +1,6 @@
 """`MultiAgentVecEnv`: the joint envs' batches, keyed by agent."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,10 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from vecenv._base.checks import whole_number
 from vecenv._engine.pool.pool import Pool
+from vecenv._engine.pool.recovery import Snapshot
 from vecenv._engine.pool.settings import Settings
 from vecenv._rollouts.turns import TAKES_TURNS
-from vecenv._vector.adapter import EnvIds, PoolAdapter
+from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots
 from vecenv._vector.vec_env import Options, Seed, VecEnv
 from vecenv.multiagent._joint import JointEnv, JointOptions
 
@@ -110,6 +112,17 @@ class MultiAgentVecEnv(PoolAdapter):
     def load_state(self, path: Any) -> ResetResult:
         """Continue from a checkpoint, and return its observations and infos."""
         return self._reset_result(*self.joint.load_state(path))
+
+    def snapshot(self, env_ids: EnvIds = None) -> list[Snapshot]:
+        """One for each of these envs, whose `observation` is a dict by agent."""
+        taken = self.joint.snapshot(env_ids)
+        return [dataclasses.replace(s, _observation=s._observation["agents"]) for s in taken]
+
+    def restore(
+        self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
+    ) -> ResetResult:
+        """Make these envs what a snapshot's was, or each its own. Return the whole batch."""
+        return self._reset_result(*self.joint.restore(snapshots, env_ids, seed=seed))
 
     def step(self, actions: Mapping[Any, Any]) -> StepResult:
         """Step every env with a batch for each possible agent. Absent agents' rows are ignored."""

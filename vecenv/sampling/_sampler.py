@@ -6,11 +6,11 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv._base.checks import check_count, check_seed
 from vecenv._base.errors import LogWriteError
-from vecenv._data.trees import copy_columns
+from vecenv._data.trees import copy_columns, put, take
 from vecenv._rollouts.buffer import Position
 from vecenv._rollouts.policy import ActionNoise, Actor, Policy
 from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
@@ -24,6 +24,7 @@ from vecenv.sampling._progress import progress_bar
 from vecenv.sampling._steps import RolloutCollector
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import (
+    Restores,
     autoreset_mode_of,
     checked_batch,
     claim,
@@ -76,7 +77,7 @@ class Sampler:
             policy, envs.single_action_space, range(envs.num_envs), action_noise, self._rng
         )
         self._position: Position | None = None
-        self._turns = TurnFollower(envs)
+        self._turns, self._restores = TurnFollower(envs), Restores(envs)
         self._claim = object()
         self._reset_seed = self._seed
         self._episodes_begun = 0
@@ -149,11 +150,12 @@ class Sampler:
         """Make `steps` go on from `observations` without a reset.
 
         Pass those of `envs.load_state` with the `state_dict` saved beside that checkpoint, or
-        those of your own `envs.reset` with no state.
+        those of your own `envs.reset` or `envs.restore` with no state.
         """
         count = self.envs.num_envs
         starts = np.array(state["episode_starts"] if state else [True] * count, bool)
-        filler = np.array(state["filler_next"] if state else [False] * count, bool)
+        filler = np.array(state["filler_next"] if state else self._fillers_next(), bool)
+        self._restores.news()
         if len(starts) != count:
             raise ValueError(
                 f"This state was saved with {len(starts)} envs, and there are {count}. "
@@ -170,7 +172,33 @@ class Sampler:
         self._reset_seed = None
 
     def _current_position(self) -> Position | None:
-        return self._position if holds(self.envs, self._claim) else None
+        if not (self._position and holds(self.envs, self._claim)):
+            return None
+        if restored := self._restores.news():
+            self._follow_restore(self._position, restored)
+        return self._position
+
+    def _follow_restore(self, position: Position, at_start: dict[int, bool]) -> None:
+        if self.envs.unwrapped is not self.envs:
+            self._position = None
+            raise RuntimeError(
+                "A restore has gone past the vector wrapper around these envs, which may change "
+                "their observations. Call sampler.resume(observations) after each restore."
+            )
+        env_ids, seen = [*at_start], checked_batch(self.envs, self.envs.observations)  # type: ignore[attr-defined]
+        put(position.observations, env_ids, take(seen, env_ids))
+        position.episode_starts[env_ids] = [*at_start.values()]
+        position.filler_next[env_ids] = self._fillers_next()[env_ids]
+        if self._actor.memory:
+            position.state = self._actor.memory.restarted(position.state, env_ids)
+        self._turns.forget(env_ids)
+
+    def _fillers_next(self) -> np.ndarray:
+        has_fillers = autoreset_mode_of(self.envs) is AutoresetMode.NEXT_STEP
+        return (
+            np.array([*map(self._restores.awaits_autoreset, range(self.envs.num_envs))])
+            & has_fillers
+        )
 
     def _reset(self) -> Position:
         began = perf_counter()

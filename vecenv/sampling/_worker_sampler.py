@@ -22,7 +22,13 @@ from vecenv._rollouts.rollout import Rollout
 from vecenv._rollouts.turns import TurnFollower
 from vecenv._vector.adapter import pool_of
 from vecenv.sampling._times import SamplerTimes
-from vecenv.sampling._vector_envs import autoreset_mode_of, checked_batch, claim, holds
+from vecenv.sampling._vector_envs import (
+    Restores,
+    autoreset_mode_of,
+    checked_batch,
+    claim,
+    holds,
+)
 
 
 class WorkerSampler:
@@ -45,7 +51,7 @@ class WorkerSampler:
         self._entropy = secrets.randbits(52) if seed is None else seed
         self._rollouts = 0
         self._state: Any = None
-        self._turns = TurnFollower(envs)
+        self._turns, self._restores = TurnFollower(envs), Restores(envs)
         self._claim = object()
 
     @property
@@ -104,6 +110,7 @@ class WorkerSampler:
         self._pool.state.check_idle("take a state_dict")
         if not holds(self.envs, self._claim):
             raise RuntimeError("The sampler has no place to save. Call steps() first.")
+        self._follow_restores()
         return {
             "entropy": self._entropy,
             "rollouts": self._rollouts,
@@ -123,11 +130,18 @@ class WorkerSampler:
             self._pickled = self._pickled._replace(version=state["version"])
         self._turns = TurnFollower(self.envs, state)
         self._claim, self._reset_seed = claim(self.envs), None
+        self._restores.news()
+
+    def _follow_restores(self) -> None:
+        if env_ids := [*self._restores.news()]:
+            self._state = self._memory and self._memory.restarted(self._state, env_ids)
+            self._turns.forget(env_ids)
 
     def _start(self, steps: int, gives_way: bool) -> None:
         check_count("steps", steps)
         if self._pool.state.failed or not holds(self.envs, self._claim):
             self.resume(self.envs.reset(seed=self._reset_seed)[0])
+        self._follow_restores()
         entropy = self._entropy, self._rollouts
         order = RolloutOrder(int(steps), entropy, self._state, (self._entropy, self.version, -1))
         self._pool.steps_async(self._pickled, order, gives_way)

@@ -12,8 +12,9 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._base.checks import whole_number
+from vecenv._base.checks import check_seed, whole_number
 from vecenv._base.errors import ignoring
+from vecenv._data.infos import InfoPack
 from vecenv._data.layout import SCRATCH
 from vecenv._data.messages import TIMED, Command, command
 from vecenv._data.pickling import dumps_with_code
@@ -26,7 +27,7 @@ from vecenv._engine.pool.calls import Call
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.monitor import MonitorFiles
 from vecenv._engine.pool.profile import Profile, Profiler
-from vecenv._engine.pool.recovery import Recovery
+from vecenv._engine.pool.recovery import Recovery, Snapshot
 from vecenv._engine.pool.requests import OnAnswered, Request, Requests
 from vecenv._engine.pool.resets import plan_resets
 from vecenv._engine.pool.results import Batch, Results
@@ -388,7 +389,7 @@ class Pool:
         self.state.check_idle(name, env_ids)
         self.recovery.resync()
 
-    # Checkpoints, and the end
+    # Checkpoints, snapshots, and the end
 
     @exclusive
     def save_state(self, path: Any, verify: bool) -> None:
@@ -399,10 +400,25 @@ class Pool:
     @exclusive
     def load_state(self, path: Any, assemble: Assemble[Result]) -> Result:
         self._settle("load_state", self._env_ids)
-        infos = self.recovery.load(path)
+        return assemble(self._batch_after_going_back(self.recovery.load(path)))
+
+    @exclusive
+    def snapshot(self, env_ids: list[int]) -> list[Snapshot]:
+        self._settle("snapshot", env_ids)
+        return self.recovery.snapshots.take(env_ids)
+
+    @exclusive
+    def restore(
+        self, snapshots: Any, env_ids: list[int], seed: Any, assemble: Assemble[Result]
+    ) -> Result:
+        self._settle("restore", self._env_ids)
+        infos = self.recovery.snapshots.restore(snapshots, env_ids, check_seed(seed))
+        return assemble(self._batch_after_going_back(infos))
+
+    def _batch_after_going_back(self, infos: InfoPack) -> Batch:
         self._results.slot = SCRATCH
         self._results.clear()
-        return assemble(self._results.take_all()._replace(infos=[infos]))
+        return self._results.take_all()._replace(infos=[infos])
 
     def close(self, timeout: float = 10) -> None:
         """End the workers. If this is interrupted or raises, calling it again finishes it."""

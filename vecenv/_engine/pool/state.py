@@ -124,9 +124,11 @@ class PoolState:
         self.in_flight.difference_update(env_ids)
 
     def note_restored(self, env_id: int, started: bool, over: bool) -> None:
-        self.failed = False
         (self.unstarted.discard if started else self.unstarted.add)(env_id)
         (self.over.add if over else self.over.discard)(env_id)
+
+    def note_all_restored(self) -> None:
+        self.failed = False
 
     def discard_pending(self) -> None:
         self.phase, self.in_flight = IDLE, set()

@@ -39,9 +39,12 @@ class ManagedEnv:
         self.restore_point_every_episode = hasattr(self.unwrapped, "_restore_point_every_episode")
 
         self.root_seed: int | None = None
+        self.stream = self.index
+        """What stands for this env in its episodes' seeds. A restore brings its source's."""
         self.next_episode = 0
         self.task: Any = None
         self.observation: Any = None
+        self.info: Any = {}
         self.total_reward: Any = 0.0
         self.length = 0
         self.finished = False
@@ -60,7 +63,7 @@ class ManagedEnv:
     def next_seed(self) -> int | None:
         if self.root_seed is None:
             return None
-        sequence = np.random.SeedSequence([self.root_seed, self.index, self.next_episode])
+        sequence = np.random.SeedSequence([self.root_seed, self.stream, self.next_episode])
         return int(sequence.generate_state(1)[0])
 
     def reset(self, seed: int | None, options: Any) -> dict[str, Any]:
@@ -75,7 +78,7 @@ class ManagedEnv:
                 f"reset() returned a {type(result).__name__}, but must return (observation, info) "
                 "with a dict as info. For an old Gym env, use shimmy."
             )
-        self.observation = result[0]
+        self.observation, self.info = result
         self.total_reward, self.length, self.finished = 0.0, 0, False
         self.step = self.env_step
         return result[1]

@@ -48,6 +48,17 @@ def with_state(generator: Any, state: Any) -> Any:
     return generator
 
 
+def reseed(value: Any, seed: int) -> None:
+    """In place, if it is a generator."""
+    if type(value) is random.Random:
+        value.seed(seed)
+    elif type(value) is np.random.RandomState:
+        value.seed(divmod(seed, 1 << 32))
+    elif type(value) is np.random.Generator:
+        bits = value.bit_generator
+        bits.state = type(bits)(seed).state
+
+
 def checked_bit_generator(state: Any) -> type[Any]:
     """The class of a NumPy state, which may come from a file."""
     name = state["bit_generator"]
@@ -92,8 +103,11 @@ class GlobalGenerators:
         """Their states, or None if they are the caller's."""
         if not self._own_process:
             return None
-        self.in_use = self.in_use or self.drew_since_set()
-        return _global_states() if self.in_use else self._as_set
+        return _global_states() if self.are_in_use() else self._as_set
+
+    def are_in_use(self) -> bool:
+        self.in_use = self.in_use or (self._own_process and self.drew_since_set())
+        return self.in_use
 
     def adopt(self, states: Any, in_use: bool) -> None:
         """Go on from what `look` gave."""

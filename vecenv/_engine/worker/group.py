@@ -86,6 +86,7 @@ class EnvGroup:
                 except TypeError:
                     rewards[row] = one_number(reward)
                 env.observation = observation
+                env.info = info
                 env.total_reward += rewards[row]
                 env.length += 1
                 if terminated or truncated:

@@ -94,7 +94,8 @@ class Server:
             Command.ROLLOUT: self._rollout,
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
-            Command.GET_STATE: lambda env_ids: self._recovery.states_of(env_ids),
+            Command.GET_STATE: lambda *asked: self._recovery.states_of(*asked),
+            Command.CHECK: lambda *asked: self._recovery.obstacles_to(*asked),
             Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
             Command.ECHO: lambda token: token,
@@ -199,7 +200,7 @@ class Server:
         for env_id, seed, root_seed, options in resets:
             env = self.envs[env_id]
             if root_seed is not None:
-                env.root_seed, env.next_episode = root_seed, 0
+                env.root_seed, env.stream, env.next_episode = root_seed, env.index, 0
             if as_task:
                 env.task, env.restore_point_due_at = options, 0.0
             if entropy is None and (own := root_seed if seed is None else seed) is not None:

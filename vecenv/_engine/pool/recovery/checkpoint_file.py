@@ -12,7 +12,16 @@ from vecenv._base.archive import read_archive, refusing_to_load, refusing_to_sav
 from vecenv._base.checks import check_seed, whole_number
 from vecenv._base.errors import VecEnvError, name_envs
 from vecenv._data.layout import Layout
-from vecenv._data.records import Attribute, EnvHistory, EnvRecord, EnvState, Event, RestorePoint
+from vecenv._data.records import (
+    Attribute,
+    EnvHistory,
+    EnvRecord,
+    EnvState,
+    Event,
+    Midway,
+    Reseed,
+    RestorePoint,
+)
 from vecenv._data.trees import Tree, object_column
 from vecenv._engine.pool.recovery.checkpoint_fields import count, numbers, typed
 from vecenv._engine.pool.recovery.checkpoint_state import (
@@ -40,7 +49,7 @@ class CheckpointFile:
         self, env_name: str, layout: Layout, actions: Tree, settings: Settings, workers: list[int]
     ) -> None:
         self._layout, self._actions, self._workers = layout, actions, workers
-        self._identity = {
+        self.identity = {
             "env": env_name,
             "num_envs": layout.num_envs,
             "observation_space": _describe(layout.tree),
@@ -55,7 +64,7 @@ class CheckpointFile:
         _check_complete(path, records)
         generators = GeneratorTable()
         content = {
-            "identity": self._identity,
+            "identity": self.identity,
             "envs": [_to_fields(record, generators) for record in records],
             "workers": self._workers,
             "generators": generators.rows,
@@ -69,7 +78,7 @@ class CheckpointFile:
         with refusing_to_load(path, _KIND):
             differences = [
                 f"{name} is {content['identity'][name]!r:.2000} there and {value!r} here"
-                for name, value in self._identity.items()
+                for name, value in self.identity.items()
                 if content["identity"][name] != value
             ]
             if not differences:
@@ -119,34 +128,46 @@ class CheckpointFile:
     def _history(
         self, episode: dict[str, Any], next_episode: int, read_state: _ReadState
     ) -> EnvHistory:
-        observation = typed("observation", episode["observation"], list)
-        for leaf, part in zip(self._layout.tree.leaves, observation, strict=True):
-            if leaf.fixed:
-                numbers("observation", part, leaf.shape)
+        place = self._place(episode)
+        midway = self._place(episode["midway"]) if episode.get("midway") else None
         if episode["generator"] is not None:
             _check_generator(*typed("generator", episode["generator"], tuple))
-        events: list[Event] = [
-            _unnamed(event) if isinstance(event, dict) else self._run(event)
-            for event in typed("events", episode["events"], list)
-        ]
-        length = count("length", episode["length"], _MOST_STEPS)
+        events = [*map(self._event, typed("events", episode["events"], list))]
         earlier = count("earlier", episode["earlier"], _MOST_STEPS)
         steps = sum(len(event[0]) for event in events if isinstance(event, list) and event)
+        length = place.length - (midway.length if midway and not earlier else 0)
         if not length + earlier <= steps <= (_MOST_STEPS if earlier else length):
             raise ValueError(f"an episode of length {length} has {steps} actions")
         seed, state = check_seed(episode["seed"]), read_state(episode["state"])
-        after_reset = read_state(episode["after_reset"])
+        if midway and not state:
+            raise ValueError("an episode that begins midway has no state")
+        after_reset, stream = read_state(episode["after_reset"]), check_seed(episode.get("stream"))
+        generator, options = episode["generator"], episode["options"]
         return EnvHistory(
-            RestorePoint(seed, episode["generator"], state, episode["options"], after_reset),
+            RestorePoint(seed, generator, state, options, after_reset, stream, midway),
             next_episode - 1 - earlier,
             events,
             steps,
             called=typed("called", episode["called"], bool),
-            finished=typed("finished", episode["finished"], bool),
-            observation=observation,
-            total_reward=numbers("return", episode["return"], self._layout.reward_shape),
-            length=length,
+            **place._asdict(),
         )
+
+    def _place(self, fields: dict[str, Any]) -> Midway:
+        observation = typed("observation", fields["observation"], list)
+        for leaf, part in zip(self._layout.tree.leaves, observation, strict=True):
+            if leaf.fixed:
+                numbers("observation", part, leaf.shape)
+        return Midway(
+            observation,
+            numbers("return", fields["return"], self._layout.reward_shape),
+            count("length", fields["length"], _MOST_EPISODES),
+            typed("finished", fields["finished"], bool),
+        )
+
+    def _event(self, stored: Any) -> Event:
+        if type(stored) is int:
+            return Reseed(count("a seed", stored, _MOST_EPISODES))
+        return _unnamed(stored) if isinstance(stored, dict) else self._run(stored)
 
     def _run(self, columns: Any) -> list[np.ndarray]:
         run = []
@@ -208,21 +229,29 @@ def _to_fields(record: EnvRecord, generators: GeneratorTable) -> dict[str, Any]:
             "earlier": record.next_episode - 1 - history.first_episode,
             "events": _storable(history.events),
             "called": history.called,
-            "finished": history.finished,
-            "observation": history.observation,
-            "return": history.total_reward,
-            "length": history.length,
+            "stream": history.restore_point.stream,
+            "midway": history.restore_point.midway and _place_fields(history.restore_point.midway),
+            **_place_fields(history),
         },
+    }
+
+
+def _place_fields(place: EnvHistory | Midway) -> dict[str, Any]:
+    return {
+        "finished": place.finished,
+        "observation": place.observation,
+        "return": place.total_reward,
+        "length": place.length,
     }
 
 
 def _storable(events: list[Event]) -> list[Any]:
     """Without the calls, which are code. The runs that they parted are joined."""
     stored: list[Any] = []
-    plain: list[Any] = [event for event in events if isinstance(event, list | Attribute)]
+    plain: list[Any] = [event for event in events if isinstance(event, list | Attribute | Reseed)]
     for dtypes, alike in itertools.groupby(plain, _dtypes_of):
         if dtypes is None:
-            stored += map(_named, alike)
+            stored += [each.seed if isinstance(each, Reseed) else _named(each) for each in alike]
         else:
             columns = map(np.concatenate, zip(*alike, strict=True))
             stored.append(
@@ -231,7 +260,7 @@ def _storable(events: list[Event]) -> list[Any]:
     return stored
 
 
-def _dtypes_of(event: Attribute | list[np.ndarray]) -> list[Any] | None:
+def _dtypes_of(event: Event) -> list[Any] | None:
     return [column.dtype for column in event] if isinstance(event, list) else None
 
 

@@ -66,6 +66,7 @@ def state_from_fields(fields: Any, generators: list[Any], adopts: bool) -> EnvSt
         typed("complete", fields["complete"], bool),
         generators=states if adopts else None,
         uses_globals=typed("uses_globals", fields["uses_globals"], bool),
+        simulators=names("simulators", fields.get("simulators", {}), dict),
     )
 
 

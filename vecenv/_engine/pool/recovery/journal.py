@@ -168,7 +168,7 @@ class Journal:
         for env_id in env_ids:
             record = dataclasses.replace(self.records[env_id])
             if not (with_episodes and record.history and not record.history.lost):
-                record.attributes = list(self._latest_attributes.get(env_id, {}).values())
+                record.attributes = self.latest_attributes(env_id)
             if with_episodes and record.history:
                 total = self._totals[env_id]
                 record.history = dataclasses.replace(
@@ -183,12 +183,22 @@ class Journal:
             records.append(record)
         return records
 
+    def latest_attributes(self, env_id: int) -> list[Attribute]:
+        return list(self._latest_attributes.get(env_id, {}).values())
+
     def adopt(self, records: list[EnvRecord]) -> None:
         """Go on from what `export` gave for these envs."""
         self._sort()
         for record in records:
             env_id = record.env_id
-            self.records[env_id] = dataclasses.replace(record, latest=None)
+            self.records[env_id] = EnvRecord(
+                env_id,
+                record.root_seed,
+                record.next_episode,
+                record.task,
+                record.attributes,
+                record.history,
+            )
             self._latest_attributes.pop(env_id, None)
             self.finished.discard(env_id)
             for attribute in record.all_attributes():
@@ -197,7 +207,9 @@ class Journal:
                 self._totals[env_id] = history.total_reward
                 if history.finished:
                     self.finished.add(env_id)
-                self._bytes[env_id] = len(dumps(history.events))
+                if record.reseed:
+                    history.events = [*history.events, record.reseed]
+                self._bytes[env_id] = len(dumps(history.events)) if history.steps else 0
                 self.observations.put(env_id, history.observation)
 
     def _remember(self, env_id: int, attribute: Attribute) -> dict[Any, Attribute]:

@@ -1,4 +1,4 @@
-"""The pool's one door to the journal, to healing and to checkpoints."""
+"""The pool's one door to the journal, and to healing, checkpoints and snapshots."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ from vecenv._engine.pool.recovery.healing import Healer
 from vecenv._engine.pool.recovery.journal import Journal
 from vecenv._engine.pool.recovery.restarts import Restarts
 from vecenv._engine.pool.recovery.rewinder import Rewinder
+from vecenv._engine.pool.recovery.snapshots import Snapshots
 from vecenv._engine.pool.requests import Requests
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.pool.state import PoolState
@@ -45,6 +46,9 @@ class Recovery:
         sizes = [] if transport.in_process else [*map(len, transport.shares)]
         file = CheckpointFile(env_name, buffers.layout, actions.tree, settings, sizes)
         self._checkpoints = Checkpoints(state, rewinder, self._healer, file)
+        self.snapshots = Snapshots(
+            state, rewinder, self._healer, buffers.layout.tree, file.identity
+        )
 
     @property
     def restart_count(self) -> int:
@@ -54,6 +58,11 @@ class Recovery:
     def records(self) -> list[EnvRecord]:
         """Each env's task and root seed are always up to date here."""
         return self._journal.records
+
+    @property
+    def finished(self) -> set[int]:
+        """With a journal, the envs whose episode has ended, and whose next one has not begun."""
+        return self._journal.finished
 
     # What the workers are about to do
 

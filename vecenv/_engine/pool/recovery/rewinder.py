@@ -1,15 +1,17 @@
 """Taking records of chosen envs, and putting chosen envs where records say."""
 
 import contextlib
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import VecEnvError, reraise_interrupt
 from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import Command, command
-from vecenv._data.records import EnvRecord, Restored
+from vecenv._data.messages import Command, command, result_of
+from vecenv._data.records import EnvRecord, Restored, Taken
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.recovery.copies import FrozenCopies
 from vecenv._engine.pool.recovery.journal import Journal
@@ -39,25 +41,53 @@ class Rewinder:
         if not self.state.failed:
             self.requests.wait()  # An interrupted `set_attr` may not be in the journal yet.
 
-    def take(self, env_ids: Iterable[int] | None = None) -> list[EnvRecord]:
+    def take(self) -> list[EnvRecord]:
         """The journal's records, each with its env's present state. After a failure, there are
         only tasks and attributes to take.
         """
-        chosen = range(len(self.journal.records)) if env_ids is None else sorted(env_ids)
+        env_ids = range(len(self.journal.records))
         if self.state.failed:
-            return self.journal.export(chosen, with_episodes=False)
-        asked = [
-            Request.to(worker, command(Command.GET_STATE, own), expendable=True)
-            for worker, share in enumerate(self.requests.transport.shares)
-            if (own := [env_id for env_id in chosen if env_id in share])
-        ]
+            return self.journal.export(env_ids, with_episodes=False)
+        states = self._states_of(env_ids, for_snapshots=False)
+        pairs = zip(self.journal.export(env_ids), states, strict=True)
+        return [replace(record, latest=state) for record, state in pairs]
+
+    def take_whole(self, env_ids: Iterable[int]) -> list[tuple[EnvRecord, Taken]]:
+        """For snapshots, in the order of the envs."""
+        chosen = sorted(set(env_ids))
+        taken = self._states_of(chosen, for_snapshots=True)
+        return [*zip(self.journal.export(chosen), taken, strict=True)]
+
+    def check(self, records: list[EnvRecord]) -> dict[int, str]:
+        """What stands against these snapshots' records, by env. It changes nothing."""
+        asked = []
+        for worker, own in _by_worker(self.requests, records).items():
+            set_since = [
+                sorted(_names_set(self.journal.records[record.env_id]) - _names_set(record))
+                for record in own
+            ]
+            message = command(Command.CHECK, [*map(_outline, own)], set_since)
+            asked.append(Request.to(worker, message, expendable=True))
         self.requests.submit(asked, together=True)
         self.requests.wait()
-        records = self.journal.export(chosen)
-        states = [state for request in asked for state in request.result]
-        for record, state in zip(records, states, strict=True):
-            record.latest = state
-        return records
+        return {env_id: why for request in asked for env_id, why in request.result.items()}
+
+    def branch(self, records: list[EnvRecord]) -> Outcomes:
+        """`restore`, for snapshots. To the frozen copies it is a command like any other."""
+
+        def accept(own: list[EnvRecord], replies: list[bytes]) -> None:
+            self.journal.adopt(own)
+            self._note_outcomes(own, result_of(replies[0]))
+
+        self.state.moving = True
+        if not (self.state.unstarted or self.state.failed):
+            self.copies.renew_if_due()
+        outcomes = _replay(self.requests, records, accept)
+        self.journal.observations.copy_to(SCRATCH)
+        if len(records) == len(self.journal.records):
+            self.state.note_all_restored()
+        self.state.moving = False
+        return outcomes
 
     def restore(self, records: list[EnvRecord], rebuild: bool = False) -> Outcomes:
         """Replay these records in place of the journal's. The other envs stay where they are, and
@@ -73,15 +103,8 @@ class Rewinder:
                     self.builder.start(self.requests, worker)
         journal.adopt(records)
         outcomes = _replay(self.requests, records)
-        manual = self.settings.autoreset_mode is AutoresetMode.DISABLED
-        for record in records:
-            env_id, history = record.env_id, record.history
-            if why := outcomes[env_id].lost:
-                journal.drop_episode(env_id, why)
-            elif record.latest and history and history.called:
-                journal.note_overwritten(env_id, record.latest)
-            over = manual and history is not None and history.finished
-            state.note_restored(env_id, started=history is not None, over=over)
+        self._note_outcomes(records, outcomes)
+        state.note_all_restored()
         if not state.unstarted:
             journal.observations.copy_to(SCRATCH)
             self.copies.renew_if_due()
@@ -104,6 +127,27 @@ class Rewinder:
                 raise NoSecondSet(repr(error)) from error
             return _replay(requests, records)
 
+    def _states_of(self, env_ids: Iterable[int], for_snapshots: bool) -> list[Any]:
+        asked = [
+            Request.to(worker, command(Command.GET_STATE, own, for_snapshots), expendable=True)
+            for worker, share in enumerate(self.requests.transport.shares)
+            if (own := [env_id for env_id in env_ids if env_id in share])
+        ]
+        self.requests.submit(asked, together=True)
+        self.requests.wait()
+        return [state for request in asked for state in request.result]
+
+    def _note_outcomes(self, records: list[EnvRecord], outcomes: Outcomes) -> None:
+        manual = self.settings.autoreset_mode is AutoresetMode.DISABLED
+        for record in records:
+            env_id, history = record.env_id, record.history
+            if why := outcomes[env_id].lost:
+                self.journal.drop_episode(env_id, why)
+            elif record.latest and history and history.called and not record.hurries:
+                self.journal.note_overwritten(env_id, record.latest)
+            over = manual and history is not None and history.finished
+            self.state.note_restored(env_id, started=history is not None, over=over)
+
 
 def lost_in(outcomes: Outcomes) -> dict[int, str]:
     return {env_id: outcome.lost for env_id, outcome in outcomes.items() if outcome.lost}
@@ -113,11 +157,30 @@ def doubts_in(outcomes: Outcomes) -> dict[int, str]:
     return {env_id: outcome.doubt for env_id, outcome in outcomes.items() if outcome.doubt}
 
 
-def _replay(requests: Requests, records: list[EnvRecord]) -> Outcomes:
-    replays = [
-        Request.to(worker, command(Command.RESTORE, own))
+def _names_set(record: EnvRecord) -> set[str]:
+    return {attribute.name for attribute in record.all_attributes()}
+
+
+def _outline(record: EnvRecord) -> EnvRecord:
+    """Without its episode, which a check does not read."""
+    assert record.history
+    return replace(record, history=replace(record.history, events=[], observation=[]))
+
+
+def _by_worker(requests: Requests, records: list[EnvRecord]) -> dict[int, list[EnvRecord]]:
+    return {
+        worker: own
         for worker, share in enumerate(requests.transport.shares)
         if (own := [record for record in records if record.env_id in share])
+    }
+
+
+def _replay(
+    requests: Requests, records: list[EnvRecord], accept: Any = lambda own, replies: None
+) -> Outcomes:
+    replays = [
+        Request.to(worker, command(Command.RESTORE, own), functools.partial(accept, own))
+        for worker, own in _by_worker(requests, records).items()
     ]
     requests.submit(replays, together=True)
     requests.wait()

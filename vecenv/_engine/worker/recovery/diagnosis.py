@@ -3,8 +3,9 @@
 from collections.abc import Collection
 
 from vecenv._data.records import EnvRecord, EnvState
+from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.recovery.state.foreign import UNREADABLE, is_large
-from vecenv._engine.worker.recovery.state.tracker import Differences
+from vecenv._engine.worker.recovery.state.tracker import Differences, StateTracker
 
 SHARED_GENERATORS = (
     "the envs of its worker draw from np.random or random, which they share. Draw from "
@@ -51,7 +52,7 @@ class Findings:
         record = self._record
         if made := self._about_the_factory():
             return made
-        if self._history.called and record.latest:
+        if self._history.called and record.latest and not record.hurries:
             return (
                 "a `call` may have changed it, and checkpoints repeat no calls. Use `set_attr`, or "
                 f"save once the episode has ended, or {_STATE_DICT}"
@@ -93,6 +94,28 @@ class Findings:
             f"the set in {_some(self._reordered)} has its items in another order, which cannot be "
             "restored. If the env iterates over it, sort it first, or keep the items in a dict"
         )
+
+
+def obstacle_to(
+    record: EnvRecord, state: EnvState, env: ManagedEnv, tracker: StateTracker, set_since: list[str]
+) -> str:
+    """What can be told of a snapshot's restore before it has changed anything."""
+    findings = Findings(record)
+    made = tracker.made_differently(state)
+    # That seed is only a label, which a factory's own reset may have left.
+    findings.made = made._replace(in_value=[k for k in made.in_value if "_np_random_seed" not in k])
+    if why := findings.doubt() or tracker.misfit(state):
+        return why
+    if record.reseed and hasattr(env.unwrapped, "_has_fixed_luck"):
+        return "its engine draws an episode's luck when that begins. Leave out seed"
+    if not record.hurries:
+        return _about_unstored(tracker.changed_unseen())
+    if lasting := [name for name in set_since if not tracker.stores(name)]:
+        return (
+            f"set_attr has changed its {_some(lasting)}, which cannot be taken back. Set that "
+            "before you take the snapshot too"
+        )
+    return KEPT_WORLD if tracker.first_reset and tracker.keeps_its_world() else ""
 
 
 def foreseen_doubt(record: EnvRecord) -> str:

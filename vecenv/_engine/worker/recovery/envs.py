@@ -1,10 +1,13 @@
-"""What a worker does for healing and checkpoints: taking envs' state, and restoring them."""
+"""What a worker does to go back in time: taking envs' state, and restoring them."""
 
-from vecenv._data.records import EnvRecord, EnvState, Restored, StepRules
-from vecenv._data.trees import Tree
+from typing import Any
+
+from vecenv._data.records import EnvRecord, Restored, StepRules, Taken
+from vecenv._data.trees import Tree, snapshot
+from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
 from vecenv._engine.worker.group import EnvGroup
-from vecenv._engine.worker.recovery.diagnosis import SHARED_GENERATORS
+from vecenv._engine.worker.recovery.diagnosis import SHARED_GENERATORS, obstacle_to
 from vecenv._engine.worker.recovery.replay import Replay, has_arrived
 from vecenv._engine.worker.recovery.restore_points import RestorePoints
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
@@ -27,8 +30,43 @@ class EnvRecovery:
         if rules.keeps_episodes:
             group.restore_points = self._points
 
-    def states_of(self, env_ids: list[int]) -> list[EnvState]:
-        return [self._points.state_of(self._envs[env_id], thorough=True) for env_id in env_ids]
+    def states_of(self, env_ids: list[int], for_snapshots: bool) -> list[Any]:
+        envs = [self._envs[env_id] for env_id in env_ids]
+        if for_snapshots:
+            return [*map(self._taken, envs)]
+        return [self._points.state_of(env, thorough=True) for env in envs]
+
+    def obstacles_to(self, records: list[EnvRecord], set_since: list[list[str]]) -> dict[int, str]:
+        """Against snapshots, by env. `set_since` has the `set_attr`s that each record lacks."""
+        obstacles = {}
+        for record, names in zip(records, set_since, strict=True):
+            self._group.status[RUNNING] = record.env_id
+            state = record.latest or (record.history and record.history.restore_point.state)
+            assert state
+            if self._draws_from_globals(state.uses_globals) and not (
+                state.generators and len(self._envs) == 1
+            ):
+                obstacles[record.env_id] = SHARED_GENERATORS
+            elif why := obstacle_to(
+                record, state, self._envs[record.env_id], self._trackers[record.env_id], names
+            ):
+                obstacles[record.env_id] = why
+        return obstacles
+
+    def _draws_from_globals(self, is_known_to: bool) -> bool:
+        return is_known_to or self._generators.are_in_use()
+
+    def _taken(self, env: ManagedEnv) -> Taken:
+        self._group.status[RUNNING] = env.env_id
+        state, is_whole = self._trackers[env.env_id].take_whole()
+        state, obstacle = self._points.with_generators(state), state.error or ""
+        if len(self._envs) > 1:
+            state = state._replace(generators=None)
+            obstacle = SHARED_GENERATORS if state.uses_globals else obstacle
+        if env.abandoned:
+            obstacle = "a restart could not bring its episode back. Try again once that has ended"
+        env.restore_point_every_episode |= not is_whole  # So that later replays are short.
+        return Taken(state, is_whole, env.stream, snapshot(env.info), obstacle)
 
     def restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
         """An env that ends up elsewhere has its episode truncated."""
@@ -42,6 +80,9 @@ class EnvRecovery:
                 if history and history.restore_point.state and not outcomes[record.env_id].lost:
                     self._replay_of(record).abandon()
                     outcomes[record.env_id] = Restored({}, SHARED_GENERATORS)
+        for record in records:
+            if record.reseed and not outcomes[record.env_id].lost:
+                self._replay_of(record).repeat(record.reseed)
         return outcomes
 
     def verify(self, records: list[EnvRecord]) -> dict[int, Restored]:
@@ -62,6 +103,7 @@ class EnvRecovery:
         env = self._envs[record.env_id]
         self._group.status[RUNNING] = env.env_id
         env.root_seed, env.task, env.flag_restart = record.root_seed, record.task, False
+        env.stream = env.index
         for attribute in record.attributes:
             attribute.set_on(env.wrapped)
         outcome = Restored({})

@@ -1,5 +1,6 @@
 """Bringing one env back to where its record says it was."""
 
+import contextlib
 import pickle
 from typing import Any
 
@@ -7,7 +8,16 @@ import numpy as np
 
 from vecenv._base.errors import ignoring, reraise_interrupt
 from vecenv._data.layout import SCRATCH
-from vecenv._data.records import Attribute, EnvRecord, EnvState, MethodCall, Restored
+from vecenv._data.records import (
+    Attribute,
+    EnvHistory,
+    EnvRecord,
+    EnvState,
+    MethodCall,
+    Midway,
+    Reseed,
+    Restored,
+)
 from vecenv._data.trees import Tree, snapshot
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators
@@ -41,6 +51,8 @@ class Replay:
 
     def run(self) -> Restored:
         try:
+            if self._point.midway and not (self._history.events or self._history.lost):
+                return Restored(self._begin())  # A copy, of which there is nothing to check.
             with self._group.replaying():
                 outcome = self._bring_back()
         except Unfit as error:
@@ -58,7 +70,8 @@ class Replay:
         seen = [np.asarray(part).tolist() for part in history.observation if np.size(part) < 1000]
         env.leave_stream((seen, history.total_reward, self._record.next_episode, history.length))
         self._reset(None, env.task)  # Until then the env could not even render.
-        self._stand_at_the_end()
+        self._stand_at(history)
+        env.next_episode = self._record.next_episode
         env.flag_restart = history.finished or self._group.resets_in_the_same_step
         env.truncate_next_step()
 
@@ -89,13 +102,14 @@ class Replay:
             self._put(latest)
             findings.compare_at_the_end(tracker.take(thorough=True))
         if info is None:
-            self._stand_at_the_end()
+            self._stand_at(self._history)
+            self._env.next_episode = self._record.next_episode
         return Restored(snapshot(info or {}), doubt=findings.doubt())
 
     def _latest_state_stands_in(self) -> bool:
         """Whether the replay was bound to lack something, all of which a checkpoint's state has."""
         latest = self._record.latest
-        if not (latest and latest.complete) or any(self._findings.made):
+        if not (latest and latest.complete) or self._record.hurries or any(self._findings.made):
             return False
         return self._drew_from_globals() or self._history.called or bool(latest.state_dicts)
 
@@ -104,6 +118,11 @@ class Replay:
         return bool(latest and latest.uses_globals) or self._generators.drew_since_set()
 
     def _replay_somehow(self) -> Info | None:
+        to_draw = getattr(self._env.unwrapped, "_steps_to_draw", 0) * self._record.hurries
+        if 0 < to_draw < self._history.steps:
+            with ignoring(Exception):  # A wrapper may need what is not drawn.
+                if (info := self._replay(undrawn=self._history.steps - to_draw)) is not None:
+                    return info
         if (info := self._replay()) is not None:
             return info
         if self._point.state:
@@ -115,21 +134,32 @@ class Replay:
                 return self._replay()
         return None
 
-    def _replay(self) -> Info | None:
-        """The env's latest info, or None if it ends up elsewhere."""
+    def _replay(self, undrawn: int = 0) -> Info | None:
+        """The env's latest info, or None if it ends up elsewhere.
+
+        It draws nothing in its first `undrawn` steps, and so learns nothing of their rewards.
+        """
         env, group, last_episode = self._env, self._group, self._record.next_episode
-        info, alone = self._begin(), [self._env]
-        for event in self._history.events:
-            if not isinstance(event, list):
-                self._repeat(event)
-                continue
-            for action in self._actions.rows(event, len(event[0])):
-                group.status[PROGRESS] += 1
-                group.step(SCRATCH, alone, [action])
-                info = group.take_info(env)
-                group.status[RUNNING] = env.env_id
-                if env.finished and not group.has_fillers and env.next_episode < last_episode:
-                    info = group.begin_episode(env, None, env.task)  # As the caller did.
+        info, alone, played = self._begin(), [self._env], 0
+        with contextlib.ExitStack() as in_the_dark:
+            if undrawn:
+                in_the_dark.enter_context(env.unwrapped._without_drawing())
+            for event in self._history.events:
+                if not isinstance(event, list):
+                    self.repeat(event)
+                    continue
+                for action in self._actions.rows(event, len(event[0])):
+                    if played == undrawn:
+                        in_the_dark.close()
+                    played += 1
+                    group.status[PROGRESS] += 1
+                    group.step(SCRATCH, alone, [snapshot(action)])
+                    info = group.take_info(env)
+                    group.status[RUNNING] = env.env_id
+                    if env.finished and not group.has_fillers and env.next_episode < last_episode:
+                        info = group.begin_episode(env, None, env.task)  # As the caller did.
+        if undrawn:
+            env.total_reward = snapshot(self._history.total_reward)
         self._generators.look()
         return info if has_arrived(env, self._record, group.output.tree) else None
 
@@ -137,20 +167,31 @@ class Replay:
         env, point, state = self._env, self._point, self._point.state
         if state:
             self._put(state)
-        self._generators.adopt(state and state.generators, bool(state and state.uses_globals))
+        env.stream = env.index if point.stream is None else point.stream
+        env.next_episode = self._history.first_episode + 1
+        if not point.midway or self._history.events or (state and state.generators):
+            self._generators.adopt(state and state.generators, bool(state and state.uses_globals))
+        if point.midway:
+            self._stand_at(point.midway)
+            env.info = self._record.info or {}
+            return env.info
         if point.generator is not None:
             env.set_generator_state(*point.generator)
         info = self._reset(point.seed, point.options)
-        env.next_episode = self._history.first_episode + 1
         if state and (point.after_reset or self._was_used):
             self._findings.compare_after_reset(self._tracker.take(thorough=True), self._was_used)
         if state and state.unstored and point.after_reset:
             self._put(point.after_reset)  # The reset may have read what could not be stored.
         return info
 
-    def _repeat(self, event: Attribute | MethodCall | EnvState) -> None:
+    def repeat(self, event: Attribute | MethodCall | Reseed | EnvState) -> None:
         if isinstance(event, Attribute):
             event.set_on(self._env.wrapped)
+        elif isinstance(event, Reseed):
+            self._tracker.reseed(event.seed)
+            self._env.stream = event.seed
+            if self._generators.in_use:
+                self._generators.seed([event.seed])
         elif isinstance(event, EnvState):
             self._put(event)
         else:
@@ -168,11 +209,11 @@ class Replay:
             self._tracker.note_first_reset(seed)
         return info
 
-    def _stand_at_the_end(self) -> None:
-        env, history = self._env, self._history
-        env.observation = self._group.output.tree.join(history.observation)
-        env.total_reward, env.length = history.total_reward, history.length
-        env.finished, env.next_episode = history.finished, self._record.next_episode
+    def _stand_at(self, place: EnvHistory | Midway) -> None:
+        env = self._env
+        env.observation = self._group.output.tree.join(place.observation)
+        env.total_reward, env.length = snapshot(place.total_reward), place.length
+        env.finished, env.step = place.finished, env.env_step
 
 
 def has_arrived(env: ManagedEnv, record: EnvRecord, observations: Tree) -> bool:

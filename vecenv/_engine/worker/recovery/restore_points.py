@@ -41,7 +41,7 @@ class RestorePoints:
         if state.first_reset:
             now, looks = perf_counter(), 1 + _needs_a_second_look(state)
             env.restore_point_due_at = now + (now - began) * looks * self._spacing
-        return RestorePoint(seed, generator, state)
+        return RestorePoint(seed, generator, state, stream=env.stream)
 
     def after_reset(self, env: ManagedEnv, seed: int | None, point: RestorePoint) -> RestorePoint:
         tracker = self._trackers[env.env_id]
@@ -52,8 +52,10 @@ class RestorePoints:
         return point
 
     def state_of(self, env: ManagedEnv, thorough: bool = False) -> EnvState:
+        return self.with_generators(self._trackers[env.env_id].take(thorough))
+
+    def with_generators(self, state: EnvState) -> EnvState:
         generators = self._generators.look()
-        state = self._trackers[env.env_id].take(thorough)
         return state._replace(generators=generators, uses_globals=self._generators.in_use)
 
 

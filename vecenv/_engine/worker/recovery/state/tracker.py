@@ -1,12 +1,16 @@
 """Taking one env's state, and giving it back."""
 
+import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vecenv._base.errors import reraise_interrupt
 from vecenv._data.records import EnvState, FirstReset
+from vecenv._engine.worker.generators import reseed
 from vecenv._engine.worker.recovery.state import digests, version_2
 from vecenv._engine.worker.recovery.state.box2d import has_solid_ground, worlds_of
 from vecenv._engine.worker.recovery.state.contents import Contents
@@ -28,6 +32,7 @@ from vecenv._engine.worker.recovery.state.foreign import (
 )
 from vecenv._engine.worker.recovery.state.layers import Layers, layer_of
 from vecenv._engine.worker.recovery.state.plain import SCALARS
+from vecenv._engine.worker.recovery.state.simulators import Simulator, simulators_of
 from vecenv._engine.worker.recovery.state.unflatten import Unflattener
 
 _DELETED = ["deleted"]
@@ -115,7 +120,70 @@ class StateTracker:
 
     def take(self, thorough: bool = False) -> EnvState:
         """`thorough`: look into large attributes, even if that was done a moment ago."""
+        return self._take(self._look(), thorough)
+
+    def take_whole(self) -> tuple[EnvState, bool]:
+        """With its simulators, and whether that is all of the env."""
+        taken = {label: simulator.take() for label, simulator in self._simulators.items()}
         look = self._look()
+        state = self._take(look, thorough=True)._replace(simulators=taken)
+        copied = {id(part) for simulator in self._simulators.values() for part in simulator.parts}
+        only_copied = {
+            key
+            for key, flat in self._all_flats(look).items()
+            if flat.foreign and copied.issuperset(map(id, flat.foreign.values()))
+        }
+        is_whole = state.unstored.keys() <= only_copied and self._shows_all(look, copied)
+        return state, is_whole and not state.error
+
+    def misfit(self, state: EnvState) -> str:
+        """Why this env's simulators cannot be given the state's, or nothing."""
+        if state.simulators.keys() != self._simulators.keys():
+            return "it has other simulators"
+        reasons = (self._simulators[key].misfit(taken) for key, taken in state.simulators.items())
+        return next(filter(None, reasons), "")
+
+    def changed_unseen(self) -> list[str]:
+        """The keys that no `put` brings back, and that have changed since the first reset."""
+        watched = {key: [value] for key, value in self._layers.class_attributes().items()}
+        watched |= self._watched_objects
+        return [
+            key
+            for key, values in watched.items()
+            if layer_of(key) not in self._layers.with_state_dict
+            and self._baseline.get(key)
+            != self._watcher.fingerprint(
+                key, values, lambda v: self._plain_labels.get(id(v)), False
+            )
+        ]
+
+    def stores(self, name: str) -> bool:
+        """Whether `put` undoes a `set_attr` of this name."""
+        return any(key.partition(".")[2] == name for key in self._layers.attributes())
+
+    def reseed(self, seed: int) -> None:
+        flats = [flat for flat in self._look().flats.values() if flat.random]
+        objects = [value for flat in flats for value in flat.objects.values()]
+        seeds = np.random.SeedSequence(seed).generate_state(len(objects) + 1, np.uint64).tolist()
+        for simulator in self._simulators.values():
+            simulator.reseed(seeds[-1])
+        for value, own in zip(objects, seeds, strict=False):
+            reseed(value, own)
+
+    @functools.cached_property
+    def _simulators(self) -> dict[str, Simulator]:
+        return simulators_of(self._built.objects, self._unwrapped)
+
+    @functools.cached_property
+    def _watched_objects(self) -> dict[str, list[Any]]:
+        """Those that the factory made, without what is large and stays, or is copied."""
+        return {
+            key: [*flat.foreign.values()]
+            for key, flat in self._compound.items()
+            if not all(type(v) is tuple or is_simulator(v) for v in flat.foreign.values())
+        }
+
+    def _take(self, look: _Look, thorough: bool) -> EnvState:
         changed, left = {}, list(look.unstorable)
         for key, flat in look.flats.items():
             if key in self._addresses and self._addresses[key] == flat.tree:
@@ -153,6 +221,11 @@ class StateTracker:
 
     def put(self, state: EnvState) -> None:
         """Attributes that are right already stay the objects that they are."""
+        for label, taken in state.simulators.items():  # First, as this disturbs an emulator.
+            try:
+                self._simulators[label].put(taken)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                raise Unfit(f"its stored {label} does not fit it ({error!r:.200})") from error
         look = self._look()
         left = {*state.left, *self._never_stored}
         of_originals = of_state = Unflattener(self._built, self._built.objects)
@@ -291,12 +364,14 @@ class StateTracker:
         flats = self._all_flats(look).items()
         return {key: zlib.crc32(serialized(flat.tree)) for key, flat in flats if flat.has_set}
 
-    def _shows_all(self, look: _Look) -> bool:
+    def _shows_all(self, look: _Look, copied: Container[int] = ()) -> bool:
+        """`copied` has the ids of the objects whose state is taken too."""
         holders = set(look.unstorable)
         for key, flat in self._all_flats(look).items():
-            if any(map(is_emulator, flat.objects.values()) if flat.random else ()):
-                return False  # Its screen is no part of its state.
-            if any(map(may_hold_an_episode, flat.foreign.values())):
+            emulators = filter(is_emulator, flat.objects.values()) if flat.random else ()
+            if any(id(emulator) not in copied for emulator in emulators):
+                return False  # Its screen, and the action that may stick, are not in its state.
+            if any(may_hold_an_episode(v) and id(v) not in copied for v in flat.foreign.values()):
                 holders.add(key)
         covered = all(layer_of(key) in self._layers.with_state_dict for key in holders)
         return covered and not self._layers.hide_state

@@ -1,0 +1,102 @@
+"""`Snapshot`: one env's record, in a form of which thousands can be held."""
+
+import io
+import pickle
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from vecenv._data.pickling import dumps
+from vecenv._data.records import EnvRecord, EnvState
+from vecenv._data.trees import snapshot as copy_of
+
+_WORTH_SHARING_BYTES = 200
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Snapshot:
+    """One env at one moment, from `envs.snapshot()`. docs/snapshots.md has the details."""
+
+    _kind: dict[str, Any]
+    """What envs must agree in to take it."""
+    _record: EnvRecord
+    _state: "PackedState"
+    _observation: Any
+
+    @property
+    def observation(self) -> Any:
+        """What the env had last returned."""
+        return copy_of(self._observation)
+
+    @property
+    def episode_return(self) -> Any:
+        """The episode's rewards so far."""
+        assert self._record.history
+        return copy_of(self._record.history.total_reward)
+
+    @property
+    def episode_length(self) -> int:
+        """The episode's steps so far."""
+        assert self._record.history
+        return self._record.history.length
+
+    def __repr__(self) -> str:
+        way = "replayed" if self._record.hurries else "copied"
+        return (
+            f"Snapshot({self._kind['env']}, {way}, episode_length={self.episode_length}, "
+            f"episode_return={self.episode_return})"
+        )
+
+
+class PackedState:
+    """An `EnvState` as bytes. Its larger values are kept once for all states that have them."""
+
+    __slots__ = ("_pieces", "_rest")
+
+    def __init__(self, state: EnvState) -> None:
+        parts = [part for taken in state.simulators.values() for part in taken]
+        parts += [*state.attributes.values(), *state.state_dicts.values()]
+        pickles = {id(part): dumps(part) for part in (*parts, state.digests, state.generators)}
+        large = [key for key, data in pickles.items() if len(data) >= _WORTH_SHARING_BYTES]
+        self._pieces = tuple(_piece(pickles[key]) for key in large)
+        places = {key: place for place, key in enumerate(large)}
+        pickler: Any = _WithStandIns(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.places = places
+        pickler.dump(state)
+        self._rest = file.getvalue()
+
+    def unpacked(self) -> EnvState:
+        unpickler: Any = _FromPieces(io.BytesIO(self._rest))
+        unpickler.pieces = self._pieces
+        return unpickler.load()
+
+
+class _WithStandIns(pickle.Pickler):
+    places: dict[int, int]
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.places.get(id(value))
+
+
+class _FromPieces(pickle.Unpickler):
+    pieces: tuple["_Piece", ...]
+
+    def persistent_load(self, place: int) -> Any:
+        return pickle.loads(self.pieces[place].data)
+
+
+class _Piece:
+    __slots__ = ("__weakref__", "data")
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def __reduce__(self) -> Any:
+        return _piece, (self.data,)
+
+
+_pieces = weakref.WeakValueDictionary[bytes, _Piece]()
+
+
+def _piece(data: bytes) -> _Piece:
+    return _pieces.setdefault(data, _Piece(data))
