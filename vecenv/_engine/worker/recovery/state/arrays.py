@@ -38,6 +38,11 @@ def owner_of(array: np.ndarray) -> np.ndarray:
     return array
 
 
+def lender_of(array: np.ndarray) -> type:
+    """The kind of object that holds its memory."""
+    return type(array.base.obj if isinstance(array.base, memoryview) else array.base)
+
+
 def checked_dtype(description: Any) -> np.dtype[Any]:
     dtype: np.dtype[Any] = descr_to_dtype(description)
     if not holds_only_bytes(dtype):

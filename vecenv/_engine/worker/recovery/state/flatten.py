@@ -45,8 +45,8 @@ class AsBuilt:
     def __init__(self, layers: dict[str, Any]) -> None:
         self.layers = {id(layer): key for key, layer in layers.items()}
         self.objects = dict(layers)
-        self.array_owners: set[type] = {bytes, type(None)}
-        """What an array that is nobody's view can have as its `base`. Atari's frames have one."""
+        self.lenders: set[type] = {bytes, type(None)}
+        """What holds the memory of arrays that are nobody's view, such as Atari's frames."""
         self._labels: dict[int, tuple[str, Any]] = {}
         self.classes: dict[str, type] = dict(plain.LISTED)
         """By name: those of the allow-list, and those of the objects."""
@@ -62,7 +62,7 @@ class AsBuilt:
             if type(value) is np.ndarray and type(value.base) is np.ndarray
         }  # A later view of a reshaped array knows only the array behind both.
         self.objects |= objects | owners
-        self.array_owners |= {type(e.getRAM().base) for e in filter(is_emulator, objects.values())}
+        self.lenders |= {arrays.lender_of(e.getRAM()) for e in filter(is_emulator, objects.values())}
         for label, value in owners.items():
             self._labels.setdefault(id(value), (label, form_of(value)))
         self._labels |= {id(value): (label, form_of(value)) for label, value in objects.items()}
@@ -210,7 +210,7 @@ class Flattener:
                 return None
             place = arrays.offset_in(owner, array), [*array.strides]
             return ["view", label, self._tree(owner, depth - 1), dtype, shape, *place]
-        if is_new and type(owner.base) not in self._built.array_owners:  # A view into a simulator.
+        if is_new and arrays.lender_of(owner) not in self._built.lenders:  # A view into a simulator.
             return None
         if array.nbytes > MOST_BYTES:
             return None
