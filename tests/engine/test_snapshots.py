@@ -19,7 +19,7 @@ from tests.branching import check_branches
 from tests.matrix import cases, combinations
 from tests.support import assert_same
 from vecenv import VecEnv, VecEnvError
-from vecenv.multiagent import MultiAgentVecEnv
+from vecenv.multiagent import AgentRows, MultiAgentVecEnv
 from vecenv.sampling import Sampler, WorkerSampler
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -401,3 +401,74 @@ def test_sb3_returns_observations():
         envs.step(np.array([0, 0]))
         assert envs.restore(root).tolist() == [first[1]] * 2
         assert "action_mask" in envs.reset_infos[0]
+
+
+def test_a_checkpoint_just_after_a_restore_has_its_infos_options_and_calls(tmp_path):
+    class Levelled(StoredCounter):
+        def reset(self, *, seed=None, options=None):
+            return 0, {"level": options["level"], "odd": object()}
+
+        def raise_bonus(self):
+            self.bonus += 10
+
+    with VecEnv([Levelled], journal=True) as envs, VecEnv([Levelled], journal=True) as fresh:
+        envs.reset_task({"level": 3})
+        fresh.restore(envs.snapshot())
+        fresh.call("raise_bonus")
+        fresh.save_state(tmp_path / "envs")
+    with VecEnv([Levelled], journal=True) as envs:
+        assert envs.load_state(tmp_path / "envs")[1]["level"].tolist() == [3]
+        assert play(envs, 1)[0][1].tolist() == [10]
+
+
+def test_other_wrappers_are_refused_by_name():
+    make = partial(vecenv.make, "CartPole-v1", 1, journal=True, num_workers=0)
+    with make() as plain, make(wrappers=[wrappers.NormalizeReward]) as normalised:
+        plain.reset(seed=0), normalised.reset(seed=0)
+        for source, target in itertools.permutations([plain, normalised]):
+            with pytest.raises(VecEnvError, match="NormalizeReward"):
+                target.restore(source.snapshot())
+
+
+def test_a_restored_models_parameters_outlast_the_episode(tmp_path):
+    make = partial(vecenv.make, "InvertedPendulum-v5", 2, wrappers=[limited(3)], journal=True)
+    push = np.full((2, 1), 0.1)
+    with make(num_workers=0) as envs:
+        envs.reset(seed=0)
+        envs.call_envs([0], "get_wrapper_attr", "model")[0].body_mass[1:] *= 3
+        [root] = envs.snapshot([0])
+    with make() as envs:
+        envs.restore(root)
+        for _ in range(10):
+            envs.step(push)
+        envs.save_state(tmp_path / "envs")
+        expected = [envs.step(push)[0] for _ in range(6)]
+    with make() as envs:
+        envs.load_state(tmp_path / "envs")
+        assert_same([envs.step(push)[0] for _ in range(6)], expected)
+
+
+@pytest.mark.parametrize("kind", [Sampler, WorkerSampler])
+def test_a_policy_with_its_own_memory_is_told_of_a_restore(kind):
+    class Listening:
+        def act(self, observations, env_ids, episode_starts):
+            return episode_starts.astype(int)
+
+    with vecenv.make("Taxi-v4", 2, journal=True) as envs:
+        sampler = kind(envs, Listening(), seed=0)
+        sampler.steps(2)
+        envs.restore(envs.snapshot([0]), [1])
+        assert sampler.steps(2).actions.tolist() == [[0, 1], [0, 0]]
+
+
+def test_rows_of_agents_say_that_they_cannot_follow():
+    from mpe2 import simple_spread_v4
+
+    with MultiAgentVecEnv([simple_spread_v4.parallel_env], journal=True, num_workers=0) as envs:
+        rows = AgentRows(envs)
+        rows.reset(seed=0)
+        envs.restore(envs.snapshot())
+        with pytest.raises(RuntimeError, match="cannot follow"):
+            play(rows, 1)
+        rows.reset()
+        assert len(play(rows, 1)[0][1]) == 3

@@ -138,6 +138,14 @@ def read_archive(path: str | os.PathLike[str], kind: str, version: int) -> dict[
     )
 
 
+def can_hold(value: Any) -> bool:
+    try:
+        _encode(value, "", [])
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _encode(value: Any, name: str, arrays: list[np.ndarray]) -> Any:
     """Turn `value` into JSON. What JSON lacks becomes an object with one key, which names it."""
 

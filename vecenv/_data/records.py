@@ -94,7 +94,9 @@ class EnvState(NamedTuple):
     uses_globals: bool = False
     """Whether that worker's envs draw from them."""
     simulators: Mapping[str, list[Any]] = {}
-    """By label, what only a snapshot takes."""
+    """By label, what only a snapshot takes, and afterwards those that a restore has altered."""
+    layers: tuple[str, ...] = ()
+    """In a snapshot, the names of the env and its wrappers."""
 
 
 class Taken(NamedTuple):
@@ -132,6 +134,8 @@ class RestorePoint(NamedTuple):
     """What stands for the env in the seeds of its episodes. By default, its index."""
     midway: Midway | None = None
     """Where a snapshot has put the env, with a `state` that is whole."""
+    info: Mapping[str, Any] = {}
+    """What the env had last reported there."""
 
     def at_risk(self) -> list[str]:
         """The keys that are not stored, and that the reset did not put back as the first did."""
@@ -319,7 +323,6 @@ class EnvRecord:
     # Only a snapshot has these.
     hurries: bool = False
     """Whether it is replayed, for which the env need not draw."""
-    info: dict[str, Any] | None = None
     reseed: Reseed | None = None
     """For when the env is back."""
 

@@ -63,11 +63,16 @@ class Actor:
         self._tree = Tree(action_space)
         self._noise = noise if noise is None or callable(noise) else _gaussian(noise, action_space)
         self._rng = np.random.default_rng(rng)
+        self.restored: list[int] = []
+        """The envs that the policy is next told begin anew, wherever their episodes stand."""
 
     def decide(
         self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray
     ) -> Decision:
         state = next_state = None
+        if self.restored:
+            episode_starts = episode_starts | np.isin(env_ids, self.restored)
+            self.restored = np.setdiff1d(self.restored, env_ids).tolist()
         if self.memory:
             state = self.memory.before(env_ids, episode_starts)
             if self._act_with_state:

@@ -27,6 +27,8 @@ class RolloutOrder(NamedTuple):
     """A recurrent policy's, or None for its initial one."""
     weights_entropy: tuple[int, ...]
     """For whatever the policy draws while it takes its weights."""
+    restored: tuple[int, ...] = ()
+    """The envs that a snapshot has moved since the last rollout."""
     truncations: tuple[Truncation, ...] = ()
     for_journal: bool = False
     weights_number: int = 0

@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 from vecenv._data.infos import batch_infos, info_of_row
 from vecenv._data.trees import Tree, interleave, map_leaves, to_batch
 from vecenv._rollouts.turns import TAKES_TURNS
+from vecenv._vector.restores import Restores
 from vecenv.multiagent._stacking import agents_of, common_spaces, deal
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
 
@@ -39,9 +40,11 @@ class RowLayout:
         self.count = envs.num_envs * len(self.agents)
         self.alive = self.present = np.zeros(self.count, bool)
         """The rows that are to act, and with them those that wait for their turn."""
+        self._restores = Restores(envs.joint)
 
     def follow(self, infos: dict[Any, Any], ended: np.ndarray | None = None) -> None:
         """Note a step in which these rows have `ended`, or else a reset."""
+        self._restores.news()
         self.alive = self.rows(infos["alive"])
         if not self._takes_turns:
             self.present = self.alive
@@ -60,6 +63,11 @@ class RowLayout:
         return to_batch(interleave(parts))
 
     def actions(self, batch: Any) -> dict[Any, Any]:
+        if self._restores.have_news():
+            raise RuntimeError(
+                "A restore has moved these envs behind the view of their agents as rows, which "
+                "cannot follow it. Reset the view, or step the MultiAgentVecEnv or its `joint`."
+            )
         columns = self.action_tree.columns(batch)
         map_leaves(self._check_rows, columns)
         return {agent: to_batch(own) for agent, own in deal(columns, self.agents).items()}

@@ -16,6 +16,7 @@ from vecenv._rollouts.policy import ActionNoise, Actor, Policy
 from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
 from vecenv._rollouts.rollout import Rollout
 from vecenv._rollouts.turns import TurnFollower
+from vecenv._vector.restores import Restores
 from vecenv.sampling._episode import Episode
 from vecenv.sampling._episodes import EpisodeCollector
 from vecenv.sampling._options import ResetOptions
@@ -24,7 +25,6 @@ from vecenv.sampling._progress import progress_bar
 from vecenv.sampling._steps import RolloutCollector
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import (
-    Restores,
     autoreset_mode_of,
     checked_batch,
     claim,
@@ -191,6 +191,7 @@ class Sampler:
         position.filler_next[env_ids] = self._fillers_next()[env_ids]
         if self._actor.memory:
             position.state = self._actor.memory.restarted(position.state, env_ids)
+        self._actor.restored += env_ids
         self._turns.forget(env_ids)
 
     def _fillers_next(self) -> np.ndarray:

@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from vecenv._data.trees import Tree, map_leaves, take
-from vecenv._vector.adapter import pool_of
 
 _drivers: WeakKeyDictionary[VectorEnv, object] = WeakKeyDictionary()
 
@@ -74,23 +73,3 @@ def claim(envs: VectorEnv) -> object:
 
 def holds(envs: VectorEnv, token: object) -> bool:
     return _drivers.get(envs.unwrapped) is token
-
-
-class Restores:
-    """Tells a sampler which envs a snapshot has moved behind its back."""
-
-    def __init__(self, envs: VectorEnv) -> None:
-        pool = pool_of(envs.unwrapped)
-        self._recovery = pool.recovery if pool else None
-        self._seen: dict[int, Any] = {}
-        self.news()
-
-    def news(self) -> dict[int, bool]:
-        """Those since the last call, each with whether it stands at an episode's start."""
-        latest = self._recovery.snapshots.restorations if self._recovery else {}
-        news = {i: each.at_start for i, each in latest.items() if each != self._seen.get(i)}
-        self._seen = dict(latest)
-        return news
-
-    def awaits_autoreset(self, env_id: int) -> bool:
-        return self._recovery is not None and env_id in self._recovery.finished

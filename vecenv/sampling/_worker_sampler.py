@@ -21,9 +21,9 @@ from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
 from vecenv._rollouts.rollout import Rollout
 from vecenv._rollouts.turns import TurnFollower
 from vecenv._vector.adapter import pool_of
+from vecenv._vector.restores import Restores
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import (
-    Restores,
     autoreset_mode_of,
     checked_batch,
     claim,
@@ -52,6 +52,7 @@ class WorkerSampler:
         self._rollouts = 0
         self._state: Any = None
         self._turns, self._restores = TurnFollower(envs), Restores(envs)
+        self._restored: list[int] = []
         self._claim = object()
 
     @property
@@ -135,6 +136,7 @@ class WorkerSampler:
     def _follow_restores(self) -> None:
         if env_ids := [*self._restores.news()]:
             self._state = self._memory and self._memory.restarted(self._state, env_ids)
+            self._restored += env_ids
             self._turns.forget(env_ids)
 
     def _start(self, steps: int, gives_way: bool) -> None:
@@ -144,6 +146,7 @@ class WorkerSampler:
         self._follow_restores()
         entropy = self._entropy, self._rollouts
         order = RolloutOrder(int(steps), entropy, self._state, (self._entropy, self.version, -1))
+        order, self._restored = order._replace(restored=tuple(self._restored)), []
         self._pool.steps_async(self._pickled, order, gives_way)
 
 

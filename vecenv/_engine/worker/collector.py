@@ -155,6 +155,7 @@ class Collector:
             swap()
         if actor.memory:
             actor.memory.columns = order.state
+        actor.restored = [env_id for env_id in order.restored if env_id in self._env_ids]
         return actor
 
     def _timeline(self, order: RolloutOrder) -> list[np.ndarray]:

@@ -2,3 +2,4 @@
 
 from vecenv._engine.pool.recovery.recovery import Recovery as Recovery
 from vecenv._engine.pool.recovery.snapshot import Snapshot as Snapshot
+from vecenv._engine.pool.recovery.snapshots import Restoration as Restoration

@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._base.archive import read_archive, refusing_to_load, refusing_to_save, write_archive
+from vecenv._base.archive import (
+    can_hold,
+    read_archive,
+    refusing_to_load,
+    refusing_to_save,
+    write_archive,
+)
 from vecenv._base.checks import check_seed, whole_number
 from vecenv._base.errors import VecEnvError, name_envs
 from vecenv._data.layout import Layout
@@ -143,8 +149,9 @@ class CheckpointFile:
             raise ValueError("an episode that begins midway has no state")
         after_reset, stream = read_state(episode["after_reset"]), check_seed(episode.get("stream"))
         generator, options = episode["generator"], episode["options"]
+        info = typed("info", episode.get("info", {}), dict)
         return EnvHistory(
-            RestorePoint(seed, generator, state, options, after_reset, stream, midway),
+            RestorePoint(seed, generator, state, options, after_reset, stream, midway, info),
             next_episode - 1 - earlier,
             events,
             steps,
@@ -231,6 +238,7 @@ def _to_fields(record: EnvRecord, generators: GeneratorTable) -> dict[str, Any]:
             "called": history.called,
             "stream": history.restore_point.stream,
             "midway": history.restore_point.midway and _place_fields(history.restore_point.midway),
+            "info": {k: v for k, v in history.restore_point.info.items() if can_hold({k: v})},
             **_place_fields(history),
         },
     }

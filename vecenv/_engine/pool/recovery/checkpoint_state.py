@@ -39,7 +39,7 @@ def state_to_fields(state: EnvState | None, generators: GeneratorTable) -> dict[
     if state is None:
         return None
     fields = state._asdict()
-    del fields["error"]
+    del fields["error"], fields["layers"]
     return fields | {
         "state_dicts": {name: pickle.loads(each) for name, each in state.state_dicts.items()},
         "first_reset": state.first_reset and tuple(state.first_reset),

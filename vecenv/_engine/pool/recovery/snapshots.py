@@ -125,14 +125,16 @@ class Snapshots:
         point = history.restore_point
         if taken.is_whole:
             place = Midway(*(getattr(history, name) for name in Midway._fields))
-            point = RestorePoint(None, None, None, stream=taken.stream, midway=place)
+            point = RestorePoint(  # A new env may need a first reset, and that the options.
+                None, None, None, point.options, stream=taken.stream, midway=place, info=taken.info
+            )
             record.attributes = self._rewinder.journal.latest_attributes(record.env_id)
             history = EnvHistory(point, record.next_episode - 1, **place._asdict())
         elif point.stream is None:
             history.restore_point = point._replace(stream=self._first_index + record.env_id)
         return Snapshot(
             _kind=self._kind,
-            _record=replace(record, history=history, hurries=not taken.is_whole, info=taken.info),
+            _record=replace(record, history=history, hurries=not taken.is_whole),
             _state=PackedState(taken.state),
             _observation=self._observations.join(history.observation),
         )

@@ -51,7 +51,8 @@ class Replay:
 
     def run(self) -> Restored:
         try:
-            if self._point.midway and not (self._history.events or self._history.lost):
+            history = self._history
+            if self._point.midway and not (history.events or history.lost or self._record.latest):
                 return Restored(self._begin())  # A copy, of which there is nothing to check.
             with self._group.replaying():
                 outcome = self._bring_back()
@@ -173,7 +174,7 @@ class Replay:
             self._generators.adopt(state and state.generators, bool(state and state.uses_globals))
         if point.midway:
             self._stand_at(point.midway)
-            env.info = self._record.info or {}
+            env.info = snapshot(point.info)
             return env.info
         if point.generator is not None:
             env.set_generator_state(*point.generator)

@@ -62,7 +62,9 @@ class AsBuilt:
             if type(value) is np.ndarray and type(value.base) is np.ndarray
         }  # A later view of a reshaped array knows only the array behind both.
         self.objects |= objects | owners
-        self.lenders |= {arrays.lender_of(e.getRAM()) for e in filter(is_emulator, objects.values())}
+        self.lenders |= {
+            arrays.lender_of(e.getRAM()) for e in filter(is_emulator, objects.values())
+        }
         for label, value in owners.items():
             self._labels.setdefault(id(value), (label, form_of(value)))
         self._labels |= {id(value): (label, form_of(value)) for label, value in objects.items()}
@@ -210,8 +212,8 @@ class Flattener:
                 return None
             place = arrays.offset_in(owner, array), [*array.strides]
             return ["view", label, self._tree(owner, depth - 1), dtype, shape, *place]
-        if is_new and arrays.lender_of(owner) not in self._built.lenders:  # A view into a simulator.
-            return None
+        if is_new and arrays.lender_of(owner) not in self._built.lenders:
+            return None  # A view into a simulator.
         if array.nbytes > MOST_BYTES:
             return None
         self._bytes_left -= array.nbytes

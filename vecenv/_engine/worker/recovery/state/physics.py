@@ -52,24 +52,26 @@ class Physics:
         ]
 
     def take(self) -> list[Any]:
-        options = [getattr(self._model.opt, name) for name in self._options]
-        model = [self._parameters.read(), options, self._checksum()]
-        return [model, [self._state.read(), self._data.time]]
+        return [[*self._settings(), self._checksum()], [self._state.read(), self._data.time]]
 
     def misfit(self, taken: list[Any]) -> str:
         return "" if taken[0][2] == self._checksum() else "its MuJoCo model has another structure"
 
-    def put(self, taken: list[Any]) -> None:
+    def put(self, taken: list[Any]) -> bool:
         (parameters, options, _), (state, self._data.time) = taken
-        if parameters != self._parameters.read():
+        if is_altered := [parameters, options] != self._settings():
             self._parameters.write(parameters)
-        for name, value in zip(self._options, options, strict=True):
-            setattr(self._model.opt, name, value)
+            for name, value in zip(self._options, options, strict=True):
+                setattr(self._model.opt, name, value)
         self._state.write(state)
         sys.modules["mujoco"].mj_collision(self._model, self._data)  # Contacts lie elsewhere.
+        return is_altered
 
     def reseed(self, seed: int) -> None:
         """It has no luck."""
+
+    def _settings(self) -> list[Any]:
+        return [self._parameters.read(), [getattr(self._model.opt, name) for name in self._options]]
 
     def _checksum(self) -> int:
         options = self._model.opt

@@ -17,7 +17,8 @@ class Simulator(Protocol):
 
     def misfit(self, taken: list[Any]) -> str: ...
 
-    def put(self, taken: list[Any]) -> None: ...
+    def put(self, taken: list[Any]) -> bool | None:
+        """True if that has changed something that outlasts a reset."""
 
     def reseed(self, seed: int) -> None: ...
 

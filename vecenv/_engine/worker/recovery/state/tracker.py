@@ -102,6 +102,8 @@ class StateTracker:
         self._baseline = self._fingerprints(look, thorough=True)
         self._digests = self._digests_of_originals()
         self._addresses: dict[str, Any] = {}
+        self._altered: set[str] = set()
+        """The simulators whose settings a `put` has changed, which no replay would do again."""
         self._unwrapped, self._first_worlds = env.unwrapped, worlds_of(env.unwrapped)
 
     def note_first_reset(self, seed: int | None) -> None:
@@ -120,13 +122,15 @@ class StateTracker:
 
     def take(self, thorough: bool = False) -> EnvState:
         """`thorough`: look into large attributes, even if that was done a moment ago."""
-        return self._take(self._look(), thorough)
+        altered = {label: self._simulators[label].take() for label in self._altered}
+        return self._take(self._look(), thorough)._replace(simulators=altered)
 
     def take_whole(self) -> tuple[EnvState, bool]:
         """With its simulators, and whether that is all of the env."""
         taken = {label: simulator.take() for label, simulator in self._simulators.items()}
         look = self._look()
-        state = self._take(look, thorough=True)._replace(simulators=taken)
+        state = self._take(look, thorough=True)
+        state = state._replace(simulators=taken, layers=tuple(self._layers.by_name))
         copied = {id(part) for simulator in self._simulators.values() for part in simulator.parts}
         only_copied = {
             key
@@ -137,7 +141,9 @@ class StateTracker:
         return state, is_whole and not state.error
 
     def misfit(self, state: EnvState) -> str:
-        """Why this env's simulators cannot be given the state's, or nothing."""
+        """Why this env cannot be given a snapshot's state, or nothing."""
+        if state.layers != (ours := tuple(self._layers.by_name)):
+            return f"its layers are {', '.join(ours)}, and the snapshot's {', '.join(state.layers)}"
         if state.simulators.keys() != self._simulators.keys():
             return "it has other simulators"
         reasons = (self._simulators[key].misfit(taken) for key, taken in state.simulators.items())
@@ -223,7 +229,8 @@ class StateTracker:
         """Attributes that are right already stay the objects that they are."""
         for label, taken in state.simulators.items():  # First, as this disturbs an emulator.
             try:
-                self._simulators[label].put(taken)
+                if self._simulators[label].put(taken):
+                    self._altered.add(label)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 raise Unfit(f"its stored {label} does not fit it ({error!r:.200})") from error
         look = self._look()
