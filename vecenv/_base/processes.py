@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import re
 import signal
@@ -146,3 +147,39 @@ def out_of_memory_kills() -> int:
         counts = Path("/proc/vmstat").read_bytes().partition(b"\noom_kill ")[2].split()
         return int(counts[0]) if counts else 0
     return 0
+
+
+class CoreClock:
+    """Counts the time in which this process and its descendants ran, or waited for a core."""
+
+    def __init__(self) -> None:
+        self._pid, self._seconds = os.getpid(), _seconds_on_cores()
+
+    def take(self) -> float:
+        """Since the last call. NaN without /proc, and in a fork, whose clocks begin anew."""
+        before = self._seconds if self._pid == os.getpid() else math.nan
+        self._pid, self._seconds = os.getpid(), _seconds_on_cores()
+        return self._seconds - before
+
+
+def _seconds_on_cores() -> float:
+    if not os.path.isdir("/proc/self/task"):
+        return math.nan
+    family, ticks, queued = [str(os.getpid())], 0, 0
+    for pid in family:
+        with contextlib.suppress(OSError):
+            # Its own user and system time, and those of the children that it has reaped.
+            ticks += sum(
+                map(int, Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:15])
+            )
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                family += (thread / "children").read_text().split()
+            queued += int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1])
+    return ticks / os.sysconf("SC_CLK_TCK") + queued / 1e9
+
+
+def is_computing(pid: int, thread_id: int) -> bool:
+    with contextlib.suppress(OSError):
+        stat = Path(f"/proc/{pid}/task/{thread_id}/stat").read_bytes()
+        return stat.rpartition(b")")[2].split()[0] == b"R"
+    return False

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -12,7 +13,7 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 
-from vecenv._bench.race import Contender, repeating
+from vecenv._bench.race import Contender, Slice, combined, repeating
 from vecenv._bench.stepper import random_batches
 
 
@@ -20,9 +21,8 @@ def serve(descriptor: int) -> None:
     """Answer each number of seconds with a `Slice`, or once with a traceback, until None comes."""
     with Connection(descriptor) as parent, contextlib.ExitStack() as stack:
         try:
-            factory, seeds = pickle.loads(parent.recv_bytes())
-            envs = [stack.enter_context(contextlib.closing(factory())) for _ in seeds]
-            contender = _free_running(envs, seeds)
+            factory, seeds, threads = pickle.loads(parent.recv_bytes())
+            contender = (_on_threads if threads > 1 else _in_order)(factory, seeds, threads, stack)
             parent.send(None)
             while (seconds := parent.recv()) is not None:
                 parent.send(contender(seconds))
@@ -30,6 +30,27 @@ def serve(descriptor: int) -> None:
             pass
         except Exception:
             parent.send(traceback.format_exc())
+
+
+def _in_order(factory: Any, seeds: range, _: int, stack: contextlib.ExitStack) -> Contender:
+    return _free_running([stack.enter_context(contextlib.closing(factory())) for _ in seeds], seeds)
+
+
+def _on_threads(factory: Any, seeds: range, threads: int, stack: contextlib.ExitStack) -> Contender:
+    """Each thread builds, steps and closes its own share of the envs."""
+    started = []
+    for first in range(min(threads, len(seeds))):
+        thread, own = stack.enter_context(ThreadPoolExecutor(1)), contextlib.ExitStack()
+        stack.callback(thread.submit, own.close)
+        started.append((thread, thread.submit(_in_order, factory, seeds[first::threads], 1, own)))
+        started[0][1].result()  # The first alone, for its imports.
+    parts = [(thread, contender.result()) for thread, contender in started]
+
+    def contender(seconds: float) -> Slice:
+        running = [thread.submit(own, seconds) for thread, own in parts]
+        return combined([each.result() for each in running])
+
+    return contender
 
 
 def _free_running(envs: list[gymnasium.Env], seeds: range) -> Contender:

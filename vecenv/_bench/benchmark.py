@@ -51,6 +51,7 @@ def bench(
     frame_skip: int = 1,
     env_kwargs: dict[str, Any] | None = None,
     wrappers: Iterable[Callable[[Any], Any]] = (),
+    threads: int = 1,
 ) -> Benchmark:
     """Time vecenv, SyncVectorEnv and AsyncVectorEnv on `env`, beside the same envs stepped bare.
 
@@ -62,6 +63,7 @@ def bench(
         frame_skip: As for `vecenv.make`. Like the next two, it applies to every engine.
         env_kwargs: Options of each env.
         wrappers: Functions from env to env, innermost first.
+        threads: As for `VecEnv`, and for each process of the limit.
     """
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a number above 0, not {seconds}.")
@@ -73,12 +75,14 @@ def bench(
         "wrappers": wrappers,
         "frame_skip": frame_skip,
     }
-    build, factory = functools.partial(make, env, **options), env_factory(env, **options)
+    threads = whole_number("threads", threads, 1)
+    build = functools.partial(make, env, threads=threads, **options)
+    factory = env_factory(env, **options)
     layouts: list[Arrangement] = []
     for count in env_counts:
         # A worker needs an env, so larger counts would time the same layout again.
         workers = sorted({min(each, count) for each in worker_counts or ()})
-        layouts += _race(build, factory, count, workers or [None], seconds, frame_skip)
+        layouts += _race(build, factory, count, workers or [None], seconds, frame_skip, threads)
     return Benchmark(
         name_of(env),
         frame_skip,
@@ -87,6 +91,7 @@ def bench(
         float(seconds),
         this_machine(),
         tuple(layouts),
+        threads,
     )
 
 
@@ -104,6 +109,7 @@ def _race(
     worker_counts: Iterable[int | None],
     seconds: float,
     frame_skip: int,
+    threads: int,
 ) -> list[Arrangement]:
     """All worker counts take turns in one race, so that drift does not bend their curve."""
     with contextlib.ExitStack() as stack:
@@ -112,7 +118,7 @@ def _race(
         for workers in worker_counts:
             envs = stack.enter_context(build(num_envs, num_workers=workers))
             ours[str(len(envs.worker_pids))] = Stepper.after_reset(envs).lock_step()
-        bare = stack.enter_context(limit(factory, num_envs))
+        bare = stack.enter_context(limit(factory, num_envs, threads))
         peers = _peers(stack, factory, num_envs)
         contenders = {"limit": bare, **ours, **peers}
         turns = seconds * len(ours) / len(contenders)

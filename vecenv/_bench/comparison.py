@@ -84,6 +84,7 @@ def _conditions(result: Measurement) -> dict[str, Any]:
     return {
         "the env": result.env,
         "the frame skip": result.frame_skip,
+        "the number of threads": result.threads,
         "env_kwargs": result.env_kwargs,
         "the list of wrappers": result.wrappers,
         "the time spent measuring": result.seconds,

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from vecenv._base.system import allowed_cores, kill_group, usable_cores
-from vecenv._bench.race import Contender, Slice
+from vecenv._bench.race import Contender, Slice, combined
 
 # Pinned before any other import, so that thread pools and Doom's engines inherit the core.
 _SERVE = (
@@ -22,23 +22,20 @@ _CLOSE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def limit(factory: Callable[[], Any], num_envs: int) -> Iterator[Contender]:
+def limit(factory: Callable[[], Any], num_envs: int, threads: int = 1) -> Iterator[Contender]:
     """A contender that no engine can beat with these envs. Between its slices it sleeps."""
     count = min(usable_cores(), num_envs)
     with contextlib.ExitStack() as stack:
         pipes = [stack.enter_context(_bare_process(core)) for core in allowed_cores()[:count]]
         for index, pipe in enumerate(pipes):
-            pipe.send_bytes(cloudpickle.dumps((factory, range(index, num_envs, count))))
+            pipe.send_bytes(cloudpickle.dumps((factory, range(index, num_envs, count), threads)))
         for pipe in pipes:
             _reply(pipe)
 
         def contender(seconds: float) -> Slice:
             for pipe in pipes:
                 pipe.send(seconds)
-            slices = [_reply(pipe) for pipe in pipes]
-            # Rates add up, whichever process ran over its time.
-            longest = max(turn.seconds for turn in slices)
-            return Slice(sum(turn.rate for turn in slices) * longest, longest)
+            return combined([_reply(pipe) for pipe in pipes])
 
         yield contender
 

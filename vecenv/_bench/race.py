@@ -24,6 +24,12 @@ class Slice(NamedTuple):
         return self.steps / self.seconds
 
 
+def combined(slices: list[Slice]) -> Slice:
+    """Of parts that worked side by side. Rates add up, whichever ran over its time."""
+    longest = max(turn.seconds for turn in slices)
+    return Slice(sum(turn.rate for turn in slices) * longest, longest)
+
+
 Contender = Callable[[float], Slice]
 """Works for about the given seconds, and leaves its processes idle when it returns."""
 

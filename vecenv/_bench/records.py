@@ -48,6 +48,7 @@ class Measurement:
     seconds: float | None
     machine: Machine
     layouts: tuple[Arrangement, ...]
+    threads: int = 1
 
 
 def name_of(value: Any) -> str:
@@ -112,7 +113,7 @@ def _for_json(value: Any) -> Any:
 
 def _measurement(saved: dict[str, Any]) -> Measurement:
     unknown: dict[str, Any] = {"cpu": "", "system": "", "versions": {}, "seconds": None}
-    saved = {**unknown, "env_kwargs": {}, "wrappers": [], "layouts": [saved], **saved}
+    saved = {**unknown, "env_kwargs": {}, "wrappers": [], "threads": 1, "layouts": [saved], **saved}
     machine = Machine(
         _field(saved, "cpu", str),
         _field(saved, "cores", int),
@@ -127,6 +128,7 @@ def _measurement(saved: dict[str, Any]) -> Measurement:
         _field(saved, "seconds", int | float | None),
         machine,
         tuple(map(_layout, _field(saved, "layouts", list))),
+        _field(saved, "threads", int),
     )
 
 

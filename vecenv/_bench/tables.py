@@ -34,9 +34,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _table(result: Measurement, layout: Arrangement) -> str:
+    threads = f" of {result.threads} threads" * (result.threads > 1)
     heading = (
         f"{title(result)} x{layout.num_envs}, frame skip {result.frame_skip}, {layout.workers} "
-        f"vecenv workers on {result.machine.cores} cores, median of {layout.rounds} rounds"
+        f"vecenv workers{threads} on {result.machine.cores} cores, "
+        f"median of {layout.rounds} rounds"
     )
     rows = [[name, *_cells(figures)] for name, figures in layout.engines.items()]
     return f"{heading}\n{aligned([_HEADER, *rows])}"

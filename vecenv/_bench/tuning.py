@@ -1,7 +1,8 @@
-"""Searching for the fastest env count, worker count and `recv` size."""
+"""Searching for the fastest env count, worker count, threads and `recv` size."""
 
 import contextlib
 import functools
+import logging
 import math
 import textwrap
 import time
@@ -9,14 +10,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from vecenv._base.errors import reraise_interrupt
 from vecenv._base.system import usable_cores
 from vecenv._bench.race import SLICE_SECONDS, Contender, race
 from vecenv._bench.stepper import Stepper
-from vecenv._bench.verdicts import Defeat, Trial, why_not_best, winner_of
+from vecenv._bench.verdicts import Defeat, ThreadedTrial, Trial, why_not_best, winner_of
 from vecenv._vector.make import make
 
 _ROUNDS = 3
 _SLICES_PER_BUDGET = 150
+_SECONDS_TO_SEE_WAITS = 0.2
+_MOSTLY, _NO_LOSS = 0.5, 0.8
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Tuning:
     """What `tune` found. Printing it gives a table.
 
     Attributes:
-        keywords: For `vecenv.make(env, **keywords)`: `num_envs`, `num_workers`, and those
-            that were passed to `tune`.
+        keywords: For `vecenv.make(env, **keywords)`: `num_envs`, `num_workers`, `threads` if
+            the envs wait, and those that were passed to `tune`.
         recv_size: The best `batch_size` for `recv`. When it equals `num_envs`, use `step`.
         steps_per_second: Real transitions a second with these settings and random actions.
         trials: Every setting that was timed, in order.
@@ -40,13 +44,21 @@ class Tuning:
 
     def __str__(self) -> str:
         best = (self.keywords["num_envs"], self.keywords["num_workers"], self.recv_size)
-        lines = [f"{'envs':>6}{'workers':>9}{'recv size':>11}{'steps/s':>12}"]
+        threads, shows_threads = (
+            self.keywords.get("threads", 1),
+            any(t.threads > 1 for t in self.trials),
+        )
+        column = f"{'threads':>9}" * shows_threads
+        lines = [f"{'envs':>6}{'workers':>9}{column}{'recv size':>11}{'steps/s':>12}"]
         marks = {trial: f"({number})" for number, trial in enumerate(self.notes, 1)}
         for trial in self.trials:
             size = "step()" if trial.recv_size == trial.num_envs else trial.recv_size
-            mark = "<- best" if trial[:3] == best else marks.get(trial, "")
+            mark = (
+                "<- best" if (trial[:3], trial.threads) == (best, threads) else marks.get(trial, "")
+            )
+            column = f"{trial.threads:>9}" * shows_threads
             lines.append(
-                f"{trial.num_envs:>6}{trial.num_workers:>9}{size:>11}"
+                f"{trial.num_envs:>6}{trial.num_workers:>9}{column}{size:>11}"
                 f"{trial.steps_per_second:>12,.0f}  {mark}".rstrip()
             )
         notes = [
@@ -75,7 +87,7 @@ def tune(
         seconds: The time budget, start-up included. The first setting is always timed; later
             ones only if they are expected to fit.
         max_envs: The largest env count to try.
-        keywords: Passed to `vecenv.make`. A `num_workers` among them stays fixed.
+        keywords: Passed to `vecenv.make`. A `num_workers` or `threads` among them stays fixed.
     """
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a number above 0, not {seconds}.")
@@ -85,22 +97,24 @@ def tune(
     cores = usable_cores()
     workers = cores if fixed_workers is None else fixed_workers
     count = min(4 * max(workers, 1), max_envs) if num_envs is None else num_envs
-    search = _Search(functools.partial(make, env, **keywords), seconds)
+    search = _Search(functools.partial(make, env, **keywords), seconds, keywords.get("threads"))
     with contextlib.closing(search):
-        search.challenge(count, fixed_workers)
+        search.begin(count, fixed_workers)
         while num_envs is None and count < max_envs:
             count = min(4 * count, max_envs)
             if not search.challenge(count, fixed_workers):
                 break
-        if fixed_workers is None:
+        if fixed_workers is None and search.best.threads == 1:
             for workers in _other_worker_counts(search.best, cores, keywords):
                 search.challenge(search.best.num_envs, workers)
     best = search.best
     chosen = {"num_envs": best.num_envs, "num_workers": best.num_workers, **keywords}
+    if best.threads > 1:
+        chosen["threads"] = best.threads
     notes = {
         trial: why_not_best(trial, search.defeats[trial], best)
         for trial in search.trials
-        if trial.steps_per_second > best.steps_per_second
+        if trial in search.defeats and trial.steps_per_second > best.steps_per_second
     }
     return Tuning(chosen, best.recv_size, best.steps_per_second, tuple(search.trials), notes)
 
@@ -114,12 +128,18 @@ def _other_worker_counts(best: Trial, cores: int, keywords: dict[str, Any]) -> I
             yield count
 
 
+class _EnvsWait(Exception):
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+
+
 class _Search:
     """Keeps the best setting so far running, to race each challenger against it."""
 
     best: Trial
 
-    def __init__(self, build: Callable[..., Any], seconds: float) -> None:
+    def __init__(self, build: Callable[..., Any], seconds: float, threads: int | None) -> None:
+        self._fixed_threads, self._uses_threads = threads, False
         self.trials: list[Trial] = []
         self.defeats: dict[Trial, Defeat] = {}
         self._build = build
@@ -132,20 +152,49 @@ class _Search:
     def close(self) -> None:
         self._running.close()
 
-    def challenge(self, num_envs: int, num_workers: int | None) -> bool:
+    def begin(self, num_envs: int, num_workers: int | None) -> None:
+        """Envs that wait get threads, unless they fail on those or gain nothing."""
+        try:
+            self.challenge(num_envs, num_workers, may_wait=self._fixed_threads is None)
+            return
+        except _EnvsWait as found:
+            in_order = found.trial
+        self._uses_threads = True
+        try:
+            self.challenge(num_envs, num_workers)
+        except Exception as error:
+            reraise_interrupt(error)
+            logging.getLogger("vecenv").warning("These envs wait, but fail on threads: %r", error)
+        self.trials.insert(0, in_order)
+        # With one env in a worker, threads pay only once there are more envs.
+        if not self._champion or self.best.steps_per_second < _NO_LOSS * in_order.steps_per_second:
+            self._uses_threads, self._champion, self.best = False, {}, in_order
+
+    def challenge(self, num_envs: int, num_workers: int | None, may_wait: bool = False) -> bool:
         """Time this layout with several `recv` sizes, and say whether it is the new best."""
         if self.trials and not self._fits(num_envs, num_workers):
             return False
         with contextlib.ExitStack() as stack:
             began = time.monotonic()
-            envs = stack.enter_context(self._build(num_envs=num_envs, num_workers=num_workers))
-            workers = len(envs.worker_pids)
-            ways = _ways_to_step(Stepper.after_reset(envs), num_envs, workers)
+            own = {"threads": max(num_envs, 2)} if self._uses_threads else {}
+            envs = stack.enter_context(
+                self._build(num_envs=num_envs, num_workers=num_workers, **own)
+            )
+            workers, stepper = len(envs.worker_pids), Stepper.after_reset(envs)
+            threads = (
+                max(math.ceil(num_envs / max(workers, 1)), 2) if own else self._fixed_threads or 1
+            )
+            ways = _ways_to_step(stepper, num_envs, max(workers, threads))
             started = time.monotonic()
+            if may_wait:  # Then a whole race could take minutes.
+                envs.profile()
+                rate = ways[num_envs](_SECONDS_TO_SEE_WAITS).rate
+                if envs.profile().blocked_share > _MOSTLY:
+                    raise _EnvsWait(Trial(num_envs, workers, num_envs, rate))
             contenders = {str(size): way for size, way in ways.items()} | self._champion
             standings = race(contenders, _ROUNDS, self._slice_seconds)
             trials = {
-                str(size): Trial(num_envs, workers, size, standings.rate(str(size)))
+                str(size): _trial(threads, num_envs, workers, size, standings.rate(str(size)))
                 for size in ways
             }
             self.trials.extend(trials.values())
@@ -166,13 +215,22 @@ class _Search:
         more_workers = (num_workers or 0) / max(self.best.num_workers, 1)
         growth = max(num_envs / self.best.num_envs, more_workers, 1)
         # A slice lasts at least one batch, however slow the env.
-        batch_seconds = num_envs / max(self.best.steps_per_second, 1e-9)
+        at_once = num_envs / self.best.num_envs if self._uses_threads else 1
+        batch_seconds = num_envs / at_once / max(self.best.steps_per_second, 1e-9)
         racing = max(1.5 * self._race_seconds, 6 * (_ROUNDS + 1) * batch_seconds)
         return time.monotonic() + growth * self._start_seconds + racing < self._deadline
 
 
-def _ways_to_step(stepper: Stepper, num_envs: int, num_workers: int) -> dict[int, Contender]:
-    # Only with several workers can one be ready before another.
-    sizes = (num_envs // 2, num_envs // 4) if num_workers > 1 else ()
+def _trial(threads: int, *fields: Any) -> Trial:
+    if threads == 1:
+        return Trial(*fields)
+    trial = ThreadedTrial(*fields)
+    trial.threads = threads
+    return trial
+
+
+def _ways_to_step(stepper: Stepper, num_envs: int, at_once: int) -> dict[int, Contender]:
+    # Only if several envs run at once can one be ready before another.
+    sizes = (num_envs // 2, num_envs // 4) if at_once > 1 else ()
     ways = {num_envs: stepper.lock_step()}
     return ways | {size: stepper.first_ready(size) for size in sizes if size}

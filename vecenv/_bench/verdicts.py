@@ -16,6 +16,13 @@ class Trial(NamedTuple):
     num_workers: int
     recv_size: int
     steps_per_second: float
+    threads = 1  # type: ignore[misc]
+
+
+class ThreadedTrial(Trial):
+    """Its `threads` are no field, so that every trial unpacks alike."""
+
+    threads: int
 
 
 class Defeat(NamedTuple):

@@ -14,7 +14,7 @@ from vecenv._cli._points import Points
 _FORMAT, _VERSION = "vecenv run", 2
 _NO_PART_OF_THE_EXPERIMENT = (
     *("seed", "workers", "threads", "device", "nodes", "worker_timeout", "max_restarts"),
-    *("save_seconds", "score_episodes", "video_seconds"),
+    *("save_seconds", "score_episodes", "video_seconds", "env_threads"),
 )
 
 

@@ -33,6 +33,7 @@ def add_parser(subparsers: Any) -> None:
     add_counts("--workers", metavar="W", help="vecenv's, one or several; default: one per core")
     # An abbreviation that --wrapper would make ambiguous.
     add_counts("--w", dest="workers", help=argparse.SUPPRESS)
+    add("--threads", type=int, default=1, metavar="T", help="envs that a worker runs at once")
     add("--frame-skip", type=int, default=1, metavar="K", help="default: 1")
     add(
         "--seconds",
@@ -83,6 +84,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
             num_workers=workers or None,
             seconds=arguments.seconds,
             frame_skip=arguments.frame_skip,
+            threads=arguments.threads,
             **env_keywords(arguments),
         )
     result = dataclasses.replace(result, env=names[0])

@@ -11,7 +11,7 @@ from vecenv._cli._options import add_env_options, assignments
 
 _SETTINGS_WITH_FLAGS = (
     *("algo", "steps", "seed", "recurrent", "self_play"),
-    *("device", "nodes", "frame_skip"),
+    *("device", "nodes", "frame_skip", "env_threads"),
 )
 
 
@@ -39,6 +39,9 @@ def add_parser(subparsers: Any) -> None:
     add("--device", metavar="D", help="such as cuda, where the policy then runs (default: cpu)")
     add("--nodes", type=int, metavar="N", help="put the envs on N nodes of a Ray cluster")
     add("--frame-skip", type=int, metavar="K", help="default: 4 for Doom, or else 1")
+    add(
+        "--env-threads", type=int, metavar="N", help="envs that a worker runs at once, if they wait"
+    )
     add(
         "--set",
         action="extend",

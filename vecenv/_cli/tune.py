@@ -42,7 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
         named = plain(tuning.keywords) | (
             {"wrappers": arguments.wrapper} if arguments.wrapper else {}
         )
-        trials = [{**trial._asdict(), "note": tuning.notes.get(trial)} for trial in tuning.trials]
+        trials = [
+            {**trial._asdict(), "threads": trial.threads, "note": tuning.notes.get(trial)}
+            for trial in tuning.trials
+        ]
         best = {"recv_size": tuning.recv_size, "steps_per_second": tuning.steps_per_second}
         print(json.dumps({"keywords": named, **best, "trials": trials}, indent=2))
         return

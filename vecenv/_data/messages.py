@@ -16,6 +16,8 @@ class Command(enum.IntEnum):
     RESET = enum.auto()
     STEP = enum.auto()
     STEP_NESTED = enum.auto()
+    STEP_ALONE = enum.auto()
+    """The one exception: an env on a thread answers when it is done. Both begin with its id."""
     POLICY = enum.auto()
     WEIGHTS = enum.auto()
     ROLLOUT = enum.auto()
@@ -51,6 +53,8 @@ SECOND_SLOT = 8
 
 PLAIN_STEP_REPLY = HEADER.pack(0, Command.STEP)
 """Shared memory says it all."""
+ENV_ID = struct.Struct("<i")
+ALONE_HEADER_BYTES = HEADER.size + ENV_ID.size
 CODE_AT = HEADER.size - 1
 STEP_CODE = int(Command.STEP)
 """For the hot path, where looking up an enum member is slow."""

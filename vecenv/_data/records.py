@@ -242,6 +242,8 @@ class WorkerTimes(NamedTuple):
     resets: float
     transport: float
     policy: float
+    on_cores: float
+    """In which the worker and its children ran, or were ready to. NaN if that is not known."""
 
 
 class Failure(NamedTuple):

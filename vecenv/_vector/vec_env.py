@@ -67,6 +67,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         max_restarts: int = 0,
         journal: bool = False,
         info_keywords: Sequence[str] = (),
+        threads: int = 1,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -91,6 +92,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
             max_restarts=max_restarts,
             journal=journal,
             info_keywords=info_keywords,
+            threads=threads,
         )
         pool = self._make_pool(env_fns, settings)
         self._own(pool)

@@ -50,6 +50,7 @@ class EnvPlan:
 
     def _make(self, count: int, outer: list[Any], frozen: bool, keywords: dict[str, Any]) -> Envs:
         keywords.setdefault("worker_timeout", self.settings.worker_timeout or None)
+        keywords.setdefault("threads", self.settings.env_threads)
         keywords.setdefault("frame_skip", self.settings.frame_skip)
         keywords["env_kwargs"] = self.settings.env_kwargs | self.source.kwargs
         if self.has_agents:

@@ -18,6 +18,7 @@ _LATER_SETTINGS = {
     "clip_rewards": False,
     "activation": "tanh",
     "anneal_entropy": False,
+    "env_threads": 1,
     "self_play": False,
     "opponents": 10,
     "opponent_share": 0.5,

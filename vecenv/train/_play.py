@@ -136,7 +136,7 @@ class TrainedAgent:
         settings, seed = self.run.settings, _SCORE_SEED if seed is None else seed
         limit = settings.max_episode_steps or _LONGEST_EPISODE  # A good agent may never lose.
         limited = replace(self.run, settings=replace(settings, max_episode_steps=limit))
-        count = min(settings.num_envs, episodes, 4 * usable_cores())
+        count = min(settings.num_envs, episodes, max(settings.env_threads, 4) * usable_cores())
         options = {"max_restarts": settings.max_restarts}
         with _envs_for(limited, self.source, self.weights, count, **options) as envs:
             seed_generators(seed)

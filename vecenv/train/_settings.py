@@ -58,6 +58,7 @@ class TrainSettings:
     info_keywords: list[str] = field(default_factory=list)
     max_restarts: int = 100
     worker_timeout: float = 0.0
+    env_threads: int = 1
 
     device: str = "cpu"
     sampling: str = "workers"

@@ -10,7 +10,16 @@ import numpy as np
 from gymnasium import Space
 
 from vecenv._data.actions import ActionChecker
-from vecenv._data.messages import FULL_BATCH, LISTED, SECOND_SLOT, Command, frame, step_header
+from vecenv._data.layout import SCRATCH
+from vecenv._data.messages import (
+    ENV_ID,
+    FULL_BATCH,
+    LISTED,
+    SECOND_SLOT,
+    Command,
+    frame,
+    step_header,
+)
 from vecenv._data.pickling import dumps_with_code
 
 _WORTH_CUTTING_BYTES = 4000
@@ -60,8 +69,16 @@ class Actions:
         if self.tree.is_array:
             body = columns[0].tobytes() + struct.pack(f"{len(env_ids)}i", *env_ids)
             return step_header(len(body), slot, columns[0].dtype.char, flags | LISTED) + body
-        characters = "".join([column.dtype.char for column in columns])
-        buffers = [dumps_with_code(c) if c.dtype.hasobject else c.tobytes() for c in columns]
+        return frame(Command.STEP_NESTED, _pickled(slot, env_ids, columns, flags))
+
+    def for_one(self, env_id: int, columns: list[np.ndarray]) -> bytes:
+        """The command that steps an env on its thread, whatever the others are doing."""
         return frame(
-            Command.STEP_NESTED, pickle.dumps((slot, [*env_ids], characters, buffers, flags))
+            Command.STEP_ALONE, ENV_ID.pack(env_id) + _pickled(SCRATCH, [env_id], columns, 0)
         )
+
+
+def _pickled(slot: int, env_ids: Sequence[int], columns: list[np.ndarray], flags: int) -> bytes:
+    characters = "".join([column.dtype.char for column in columns])
+    buffers = [dumps_with_code(c) if c.dtype.hasobject else c.tobytes() for c in columns]
+    return pickle.dumps((slot, [*env_ids], characters, buffers, flags))

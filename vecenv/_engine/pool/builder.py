@@ -51,8 +51,14 @@ class Builder:
         inheritance = None if transport.in_process else Inheritance.here(for_fork=not pickled)
         common = (inheritance, adapt, settings.rules())
         self._builds = [
-            command(Command.BUILD, share, pickled and pickled[share.start : share.stop], *common)
-            for share in transport.shares
+            command(
+                Command.BUILD,
+                share,
+                pickled and pickled[share.start : share.stop],
+                *common,
+                settings.envs_at_once(worker, len(transport.shares)),
+            )
+            for worker, share in enumerate(transport.shares)
         ]
         self._attach = b""
         self.policy_set_up: list[bytes] = []

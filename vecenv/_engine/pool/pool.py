@@ -101,11 +101,11 @@ class Pool:
         self.recovery = recovery = Recovery(
             state, requests, builder, buffers, self._actions, settings, about.name
         )
-        self._planner = SendPlanner(transport.shares)
+        self._planner = SendPlanner(transport.shares, settings.threads > 1)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
         self._results = Results(state, buffers, recovery, self.log, self._planner, manual)
         self._accept_step = partial(self._results.accept_step, None)
-        self._profiler = Profiler(transport.shares)
+        self._profiler = Profiler(transport.shares, settings.threads)
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
         self.rollouts = RolloutOrders(transport, builder, buffers, recovery, self.log, fillers)
 
@@ -264,8 +264,12 @@ class Pool:
             if len(subset.env_ids) < len(env_ids):
                 own = [column.take(subset.positions, 0) for column in columns]
             kept = [*map(snapshot, own)] if self.recovery.keeps_episodes else None
-            message = self._actions.for_some(SCRATCH, subset.env_ids, own, flags)
-            accept = partial(self._results.accept_send, subset, kept)
+            if self.settings.threads > 1:
+                message = self._actions.for_one(subset.env_ids[0], own)
+                accept = partial(self._results.accept_alone, subset, kept)
+            else:
+                message = self._actions.for_some(SCRATCH, subset.env_ids, own, flags)
+                accept = partial(self._results.accept_send, subset, kept)
             requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
         self.state.moving = True
         self.state.note_sent(env_ids)

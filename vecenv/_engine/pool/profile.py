@@ -10,6 +10,10 @@ from vecenv._data.messages import Command, command, result_of
 from vecenv._data.records import WorkerTimes
 from vecenv._engine.pool.requests import Request, Requests
 
+_MOSTLY = 0.5
+_CLEAR_SECONDS = 0.05
+"""The system counts CPU time in hundredths of a second."""
+
 
 @dataclass(frozen=True)
 class WorkerProfile:
@@ -26,6 +30,8 @@ class WorkerProfile:
     """Idle while the caller's own code ran."""
     policy: float = 0.0
     """In a `WorkerSampler`'s policy."""
+    blocked: float = 0.0
+    """The part of `steps` and `resets` in which the envs needed no core, at the least."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Profile:
     transport: float
     """Inside calls, sending commands and assembling results."""
     workers: tuple[WorkerProfile, ...]
+    threads: int = 1
+    """How many of a worker's envs could run at once."""
 
     def __str__(self) -> str:
         def line(label: str, *figures: float | None) -> str:
@@ -54,13 +62,37 @@ class Profile:
             label = f"worker {number} (envs {w.env_ids[0]}-{w.env_ids[-1]})"
             lines.append(line(label, w.steps, w.resets, w.transport, w.waiting, w.caller, w.policy))
         lines.append(line("caller", None, None, self.transport, self.waiting, self.caller, None))
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._advice()])
 
     __repr__ = __str__
 
+    @property
+    def blocked_share(self) -> float:
+        """Of the envs' time, the share in which they waited for something and did not compute."""
+        in_envs = sum(worker.steps + worker.resets for worker in self.workers)
+        return sum(worker.blocked for worker in self.workers) / in_envs if in_envs else 0.0
+
+    def _advice(self) -> list[str]:
+        most = max(len(worker.env_ids) for worker in self.workers)
+        blocked = sum(worker.blocked for worker in self.workers)
+        if self.blocked_share < _MOSTLY or blocked < _CLEAR_SECONDS:
+            return []
+        finding = (
+            f"The envs wait for {self.blocked_share:.0%} of their time, and need no core then."
+        )
+        if self.threads >= most:
+            return [
+                "",
+                f"{finding} More envs would wait side by side"
+                + ", with threads" * (self.threads == 1)
+                + ".",
+            ]
+        return ["", f"{finding} With threads={most}, those of a worker would wait side by side."]
+
 
 class Profiler:
-    def __init__(self, shares: list[range]) -> None:
+    def __init__(self, shares: list[range], threads: int) -> None:
+        self._threads = threads
         self.in_calls = self.waiting = 0.0
         self._shares = shares
         self._since: float | None = None
@@ -83,17 +115,20 @@ class Profiler:
         )
         rows = []
         for env_ids, times in zip(self._shares, self._worker_times.tolist(), strict=True):
-            steps, resets, own_transport, policy = times
+            steps, resets, own_transport, policy, on_cores = times
+            blocked = max(steps + resets - on_cores, 0.0) if on_cores >= 0 else 0.0
             # Work fills the parent's wait first. With `send`, more overlaps the caller's time.
-            idle = max(seconds - sum(times), 0.0)
+            idle = max(seconds - steps - resets - own_transport - policy, 0.0)
             for_caller = min(idle, caller)
             for_parent = min(idle - for_caller, transport)
             for_others = idle - for_caller - for_parent
             own_transport += for_parent
             rows.append(
-                WorkerProfile(env_ids, steps, resets, own_transport, for_others, for_caller, policy)
+                WorkerProfile(
+                    env_ids, steps, resets, own_transport, for_others, for_caller, policy, blocked
+                )
             )
-        profile = Profile(seconds, caller, self.waiting, transport, tuple(rows))
+        profile = Profile(seconds, caller, self.waiting, transport, tuple(rows), self._threads)
         self._since = perf_counter()
         self.in_calls = self.waiting = self._worker_times[:] = 0.0
         return profile

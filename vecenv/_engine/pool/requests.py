@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vecenv._base.errors import VecEnvError
-from vecenv._data.messages import CODE_AT, Command, result_of
+from vecenv._data.messages import ALONE_HEADER_BYTES, CODE_AT, Command, result_of
 from vecenv._engine.transport.base import Fault, Transport
 
 OnAnswered = Callable[[list[bytes]], None]
@@ -17,10 +17,12 @@ _THROTTLED = (
     Command.RESET,
     Command.STEP,
     Command.STEP_NESTED,
+    Command.STEP_ALONE,
     Command.ROLLOUT,
     Command.RESTORE,
     Command.CATCH_UP,
 )
+_STEP_ALONE, _TAG = int(Command.STEP_ALONE), slice(CODE_AT, ALONE_HEADER_BYTES)
 
 
 def _ignore(replies: list[bytes]) -> None:
@@ -153,6 +155,9 @@ class Requests:
                         self.on_fault(worker, reply)
                         continue
                     request = queues[worker][0]
+                    if reply[CODE_AT] == _STEP_ALONE:
+                        tag = reply[_TAG]
+                        request = next(r for r in queues[worker] if r.messages[0][_TAG] == tag)
                     if reply[CODE_AT] != request.messages[0][CODE_AT]:
                         raise VecEnvError(f"Worker {worker} answered out of order.")
                     request.replies[worker] = reply
@@ -168,7 +173,7 @@ class Requests:
     def _accept(self, request: Request) -> None:
         request.on_answered([*map(request.replies.__getitem__, request.workers)])
         for worker in request.replies:
-            self._queues[worker].popleft()
+            self._queues[worker].remove(request)
         if self.on_accepted:
             self.on_accepted(request.workers, request.messages)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from vecenv._data.infos import InfoPack, WaitingInfos
 from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
+from vecenv._data.messages import ALONE_HEADER_BYTES, HEADER, PLAIN_STEP_REPLY
 from vecenv._data.records import EnvReset, EpisodeEnd, Report, record_of
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
@@ -82,6 +82,9 @@ class Results:
                 for end in report.ends:
                     self._ready_ends[end.env_id] = end
         self.ready += env_ids
+
+    def accept_alone(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
+        self.accept_send(subset, actions, [replies[0][ALONE_HEADER_BYTES:]])
 
     def accept_reset(
         self, share: range, resets: list[EnvReset], as_task: bool, replies: list[bytes]

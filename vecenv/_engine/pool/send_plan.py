@@ -22,7 +22,8 @@ class SendPlanner:
     neighbour. Fast ones share a command, which would otherwise cost more than their step.
     """
 
-    def __init__(self, shares: list[range]) -> None:
+    def __init__(self, shares: list[range], has_threads: bool) -> None:
+        self._has_threads = has_threads
         self._worker_of = [worker for worker, share in enumerate(shares) for _ in share]
         self._step_seconds = [0.0] * len(shares)
         self._sizes = [1] * len(shares)
@@ -48,7 +49,7 @@ class SendPlanner:
         return self._sends % _TIME_EVERY == 0 or 0.0 in self._step_seconds
 
     def note_time(self, worker: int, step_seconds: float) -> None:
-        if step_seconds:
+        if step_seconds and not self._has_threads:
             mean = 0.9 * (self._step_seconds[worker] or step_seconds) + 0.1 * step_seconds
             self._step_seconds[worker] = mean
             self._sizes[worker] = max(int(_SECONDS_PER_REPLY / mean), 1)

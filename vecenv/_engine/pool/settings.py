@@ -41,11 +41,13 @@ class Settings:
     max_restarts: int = 0
     journal: bool = False
     info_keywords: Any = ()
+    threads: int = 1
 
     def __post_init__(self) -> None:
         self.frame_skip = whole_number("frame_skip", self.frame_skip, 1)
         self.env_index_offset = whole_number("env_index_offset", self.env_index_offset, 0)
         self.max_restarts = whole_number("max_restarts", self.max_restarts, 0)
+        self.threads = whole_number("threads", self.threads, 1)
         if self.num_workers is not None:
             self.num_workers = whole_number("num_workers", self.num_workers, 0)
         if self.max_concurrency is not None:
@@ -83,6 +85,18 @@ class Settings:
             reset_ahead=self.max_concurrency is None,
             info_keywords=self.info_keywords,
         )
+
+    def envs_at_once(self, worker: int, workers: int) -> int | None:
+        """In that worker, or None if its envs have no threads.
+
+        Where `max_concurrency` is less than one for each, the workers take turns besides.
+        """
+        if self.threads == 1:
+            return None
+        if self.max_concurrency is None:
+            return self.threads
+        share = len(range(worker, self.max_concurrency, workers))
+        return min(max(share, 1), self.threads)
 
     def that_decide_results(self) -> dict[str, Any]:
         return {

@@ -3,16 +3,27 @@
 import collections
 import contextlib
 import io
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vecenv._base import system
 from vecenv._base.errors import WorkerCrash, reraise_interrupt
+from vecenv._data.messages import CODE_AT, Command
 from vecenv._engine.transport.base import Awaited, Fault, Replies, Transport
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import globals_kept
-from vecenv._engine.worker.server import Server
-from vecenv._engine.worker.status import CANCELLED, STACK_AT, position_in, status_of
+from vecenv._engine.worker.server import Server, ThreadHost
+from vecenv._engine.worker.status import (
+    CANCELLED,
+    ROW_BYTES,
+    STACK_AT,
+    WorkerPosition,
+    position_in,
+    status_of,
+)
+
+_CHECK_SECONDS = 0.05
 
 
 class InProcessTransport(Transport):
@@ -27,6 +38,7 @@ class InProcessTransport(Transport):
         self._in_use = in_use
         self._at_close = contextlib.ExitStack()
         self._commands: collections.deque[bytes] = collections.deque()
+        self._arrival = threading.Event()
         self._server = self._new_server(())
 
     def start(self, worker: int, factories: Sequence[Any]) -> None:
@@ -37,20 +49,40 @@ class InProcessTransport(Transport):
     def send(self, worker: int, message: bytes) -> None:
         self._commands.append(message)
 
+    def push(self, together: bool) -> None:
+        """Other commands run in this thread, and so only once the caller waits."""
+        while self._commands and self._commands[0][CODE_AT] == Command.STEP_ALONE:
+            self._server.answer(self._commands.popleft())
+
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
+        if not (self._commands or self._from_threads):
+            self._arrival.wait(_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
+        self._arrival.clear()
+
     def receive(self, awaited: Awaited) -> Replies:
-        server = self._server
+        server, own = self._server, list[bytes | Fault]()
         try:
-            return {0: [server.answer(self._commands.popleft())]}
+            if self._commands and (reply := server.answer(self._commands.popleft())):
+                own.append(reply)
         except (Exception, SystemExit) as error:
             reraise_interrupt(error)
-            position = position_in(server.status)
-            if not isinstance(error, SystemExit):
-                server.explain(error)
-                return {0: [Fault.raised(error, position)]}
-            message = f"Env {position.env_id} called sys.exit({error.code!r})."
-            crash = WorkerCrash(message, self.shares[0])
-            crash.__cause__ = error
-            return {0: [Fault(crash, position, "exit", fatal=True)]}
+            own.append(self._fault(server, error, position_in(server.status), None))
+        if not self._from_threads:
+            return {0: own} if own else {}
+        replies = [self._from_threads.popleft() for _ in range(len(self._from_threads))] + own
+        faults = [at for at, reply in enumerate(replies) if isinstance(reply, Fault)]
+        return {0: replies[: faults[0] + 1] if faults else replies}
+
+    def _fault(
+        self, server: Server, error: BaseException, position: WorkerPosition, env_id: int | None
+    ) -> Fault:
+        if not isinstance(error, SystemExit):
+            server.explain(error, env_id)
+            return Fault.raised(error, position)
+        message = f"Env {position.env_id} called sys.exit({error.code!r})."
+        crash = WorkerCrash(message, self.shares[0])
+        crash.__cause__ = error
+        return Fault(crash, position, "exit", fatal=True)
 
     def cancel_rollouts(self, cancelled: bool) -> None:
         self._server.status[CANCELLED] = cancelled
@@ -58,6 +90,11 @@ class InProcessTransport(Transport):
     def flush(self, worker: int, patient: bool) -> bool:
         self._commands.clear()
         self.cancel_rollouts(False)
+        if threads := self._server.threads:
+            if not (patient or threads.is_idle):
+                return False
+            threads.wait()
+            self._from_threads.clear()
         self._server.recover()
         return self._server.attached and not self._server.closed
 
@@ -77,4 +114,17 @@ class InProcessTransport(Transport):
         return ()
 
     def _new_server(self, factories: Sequence[Any]) -> Server:
-        return Server(status_of(bytearray(STACK_AT)), self.memory_fd, factories, None, self._in_use)
+        # Of its own, since an earlier server's threads may still finish.
+        self._from_threads = finished = collections.deque[bytes | Fault]()
+
+        def send(reply: bytes | Fault) -> None:
+            finished.append(reply)
+            self._arrival.set()
+
+        def fail(env_id: int, error: BaseException) -> None:
+            send(self._fault(server, error, WorkerPosition(env_id, 0), env_id))
+
+        host = ThreadHost(lambda count: bytearray(ROW_BYTES * count), send, fail)
+        status = status_of(bytearray(STACK_AT))
+        server = Server(status, self.memory_fd, factories, None, host, self._in_use)
+        return server

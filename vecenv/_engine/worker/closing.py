@@ -7,6 +7,17 @@ from vecenv._base.errors import reraise_interrupt
 from vecenv._engine.worker.env import ManagedEnv
 
 
+def close_one(waiting: dict[int, ManagedEnv], env_id: int) -> None:
+    try:
+        if env := waiting.pop(env_id, None):
+            env.wrapped.close()
+    except Exception as error:
+        reraise_interrupt(error)
+        logging.getLogger("vecenv").warning(
+            "Env %d raised an error in close().", env_id, exc_info=True
+        )
+
+
 def close_all(waiting: dict[int, ManagedEnv], patience: float) -> None:
     """Close in this thread, as windows and GL contexts need. If that stalls, others take over.
 
@@ -16,14 +27,7 @@ def close_all(waiting: dict[int, ManagedEnv], patience: float) -> None:
 
     def close_waiting() -> None:
         for env_id in list(waiting):
-            try:
-                if env := waiting.pop(env_id, None):
-                    env.wrapped.close()
-            except Exception as error:
-                reraise_interrupt(error)
-                logging.getLogger("vecenv").warning(
-                    "Env %d raised an error in close().", env_id, exc_info=True
-                )
+            close_one(waiting, env_id)
 
     def relieve() -> None:
         left = len(waiting)

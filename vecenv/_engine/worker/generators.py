@@ -8,6 +8,7 @@ import marshal
 import random
 import struct
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -89,15 +90,18 @@ class GlobalGenerators:
         self.in_use = False
         """Whether the envs of this worker have ever been seen to draw from them."""
         self._own_process = own_process
+        self._lock = threading.RLock()
+        """Or one env's thread would take what another's sets for a draw."""
         self._as_set = _global_states()
 
     def seed(self, entropy: Sequence[int]) -> None:
         if self._own_process:
-            self.look()
             numpy_seed, python_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
-            np.random.seed(numpy_seed)
-            random.seed(python_seed)
-            self._as_set = _global_states()
+            with self._lock:
+                self.look()
+                np.random.seed(numpy_seed)
+                random.seed(python_seed)
+                self._as_set = _global_states()
 
     def look(self) -> Any:
         """Their states, or None if they are the caller's."""
@@ -106,20 +110,23 @@ class GlobalGenerators:
         return _global_states() if self.are_in_use() else self._as_set
 
     def are_in_use(self) -> bool:
-        self.in_use = self.in_use or (self._own_process and self.drew_since_set())
+        if self._own_process and not self.in_use and self.drew_since_set():
+            self.in_use = True
         return self.in_use
 
     def adopt(self, states: Any, in_use: bool) -> None:
         """Go on from what `look` gave."""
-        if self._own_process and states:
-            checked_bit_generator(states[0])
-            np.random.set_state(states[0])
-            random.setstate(states[1])
-            self.in_use = self.in_use or in_use
-        self._as_set = _global_states()
+        with self._lock:
+            if self._own_process and states:
+                checked_bit_generator(states[0])
+                np.random.set_state(states[0])
+                random.setstate(states[1])
+                self.in_use = self.in_use or in_use
+            self._as_set = _global_states()
 
     def drew_since_set(self) -> bool:
-        return marshal.dumps(_global_states(), 2) != marshal.dumps(self._as_set, 2)
+        with self._lock:
+            return marshal.dumps(_global_states(), 2) != marshal.dumps(self._as_set, 2)
 
 
 def _global_states() -> list[Any]:

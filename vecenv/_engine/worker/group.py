@@ -67,9 +67,20 @@ class EnvGroup:
         self, slot: int, envs: Sequence[ManagedEnv], actions: Any, flags: int = 0
     ) -> Report | None:
         """Step each env. The result is None if shared memory says it all."""
+        began = perf_counter()
+        self._play(slot, envs, actions)
+        seconds = perf_counter() - began
+        self.busy_seconds += seconds
+        self.status[RUNNING] = NO_ENV
+        if flags >= SECOND_SLOT:
+            self.output.copy(slot, flags // SECOND_SLOT)
+        if flags & TIMED or self._infos or self.ends or self._starts or self.output.needs_pipe:
+            return self.report(slot, envs, seconds) if self._reports_steps else None
+        return None
+
+    def _play(self, slot: int, envs: Sequence[ManagedEnv], actions: Any) -> None:
         status, rewards, infos = self.status, self.output.rewards, self._infos
         is_flat = self.output.is_flat
-        began = perf_counter()
         position = -1  # Cheaper than `zip`, which counts with few envs.
         for env in envs:
             position += 1
@@ -102,18 +113,16 @@ class EnvGroup:
                 except (TypeError, ValueError, BufferError, NotImplementedError):
                     pass
             self.output.write(slot, row, observation)
-        seconds = perf_counter() - began
-        self.busy_seconds += seconds
-        status[RUNNING] = NO_ENV
-        if flags >= SECOND_SLOT:
-            self.output.copy(slot, flags // SECOND_SLOT)
-        if flags & TIMED or infos or self.ends or self._starts or self.output.needs_pipe:
-            return self.report(slot, envs, seconds) if self._reports_steps else None
-        return None
 
     def reset(self, slot: int, chosen: dict[int, EnvReset]) -> Report:
         """Reset the `chosen` envs. The others repeat their row."""
         began = perf_counter()
+        self._reset(slot, chosen)
+        self.busy_seconds += perf_counter() - began
+        self.status[RUNNING] = NO_ENV
+        return self.report(slot, self.envs)
+
+    def _reset(self, slot: int, chosen: dict[int, EnvReset]) -> None:
         for env in self.envs:
             self.status[RUNNING] = env.env_id
             if reset := chosen.get(env.env_id):
@@ -127,9 +136,35 @@ class EnvGroup:
             elif env.observation is None:
                 continue
             self.output.write(slot, env.row, env.observation)
+
+    def play_for(self, whole: "EnvGroup", slot: int, action: Any) -> None:
+        """Step this group's one env as a part of `whole`, which takes over the report."""
+        began, own = perf_counter(), (self.resets_in_the_same_step, self._reports_steps)
+        self.resets_in_the_same_step = whole.resets_in_the_same_step
+        self._reports_steps = whole._reports_steps
+        try:
+            self._play(slot, self.envs, [action])
+        finally:
+            self.resets_in_the_same_step, self._reports_steps = own
         self.busy_seconds += perf_counter() - began
-        self.status[RUNNING] = NO_ENV
-        return self.report(slot, self.envs)
+
+    def reset_for(self, slot: int, chosen: dict[int, EnvReset]) -> None:
+        began = perf_counter()
+        self._reset(slot, chosen)
+        self.busy_seconds += perf_counter() - began
+
+    def take_over_report(self, part: "EnvGroup") -> None:
+        if part._infos or part.ends or part._starts:
+            self._infos |= part._infos
+            self.ends += part.ends
+            self._starts += part._starts
+            part.discard_report()
+
+    def take_times(self) -> tuple[float, float]:
+        """The seconds of steps and of resets since the last call."""
+        times = self.busy_seconds - self.reset_seconds, self.reset_seconds
+        self.busy_seconds = self.reset_seconds = 0.0
+        return times
 
     @contextlib.contextmanager
     def in_rollout(self) -> Iterator[None]:

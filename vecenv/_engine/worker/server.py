@@ -4,19 +4,23 @@ import contextlib
 import math
 import mmap
 import pickle
+import threading
 from collections.abc import Callable, Iterable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
 from vecenv._base.errors import reraise_interrupt
+from vecenv._base.processes import CoreClock
 from vecenv._data.actions import ActionChecker
 from vecenv._data.failures import pack_error
 from vecenv._data.layout import Layout
 from vecenv._data.messages import (
+    ALONE_HEADER_BYTES,
     CODE_AT,
+    ENV_ID,
     FULL_BATCH,
     HEADER,
     LISTED,
@@ -38,7 +42,6 @@ from vecenv._data.records import (
     StepRules,
     WorkerTimes,
 )
-from vecenv._engine.worker.closing import close_all
 from vecenv._engine.worker.collector import Collector
 from vecenv._engine.worker.description import describe
 from vecenv._engine.worker.env import ManagedEnv
@@ -51,10 +54,22 @@ from vecenv._engine.worker.output import BatchWriter
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
 from vecenv._engine.worker.recovery import EnvRecovery
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
+from vecenv._engine.worker.threaded import ThreadedGroup, ThreadedRecovery
+from vecenv._engine.worker.threads import EnvThreads, InOrder, OnError
 from vecenv._rollouts.records import RolloutOrder, RolloutPart
 
 _STEP_HEADER_BYTES = STEP_HEADER.size
 _REPORTED = (Command.RESET, Command.STEP_NESTED)
+
+
+class ThreadHost(NamedTuple):
+    """What a server needs of its process if its envs are to run on threads."""
+
+    prepare: Callable[[int], Any]
+    """Readies the process for so many, and gives the memory for their table."""
+    send: Callable[[bytes], None]
+    fail: OnError
+    """These two answer a `STEP_ALONE`, from its env's thread."""
 
 
 class Server:
@@ -70,6 +85,7 @@ class Server:
         memory_fd: int | None,
         inherited: Any,
         send_log: SendLog | None,
+        host: ThreadHost,
         in_use: Iterable[ManagedEnv] = (),
     ) -> None:
         self.status = status
@@ -78,9 +94,11 @@ class Server:
         self.attached = self.closed = False
         self._memory_fd = memory_fd
         self._inherited = inherited
-        self._send_log = send_log
+        self._send_log, self._host = send_log, host
+        self.threads: EnvThreads | None = None
+        self._runner: InOrder | EnvThreads = InOrder(status)
         self._own_process = send_log is not None
-        self._instances = {id(env.unwrapped) for env in in_use}
+        self._instances = {id(env.unwrapped): env for env in in_use}
         self._step_forms: dict[bytes, tuple[Any, ...]] = {}
         self._serving_seconds = 0.0
         self._policy = WorkerPolicy()
@@ -88,7 +106,7 @@ class Server:
             Command.BUILD: self._build,
             Command.ATTACH: self._attach,
             Command.RESET: self._reset,
-            Command.STEP_NESTED: self._step_nested,
+            Command.STEP_NESTED: lambda *step: self._step_nested(self.group, *step),
             Command.POLICY: self._policy.set_policy,
             Command.WEIGHTS: self._policy.set_weights,
             Command.ROLLOUT: self._rollout,
@@ -104,7 +122,10 @@ class Server:
         status[RUNNING] = NO_ENV
 
     def answer(self, message: bytes) -> bytes:
-        """Carry out one command. If that raises, `status` still names the env."""
+        """Carry out one command. If that raises, `status` still names the env.
+
+        The answer to a `STEP_ALONE` is empty, and its reply goes to the host.
+        """
         began = perf_counter()
         self.status[PROGRESS] += 1
         code = message[CODE_AT]
@@ -121,7 +142,11 @@ class Server:
                 actions = np.frombuffer(message, dtype, shape[0], offset)
             result = self.group.step(slot, envs, actions, flags)
             reply = PLAIN_STEP_REPLY if result is None else frame(code, _encode(result))
+        elif code == Command.STEP_ALONE:
+            return self._start_alone(message)
         else:
+            if self.threads and code != Command.CLOSE:
+                self.threads.wait()  # The replies to earlier commands come first.
             result = self._handlers[code](*result_of(message))
             self.status[RUNNING] = NO_ENV
             if code not in _REPORTED:
@@ -130,9 +155,10 @@ class Server:
         self._serving_seconds += perf_counter() - began
         return reply
 
-    def explain(self, error: BaseException) -> None:
-        """Note on `error` which env raised it, and get ready to go on."""
-        env_id, self.status[RUNNING] = self.status[RUNNING], NO_ENV
+    def explain(self, error: BaseException, env_id: int | None = None) -> None:
+        """Note on `error` which env raised it, by default the one that `status` names."""
+        if env_id is None:
+            env_id, self.status[RUNNING] = self.status[RUNNING], NO_ENV
         if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
             error.add_note(
                 "step() must return five values: observation, reward, terminated, truncated, "
@@ -147,7 +173,7 @@ class Server:
 
     def close(self, patience: float) -> None:
         self.closed = True
-        close_all(self.envs, patience)
+        self._runner.close(self.envs, patience)
 
     def _build(
         self,
@@ -156,24 +182,36 @@ class Server:
         inheritance: Inheritance | None,
         adapt: Any,
         rules: StepRules,
+        at_once: int | None,
     ) -> Description:
+        """`at_once` is how many envs may run on their threads, or None if they have none."""
         if inheritance and self._send_log:
             inheritance.adopt(self._send_log)
         self._rules = rules
-        for row, env_id in enumerate(env_ids):
-            self.status[RUNNING] = env_id
-            factory = self._inherited[row] if factories is None else pickle.loads(factories[row])
-            env = ManagedEnv(adapt(factory()), env_id, row, rules)
-            if id(env.unwrapped) in self._instances:
+        if at_once:
+            table = self._host.prepare(len(env_ids))
+            self._runner = self.threads = EnvThreads(env_ids, at_once, self.status, table)
+        unpickling = threading.Lock()  # It may fill in a class that other factories use.
+
+        def build(row: int) -> None:
+            with unpickling:
+                factory = pickle.loads(factories[row]) if factories else self._inherited[row]
+            env = ManagedEnv(adapt(factory()), env_ids[row], row, rules)
+            if self._instances.setdefault(id(env.unwrapped), env) is not env:
                 raise ValueError(
                     "Two factories returned the same env object. Build a new env on every call: "
                     "`lambda: gymnasium.make(...)`, not `lambda: env`."
                 )
-            self._instances.add(id(env.unwrapped))
-            self.envs[env_id] = env
+            self.envs[env.env_id] = env
             separate_gl_contexts()
-        self.status[RUNNING] = NO_ENV
-        return describe(list(self.envs.values()), rules.info_keywords)
+
+        # The first alone, as threads that import one package at once can see half of it.
+        self._runner.map(env_ids[:1], build)
+        self._runner.map(env_ids[1:], lambda position: build(position + 1))
+        envs = [self.envs[env_id] for env_id in env_ids]
+        self.envs.clear()
+        self.envs.update(zip(env_ids, envs, strict=True))
+        return self._runner.map(env_ids[:1], lambda _: describe(envs, rules.info_keywords))[0]
 
     def _attach(self, layout: Layout, action_space: Space[Any]) -> None:
         envs = list(self.envs.values())
@@ -187,8 +225,17 @@ class Server:
         self._actions = checker.tree
         self._action_shape = action_space.shape or ()
         self._generators = GlobalGenerators(self._own_process)
-        self.group = EnvGroup(envs, self._rules, output, self.status)
-        self._recovery = EnvRecovery(self.group, self._rules, self._actions, self._generators)
+        self.group: EnvGroup
+        self._recovery: Any
+        for_recovery = self._rules, self._actions, self._generators
+        if self.threads:
+            self.group = ThreadedGroup(envs, self._rules, output, self.status, self.threads)
+            self._recovery = ThreadedRecovery(self.group, *for_recovery, self.threads)
+        else:
+            self.group = EnvGroup(envs, self._rules, output, self.status)
+            self._recovery = EnvRecovery(self.group, *for_recovery, count)
+        self.group.take_times()
+        self._cores = CoreClock()
         self.unprepared = self.group.unprepared
         self._collector = Collector(
             self.group, checker, self._policy, Regions(self._memory_fd), layout, self._own_process
@@ -222,8 +269,27 @@ class Server:
         form = slot, dtype, (count, *self._action_shape), offset, flags
         return self._step_forms.setdefault(header, form)
 
+    def _start_alone(self, message: bytes) -> bytes:
+        assert self.threads and isinstance(self.group, ThreadedGroup)
+        tag = message[HEADER.size : ALONE_HEADER_BYTES]
+        single = self.group.singles[env_id := ENV_ID.unpack(tag)[0]]
+
+        def step() -> None:
+            report = self._step_nested(single, *pickle.loads(message[ALONE_HEADER_BYTES:]))
+            reply = PLAIN_STEP_REPLY if report is None else frame(STEP_CODE, _encode(report))
+            self._host.send(frame(Command.STEP_ALONE, tag + reply))
+
+        self.threads.submit(env_id, step, self._host.fail)
+        return b""
+
     def _step_nested(
-        self, slot: int, env_ids: list[int], characters: str, buffers: list[bytes], flags: int
+        self,
+        group: EnvGroup,
+        slot: int,
+        env_ids: list[int],
+        characters: str,
+        buffers: list[bytes],
+        flags: int,
     ) -> Report | None:
         columns = [
             np.ndarray((len(env_ids), *leaf.shape), character, bytearray(data))
@@ -232,7 +298,7 @@ class Server:
             for leaf, character, data in zip(self._actions.leaves, characters, buffers, strict=True)
         ]
         envs = [self.envs[env_id] for env_id in env_ids]
-        return self.group.step(slot, envs, self._actions.rows(columns, len(envs)), flags)
+        return group.step(slot, envs, self._actions.rows(columns, len(envs)), flags)
 
     def _rollout(self, order: RolloutOrder) -> RolloutPart:
         part = self._collector.play(order)
@@ -241,19 +307,19 @@ class Server:
 
     def _call(self, env_ids: list[int], functions: list[bytes]) -> list[CallResult]:
         """Apply a pickled function to each env. An exception is a result, and harms nothing."""
-        results = []
-        for env_id, function in zip(env_ids, functions, strict=True):
-            self.status[RUNNING] = env_id
-            self.status[PROGRESS] += 1
-            self.envs[env_id].restore_point_due_at = 0.0  # A checkpoint could not repeat this call.
+
+        def call(position: int) -> CallResult:
+            env = self.envs[env_ids[position]]
+            env.restore_point_due_at = 0.0  # A checkpoint could not repeat this call.
             try:
-                results.append(CallResult(dumps(pickle.loads(function)(self.envs[env_id].wrapped))))
+                return CallResult(dumps(pickle.loads(functions[position])(env.wrapped)))
             except Exception as error:
                 if not self._own_process:
                     reraise_interrupt(error)
-                self.explain(error)
-                results.append(CallResult(b"", pack_error(error)))
-        return results
+                self.explain(error, env.env_id)
+                return CallResult(b"", pack_error(error))
+
+        return self._runner.map(env_ids, call)
 
     def _restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
         # These steps were logged when they were first taken.
@@ -275,11 +341,11 @@ class Server:
             return self._recovery.verify(records)
 
     def _profile(self) -> WorkerTimes:
-        group = self.group
-        busy, resets, serving = group.busy_seconds, group.reset_seconds, self._serving_seconds
+        steps, resets = self.group.take_times()
         policy, self._collector.policy_seconds = self._collector.policy_seconds, 0.0
-        group.busy_seconds = group.reset_seconds = self._serving_seconds = 0.0
-        return WorkerTimes(busy - resets, resets, max(serving - busy - policy, 0.0), policy)
+        transport = max(self._serving_seconds - steps - resets - policy, 0.0)
+        self._serving_seconds = 0.0
+        return WorkerTimes(steps, resets, transport, policy, self._cores.take())
 
 
 def _encode(report: Report) -> bytes:

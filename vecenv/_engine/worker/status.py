@@ -11,17 +11,27 @@ STEP = 2
 """Index of the step within a rollout."""
 CANCELLED = 3
 """Index of a flag that the parent sets, so that a rollout which nobody wants stops early."""
+CLOSING = 2
+"""A value of that flag, at which a worker also stops waiting for its envs' threads."""
 HAS_COPY = 4
 """Index of a flag that the worker sets, so that its crash does not end its process group."""
 WAKE = 5
 """Index of the process id of the frozen copy that is to start a new worker."""
 SUCCESSOR = 6
 """Index of that new worker's process id."""
+HAS_THREADS = 7
+"""Index of a flag that the worker sets if each env has a thread, and a row in the table."""
 NO_ENV, IN_POLICY, LOADING_POLICY = -1, -2, -3
 
 STACK_AT = 64
 """faulthandler writes the worker's last stack from this byte on."""
 PAGE_BYTES = 1 << 16
+"""The table of threads follows."""
+
+THREAD_ID, BEGAN = 2, 3
+"""Indexes of a row, after `RUNNING` and `PROGRESS`. `BEGAN` is a time, or 0 while it is idle."""
+ROW_BYTES = 32
+THREAD_NAME = "env_{}"
 
 
 class WorkerPosition(NamedTuple):
@@ -45,3 +55,20 @@ def read_in(page: Any, index: int) -> int:
 
 def status_of(page: Any) -> memoryview:
     return memoryview(page)[:STACK_AT].cast("q")
+
+
+def thread_status(table: Any, row: int) -> memoryview:
+    return memoryview(table)[row * ROW_BYTES : (row + 1) * ROW_BYTES].cast("q")
+
+
+class BusyThread(NamedTuple):
+    began: int
+    row: int
+    progress: int
+    thread_id: int
+
+
+def busy_threads_in(page: Any) -> list[BusyThread]:
+    """The one that has been at work for longest comes first."""
+    rows = enumerate(struct.iter_unpack("qqqq", page[PAGE_BYTES:]))
+    return sorted(BusyThread(r[BEGAN], at, r[PROGRESS], r[THREAD_ID]) for at, r in rows if r[BEGAN])

@@ -24,9 +24,12 @@ class _Weights(NamedTuple):
 
 
 class FrozenCopies:
-    def __init__(self, requests: Requests, wanted: bool) -> None:
+    def __init__(self, requests: Requests, wanted: bool, has_threads: bool) -> None:
         self._requests, self._transport = requests, requests.transport
-        self._wanted = wanted and not self._transport.in_process
+        self._never = "it runs threads" * has_threads
+        if self._transport.in_process:
+            self._never = "it is your own process"
+        self._wanted = wanted and not self._never
         self._latest: dict[int, Frozen] = {}
         self._missed: dict[int, list[bytes | _Weights]] = {}
         """For each worker that has a copy, the commands that it has carried out since."""
@@ -71,8 +74,8 @@ class FrozenCopies:
     def wake(self, worker: int) -> str:
         """Put the worker's copy in its place. If that cannot be done, the result says why."""
         frozen = self._latest.get(worker)
-        if self._transport.in_process:
-            return "it is your own process"
+        if self._never:
+            return self._never
         if frozen and not frozen.pid:
             return frozen.obstacle
         if not (frozen and frozen.pid) or worker not in self._missed:

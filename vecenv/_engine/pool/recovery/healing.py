@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from vecenv._data.messages import Command, command, frame, result_of
+from vecenv._data.messages import CODE_AT, ENV_ID, Command, command, frame, result_of
 from vecenv._data.pickling import dumps
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.recovery.copies import FrozenCopies
@@ -18,7 +18,7 @@ from vecenv._engine.transport.base import Fault
 from vecenv._engine.worker.status import NO_ENV
 from vecenv._rollouts.records import Truncation
 
-_PLAYING = (Command.STEP, Command.STEP_NESTED, Command.ROLLOUT, Command.RESTORE)
+_PLAYING = (Command.STEP, Command.STEP_NESTED, Command.STEP_ALONE, Command.ROLLOUT, Command.RESTORE)
 _BUILD_ATTEMPTS = 3
 _CATCH_UP_ATTEMPTS = 2
 _KEEPS_CRASHING = "it crashed at the same step again, and now begins anew"
@@ -96,7 +96,7 @@ class Healer:
         if code == Command.RESET and worker in self._raised:
             self._replace(worker)
         else:
-            trouble, request = self._troubles.get(worker), callers[0] if callers else None
+            trouble, request = self._troubles.get(worker), _to_blame(callers, fault)
             if not trouble or trouble.request is not request:
                 trouble = self._troubles[worker] = _Trouble(request)
             self._decide(worker, fault, code, trouble)
@@ -181,6 +181,13 @@ class Healer:
     def _rebuild(self, worker: int) -> None:
         self.copies.note_rebuilt(worker)
         self.builder.start(self.requests, worker)
+
+
+def _to_blame(callers: list[Request], fault: Fault) -> Request | None:
+    """The first, unless the env that failed was stepping on its own."""
+    tag = bytes([Command.STEP_ALONE]) + ENV_ID.pack(fault.position.env_id)
+    own = (request for request in callers if request.messages[0].startswith(tag, CODE_AT))
+    return next(own, callers[0] if callers else None)
 
 
 def _amend(rollout: Request, worker: int, truncation: Truncation) -> bool:

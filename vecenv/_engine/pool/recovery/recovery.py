@@ -39,7 +39,9 @@ class Recovery:
         self.keeps_episodes = settings.journal
         transport = requests.transport
         self._journal = journal = Journal(buffers, settings, actions.bytes_per_worker)
-        self._copies = copies = FrozenCopies(requests, wanted=settings.max_restarts > 0)
+        self._copies = copies = FrozenCopies(
+            requests, settings.max_restarts > 0, settings.threads > 1
+        )
         self._restarts = Restarts(settings.max_restarts, transport.shares)
         self._healer = Healer(state, requests, builder, journal, copies, self._restarts)
         rewinder = Rewinder(state, requests, builder, journal, copies, settings)

@@ -61,6 +61,9 @@ class Connection:
         inbox += data
         return take_message(inbox)
 
+    def stop_spinning(self) -> None:
+        self._waiter = Waiter(False)
+
     def drop_commands(self) -> None:
         """Those for an earlier worker, which may have left one half read."""
         self._inbox.clear()

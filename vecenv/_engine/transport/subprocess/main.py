@@ -9,7 +9,7 @@ import random
 import signal
 import sys
 import traceback
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -22,8 +22,15 @@ from vecenv._engine.transport.subprocess.board import BoardFiles
 from vecenv._engine.transport.subprocess.connection import Connection
 from vecenv._engine.transport.subprocess.forkable import Forkable
 from vecenv._engine.transport.subprocess.freezer import Freezer
-from vecenv._engine.worker.server import Server
-from vecenv._engine.worker.status import PAGE_BYTES, STACK_AT, position_in, status_of
+from vecenv._engine.worker.server import Server, ThreadHost
+from vecenv._engine.worker.status import (
+    PAGE_BYTES,
+    RUNNING,
+    STACK_AT,
+    WorkerPosition,
+    position_in,
+    status_of,
+)
 
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack to its status page, even while an env holds the GIL."""
@@ -83,22 +90,47 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     gc.freeze()
 
     forkable = Forkable()
-    status = status_of(mmap.mmap(descriptors.status, PAGE_BYTES))
+    page = mmap.mmap(descriptors.status, 0)
+    status = status_of(page)
     connection = Connection(
         descriptors.commands, descriptors.replies, descriptors.board, options.worker, options.spin
     )
     forkable.note_vecenvs([*descriptors.listed(), *options.of_other_workers])
     freezer = Freezer(connection, status, descriptors.status, forkable)
-    server = Server(status, descriptors.memory, inherited, connection.send_aside)
+
+    def prepare_for_threads(count: int) -> memoryview:
+        connection.stop_spinning()  # It would take the GIL from the envs.
+        # Only the stack of the thread that has crashed, or that the parent has picked.
+        faulthandler.enable(descriptors.status, all_threads=False)
+        faulthandler.register(STACK_SIGNAL, descriptors.status, all_threads=False)
+        return memoryview(page)[PAGE_BYTES:]
+
+    def fail_in_thread(env_id: int, error: BaseException) -> None:
+        if isinstance(error, SystemExit):
+            status[RUNNING] = env_id
+            _leave(error, descriptors.status)
+        server.explain(error, env_id)
+        connection.send_aside(_failure(error, WorkerPosition(env_id, 0)))
+
+    host = ThreadHost(prepare_for_threads, connection.send_aside, fail_in_thread)
+    server = Server(status, descriptors.memory, inherited, connection.send_aside, host)
     try:
         _serve(server, connection, freezer)
     except SystemExit as request:
-        # Leave as a crash would, with a stack, and without waiting for the envs' threads.
-        os.write(descriptors.status, traceback.format_exc().encode())
-        sys.stdout.flush()
-        sys.stderr.flush()
-        code = request.code
-        os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+        _leave(request, descriptors.status)
+
+
+def _leave(request: SystemExit, stack_file: int) -> NoReturn:
+    """As a crash would, with a stack, and without waiting for the envs' threads."""
+    os.write(stack_file, "".join(traceback.format_exception(request)).encode())
+    sys.stdout.flush()
+    sys.stderr.flush()
+    code = request.code
+    os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+
+def _failure(error: BaseException, position: WorkerPosition) -> bytes:
+    return frame(FAILED, dumps(Failure(pack_error(error), *position)))
 
 
 def _exit_for_reading_the_terminal(*_: object) -> None:
@@ -125,7 +157,8 @@ def _serve(server: Server, connection: Connection, freezer: Freezer) -> None:
             server.explain(error)
             server.recover()
             freezer.spoiled = True
-            connection.send_failure(frame(FAILED, dumps(Failure(pack_error(error), *position))))
+            connection.send_failure(_failure(error, position))
         else:
-            connection.send(reply)
+            if reply:
+                connection.send(reply)
     freezer.discard_copy()

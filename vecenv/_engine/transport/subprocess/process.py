@@ -35,7 +35,9 @@ from vecenv._engine.transport.subprocess.main import (
 from vecenv._engine.worker import status
 
 _STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in .*', re.MULTILINE)
+_THREAD_IN_STACK = re.compile(rf" in {status.THREAD_NAME.format(r'([0-9]+)')}$", re.MULTILINE)
 _WAKING_SECONDS = 10
+_LOOKS_FOR_THE_GIL = 10
 
 
 class WorkerProcess:
@@ -87,17 +89,22 @@ class WorkerProcess:
             poller.register(self.replies_fd, select.POLLIN)
             self.poll_replies = poller.poll
             page = theirs.enter_context(io.FileIO(system.nameless_file())).fileno()
-            os.ftruncate(page, status.PAGE_BYTES)
-            self._page = mmap.mmap(page, status.PAGE_BYTES)
+            os.ftruncate(page, status.PAGE_BYTES + status.ROW_BYTES * len(self.env_ids))
+            self._page = mmap.mmap(page, 0)
             status.set_in(self._page, status.RUNNING, status.NO_ENV)
             descriptors = Descriptors(commands, replies, lifeline, page, memory, board)
             self._process = self._leader = launcher.launch(descriptors, options, factories)
             self.pid = self._process.pid
 
-    def position(self) -> status.WorkerPosition:
-        return status.position_in(self._page)
+    @property
+    def has_threads(self) -> bool:
+        return bool(status.read_in(self._page, status.HAS_THREADS))
 
-    def cancel_rollouts(self, cancelled: bool) -> None:
+    def position(self) -> status.WorkerPosition:
+        """Of envs on threads, that of the one which has been at work for longest."""
+        return self._position_of(self._busy_threads()[:1])
+
+    def cancel_rollouts(self, cancelled: int) -> None:
         status.set_in(self._page, status.CANCELLED, cancelled)
 
     @property
@@ -150,7 +157,10 @@ class WorkerProcess:
         deadline = time.monotonic() + 0.5
         while not self.exited() and time.monotonic() < deadline:
             time.sleep(0.0005)
-        position, stack, code = self.position(), self._stack(), self._kill()
+        stack, suspects = self._stack(), self._busy_threads()
+        if named := _THREAD_IN_STACK.search(stack):
+            suspects = [s for s in suspects if self.env_ids[s.row] == int(named[1])]
+        position, code = self._position_of(suspects if len(suspects) == 1 else []), self._kill()
         cause = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
         hint = " If nobody killed it, check for lack of memory." if code == -signal.SIGKILL else ""
         if code == READ_THE_TERMINAL:
@@ -161,13 +171,16 @@ class WorkerProcess:
         else:
             self._last_cause = cause
         self._close_unless_copied()
-        error = WorkerCrash(self._describe(cause, position.env_id, hint, stack), self.env_ids)
+        message = self._describe(cause, position.env_id, hint, stack, len(suspects))
+        error = WorkerCrash(message, self.env_ids)
         return Fault(error, position, self._last_cause or cause, fatal=True)
 
     def overran(self, limit: str) -> Fault:
         """End a worker that is stuck, and say where."""
-        position = self.position()
-        processes.send_signal(self.pid, STACK_SIGNAL)
+        stuck = self._stuck_thread()
+        position = self._position_of(stuck)
+        # Linux gives a signal to the thread by whose id it is sent.
+        processes.send_signal(stuck[0].thread_id if stuck else self.pid, STACK_SIGNAL)
         processes.send_signal(self.pid, signal.SIGCONT)
         deadline, stack = time.monotonic() + 0.25, ""
         while time.monotonic() < deadline:
@@ -191,7 +204,7 @@ class WorkerProcess:
             pass
         for leftovers in (self.inbox, self.outbox, self._written):
             leftovers.clear()
-        self._page[status.STACK_AT :] = bytes(status.PAGE_BYTES - status.STACK_AT)
+        self._page[status.STACK_AT : status.PAGE_BYTES] = bytes(status.PAGE_BYTES - status.STACK_AT)
         status.set_in(self._page, status.RUNNING, status.NO_ENV)
         return True
 
@@ -253,10 +266,37 @@ class WorkerProcess:
         return code or 0
 
     def _stack(self) -> str:
-        return self._page[status.STACK_AT :].rstrip(b"\0").decode(errors="replace").strip()
+        written = self._page[status.STACK_AT : status.PAGE_BYTES]
+        return written.rstrip(b"\0").decode(errors="replace").strip()
 
-    def _describe(self, cause: str, env_id: int, hint: str, stack: str) -> str:
+    def _busy_threads(self) -> list[status.BusyThread]:
+        if not self.has_threads or status.position_in(self._page).env_id != status.NO_ENV:
+            return []
+        return status.busy_threads_in(self._page)
+
+    def _position_of(self, threads: list[status.BusyThread]) -> status.WorkerPosition:
+        position = status.position_in(self._page)
+        for thread in threads:
+            position = position._replace(env_id=self.env_ids[thread.row], progress=thread.progress)
+        return position
+
+    def _stuck_thread(self) -> list[status.BusyThread]:
+        """The one that began first, unless another holds the GIL, so that none has moved on."""
+        threads = self._busy_threads()
+        if len(threads) > 1:
+            computing = threads
+            for _ in range(_LOOKS_FOR_THE_GIL):
+                computing = [t for t in computing if processes.is_computing(self.pid, t.thread_id)]
+                time.sleep(0.002)
+            # A younger one may simply be at work, unless it has been so for nearly as long.
+            longest = time.monotonic_ns() - threads[0].began
+            threads = [t for t in computing if t.began - threads[0].began < longest / 2] or threads
+        return threads[:1]
+
+    def _describe(self, cause: str, env_id: int, hint: str, stack: str, running: int = 0) -> str:
         doing = "no env was running" if env_id == status.NO_ENV else "the policy was running"
+        if running > 1:
+            doing = f"{running} of its envs were running"
         if env_id >= 0:
             doing = f"env {env_id} was {'running' if self.built else 'being built'}"
         who = f"Worker {self.number} (pid {self.pid}, {name_envs(self.env_ids)})"

@@ -23,7 +23,7 @@ from vecenv._engine.transport.subprocess.process import WorkerProcess
 from vecenv._engine.transport.subprocess.waiting import Waiter
 from vecenv._engine.transport.subprocess.watchdog import Watchdog
 from vecenv._engine.worker.logs import SendLog, deliver_log
-from vecenv._engine.worker.status import WorkerPosition
+from vecenv._engine.worker.status import CLOSING, WorkerPosition
 
 _CHECK_SECONDS = 0.02
 _FLUSH_SECONDS = 3.0
@@ -183,9 +183,11 @@ class SubprocessTransport(Transport):
             self._next_check = now + _CHECK_SECONDS
             busy = {w for w in awaited() if not (self._posted and self._board.has_answered(w))}
             for worker, process in self._processes.items():
-                is_busy = worker in busy and worker not in replies and not process.ended
+                is_busy = worker in busy and not process.ended
+                if is_busy and worker in replies:  # One thread's reply says nothing of the others.
+                    is_busy = process.has_threads and isinstance(replies[worker][-1], bytes)
                 if fault := self._watchdog.check(process, is_busy):
-                    replies[worker] = [fault]
+                    replies[worker] = [*replies.get(worker, ()), fault]
                     self._ignore(process)
         return replies
 
@@ -229,7 +231,7 @@ class SubprocessTransport(Transport):
         try:
             running = [process for process in self._processes.values() if not process.exited()]
             for process in running:
-                process.cancel_rollouts(True)
+                process.cancel_rollouts(CLOSING)
                 process.outbox += command(Command.CLOSE, min(timeout / 10, 1.0))
             while running and time.monotonic() < deadline:
                 for process in running:

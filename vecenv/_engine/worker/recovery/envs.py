@@ -18,15 +18,22 @@ class EnvRecovery:
     """Make it once all envs of the worker are built. Each is taken and restored on its own."""
 
     def __init__(
-        self, group: EnvGroup, rules: StepRules, actions: Tree, generators: GlobalGenerators
+        self,
+        group: EnvGroup,
+        rules: StepRules,
+        actions: Tree,
+        generators: GlobalGenerators,
+        in_worker: int,
     ) -> None:
+        """`in_worker` counts the envs that share the global generators."""
+        self._is_alone = in_worker == 1
         self._group, self._actions, self._generators = group, actions, generators
         self._envs = {env.env_id: env for env in group.envs}
         self._trackers: dict[int, StateTracker] = {}
         for env in group.envs if rules.keeps_episodes else ():
             group.status[RUNNING] = env.env_id
             self._trackers[env.env_id] = StateTracker(env.wrapped)
-        self._points = RestorePoints(self._trackers, generators, group.has_fillers)
+        self._points = RestorePoints(self._trackers, generators, group.has_fillers, in_worker)
         if rules.keeps_episodes:
             group.restore_points = self._points
 
@@ -44,7 +51,7 @@ class EnvRecovery:
             state = record.latest or (record.history and record.history.restore_point.state)
             assert state
             if self._draws_from_globals(state.uses_globals) and not (
-                state.generators and len(self._envs) == 1
+                state.generators and self._is_alone
             ):
                 obstacles[record.env_id] = SHARED_GENERATORS
             elif why := obstacle_to(
@@ -60,7 +67,7 @@ class EnvRecovery:
         self._group.status[RUNNING] = env.env_id
         state, is_whole = self._trackers[env.env_id].take_whole()
         state, obstacle = self._points.with_generators(state), state.error or ""
-        if len(self._envs) > 1:
+        if not self._is_alone:
             state = state._replace(generators=None)
             obstacle = SHARED_GENERATORS if state.uses_globals else obstacle
         if env.abandoned:
@@ -73,7 +80,7 @@ class EnvRecovery:
         outcomes = {record.env_id: self._restore(record) for record in records}
         if latest := records[0].latest:
             self._generators.adopt(latest.generators, latest.uses_globals)
-        elif self._generators.in_use and len(records) > 1:
+        elif self._generators.in_use and not self._is_alone:
             # Each env has replayed its own draws, but where they left off together is lost.
             for record in records:
                 history = record.history

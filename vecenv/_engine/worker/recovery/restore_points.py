@@ -18,10 +18,14 @@ class RestorePoints:
     """
 
     def __init__(
-        self, trackers: dict[int, StateTracker], generators: GlobalGenerators, has_fillers: bool
+        self,
+        trackers: dict[int, StateTracker],
+        generators: GlobalGenerators,
+        has_fillers: bool,
+        in_worker: int,
     ) -> None:
         self._trackers, self._generators, self._has_fillers = trackers, generators, has_fillers
-        self._spacing = _WORK_PER_POINT * len(trackers)
+        self._spacing = _WORK_PER_POINT * in_worker
 
     def before_reset(self, env: ManagedEnv, seed: int | None) -> RestorePoint | None:
         began = perf_counter()

@@ -1,0 +1,93 @@
+"""A worker's envs on threads. Each thread runs the one loop, on a group of its own env alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vecenv._data.records import EnvRecord, EnvReset, Restored, StepRules
+from vecenv._data.trees import Tree
+from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.generators import GlobalGenerators
+from vecenv._engine.worker.group import EnvGroup
+from vecenv._engine.worker.output import BatchWriter
+from vecenv._engine.worker.recovery import EnvRecovery
+from vecenv._engine.worker.threads import EnvThreads
+
+
+class ThreadedGroup(EnvGroup):
+    """It gathers what the `singles` report, in the order of the envs."""
+
+    def __init__(
+        self,
+        envs: list[ManagedEnv],
+        rules: StepRules,
+        output: BatchWriter,
+        status: memoryview,
+        threads: EnvThreads,
+    ) -> None:
+        super().__init__(envs, rules, output, status)
+        self._threads, rules = threads, rules._replace(reset_ahead=False)
+        self.singles = {
+            env.env_id: EnvGroup([env], rules, output, threads.statuses[env.env_id]) for env in envs
+        }
+
+    def take_times(self) -> tuple[float, float]:
+        """The time with any env at work, of which resets get their share of all envs' work."""
+        busy, self._threads.busy_seconds = self._threads.busy_seconds, 0.0
+        steps, resets = map(sum, zip(*[s.take_times() for s in self.singles.values()], strict=True))
+        in_resets = busy * resets / (steps + resets) if resets else 0.0
+        return busy - in_resets, in_resets
+
+    def _play(self, slot: int, envs: Sequence[ManagedEnv], actions: Any) -> None:
+        def play(position: int) -> None:
+            env = envs[position]
+            self.singles[env.env_id].play_for(self, slot, actions[position])
+
+        self._threads.map([env.env_id for env in envs], play)
+        self._gather(envs)
+
+    def _reset(self, slot: int, chosen: dict[int, EnvReset]) -> None:
+        singles = [*self.singles.values()]
+        for single in singles:  # After a failure, threads went on for longer than the command.
+            single.discard_report()
+        self._threads.map([*self.singles], lambda at: singles[at].reset_for(slot, chosen))
+        self._gather(self.envs)
+
+    def _gather(self, envs: Sequence[ManagedEnv]) -> None:
+        for env in envs:
+            self.take_over_report(self.singles[env.env_id])
+
+
+class ThreadedRecovery:
+    """`EnvRecovery`, with the envs side by side, and each on its own thread."""
+
+    def __init__(
+        self,
+        group: ThreadedGroup,
+        rules: StepRules,
+        actions: Tree,
+        generators: GlobalGenerators,
+        threads: EnvThreads,
+    ) -> None:
+        self._threads, singles = threads, [*group.singles.values()]
+        made = threads.map(
+            [*group.singles],
+            lambda at: EnvRecovery(singles[at], rules, actions, generators, len(singles)),
+        )
+        self._of_env = dict(zip(group.singles, made, strict=True))
+
+    def states_of(self, env_ids: list[int], for_snapshots: bool) -> list[Any]:
+        def state_of(at: int) -> Any:
+            return self._of_env[env_ids[at]].states_of([env_ids[at]], for_snapshots)[0]
+
+        return self._threads.map(env_ids, state_of)
+
+    def obstacles_to(self, records: list[EnvRecord], set_since: list[list[str]]) -> dict[int, str]:
+        return self._each(records, lambda own, at: own.obstacles_to([records[at]], [set_since[at]]))
+
+    def restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
+        return self._each(records, lambda own, at: own.restore([records[at]]))
+
+    def _each(self, records: list[EnvRecord], work: Any) -> dict[int, Any]:
+        env_ids = [record.env_id for record in records]
+        parts = self._threads.map(env_ids, lambda at: work(self._of_env[env_ids[at]], at))
+        return {env_id: value for part in parts for env_id, value in part.items()}

@@ -1,0 +1,172 @@
+"""Where a worker runs its envs' code: one after another, or each env on a thread of its own."""
+
+import functools
+import queue
+import threading
+import time
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from vecenv._base.errors import VecEnvError
+from vecenv._engine.worker.closing import close_all, close_one
+from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.status import (
+    BEGAN,
+    CANCELLED,
+    CLOSING,
+    HAS_THREADS,
+    NO_ENV,
+    PROGRESS,
+    RUNNING,
+    THREAD_ID,
+    THREAD_NAME,
+    thread_status,
+)
+
+Result = TypeVar("Result")
+OnError = Callable[[int, BaseException], None]
+_LOOK_SECONDS = 0.05
+
+
+class InOrder:
+    def __init__(self, status: memoryview) -> None:
+        self._status = status
+
+    def map(self, env_ids: Sequence[int], work: Callable[[int], Result]) -> list[Result]:
+        """`work` gets each position in `env_ids`. If it raises, the status names that env."""
+        results = []
+        for position, env_id in enumerate(env_ids):
+            self._status[RUNNING] = env_id
+            self._status[PROGRESS] += 1
+            results.append(work(position))
+        self._status[RUNNING] = NO_ENV
+        return results
+
+    def close(self, envs: dict[int, ManagedEnv], patience: float) -> None:
+        close_all(envs, patience)
+
+
+class _Job(NamedTuple):
+    work: Callable[[], Any]
+    on_error: OnError
+    generation: int
+
+
+class EnvThreads:
+    """Clients of databases and browsers must stay on the thread that made them. So each env has
+    its own, even if fewer may run `at_once`, and none is stuck behind a slow neighbour.
+    """
+
+    def __init__(self, env_ids: range, at_once: int, status: memoryview, table: Any) -> None:
+        self.busy_seconds = 0.0
+        """With any env at work."""
+        self.statuses = {env_id: thread_status(table, row) for row, env_id in enumerate(env_ids)}
+        self._status, status[HAS_THREADS] = status, True
+        self._inboxes = {env_id: queue.SimpleQueue[_Job | None]() for env_id in env_ids}
+        self._permits = queue.SimpleQueue[None]()
+        self._permit(at_once)
+        self._lock, self._changed = threading.Lock(), threading.Event()
+        self._unfinished, self._busy_since = 0, 0.0
+        self._generation = 0
+        """It rises to cancel the jobs that have not begun."""
+        self._close: Callable[[int], None] = lambda env_id: None
+        self._threads = {env_id: self._start(env_id) for env_id in env_ids}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
+    def submit(self, env_id: int, work: Callable[[], Any], on_error: OnError) -> None:
+        with self._lock:
+            if not self._unfinished:
+                self._busy_since = time.perf_counter()
+            self._unfinished += 1
+        self._inboxes[env_id].put(_Job(work, on_error, self._generation))
+
+    def map(self, env_ids: Sequence[int], work: Callable[[int], Result]) -> list[Result]:
+        """As `InOrder.map`. The first error is raised at once, while other envs may go on."""
+        results: list[Any] = [None] * len(env_ids)
+        errors: list[tuple[int, BaseException]] = []
+
+        def keep(position: int) -> None:
+            results[position] = work(position)
+
+        def fail(env_id: int, error: BaseException) -> None:
+            errors.append((env_id, error))
+            self._changed.set()
+
+        self._status[RUNNING] = NO_ENV
+        for position, env_id in enumerate(env_ids):
+            self.submit(env_id, functools.partial(keep, position), fail)
+        self.wait(unless=errors)
+        if errors:
+            self._generation += 1
+            self._status[RUNNING], error = errors[0]
+            raise error
+        return results
+
+    def wait(self, unless: Sequence[Any] = ()) -> None:
+        """Until no env is at work."""
+        while self._unfinished and not unless:
+            if self._status[CANCELLED] == CLOSING:
+                raise VecEnvError("The envs are being closed.")
+            self._changed.wait(_LOOK_SECONDS)
+            self._changed.clear()
+
+    def close(self, envs: dict[int, ManagedEnv], patience: float) -> None:
+        """An env that is still at work after `patience` is not waited for."""
+        self._generation += 1
+        self._close = functools.partial(close_one, envs)
+        at_work = {env_id for env_id, status in self.statuses.items() if status[BEGAN]}
+        self._permit(len(self._threads))
+        for inbox in self._inboxes.values():
+            inbox.put(None)
+        deadline = time.monotonic() + patience
+        for env_id, thread in self._threads.items():
+            thread.join(max(deadline - time.monotonic(), 0) if env_id in at_work else None)
+
+    def _permit(self, count: int) -> None:
+        for _ in range(count):
+            self._permits.put(None)
+
+    def _start(self, env_id: int) -> threading.Thread:
+        # A crash leaves only a stack, so the name of its outermost function tells the env.
+        name = THREAD_NAME.format(env_id)
+        serve = types.FunctionType(_serve.__code__.replace(co_name=name), globals())
+        thread = threading.Thread(target=serve, args=(self, env_id), name=name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            for inbox in self._inboxes.values():
+                inbox.put(None)
+            raise VecEnvError(
+                f"With threads above 1 each env has a thread, and the system refuses that of env "
+                f"{env_id}. Use fewer envs, or raise the limit on processes (ulimit -u)."
+            ) from error
+        return thread
+
+    def _carry_out(self, env_id: int) -> None:
+        inbox, status = self._inboxes[env_id], self.statuses[env_id]
+        status[THREAD_ID] = threading.get_native_id()
+        while job := inbox.get():
+            self._permits.get()
+            status[PROGRESS] += 1
+            status[BEGAN] = time.monotonic_ns()
+            try:
+                if job.generation == self._generation:
+                    job.work()
+            except BaseException as error:
+                job.on_error(env_id, error)
+            status[BEGAN], job = 0, None
+            self._permits.put(None)
+            with self._lock:
+                self._unfinished -= 1
+                if not self._unfinished:
+                    self.busy_seconds += time.perf_counter() - self._busy_since
+                    self._changed.set()
+        self._close(env_id)
+
+
+def _serve(threads: EnvThreads, env_id: int) -> None:
+    threads._carry_out(env_id)
