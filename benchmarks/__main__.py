@@ -28,6 +28,7 @@ SECTIONS = (
     "sampling",
     "rollouts",
     "resets",
+    "waiting",
     "doom",
     "scaling",
     "contention",

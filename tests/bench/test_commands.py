@@ -155,3 +155,23 @@ def test_tune_with_no_time_to_spare_still_answers(capsys):
     assert result["keywords"]["num_envs"] == 4
     assert len({trial["num_workers"] for trial in result["trials"]}) == 1
     assert result["recv_size"] in {trial["recv_size"] for trial in result["trials"]}
+
+
+class Patient(Counter):
+    def step(self, action):
+        time.sleep(0.02)
+        return super().step(action)
+
+
+def test_tune_finds_threads_for_envs_that_wait():
+    tuning = vecenv.tune(Patient, 16, seconds=20, num_workers=1)
+    assert tuning.keywords == {"num_envs": 16, "num_workers": 1, "threads": 16}
+    assert [trial.threads for trial in tuning.trials][:2] == [1, 16]
+    assert "threads" in str(tuning) and str(tuning).count("<- best") == 1
+
+
+def test_bench_takes_threads(capsys):
+    options = ["--num-envs", "3", "--workers", "1", "--threads", "3", "--seconds", "0.1", "--json"]
+    assert main(["bench", "CartPole-v1", *options]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["threads"] == 3 and result["engines"]["limit"]["steps_per_second"] > 0

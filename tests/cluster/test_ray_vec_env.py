@@ -226,3 +226,13 @@ def test_snapshots_branch_across_nodes(cluster, tmp_path):
         return build("CartPole-v1", count, frame_skip=4, **nodes | keywords)
 
     assert check_branches(make, 2, tmp_path, moves=9) == {"copied"}
+
+
+def test_threads_on_a_node(cluster):
+    with RayVecEnv(factories(Sleeper, 4, length=100), 1, num_workers=1, threads=4) as envs:
+        envs.reset(seed=0)
+        infos = envs.step([200] * 4)[4]
+        assert infos["began"].max() < infos["ended"].min()
+        envs.send([1000, 0, 0, 0])
+        assert sorted(envs.recv(3)[-1]) == [1, 2, 3]
+        assert envs.recv(1)[0].tolist() == [[1, 2]]
