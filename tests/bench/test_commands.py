@@ -1,10 +1,12 @@
 import itertools
 import json
+import time
 
 import numpy as np
 import pytest
 
 import vecenv
+from tests.envs import Counter
 from tests.support import run_python
 from vecenv._bench import benchmark
 from vecenv._cli import main

@@ -200,7 +200,8 @@ def test_reset_after_an_interrupt_leaves_nothing_stale(workers):
         envs.reset(seed=0)
         with signalled(alarm), pytest.raises(TimeoutError):
             envs.step([200, 0, 200])
-        assert envs.reset()[0][:, 1].tolist() == [0] * 3
+        first = envs.reset()[0]
+        assert first[:, 1].tolist() == [0] * 3
         assert envs.step([0] * 3)[0][:, 1].tolist() == [1] * 3
 
 
@@ -309,3 +310,47 @@ def test_profile_tells_waiting_from_computing(kind, waits):
 def test_a_bad_count_is_refused(threads):
     with pytest.raises((TypeError, ValueError), match="threads"):
         VecEnv([Counter], threads=threads)
+
+
+def test_a_restore_after_a_failure_reports_no_earlier_end(tmp_path):
+    made = with_fault(partial(Counter, length=2), 2, 1, "raise", at=2, marker=tmp_path / "failed")
+    with VecEnv(made, num_workers=1, threads=2, journal=True) as envs:
+        envs.reset(seed=0)
+        snapshots = envs.snapshot()
+        with pytest.raises(KeyError):
+            play(envs, 2, reset=False)
+        envs.restore(snapshots)
+        assert not envs.step([0, 0])[2].any() and not len(envs.log().returns)
+
+
+def test_a_crash_without_a_stack_that_comes_again_is_raised():
+    class Quitting(Sleeper):
+        def step(self, action):
+            super().step(action)
+            os._exit(4)
+
+    with VecEnv([Sleeper, Quitting], num_workers=1, threads=2, max_restarts=50) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(WorkerCrash, match="several of its envs") as caught:
+            envs.step([900, 50])
+    assert "happened again" in caught.value.__notes__[-1]
+
+
+def test_numpys_error_settings_reach_the_threads():
+    with np.errstate(all="raise"), VecEnv([Counter] * 2, threads=2) as envs:
+        assert envs.call("run", lambda env: np.geterr()["divide"]) == ("raise",) * 2
+
+
+def test_an_exception_that_takes_no_note_is_still_answered():
+    class Frozen(Exception):
+        def add_note(self, note):
+            raise AttributeError("frozen")
+
+    class Failing(Counter):
+        def step(self, action):
+            raise Frozen
+
+    with VecEnv([Failing] * 2, threads=2) as envs, pytest.raises(AttributeError, match="frozen"):
+        envs.reset()
+        envs.send([0, 0])
+        envs.recv()

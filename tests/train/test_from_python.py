@@ -150,8 +150,8 @@ def test_a_mistake_is_named_and_leaves_no_folder(keywords, error, message):
 
 def test_threads_for_the_envs_change_no_weight():
     for name, threads in [("plain", 1), ("threaded", 4)]:
-        result = train("CartPole-v1", name, steps=256, env_threads=threads, **CENTRAL)
+        train("CartPole-v1", name, steps=256, env_threads=threads, **CENTRAL)
     torch.testing.assert_close(weights_of("threaded"), weights_of("plain"), rtol=0, atol=0)
-    with load_envs(result.folder, 2) as envs:
+    with load_envs("threaded", 2) as envs:
         envs.reset()
         assert envs.profile().threads == 4

@@ -163,18 +163,16 @@ class CoreClock:
 
 
 def _seconds_on_cores() -> float:
-    if not os.path.isdir("/proc/self/task"):
+    if not os.path.exists("/proc/thread-self/children"):
         return math.nan
     family, ticks, queued = [str(os.getpid())], 0, 0
     for pid in family:
         with contextlib.suppress(OSError):
-            # Its own user and system time, and those of the children that it has reaped.
-            ticks += sum(
-                map(int, Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:15])
-            )
+            stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            ticks += sum(map(int, stat[11:15]))  # Its own, and those of the children it has reaped.
             for thread in Path(f"/proc/{pid}/task").iterdir():
                 family += (thread / "children").read_text().split()
-            queued += int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1])
+                queued += int((thread / "schedstat").read_bytes().split()[1])
     return ticks / os.sysconf("SC_CLK_TCK") + queued / 1e9
 
 

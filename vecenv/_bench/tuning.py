@@ -44,10 +44,8 @@ class Tuning:
 
     def __str__(self) -> str:
         best = (self.keywords["num_envs"], self.keywords["num_workers"], self.recv_size)
-        threads, shows_threads = (
-            self.keywords.get("threads", 1),
-            any(t.threads > 1 for t in self.trials),
-        )
+        threads = self.keywords.get("threads", 1)
+        shows_threads = any(trial.threads > 1 for trial in self.trials)
         column = f"{'threads':>9}" * shows_threads
         lines = [f"{'envs':>6}{'workers':>9}{column}{'recv size':>11}{'steps/s':>12}"]
         marks = {trial: f"({number})" for number, trial in enumerate(self.notes, 1)}
@@ -147,7 +145,7 @@ class _Search:
         self._slice_seconds = min(SLICE_SECONDS, seconds / _SLICES_PER_BUDGET)
         self._champion: dict[str, Contender] = {}
         self._running = contextlib.ExitStack()
-        self._start_seconds = self._race_seconds = 0.0
+        self._start_seconds = self._race_seconds = self._to_beat = 0.0
 
     def close(self) -> None:
         self._running.close()
@@ -169,6 +167,7 @@ class _Search:
         # With one env in a worker, threads pay only once there are more envs.
         if not self._champion or self.best.steps_per_second < _NO_LOSS * in_order.steps_per_second:
             self._uses_threads, self._champion, self.best = False, {}, in_order
+            self._to_beat = in_order.steps_per_second  # It is too slow to be raced again.
 
     def challenge(self, num_envs: int, num_workers: int | None, may_wait: bool = False) -> bool:
         """Time this layout with several `recv` sizes, and say whether it is the new best."""
@@ -203,7 +202,7 @@ class _Search:
                 trials["champion"] = self.best
             for name in trials.keys() - {winner}:
                 self.defeats[trials[name]] = Defeat(trials[winner], standings.ratio(name, winner))
-            if winner == "champion":
+            if winner == "champion" or trials[winner].steps_per_second < self._to_beat:
                 return False
             self.best, self._champion = trials[winner], {"champion": contenders[winner]}
             self._start_seconds, self._race_seconds = started - began, time.monotonic() - started

@@ -26,7 +26,7 @@ from vecenv.train._settings import checked_overrides, choose_settings, presets_f
 from vecenv.train._signals import deferred_signals
 from vecenv.train._team import Envs, sampled
 
-_MAY_CHANGE = ("worker_timeout", "save_seconds", "env_threads")
+_MAY_CHANGE = ("worker_timeout", "save_seconds")
 """Settings that a resume may give anew, as no result depends on them."""
 _OF_THE_NETWORK = ("recurrent", "hidden_size", "activation", "channels", "normalize_observations")
 _SECONDS_TO_CLOSE = 5

@@ -77,17 +77,11 @@ class Profile:
         blocked = sum(worker.blocked for worker in self.workers)
         if self.blocked_share < _MOSTLY or blocked < _CLEAR_SECONDS:
             return []
-        finding = (
-            f"The envs wait for {self.blocked_share:.0%} of their time, and need no core then."
-        )
-        if self.threads >= most:
-            return [
-                "",
-                f"{finding} More envs would wait side by side"
-                + ", with threads" * (self.threads == 1)
-                + ".",
-            ]
-        return ["", f"{finding} With threads={most}, those of a worker would wait side by side."]
+        finding = f"The envs wait, and need no core, for {self.blocked_share:.0%} of their time."
+        if self.threads < most:
+            return ["", f"{finding} With threads={most}, a worker's envs would wait side by side."]
+        means = " and threads" * (self.threads == 1)
+        return ["", f"{finding} With more envs{means}, more would wait side by side."]
 
 
 class Profiler:

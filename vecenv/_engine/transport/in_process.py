@@ -42,6 +42,7 @@ class InProcessTransport(Transport):
         self._server = self._new_server(())
 
     def start(self, worker: int, factories: Sequence[Any]) -> None:
+        self._let_threads_finish()
         self._server.close(patience=1)
         self._commands.clear()
         self._server = self._new_server(factories)
@@ -90,13 +91,17 @@ class InProcessTransport(Transport):
     def flush(self, worker: int, patient: bool) -> bool:
         self._commands.clear()
         self.cancel_rollouts(False)
-        if threads := self._server.threads:
-            if not (patient or threads.is_idle):
-                return False
-            threads.wait()
-            self._from_threads.clear()
+        self._let_threads_finish(also_queued=patient)
         self._server.recover()
         return self._server.attached and not self._server.closed
+
+    def _let_threads_finish(self, also_queued: bool = False) -> None:
+        """They cannot be ended, and would write into the batches of whatever comes next."""
+        if threads := self._server.threads:
+            if not also_queued:
+                threads.cancel()
+            threads.wait()
+            self._from_threads.clear()
 
     def spare(self) -> Transport:
         spare = InProcessTransport(len(self.shares[0]), False, self._server.envs.values())

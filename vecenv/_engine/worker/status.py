@@ -21,7 +21,7 @@ SUCCESSOR = 6
 """Index of that new worker's process id."""
 HAS_THREADS = 7
 """Index of a flag that the worker sets if each env has a thread, and a row in the table."""
-NO_ENV, IN_POLICY, LOADING_POLICY = -1, -2, -3
+NO_ENV, IN_POLICY, LOADING_POLICY, ONE_OF_SEVERAL = -1, -2, -3, -4
 
 STACK_AT = 64
 """faulthandler writes the worker's last stack from this byte on."""

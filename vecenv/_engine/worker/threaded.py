@@ -37,6 +37,11 @@ class ThreadedGroup(EnvGroup):
         in_resets = busy * resets / (steps + resets) if resets else 0.0
         return busy - in_resets, in_resets
 
+    def discard_late_reports(self) -> None:
+        """After a failure, threads went on for longer than the command."""
+        for single in self.singles.values():
+            single.discard_report()
+
     def _play(self, slot: int, envs: Sequence[ManagedEnv], actions: Any) -> None:
         def play(position: int) -> None:
             env = envs[position]
@@ -47,8 +52,7 @@ class ThreadedGroup(EnvGroup):
 
     def _reset(self, slot: int, chosen: dict[int, EnvReset]) -> None:
         singles = [*self.singles.values()]
-        for single in singles:  # After a failure, threads went on for longer than the command.
-            single.discard_report()
+        self.discard_late_reports()
         self._threads.map([*self.singles], lambda at: singles[at].reset_for(slot, chosen))
         self._gather(self.envs)
 
@@ -68,7 +72,7 @@ class ThreadedRecovery:
         generators: GlobalGenerators,
         threads: EnvThreads,
     ) -> None:
-        self._threads, singles = threads, [*group.singles.values()]
+        self._group, self._threads, singles = group, threads, [*group.singles.values()]
         made = threads.map(
             [*group.singles],
             lambda at: EnvRecovery(singles[at], rules, actions, generators, len(singles)),
@@ -85,6 +89,7 @@ class ThreadedRecovery:
         return self._each(records, lambda own, at: own.obstacles_to([records[at]], [set_since[at]]))
 
     def restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
+        self._group.discard_late_reports()
         return self._each(records, lambda own, at: own.restore([records[at]]))
 
     def _each(self, records: list[EnvRecord], work: Any) -> dict[int, Any]:

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from vecenv._base.errors import VecEnvError
 from vecenv._engine.worker.closing import close_all, close_one
 from vecenv._engine.worker.env import ManagedEnv
@@ -69,13 +71,9 @@ class EnvThreads:
         self._lock, self._changed = threading.Lock(), threading.Event()
         self._unfinished, self._busy_since = 0, 0.0
         self._generation = 0
-        """It rises to cancel the jobs that have not begun."""
+        self._numpy_errors = np.geterr()
         self._close: Callable[[int], None] = lambda env_id: None
         self._threads = {env_id: self._start(env_id) for env_id in env_ids}
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._unfinished
 
     def submit(self, env_id: int, work: Callable[[], Any], on_error: OnError) -> None:
         with self._lock:
@@ -97,14 +95,21 @@ class EnvThreads:
             self._changed.set()
 
         self._status[RUNNING] = NO_ENV
-        for position, env_id in enumerate(env_ids):
-            self.submit(env_id, functools.partial(keep, position), fail)
-        self.wait(unless=errors)
-        if errors:
-            self._generation += 1
-            self._status[RUNNING], error = errors[0]
-            raise error
+        try:
+            for position, env_id in enumerate(env_ids):
+                self.submit(env_id, functools.partial(keep, position), fail)
+            self.wait(unless=errors)
+            if errors:
+                self._status[RUNNING], error = errors[0]
+                raise error
+        except BaseException:
+            self.cancel()
+            raise
         return results
+
+    def cancel(self) -> None:
+        """The jobs that have not begun never will."""
+        self._generation += 1
 
     def wait(self, unless: Sequence[Any] = ()) -> None:
         """Until no env is at work."""
@@ -116,7 +121,7 @@ class EnvThreads:
 
     def close(self, envs: dict[int, ManagedEnv], patience: float) -> None:
         """An env that is still at work after `patience` is not waited for."""
-        self._generation += 1
+        self.cancel()
         self._close = functools.partial(close_one, envs)
         at_work = {env_id for env_id, status in self.statuses.items() if status[BEGAN]}
         self._permit(len(self._threads))
@@ -149,6 +154,7 @@ class EnvThreads:
     def _carry_out(self, env_id: int) -> None:
         inbox, status = self._inboxes[env_id], self.statuses[env_id]
         status[THREAD_ID] = threading.get_native_id()
+        np.seterr(**self._numpy_errors)  # Each thread has its own.
         while job := inbox.get():
             self._permits.get()
             status[PROGRESS] += 1
@@ -157,7 +163,10 @@ class EnvThreads:
                 if job.generation == self._generation:
                     job.work()
             except BaseException as error:
-                job.on_error(env_id, error)
+                try:
+                    job.on_error(env_id, error)
+                except Exception as second:  # A frozen exception takes no note.
+                    job.on_error(env_id, second)
             status[BEGAN], job = 0, None
             self._permits.put(None)
             with self._lock:

@@ -160,7 +160,9 @@ class WorkerProcess:
         stack, suspects = self._stack(), self._busy_threads()
         if named := _THREAD_IN_STACK.search(stack):
             suspects = [s for s in suspects if self.env_ids[s.row] == int(named[1])]
-        position, code = self._position_of(suspects if len(suspects) == 1 else []), self._kill()
+        position, code = self._position_of(suspects[:1]), self._kill()
+        if len(suspects) > 1:
+            position = position._replace(env_id=status.ONE_OF_SEVERAL, progress=0)
         cause = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
         hint = " If nobody killed it, check for lack of memory." if code == -signal.SIGKILL else ""
         if code == READ_THE_TERMINAL:
@@ -171,7 +173,7 @@ class WorkerProcess:
         else:
             self._last_cause = cause
         self._close_unless_copied()
-        message = self._describe(cause, position.env_id, hint, stack, len(suspects))
+        message = self._describe(cause, position.env_id, hint, stack)
         error = WorkerCrash(message, self.env_ids)
         return Fault(error, position, self._last_cause or cause, fatal=True)
 
@@ -293,10 +295,10 @@ class WorkerProcess:
             threads = [t for t in computing if t.began - threads[0].began < longest / 2] or threads
         return threads[:1]
 
-    def _describe(self, cause: str, env_id: int, hint: str, stack: str, running: int = 0) -> str:
+    def _describe(self, cause: str, env_id: int, hint: str, stack: str) -> str:
         doing = "no env was running" if env_id == status.NO_ENV else "the policy was running"
-        if running > 1:
-            doing = f"{running} of its envs were running"
+        if env_id == status.ONE_OF_SEVERAL:
+            doing = "several of its envs were running"
         if env_id >= 0:
             doing = f"env {env_id} was {'running' if self.built else 'being built'}"
         who = f"Worker {self.number} (pid {self.pid}, {name_envs(self.env_ids)})"
