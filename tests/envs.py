@@ -191,6 +191,8 @@ def misbehave(how):
             if not os.fork():  # The fork holds every pipe open.
                 time.sleep(100)
             os._exit(5)
+        case "spin":
+            sum(range(10**12))  # It keeps the GIL too.
         case "hang":
             hang()
 

@@ -153,7 +153,7 @@ def test_an_exception_names_its_env_and_reset_goes_on(where, workers, tmp_path):
             assert play(envs, 2)[-1][0][:, 1].tolist() == [2] * 4
 
 
-@combinations(how=["segfault", "exit", "hang"], way=["step", "send"])
+@combinations(how=["segfault", "exit", "spin"], way=["step", "send"])
 def test_a_crash_or_hang_names_its_env_among_those_that_wait(how, way):
     made = with_fault(Sleeper, 4, 2, how)
     with VecEnv(made, num_workers=1, threads=4, worker_timeout=0.6) as envs:

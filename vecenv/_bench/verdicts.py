@@ -16,13 +16,16 @@ class Trial(NamedTuple):
     num_workers: int
     recv_size: int
     steps_per_second: float
-    threads = 1  # type: ignore[misc]
+
+    @property
+    def threads(self) -> int:
+        return 1
 
 
 class ThreadedTrial(Trial):
     """Its `threads` are no field, so that every trial unpacks alike."""
 
-    threads: int
+    threads: int = 1
 
 
 class Defeat(NamedTuple):
