@@ -26,6 +26,8 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _empty: weakref.WeakSet[type] = weakref.WeakSet()
 """Classes that have just been unpickled, and still lack their attributes."""
 _importable = {"__main__"}
+_KNOWN_EVERYWHERE = ("vecenv._data.records",)
+"""Asking cloudpickle about these would take longer than pickling them."""
 
 
 def dumps(value: Any) -> bytes:
@@ -59,6 +61,8 @@ class _Pickler(cloudpickle.Pickler):
         self._renew_classes, self._afterwards = renew_classes, afterwards
 
     def reducer_override(self, value: Any) -> Any:
+        if (value if type(value) is type else type(value)).__module__ in _KNOWN_EVERYWHERE:
+            return NotImplemented
         if type(value) is CodeType:
             name = value.co_filename  # A notebook's cells are not on disk.
             lines = [] if os.path.exists(name) else linecache.getlines(name)

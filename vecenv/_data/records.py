@@ -110,6 +110,22 @@ class Taken(NamedTuple):
     obstacle: str
 
 
+class Candidate(NamedTuple):
+    """One env's part in a CHECK: as much of a snapshot as tells whether it fits."""
+
+    env_id: int
+    digests: dict[str, int]
+    layers: tuple[str, ...]
+    structures: dict[str, Any]
+    """Of its simulators, by label."""
+    uses_globals: bool
+    has_globals: bool
+    is_replayed: bool
+    is_reseeded: bool
+    set_since: list[str]
+    """The env's `set_attr`s that the snapshot lacks."""
+
+
 class Midway(NamedTuple):
     """Where an env stands in its episode."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vecenv._data.records import EnvRecord, EnvReset, Restored, StepRules
+from vecenv._data.records import Candidate, EnvRecord, EnvReset, Restored, StepRules
 from vecenv._data.trees import Tree
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators
@@ -85,14 +85,14 @@ class ThreadedRecovery:
 
         return self._threads.map(env_ids, state_of)
 
-    def obstacles_to(self, records: list[EnvRecord], set_since: list[list[str]]) -> dict[int, str]:
-        return self._each(records, lambda own, at: own.obstacles_to([records[at]], [set_since[at]]))
+    def obstacles_to(self, candidates: list[Candidate]) -> dict[int, str]:
+        return self._each(EnvRecovery.obstacles_to, candidates)
 
     def restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
         self._group.discard_late_reports()
-        return self._each(records, lambda own, at: own.restore([records[at]]))
+        return self._each(EnvRecovery.restore, records)
 
-    def _each(self, records: list[EnvRecord], work: Any) -> dict[int, Any]:
-        env_ids = [record.env_id for record in records]
-        parts = self._threads.map(env_ids, lambda at: work(self._of_env[env_ids[at]], at))
+    def _each(self, method: Any, records: Sequence[Candidate | EnvRecord]) -> dict[int, Any]:
+        ids = [record.env_id for record in records]
+        parts = self._threads.map(ids, lambda at: method(self._of_env[ids[at]], [records[at]]))
         return {env_id: value for part in parts for env_id, value in part.items()}

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv._base.errors import VecEnvError, reraise_interrupt
 from vecenv._data.layout import SCRATCH
 from vecenv._data.messages import Command, command, result_of
-from vecenv._data.records import EnvRecord, Restored, Taken
+from vecenv._data.records import Candidate, EnvRecord, Restored, Taken
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.recovery.copies import FrozenCopies
 from vecenv._engine.pool.recovery.journal import Journal
@@ -62,11 +62,8 @@ class Rewinder:
         """What stands against these snapshots' records, by env. It changes nothing."""
         asked = []
         for worker, own in _by_worker(self.requests, records).items():
-            set_since = [
-                sorted(_names_set(self.journal.records[record.env_id]) - _names_set(record))
-                for record in own
-            ]
-            message = command(Command.CHECK, [*map(_outline, own)], set_since)
+            candidates = [_candidate(each, self.journal.records[each.env_id]) for each in own]
+            message = command(Command.CHECK, candidates)
             asked.append(Request.to(worker, message, expendable=True))
         self.requests.submit(asked, together=True)
         self.requests.wait()
@@ -161,10 +158,20 @@ def _names_set(record: EnvRecord) -> set[str]:
     return {attribute.name for attribute in record.all_attributes()}
 
 
-def _outline(record: EnvRecord) -> EnvRecord:
-    """Without its episode, which a check does not read."""
-    assert record.history
-    return replace(record, history=replace(record.history, events=[], observation=[]))
+def _candidate(record: EnvRecord, present: EnvRecord) -> Candidate:
+    state = record.latest or (record.history and record.history.restore_point.state)
+    assert state
+    return Candidate(
+        record.env_id,
+        state.digests,
+        state.layers,
+        {label: taken[0] for label, taken in state.simulators.items()},
+        state.uses_globals,
+        state.generators is not None,
+        record.hurries,
+        record.reseed is not None,
+        sorted(_names_set(present) - _names_set(record)),
+    )
 
 
 def _by_worker(requests: Requests, records: list[EnvRecord]) -> dict[int, list[EnvRecord]]:

@@ -65,9 +65,13 @@ class PackedState:
         pickler.dump(state)
         self._rest = file.getvalue()
 
-    def unpacked(self) -> EnvState:
+    def unpacked(self, values: dict[Any, Any]) -> EnvState:
+        """States that are given the same `values` have their equal pieces in common."""
+        for piece in self._pieces:
+            if piece not in values:
+                values[piece] = pickle.loads(piece.data)
         unpickler: Any = _FromPieces(io.BytesIO(self._rest))
-        unpickler.pieces = self._pieces
+        unpickler.values = [values[piece] for piece in self._pieces]
         return unpickler.load()
 
 
@@ -79,10 +83,10 @@ class _WithStandIns(pickle.Pickler):
 
 
 class _FromPieces(pickle.Unpickler):
-    pieces: tuple["_Piece", ...]
+    values: list[Any]
 
     def persistent_load(self, place: int) -> Any:
-        return pickle.loads(self.pieces[place].data)
+        return self.values[place]
 
 
 class _Piece:

@@ -140,7 +140,8 @@ class Snapshots:
         )
 
     def _records(self, snapshots: dict[int, Snapshot], seed: int | None) -> list[EnvRecord]:
-        states = {snapshot: snapshot._state.unpacked() for snapshot in {*snapshots.values()}}
+        shared: dict[Any, Any] = {}
+        states = {snapshot: snapshot._state.unpacked(shared) for snapshot in {*snapshots.values()}}
         records = []
         for env_id, snapshot in sorted(snapshots.items()):
             record, state = replace(snapshot._record, env_id=env_id), states[snapshot]

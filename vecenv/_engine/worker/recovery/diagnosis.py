@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from vecenv._data.records import EnvRecord, EnvState
+from vecenv._data.records import Candidate, EnvRecord, EnvState
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.recovery.state.foreign import UNREADABLE, is_large
 from vecenv._engine.worker.recovery.state.tracker import Differences, StateTracker
@@ -44,13 +44,17 @@ class Findings:
 
     def doubt(self) -> str | None:
         """Why an env that has arrived may yet go on differently."""
-        doubts = [self._about_the_factory(), self._about_sets(), _about_unstored(self._unstored)]
+        doubts = [
+            _about_the_factory(self.made),
+            self._about_sets(),
+            _about_unstored(self._unstored),
+        ]
         return ". Also, ".join(filter(None, doubts)) or None
 
     def cause(self, drew_from_globals: bool) -> str:
         """Why an env has not arrived, with the likeliest cause first."""
         record = self._record
-        if made := self._about_the_factory():
+        if made := _about_the_factory(self.made):
             return made
         if self._history.called and record.latest and not record.hurries:
             return (
@@ -73,20 +77,6 @@ class Findings:
             f"store the others, {_STATE_DICT}{seeding}"
         )
 
-    def _about_the_factory(self) -> str:
-        if self.made.in_order:
-            return (
-                f"it was made with the items of {_some(self.made.in_order)} in another order. "
-                "The order of a set differs between processes, so sort any that they come from, "
-                "and seed whatever shuffles them"
-            )
-        if self.made.in_value:
-            return (
-                f"it was made with another {_some(self.made.in_value)}. If that matters, make it "
-                "as the first one was made, and seed whatever its constructor draws"
-            )
-        return ""
-
     def _about_sets(self) -> str:
         if not self._reordered:
             return ""
@@ -96,21 +86,18 @@ class Findings:
         )
 
 
-def obstacle_to(
-    record: EnvRecord, state: EnvState, env: ManagedEnv, tracker: StateTracker, set_since: list[str]
-) -> str:
+def obstacle_to(candidate: Candidate, env: ManagedEnv, tracker: StateTracker) -> str:
     """What can be told of a snapshot's restore before it has changed anything."""
-    findings = Findings(record)
-    made = tracker.made_differently(state)
+    made = tracker.made_differently(candidate.digests)
     # That seed is only a label, which a factory's own reset may have left.
-    findings.made = made._replace(in_value=[k for k in made.in_value if "_np_random_seed" not in k])
-    if why := findings.doubt() or tracker.misfit(state):
+    made = made._replace(in_value=[key for key in made.in_value if "_np_random_seed" not in key])
+    if why := _about_the_factory(made) or tracker.misfit(candidate):
         return why
-    if record.reseed and hasattr(env.unwrapped, "_has_fixed_luck"):
+    if candidate.is_reseeded and hasattr(env.unwrapped, "_has_fixed_luck"):
         return "its engine draws an episode's luck when that begins. Leave out seed"
-    if not record.hurries:
+    if not candidate.is_replayed:
         return _about_unstored(tracker.changed_unseen())
-    if lasting := [name for name in set_since if not tracker.stores(name)]:
+    if lasting := [name for name in candidate.set_since if not tracker.stores(name)]:
         return (
             f"set_attr has changed its {_some(lasting)}, which cannot be taken back. Set that "
             "before you take the snapshot too"
@@ -130,6 +117,21 @@ def _changed_unseen(record: EnvRecord) -> list[str]:
     assert record.history and record.latest
     unstored = record.latest.unstored
     return [key for key in unstored if record.history.called or is_large(unstored[key])]
+
+
+def _about_the_factory(made: Differences) -> str:
+    if made.in_order:
+        return (
+            f"it was made with the items of {_some(made.in_order)} in another order. The order of "
+            "a set differs between processes, so sort any that they come from, and seed whatever "
+            "shuffles them"
+        )
+    if made.in_value:
+        return (
+            f"it was made with another {_some(made.in_value)}. If that matters, make it as the "
+            "first one was made, and seed whatever its constructor draws"
+        )
+    return ""
 
 
 def _about_unstored(keys: Collection[str]) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vecenv._data.records import EnvRecord, Restored, StepRules, Taken
+from vecenv._data.records import Candidate, EnvRecord, Restored, StepRules, Taken
 from vecenv._data.trees import Tree, snapshot
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
@@ -43,25 +43,16 @@ class EnvRecovery:
             return [*map(self._taken, envs)]
         return [self._points.state_of(env, thorough=True) for env in envs]
 
-    def obstacles_to(self, records: list[EnvRecord], set_since: list[list[str]]) -> dict[int, str]:
-        """Against snapshots, by env. `set_since` has the `set_attr`s that each record lacks."""
-        obstacles = {}
-        for record, names in zip(records, set_since, strict=True):
-            self._group.status[RUNNING] = record.env_id
-            state = record.latest or (record.history and record.history.restore_point.state)
-            assert state
-            if self._draws_from_globals(state.uses_globals) and not (
-                state.generators and self._is_alone
-            ):
-                obstacles[record.env_id] = SHARED_GENERATORS
-            elif why := obstacle_to(
-                record, state, self._envs[record.env_id], self._trackers[record.env_id], names
-            ):
-                obstacles[record.env_id] = why
+    def obstacles_to(self, candidates: list[Candidate]) -> dict[int, str]:
+        """Against snapshots, by env."""
+        obstacles, draws = {}, self._generators.are_in_use()
+        for candidate in candidates:
+            env_id = self._group.status[RUNNING] = candidate.env_id
+            if (draws or candidate.uses_globals) and not (candidate.has_globals and self._is_alone):
+                obstacles[env_id] = SHARED_GENERATORS
+            elif why := obstacle_to(candidate, self._envs[env_id], self._trackers[env_id]):
+                obstacles[env_id] = why
         return obstacles
-
-    def _draws_from_globals(self, is_known_to: bool) -> bool:
-        return is_known_to or self._generators.are_in_use()
 
     def _taken(self, env: ManagedEnv) -> Taken:
         self._group.status[RUNNING] = env.env_id

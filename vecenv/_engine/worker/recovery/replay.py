@@ -92,7 +92,7 @@ class Replay:
             reraise_interrupt(error)
             failure = error
         if state:
-            findings.made = tracker.made_differently(latest or state)
+            findings.made = tracker.made_differently((latest or state).digests)
         if failure and not self._latest_state_stands_in():
             raise failure
         if state and (state.first_reset or self._was_used) and tracker.keeps_its_world():

@@ -52,13 +52,10 @@ class Physics:
         ]
 
     def take(self) -> list[Any]:
-        return [[*self._settings(), self._checksum()], [self._state.read(), self._data.time]]
-
-    def misfit(self, taken: list[Any]) -> str:
-        return "" if taken[0][2] == self._checksum() else "its MuJoCo model has another structure"
+        return [self._settings(), [self._state.read(), self._data.time]]
 
     def put(self, taken: list[Any]) -> bool:
-        (parameters, options, _), (state, self._data.time) = taken
+        (parameters, options), (state, self._data.time) = taken
         if is_altered := [parameters, options] != self._settings():
             self._parameters.write(parameters)
             for name, value in zip(self._options, options, strict=True):
@@ -73,7 +70,7 @@ class Physics:
     def _settings(self) -> list[Any]:
         return [self._parameters.read(), [getattr(self._model.opt, name) for name in self._options]]
 
-    def _checksum(self) -> int:
+    def structure(self) -> int:
         options = self._model.opt
         return zlib.crc32(self._structure.read() + bytes([options.integrator, options.solver]))
 

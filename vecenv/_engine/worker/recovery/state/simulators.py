@@ -15,7 +15,8 @@ class Simulator(Protocol):
 
     def take(self) -> list[Any]: ...
 
-    def misfit(self, taken: list[Any]) -> str: ...
+    def structure(self) -> int:
+        """Equal for those that can take each other's state."""
 
     def put(self, taken: list[Any]) -> bool | None:
         """True if that has changed something that outlasts a reset."""
@@ -47,8 +48,8 @@ class _Tallies:
     def take(self) -> list[Any]:
         return list(self._env._tallies)
 
-    def misfit(self, taken: list[Any]) -> str:
-        return ""
+    def structure(self) -> int:
+        return 0
 
     def put(self, taken: list[Any]) -> None:
         self._env._tallies = taken

@@ -66,8 +66,8 @@ class StickyActions:
                 return [held]
         raise ValueError("no action explains what Atari's emulator does")
 
-    def misfit(self, taken: list[Any]) -> str:
-        return ""
+    def structure(self) -> int:
+        return 0
 
     def put(self, taken: list[Any]) -> None:
         """It leaves the emulator in some other state."""

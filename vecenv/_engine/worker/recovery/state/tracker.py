@@ -2,14 +2,14 @@
 
 import functools
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecenv._base.errors import reraise_interrupt
-from vecenv._data.records import EnvState, FirstReset
+from vecenv._data.records import Candidate, EnvState, FirstReset
 from vecenv._engine.worker.generators import reseed
 from vecenv._engine.worker.recovery.state import digests, version_2
 from vecenv._engine.worker.recovery.state.box2d import has_solid_ground, worlds_of
@@ -122,12 +122,12 @@ class StateTracker:
 
     def take(self, thorough: bool = False) -> EnvState:
         """`thorough`: look into large attributes, even if that was done a moment ago."""
-        altered = {label: self._simulators[label].take() for label in self._altered}
+        altered = self._simulators_states(self._altered)
         return self._take(self._look(), thorough)._replace(simulators=altered)
 
     def take_whole(self) -> tuple[EnvState, bool]:
         """With its simulators, and whether that is all of the env."""
-        taken = {label: simulator.take() for label, simulator in self._simulators.items()}
+        taken = self._simulators_states(self._simulators)
         look = self._look()
         state = self._take(look, thorough=True)
         state = state._replace(simulators=taken, layers=tuple(self._layers.by_name))
@@ -140,14 +140,12 @@ class StateTracker:
         is_whole = state.unstored.keys() <= only_copied and self._shows_all(look, copied)
         return state, is_whole and not state.error
 
-    def misfit(self, state: EnvState) -> str:
+    def misfit(self, candidate: Candidate) -> str:
         """Why this env cannot be given a snapshot's state, or nothing."""
-        if state.layers != (ours := tuple(self._layers.by_name)):
-            return f"its layers are {', '.join(ours)}, and the snapshot's {', '.join(state.layers)}"
-        if state.simulators.keys() != self._simulators.keys():
-            return "it has other simulators"
-        reasons = (self._simulators[key].misfit(taken) for key, taken in state.simulators.items())
-        return next(filter(None, reasons), "")
+        if (theirs := candidate.layers) != (ours := tuple(self._layers.by_name)):
+            return f"its layers are {', '.join(ours)}, and the snapshot's {', '.join(theirs)}"
+        structures = {label: each.structure() for label, each in self._simulators.items()}
+        return "" if structures == candidate.structures else "its simulator has another structure"
 
     def changed_unseen(self) -> list[str]:
         """The keys that no `put` brings back, and that have changed since the first reset."""
@@ -189,6 +187,11 @@ class StateTracker:
             if not all(type(v) is tuple or is_simulator(v) for v in flat.foreign.values())
         }
 
+    def _simulators_states(self, labels: Iterable[str]) -> dict[str, list[Any]]:
+        """Each begins with its structure."""
+        chosen = {label: self._simulators[label] for label in labels}
+        return {label: [each.structure(), *each.take()] for label, each in chosen.items()}
+
     def _take(self, look: _Look, thorough: bool) -> EnvState:
         changed, left = {}, list(look.unstorable)
         for key, flat in look.flats.items():
@@ -229,7 +232,7 @@ class StateTracker:
         """Attributes that are right already stay the objects that they are."""
         for label, taken in state.simulators.items():  # First, as this disturbs an emulator.
             try:
-                if self._simulators[label].put(taken):
+                if self._simulators[label].put(taken[1:]):
                     self._altered.add(label)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 raise Unfit(f"its stored {label} does not fit it ({error!r:.200})") from error
@@ -277,9 +280,12 @@ class StateTracker:
             self._layers.load_state_dict(name, pickled)
         self.first_reset = self.first_reset or state.first_reset
 
-    def made_differently(self, state: EnvState) -> Differences:
+    def made_differently(self, of_theirs: dict[str, int]) -> Differences:
+        """By the digests of a state."""
         found = Differences([], [])
-        for key, theirs in state.digests.items():
+        if of_theirs.items() <= self._digests.items():
+            return found
+        for key, theirs in of_theirs.items():
             ours, original = self._digests.get(key), self._originals.get(key)
             is_scalar = original is not None and type(original.value) in SCALARS
             if ours and digests.differ(ours, theirs, is_scalar):
