@@ -354,3 +354,14 @@ def test_an_exception_that_takes_no_note_is_still_answered():
         envs.reset()
         envs.send([0, 0])
         envs.recv()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_envs_are_finalised_when_their_worker_ends(threads, tmp_path):
+    class Mortal(Counter):
+        def __del__(self, touch=(tmp_path / "finalised").touch):
+            touch()
+
+    with VecEnv([Mortal], threads=threads, context="spawn") as envs:
+        envs.reset()
+    assert (tmp_path / "finalised").exists()

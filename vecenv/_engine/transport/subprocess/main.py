@@ -88,7 +88,11 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     # Imports live for ever. Unless they are set aside, every full collection walks them, the
     # last one most of all. In a fork this also leaves the parent's garbage to the parent.
     gc.freeze()
+    _work(descriptors, options, inherited)
 
+
+def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> None:
+    """Apart from `run`, whose frozen variables would keep the envs from ever being finalised."""
     forkable = Forkable()
     page = mmap.mmap(descriptors.status, 0)
     status = status_of(page)
