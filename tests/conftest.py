@@ -31,6 +31,8 @@ LONGEST_FILES = [
     "engine/test_state.py",
     "engine/test_any_env.py",
     "doom/test_vector.py",
+    "train/test_several_agents.py",
+    "engine/test_snapshots.py",
     "engine/test_checkpoints.py",
     "engine/test_never_guesses.py",
     "engine/test_failures.py",

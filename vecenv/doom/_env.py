@@ -20,7 +20,7 @@ from vecenv.doom._frames import FrameOptions
 from vecenv.doom._game import Game, Start, draw_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._mirror import Mirror
-from vecenv.doom._player import Player, PlayerOptions, as_list
+from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
 from vecenv.doom._screen import check_rendering, screen_size
 
@@ -120,7 +120,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         options = PlayerOptions(
             frames, resolution, buffers, actions, variables, log_variables, frame_skip
         )
-        self._player = player = Player(scenario, options, bots)
+        self._player = player = DoomPlayer(scenario, options, bots)
         self.action_space = player.action_space
         self.reward_scale, self.shaping = reward_scale, shaping
         warn_of_missing_cue(config, buffers)

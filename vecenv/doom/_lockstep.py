@@ -18,7 +18,7 @@ from vecenv.doom._game import Game, Start
 from vecenv.doom._launch import ENGINE_ERRORS, signal_engine
 from vecenv.doom._lobby import gather
 from vecenv.doom._network import Network
-from vecenv.doom._watchdog import Watchdog
+from vecenv.doom._watchdog import EngineWatchdog
 
 _TICS_TO_FALL_IN = 11
 _FIRST_PATIENCE_SECONDS = 0.004
@@ -46,7 +46,7 @@ class Lockstep:
         order = np.random.default_rng(start.seed).permutation(len(names))
         self._names = [names[position] for position in order]
         self._games = list(games)
-        self._watchdog: Watchdog | None = None
+        self._watchdog: EngineWatchdog | None = None
         self._late_buttons: list[float] = [0.0] * games[0].doom.get_available_buttons_size()
         self._dead = [False] * len(games)
         self._just_died = False
@@ -112,7 +112,7 @@ class Lockstep:
         self._host = self._engines[0]
         self.engines = dict(zip(self._names, self._engines, strict=True))
         """In the order of the players' numbers."""
-        self._watchdog = Watchdog([game.launcher.pid or 0 for game in self._games])
+        self._watchdog = EngineWatchdog([game.launcher.pid or 0 for game in self._games])
 
     def _await_first_frame(self, tic: int, bots: int) -> None:
         idle = dict.fromkeys(self._names, self._late_buttons)

@@ -21,7 +21,7 @@ from vecenv.doom._kills import Kills
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._lockstep import Lockstep
 from vecenv.doom._names import hint
-from vecenv.doom._player import Player, PlayerOptions, as_list
+from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
 from vecenv.doom._scenarios import find_scenario, load_scenario
 from vecenv.doom._screen import check_rendering, configure_screen
 
@@ -97,11 +97,11 @@ class DoomMatch(ParallelEnv):
 
         bots, each_players = options["bots"], _player_options(options)
         self._arena = Arena(config, tuple(self.possible_agents), bots, episode_timeout, network)
-        self._players: dict[str, Player] = {}
+        self._players: dict[str, DoomPlayer] = {}
         self.observation_spaces, self.action_spaces = {}, {}
         for agent in self.possible_agents:
             doom = load_scenario(config)
-            player = self._players[agent] = Player(doom, each_players, players - 1 + bots)
+            player = self._players[agent] = DoomPlayer(doom, each_players, players - 1 + bots)
             self._template = self._arena.new_game(doom, player.observer.configure)
             self.observation_spaces[agent] = player.observer.make_space(doom)
             self.action_spaces[agent] = player.action_space

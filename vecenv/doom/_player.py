@@ -32,7 +32,7 @@ class PlayerOptions(NamedTuple):
     frame_skip: int
 
 
-class Player:
+class DoomPlayer:
     """`opponents` counts bots and other players. It is None unless this is a deathmatch."""
 
     def __init__(

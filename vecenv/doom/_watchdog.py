@@ -8,7 +8,7 @@ from vecenv.doom._launch import is_running_child, signal_engine
 _LIFE_CHECK_SECONDS = 0.1
 
 
-class Watchdog:
+class EngineWatchdog:
     """Kills all the engines of a match once one has died, so that every call to them fails."""
 
     def __init__(self, pids: list[int]) -> None:
