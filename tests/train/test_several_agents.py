@@ -117,7 +117,7 @@ def test_agents_with_unequal_spaces_learn_a_policy_each(command, capfd):
         assert evaluate(envs.joint, TeamPolicy(envs, policies), 4).mean.tolist() == [4, 4, 4]
 
 
-def test_self_play_learns_from_a_loss_that_comes_while_it_waits(command):
+def test_self_play_learns_from_a_loss_that_comes_while_it_waits(command, capfd):
     options = QUICK | {
         "opponents": 4,
         "opponent_steps": 256,
@@ -130,6 +130,7 @@ def test_self_play_learns_from_a_loss_that_comes_while_it_waits(command):
     assert len(versions) == 4 and versions[0] == 0 and 1000 < versions[1] < 3000 < versions[3]
     assert json.loads(Path("run/curve.json").read_text())[-1]["means"]["rating"] > 50
 
+    capfd.readouterr()
     # Between perfect players the first seat wins, so swapping the seats gives a half.
     score = json.loads(command("eval run --against run --greedy --episodes 6 --json"))
     assert [score[f"{name}_rate"] for name in ("win", "draw", "loss")] == [0.5, 0, 0.5]
