@@ -76,6 +76,7 @@ def test_a2c_learns_cartpole(run):
     assert number_after("mean=", printed) > 60
 
 
+@pytest.mark.matrix
 def test_ppo_on_doom_leaves_weights_curve_and_video(run, tmp_path):
     _, printed = run("ppo.py basic --steps 768 --episodes 4 --out train")
     assert "Trained for 768 steps" in printed

@@ -34,6 +34,7 @@ def test_the_report_leaves_runs_that_fell_short_out_of_the_time_ratio():
     assert "2, SB3 PPO | not reached" in report and "(2 of 3 seeds) | 3.00 x" in report
 
 
+@pytest.mark.matrix
 def test_sb3_trains_the_presets_network_and_stops_at_the_target(tmp_path):
     pytest.importorskip("stable_baselines3")
     overrides = {"num_envs": 1, "max_episode_steps": 1, "rollout_steps": 64, "steps": 1000}

@@ -92,6 +92,7 @@ def test_errors_calls_out_of_turn_and_memory_counted_from_a_nodes_first_env(clus
         assert len(sampler.steps(1)) == 2
 
 
+@pytest.mark.matrix
 def test_a_full_store_or_a_policys_ray_error_spends_no_restart(cluster):
     class Moody:
         mood = None
@@ -119,6 +120,7 @@ def test_a_full_store_or_a_policys_ray_error_spends_no_restart(cluster):
         assert (sampler.steps(1)[0].restarted, sampler.restart_count) == (False, 0)
 
 
+@pytest.mark.matrix
 def test_a_lost_node_is_replayed_and_gets_the_weights(lose_node):
     class Constant:
         action = 0
@@ -187,6 +189,7 @@ def test_a_worker_sampler_sends_weights_once_to_a_node_and_outlives_one(
         assert 1_000_000 < max(sizes) < 2_000_000  # One copy for the two workers of a node.
 
 
+@pytest.mark.matrix
 def test_a_reset_cancels_a_rollout_on_a_node(cluster):
     def policy(observations):
         time.sleep(0.01)

@@ -73,6 +73,7 @@ def test_a_step_is_one_message_per_node_and_recv_is_first_ready(cluster, monkeyp
         assert (observations.tolist(), env_ids.tolist()) == ([[1, 2]], [0])
 
 
+@pytest.mark.matrix
 def test_doom_checkpoints_move_both_ways(cluster, tmp_path):
     made = [env_factory("doom/basic")] * 2
     options = {"frame_skip": 4, "journal": True}
@@ -121,6 +122,7 @@ def test_a_full_store_or_a_failed_task_spends_no_restart(cluster):
         assert (envs.restart_count, len(set(envs.node_ids))) == (0, 2)
 
 
+@pytest.mark.matrix
 def test_a_lost_node_is_replayed_on_another(lose_node, caplog):
     made = [cartpole] * 6
     with vecenv.VecEnv(made, num_workers=0) as local:

@@ -105,6 +105,7 @@ def test_resumes(name, tmp_path, caplog):
     assert "may not" not in caplog.text
 
 
+@pytest.mark.matrix
 def test_car_racing_is_rebuilt_for_pygames_thread_and_resumes(caplog, tmp_path):
     def interrupt(envs):
         kill(envs, 0)

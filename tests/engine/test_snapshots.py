@@ -58,7 +58,7 @@ SAMPLE = ["Taxi", "MiniGrid", "Ant", "Breakout", "LunarLander", "Doom"]
 )
 def test_every_branch_is_a_plain_env_that_played_the_same_actions(name, seed, tmp_path, caplog):
     make, way = ENVS[name]
-    assert check_branches(make, seed, tmp_path, moves=8 if name == "Doom" else 12) == {way}
+    assert check_branches(make, seed, tmp_path, moves=12 if seed else 8) == {way}
     assert all("is exact" in record.message for record in caplog.records)
 
 

@@ -146,7 +146,7 @@ GAMES = {
 @combinations(game=GAMES, mode=["NextStep", "SameStep", "Disabled"], kind=[Sampler, WorkerSampler])
 def test_transitions_are_those_of_agent_iter_however_rollouts_are_cut(game, mode, kind):
     factory, plain = GAMES[game]
-    with MultiAgentVecEnv([factory] * 2, autoreset_mode=mode) as envs:
+    with MultiAgentVecEnv([factory] * 2, autoreset_mode=mode, num_workers=1) as envs:
         sampler = kind(envs.joint, team(envs), seed=3)
         joints = [sampler.steps(steps) for steps in [1, 1, 2, 3, 1, 17, 1, 5] * 3]
     for env_id in range(2):
