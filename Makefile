@@ -1,8 +1,9 @@
 # Each target makes its own virtual environment, .venv-NAME, on first use.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-TWO_PROCESSES = --numprocesses 2 --dist loadfile
-PYTEST = pytest $(TWO_PROCESSES) $(ARGS)
+# Tests often wait, so it takes three processes to keep two cores busy.
+PARALLEL = --numprocesses 3 --dist loadfile
+PYTEST = pytest $(PARALLEL) $(ARGS)
 
 # Many containers set this, and then every worker compiles vecenv anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,7 +29,7 @@ floors: .venv-floors/ready
 
 # ARGS go to the saboteur.
 chaos: .venv-test/ready
-	.venv-test/bin/pytest $(TWO_PROCESSES) -m matrix
+	.venv-test/bin/pytest $(PARALLEL) -m matrix
 	.venv-test/bin/python -m tests.chaos $(ARGS)
 
 train: .venv-train/ready
