@@ -15,7 +15,9 @@ from vecenv._base.errors import ignoring
 
 UNKNOWN_EXIT = 256
 """Stands for the exit code of a process that someone else has reaped."""
-_STATE, _EXIT_STATUS = 0, 49
+STATE, PARENT, _EXIT_STATUS = 0, 1, 49
+_TICKS = slice(11, 15)
+"""A process's own CPU time, and that of the children it has reaped."""
 _DYING_SECONDS = 10
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("Q52xi")
@@ -23,11 +25,17 @@ _PIDFD_INFO = struct.Struct("Q52xi")
 _SHARED_MAPPING = re.compile(rb"s [0-9a-f]{8,} \S+ \d+ *(.*)")
 
 
+def stat_of(pid: int | str, thread_id: int | None = None) -> list[bytes]:
+    """The fields that follow the name, which may hold spaces and brackets."""
+    folder = pid if thread_id is None else f"{pid}/task/{thread_id}"
+    return Path(f"/proc/{folder}/stat").read_bytes().rpartition(b")")[2].split()
+
+
 def exit_code(pid: int) -> int | None:
     """None while it runs. The code is known until it is reaped."""
     with ignoring(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        if fields[_STATE] not in b"ZX":
+        fields = stat_of(pid)
+        if fields[STATE] not in b"ZX":
             return None
         return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
     return UNKNOWN_EXIT
@@ -168,8 +176,7 @@ def _seconds_on_cores() -> float:
     family, ticks, queued = [str(os.getpid())], 0, 0
     for pid in family:
         with contextlib.suppress(OSError):
-            stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            ticks += sum(map(int, stat[11:15]))  # Its own, and those of the children it has reaped.
+            ticks += sum(map(int, stat_of(pid)[_TICKS]))
             for thread in Path(f"/proc/{pid}/task").iterdir():
                 family += (thread / "children").read_text().split()
                 queued += int((thread / "schedstat").read_bytes().split()[1])
@@ -178,6 +185,5 @@ def _seconds_on_cores() -> float:
 
 def is_computing(pid: int, thread_id: int) -> bool:
     with contextlib.suppress(OSError):
-        stat = Path(f"/proc/{pid}/task/{thread_id}/stat").read_bytes()
-        return stat.rpartition(b")")[2].split()[0] == b"R"
+        return stat_of(pid, thread_id)[STATE] == b"R"
     return False

@@ -22,7 +22,10 @@ def serve(descriptor: int) -> None:
     with Connection(descriptor) as parent, contextlib.ExitStack() as stack:
         try:
             factory, seeds, threads = pickle.loads(parent.recv_bytes())
-            contender = (_on_threads if threads > 1 else _in_order)(factory, seeds, threads, stack)
+            if threads > 1:
+                contender = _on_threads(factory, seeds, threads, stack)
+            else:
+                contender = _in_order(factory, seeds, stack)
             parent.send(None)
             while (seconds := parent.recv()) is not None:
                 parent.send(contender(seconds))
@@ -32,7 +35,7 @@ def serve(descriptor: int) -> None:
             parent.send(traceback.format_exc())
 
 
-def _in_order(factory: Any, seeds: range, _: int, stack: contextlib.ExitStack) -> Contender:
+def _in_order(factory: Any, seeds: range, stack: contextlib.ExitStack) -> Contender:
     return _free_running([stack.enter_context(contextlib.closing(factory())) for _ in seeds], seeds)
 
 
@@ -42,7 +45,7 @@ def _on_threads(factory: Any, seeds: range, threads: int, stack: contextlib.Exit
     for first in range(min(threads, len(seeds))):
         thread, own = stack.enter_context(ThreadPoolExecutor(1)), contextlib.ExitStack()
         stack.callback(thread.submit, own.close)
-        started.append((thread, thread.submit(_in_order, factory, seeds[first::threads], 1, own)))
+        started.append((thread, thread.submit(_in_order, factory, seeds[first::threads], own)))
         started[0][1].result()  # The first alone, for its imports.
     parts = [(thread, contender.result()) for thread, contender in started]
 

@@ -8,16 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from vecenv._base.processes import PARENT, stat_of
+
 _PROC = Path("/proc")
 
 
 def process_tree() -> list[int]:
     """This process and all its descendants."""
     children = defaultdict(list)
-    for stat in _PROC.glob("[0-9]*/stat"):
+    for folder in _PROC.glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
-            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
-            children[parent].append(int(stat.parent.name))
+            children[int(stat_of(folder.name)[PARENT])].append(int(folder.name))
     tree = [os.getpid()]
     for pid in tree:
         tree.extend(children[pid])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import vizdoom
 
+from vecenv._base.processes import STATE, stat_of
 from vecenv.doom._game import Game, Start
 from vecenv.doom._launch import ENGINE_ERRORS, signal_engine
 from vecenv.doom._network import Network
@@ -95,7 +96,7 @@ def _is_talking(game: Game) -> bool:
     """Whether the engine has got as far as opening its UDP socket, and has not been stopped."""
     process = Path(f"/proc/{game.launcher.pid}")
     with contextlib.suppress(OSError):
-        if (process / "stat").read_text().rpartition(")")[2].split()[0] in "Tt":
+        if stat_of(process.name)[STATE] in b"Tt":
             return False
         rows = (process / "net/udp").read_text().splitlines()[1:]
         sockets = {f"socket:[{row.split()[9]}]" for row in rows}

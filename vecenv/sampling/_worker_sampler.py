@@ -23,12 +23,7 @@ from vecenv._rollouts.turns import TurnFollower
 from vecenv._vector.adapter import pool_of
 from vecenv._vector.restores import Restores
 from vecenv.sampling._times import SamplerTimes
-from vecenv.sampling._vector_envs import (
-    autoreset_mode_of,
-    checked_batch,
-    claim,
-    holds,
-)
+from vecenv.sampling._vector_envs import autoreset_mode_of, checked_batch, claim, holds
 
 
 class WorkerSampler:

@@ -116,9 +116,7 @@ class EnvGroup:
 
     def reset(self, slot: int, chosen: dict[int, EnvReset]) -> Report:
         """Reset the `chosen` envs. The others repeat their row."""
-        began = perf_counter()
-        self._reset(slot, chosen)
-        self.busy_seconds += perf_counter() - began
+        self.reset_unreported(slot, chosen)
         self.status[RUNNING] = NO_ENV
         return self.report(slot, self.envs)
 
@@ -148,7 +146,7 @@ class EnvGroup:
             self.resets_in_the_same_step, self._reports_steps = own
         self.busy_seconds += perf_counter() - began
 
-    def reset_for(self, slot: int, chosen: dict[int, EnvReset]) -> None:
+    def reset_unreported(self, slot: int, chosen: dict[int, EnvReset]) -> None:
         began = perf_counter()
         self._reset(slot, chosen)
         self.busy_seconds += perf_counter() - began

@@ -53,7 +53,7 @@ class ThreadedGroup(EnvGroup):
     def _reset(self, slot: int, chosen: dict[int, EnvReset]) -> None:
         singles = [*self.singles.values()]
         self.discard_late_reports()
-        self._threads.map([*self.singles], lambda at: singles[at].reset_for(slot, chosen))
+        self._threads.map([*self.singles], lambda at: singles[at].reset_unreported(slot, chosen))
         self._gather(self.envs)
 
     def _gather(self, envs: Sequence[ManagedEnv]) -> None:

@@ -1,9 +1,9 @@
 """Taking records of chosen envs, and putting chosen envs where records say."""
 
 import contextlib
-import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -20,6 +20,7 @@ from vecenv._engine.pool.settings import Settings
 from vecenv._engine.pool.state import PoolState
 
 Outcomes = dict[int, Restored]
+_Accept = Callable[[list[Any], list[bytes]], None]
 
 
 class NoSecondSet(Exception):
@@ -60,17 +61,12 @@ class Rewinder:
 
     def check(self, records: list[EnvRecord]) -> dict[int, str]:
         """What stands against these snapshots' records, by env. It changes nothing."""
-        asked = []
-        for worker, own in _by_worker(self.requests, records).items():
-            candidates = [_candidate(each, self.journal.records[each.env_id]) for each in own]
-            message = command(Command.CHECK, candidates)
-            asked.append(Request.to(worker, message, expendable=True))
-        self.requests.submit(asked, together=True)
-        self.requests.wait()
-        return {env_id: why for request in asked for env_id, why in request.result.items()}
+        candidates = {r.env_id: _candidate(r, self.journal.records[r.env_id]) for r in records}
+        found = _ask(self.requests, Command.CHECK, candidates, expendable=True)
+        return {env_id: why for obstacles in found for env_id, why in obstacles.items()}
 
     def branch(self, records: list[EnvRecord]) -> Outcomes:
-        """`restore`, for snapshots. To the frozen copies it is a command like any other."""
+        """Restore some envs from snapshots. To the frozen copies it is a command like any other."""
 
         def accept(own: list[EnvRecord], replies: list[bytes]) -> None:
             self.journal.adopt(own)
@@ -87,17 +83,16 @@ class Rewinder:
         return outcomes
 
     def restore(self, records: list[EnvRecord], rebuild: bool = False) -> Outcomes:
-        """Replay these records in place of the journal's. The other envs stay where they are, and
-        all observations are left in the scratch slot. `rebuild` needs records of all envs.
+        """Replay the records of all envs in place of the journal's. The observations are left in
+        the scratch slot.
         """
         state, journal = self.state, self.journal
         state.moving = True
         self.copies.forget()
-        if len(records) == len(journal.records):
-            for worker, share in enumerate(self.requests.transport.shares):
-                # A `set_attr` cannot be taken back.
-                if rebuild or any(journal.records[env_id].all_attributes() for env_id in share):
-                    self.builder.start(self.requests, worker)
+        for worker, share in enumerate(self.requests.transport.shares):
+            # A `set_attr` cannot be taken back.
+            if rebuild or any(journal.records[env_id].all_attributes() for env_id in share):
+                self.builder.start(self.requests, worker)
         journal.adopt(records)
         outcomes = _replay(self.requests, records)
         self._note_outcomes(records, outcomes)
@@ -125,14 +120,9 @@ class Rewinder:
             return _replay(requests, records)
 
     def _states_of(self, env_ids: Iterable[int], for_snapshots: bool) -> list[Any]:
-        asked = [
-            Request.to(worker, command(Command.GET_STATE, own, for_snapshots), expendable=True)
-            for worker, share in enumerate(self.requests.transport.shares)
-            if (own := [env_id for env_id in env_ids if env_id in share])
-        ]
-        self.requests.submit(asked, together=True)
-        self.requests.wait()
-        return [state for request in asked for state in request.result]
+        chosen = {env_id: env_id for env_id in env_ids}
+        found = _ask(self.requests, Command.GET_STATE, chosen, for_snapshots, expendable=True)
+        return [state for states in found for state in states]
 
     def _note_outcomes(self, records: list[EnvRecord], outcomes: Outcomes) -> None:
         manual = self.settings.autoreset_mode is AutoresetMode.DISABLED
@@ -174,21 +164,32 @@ def _candidate(record: EnvRecord, present: EnvRecord) -> Candidate:
     )
 
 
-def _by_worker(requests: Requests, records: list[EnvRecord]) -> dict[int, list[EnvRecord]]:
-    return {
-        worker: own
+def _ignore(own: list[Any], replies: list[bytes]) -> None:
+    pass
+
+
+def _ask(
+    requests: Requests,
+    code: Command,
+    by_env: dict[int, Any],
+    *arguments: Any,
+    accept: _Accept = _ignore,
+    expendable: bool = False,
+) -> list[Any]:
+    """Give each worker the values of its own envs, and wait for the result of each that has any."""
+    asked = [
+        Request.to(
+            worker, command(code, own, *arguments), partial(accept, own), expendable=expendable
+        )
         for worker, share in enumerate(requests.transport.shares)
-        if (own := [record for record in records if record.env_id in share])
-    }
-
-
-def _replay(
-    requests: Requests, records: list[EnvRecord], accept: Any = lambda own, replies: None
-) -> Outcomes:
-    replays = [
-        Request.to(worker, command(Command.RESTORE, own), functools.partial(accept, own))
-        for worker, own in _by_worker(requests, records).items()
+        if (own := [value for env_id, value in by_env.items() if env_id in share])
     ]
-    requests.submit(replays, together=True)
+    requests.submit(asked, together=True)
     requests.wait()
-    return {env_id: outcome for replay in replays for env_id, outcome in replay.result.items()}
+    return [request.result for request in asked]
+
+
+def _replay(requests: Requests, records: list[EnvRecord], accept: _Accept = _ignore) -> Outcomes:
+    by_env = {record.env_id: record for record in records}
+    found = _ask(requests, Command.RESTORE, by_env, accept=accept)
+    return {env_id: outcome for outcomes in found for env_id, outcome in outcomes.items()}
