@@ -1,5 +1,6 @@
 """Tensors in and out of vector envs and policies. On the CPU they share the arrays' memory."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,15 +8,17 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from vecenv._base.extras import require
+from vecenv._compile.runtime import onnxruntime
 from vecenv._data.trees import map_leaves, object_column
-from vecenv._rollouts.protocols import has_memory, initial_state_of
+from vecenv._rollouts.policy import Policy
+from vecenv._rollouts.protocols import has_memory, initial_state_of, weight_setter
 
 if TYPE_CHECKING:
     import torch
 else:
     torch = require("torch", "torch")
 
-__all__ = ["TorchPolicy", "TorchVecEnv", "to_numpy", "to_torch"]
+__all__ = ["TorchPolicy", "TorchVecEnv", "compile_policy", "to_numpy", "to_torch"]
 
 Device = str | torch.device
 
@@ -135,3 +138,37 @@ class TorchPolicy:
     def _inner_initial_state(self) -> Callable[[int], Any] | None:
         initial_state = initial_state_of(self.policy)
         return initial_state and (lambda rows: to_numpy(initial_state(rows)))
+
+
+def compile_policy(policy: Any, observations: Any, *, required: bool = False) -> Policy:
+    """A faster stand-in for `TorchPolicy(policy)`, which ONNX Runtime plays on one CPU core.
+
+    It has a copy of the weights, and takes a new `state_dict` through `set_weights`. It draws
+    from NumPy's global generator.
+
+    Args:
+        policy: A torch module, or a method of one.
+        observations: A batch to trace and check it on, such as `envs.reset()[0]`.
+        required: Raise `ValueError` if it cannot be compiled. Otherwise a warning says why, and
+            a `TorchPolicy` takes its place.
+    """
+    onnxruntime()
+    require("onnx", "compile")
+    from vecenv._compile.tracing import compiled
+
+    try:
+        return compiled(policy, to_numpy(observations))
+    except Exception as error:  # The policy, the exporter and the runtime may raise anything.
+        reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+        message = f"The policy cannot be compiled: {reason}."
+        if required:
+            raise ValueError(message) from error
+    warnings.warn(f"{message} It plays in torch.", stacklevel=2)
+    return _UncompiledPolicy(policy)
+
+
+class _UncompiledPolicy(TorchPolicy):
+    """Takes weights as a compiled policy does, so that the same program runs with either."""
+
+    def set_weights(self, weights: Any) -> None:
+        weight_setter(self.policy)(to_torch(weights))

@@ -18,7 +18,8 @@ from vecenv._data.pickling import dumps
 record_of: Any = tuple.__new__
 """`record_of(Record, values)` is `Record(*values)`, at a third of the cost."""
 _BARE_END = struct.Struct("<xdi??dq")
-"""The commonest report, which is one episode's end and nothing else, needs no pickle."""
+"""The commonest report, which has episodes' ends and nothing else, needs no pickle."""
+_NO_MORE = (None, None, None)
 
 
 class StepRules(NamedTuple):
@@ -198,10 +199,15 @@ class Report:
     """How long the steps took."""
 
     def encode(self) -> bytes:
-        if len(self.ends) == 1 and not (self.infos or self.starts or self.piped):
-            end = self.ends[0]
-            if end.extras is end.final_observation is end.final_info is None:
-                return _BARE_END.pack(self.seconds, *end[:5])
+        if not (self.infos or self.starts or self.piped):
+            data = b""
+            for env_id, terminated, truncated, total, length, extras, last, info in self.ends:
+                if not (extras is last is info is None):
+                    break
+                data += _BARE_END.pack(self.seconds, env_id, terminated, truncated, total, length)
+            else:
+                if data:
+                    return data
         # As plain tuples, since pickling a class takes longer than stepping some envs.
         infos, piped = self.infos and tuple(self.infos), self.piped and tuple(self.piped)
         ends = [*map(tuple, self.ends)] if self.ends else []
@@ -211,10 +217,10 @@ class Report:
     @staticmethod
     def decode(reply: bytes) -> "Report":
         if reply[HEADER.size] != pickle.PROTO[0]:
-            seconds, *end = _BARE_END.unpack_from(reply, HEADER.size)
-            return Report(
-                None, [record_of(EpisodeEnd, (*end, None, None, None))], [], None, seconds
-            )
+            ends = []
+            for fields in _BARE_END.iter_unpack(reply[HEADER.size :]):
+                ends.append(record_of(EpisodeEnd, fields[1:] + _NO_MORE))
+            return Report(None, ends, [], None, fields[0])
         infos, ends, starts, piped, seconds = pickle.loads(reply[HEADER.size :])
         return Report(
             infos and record_of(InfoPack, infos),

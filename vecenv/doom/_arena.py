@@ -47,8 +47,8 @@ class Arena:
         else:
             self.tics = whole_number("episode_timeout", timeout, 0) or math.inf
         self._network_name = network
-        self._networks: list[Network] = [open_network(network)]
-        self._matches: list[Lockstep] = []
+        self._free_networks: list[Network] = [open_network(network)]
+        self._matches: dict[Lockstep, Network] = {}
 
     def new_game(self, doom: vizdoom.DoomGame, configure: Configure) -> Game:
         """One that is not started."""
@@ -60,9 +60,30 @@ class Arena:
 
     def begin(self, start: Start, buttons: list[vizdoom.Button], configure: Configure) -> Lockstep:
         """Start engines for a match, beside any that run. Only new ones are known to repeat."""
-        if len(self._networks) == len(self._matches):
-            self._networks.append(open_network(self._network_name))
-        network = self._networks[len(self._matches)]
+        try:
+            network = self._free_networks.pop()
+        except IndexError:
+            network = open_network(self._network_name)
+        try:
+            self._matches[match := self._begin_in(network, start, buttons, configure)] = network
+        except BaseException:
+            self._free_networks.append(network)
+            raise
+        return match
+
+    def end(self, match: Lockstep) -> None:
+        match.close()
+        self._free_networks.append(self._matches.pop(match))
+
+    def close(self) -> None:
+        for match in [*self._matches]:
+            self.end(match)
+        while self._free_networks:
+            self._free_networks.pop().close()
+
+    def _begin_in(
+        self, network: Network, start: Start, buttons: list[vizdoom.Button], configure: Configure
+    ) -> Lockstep:
         # The script of `multi` arms only each player's first life.
         needs_first_lives = bundled_name(self._config) == "multi" and len(self._names) == 2
         while True:
@@ -72,19 +93,9 @@ class Arena:
             except MissedNapError:
                 continue
             if not (needs_first_lives and match.began_with_death):
-                self._matches.append(match)
                 return match
             match.close()
             start = start._replace(seed=draw_game_seed(np.random.default_rng(start.seed)))
-
-    def end_matches(self) -> None:
-        while self._matches:
-            self._matches.pop().close()
-
-    def close(self) -> None:
-        self.end_matches()
-        while self._networks:
-            self._networks.pop().close()
 
     def _load(self, buttons: list[vizdoom.Button]) -> vizdoom.DoomGame:
         doom = load_scenario(self._config)

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import vizdoom
-from gymnasium.utils import seeding
 
 from vecenv._base.checks import finite, whole_number
 from vecenv.doom._actions import DEFAULT_ACTIONS
 from vecenv.doom._demos import Demos
 from vecenv.doom._frames import FrameOptions
-from vecenv.doom._game import Game, Start, draw_game_seed
+from vecenv.doom._game import Game, Start, coming_game_seed, draw_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._mirror import Mirror
 from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
 from vecenv.doom._screen import check_rendering, screen_size
+from vecenv.doom._spare import Spare
 
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
 _STEPS_FOR_WRAPPERS = 4
@@ -73,6 +73,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
         *("_player", "_shaping", "_ending", "_tics_left", "_stacks_agent_steps", "_undrawn"),
+        *("_spare", "_twin"),
     )
 
     def __init__(
@@ -131,6 +132,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._new_mirror = functools.partial(Mirror, self._game, config, bots)
         self._mirror: Mirror | None = None
 
+        self._twin: Game | None = None
+        self._spare: Spare[Game] | None = None
         self._tics_left: float = 0
         self._is_shared = config is None
         """Whoever holds the game could see an early reset in it, or change it after one."""
@@ -211,6 +214,9 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self._tics_left = 0
         self._game.close()
+        if self._spare and self._twin:
+            self._spare.take(None)
+            self._twin.close()
         if self._mirror:
             self._mirror.close()
 
@@ -225,6 +231,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         tics = repeats * self._tics_per_step
         if tics > self._tics_left:
             tics = int(self._tics_left)
+        if self._spare:
+            self._spare.start()
         player = self._player
         buttons = player.buttons(action)
         if self._undrawn is not None:
@@ -290,12 +298,19 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         """Figures of the episode that just ended, for the logs."""
         return dict(self._ending.extras) if self._ending else self._player.figures()
 
+    def _expect_reset(self, seed: int | None) -> None:
+        """The episode that has just begun will likely be followed by `reset(seed=seed)`."""
+        if self._game.gains_by_a_twin and not self._is_shared:
+            if not self._spare:
+                self._twin = self._game.twin()
+                self._spare = Spare(self._twin.begin_in_new_engine, Game.close)
+            self._spare.expected = Start(coming_game_seed(self.np_random, seed), self._game.level)
+
     def _prepare_reset(self, seed: int | None) -> None:
         """Do the engine's part of a coming `reset(seed=seed)`, with no effect that callers see."""
         if self._tics_left or self._state is None or self._is_shared:
             return
-        generator = copy.deepcopy(self.np_random) if seed is None else seeding.np_random(seed)[0]
-        start = Start(draw_game_seed(generator), self._game.level)
+        start = Start(coming_game_seed(self.np_random, seed), self._game.level)
         if start == self._prepared:
             return
         self._prepared = None
@@ -306,6 +321,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._prepared = start
 
     def _begin_in_engine(self, start: Start) -> None:
+        if self._spare and (twin := self._spare.take(None if self._is_shared else start)):
+            return self._game.swap_engines(twin)
         earlier = self._game.doom
         try:
             self._game.begin_episode(start)

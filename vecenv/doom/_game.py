@@ -1,6 +1,8 @@
 """A DoomGame whose engine begins any episode that is asked for, and is replaced if it dies."""
 
+import copy
 import re
+import signal
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
@@ -8,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import vizdoom
+from gymnasium.utils.seeding import np_random
 
 from vecenv.doom._demos import Demos
-from vecenv.doom._launch import ENGINE_ERRORS, EngineLauncher
+from vecenv.doom._launch import ENGINE_ERRORS, EngineLauncher, signal_engine
 from vecenv.doom._scenarios import load_scenario
 
 _MOST_BOTS = 15
@@ -33,6 +36,11 @@ class Start(NamedTuple):
 
 def draw_game_seed(generator: np.random.Generator) -> int:
     return int(generator.integers(2**32))
+
+
+def coming_game_seed(generator: np.random.Generator, seed: int | None) -> int:
+    """The one that `reset(seed=seed)` would draw."""
+    return draw_game_seed(copy.deepcopy(generator) if seed is None else np_random(seed)[0])
 
 
 class Game:
@@ -102,6 +110,33 @@ class Game:
             self._replace(start.level)
             self._begin(start)
 
+    @property
+    def gains_by_a_twin(self) -> bool:
+        """Whether each episode takes a new engine, and a thread can start that."""
+        return bool(self._bots) and self.launcher.pid is not None
+
+    def twin(self) -> "Game":
+        """One with the same settings, which is not started."""
+        assert self._config
+        doom = load_scenario(self._config)
+        doom.set_available_buttons(self.doom.get_available_buttons())
+        return Game(doom, self._config, self._configure, self._bots, None)
+
+    def begin_in_new_engine(self, start: Start) -> "Game":
+        """A match with bots repeats from an engine's start, but not from `new_episode`."""
+        signal_engine(self.launcher.pid, signal.SIGKILL)  # Asked to quit, it would take its time.
+        self.close()
+        self.doom.set_seed(start.seed)
+        self.launch(start.level)
+        for _ in range(self._bots or 0):
+            self.doom.send_game_command("addbot")
+        return self
+
+    def swap_engines(self, twin: "Game") -> None:
+        ours, theirs = ((game.doom, game.launcher, game.level) for game in (self, twin))
+        self.doom, self.launcher, self.level = theirs
+        twin.doom, twin.launcher, twin.level = ours
+
     def hold(self, buttons: list[float], tics: int) -> float:
         """Play some tics, and return the scenario's reward."""
         if not self._demos:
@@ -170,12 +205,8 @@ class Game:
         self.launch(level)
 
     def _begin(self, start: Start) -> None:
-        if self._bots:  # A match repeats from an engine's start, but not from `new_episode`.
-            self.close()
-            self.doom.set_seed(start.seed)
-            self.launch(start.level)
-            for _ in range(self._bots):
-                self.doom.send_game_command("addbot")
+        if self._bots:
+            self.begin_in_new_engine(start)
             return
         with self.launcher.changing_episode():
             if self._demos:

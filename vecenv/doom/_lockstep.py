@@ -98,6 +98,9 @@ class Lockstep:
         """Of the players in the order of `engines`, and then of the bots."""
         return self._host.get_server_state().players_frags
 
+    def is_alive(self) -> bool:
+        return all(game.is_alive() for game in self._games)
+
     def close(self) -> None:
         if self._watchdog:
             self._watchdog.dismiss()

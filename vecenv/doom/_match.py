@@ -1,6 +1,7 @@
 """DoomMatch: its options, and the course of a match."""
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ from vecenv._base.extras import require
 from vecenv.doom._arena import Arena
 from vecenv.doom._env import DoomEnv
 from vecenv.doom._frames import FrameOptions
-from vecenv.doom._game import Start, draw_game_seed
+from vecenv.doom._game import Start, coming_game_seed, draw_game_seed
 from vecenv.doom._kills import Kills
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._lockstep import Lockstep
@@ -24,6 +25,7 @@ from vecenv.doom._names import hint
 from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
 from vecenv.doom._scenarios import find_scenario, load_scenario
 from vecenv.doom._screen import check_rendering, configure_screen
+from vecenv.doom._spare import Spare
 
 if TYPE_CHECKING:
     from pettingzoo import ParallelEnv
@@ -72,6 +74,7 @@ class DoomMatch(ParallelEnv):
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("_arena", "_players", "_template", "_shaping", "observation_spaces", "action_spaces"),
         *("_match", "_film", "_film_views", "_kills", "_tics_left", "agents"),
+        *("_spare", "_level"),
     )
 
     def __init__(
@@ -109,6 +112,9 @@ class DoomMatch(ParallelEnv):
         level = self._template.first_level(options["skill"], options["map"])
         self.__dict__.update(level._asdict())
 
+        buttons, configure = doom.get_available_buttons(), player.observer.configure
+        begin = functools.partial(self._arena.begin, buttons=buttons, configure=configure)
+        self._spare = Spare(begin, self._arena.end)
         self._match: Lockstep | None = None
         self._film: Lockstep | None = None
         """More engines that play along at `render_resolution`, only to be looked at."""
@@ -161,13 +167,14 @@ class DoomMatch(ParallelEnv):
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[_ByAgent, _ByAgent]:
-        level = self._template.level_for(options, self.skill, self.map)
+        self._level = level = self._template.level_for(options, self.skill, self.map)
         if seed is not None:
             self.np_random = seeding.np_random(seed)[0]
         start = Start(draw_game_seed(self.np_random), level)
         self._stop()
         buttons = self._template.doom.get_available_buttons()
-        match = self._arena.begin(start, buttons, self._players["player_0"].observer.configure)
+        configure = self._players["player_0"].observer.configure
+        self._match = match = self._spare.take(start) or self._arena.begin(start, buttons, configure)
         if self.render_resolution is not None:
             self._film = self._arena.begin(start, buttons, self._configure_film)
         self._look_at_film()
@@ -179,7 +186,7 @@ class DoomMatch(ParallelEnv):
             agent: Kills(engine, number, match.frags())
             for number, (agent, engine) in enumerate(match.engines.items())
         }
-        self._match, self._tics_left = match, self._arena.tics
+        self._tics_left = self._arena.tics
         self.agents = list(self.possible_agents)
         return observations, {agent: {} for agent in self.agents}
 
@@ -197,6 +204,7 @@ class DoomMatch(ParallelEnv):
 
     def close(self) -> None:
         self._stop()
+        self._spare.take(None)
         self._arena.close()
 
     def get_game_variables(self) -> dict[str, dict[str, float]]:
@@ -212,6 +220,7 @@ class DoomMatch(ParallelEnv):
             raise ValueError(f"{missing[0]} has no action. Every player needs one, even if dead.")
         buttons = {agent: self._players[agent].buttons(actions[agent]) for agent in agents}
         tics = int(min(repeats * self._tics_per_step, self._tics_left))
+        self._spare.start()
         try:
             held = match.hold(buttons, tics)
             if self._film and not self._film.hold(buttons, tics).map_ended:
@@ -244,6 +253,11 @@ class DoomMatch(ParallelEnv):
         for agent, player in self._players.items():
             if player.observer.cover_frames(frames, outermost_space(agent)):
                 self._stop()
+                self._spare.take(None)
+
+    def _expect_reset(self, seed: int | None) -> None:
+        """The match that has just begun will likely be followed by `reset(seed=seed)`."""
+        self._spare.expected = Start(coming_game_seed(self.np_random, seed), self._level)
 
     def _agent_extras(self) -> dict[str, dict[str, float]]:
         """Each player's figures of the latest match, for the logs."""
@@ -254,11 +268,12 @@ class DoomMatch(ParallelEnv):
         }
 
     def _stop(self) -> None:
-        self._match = self._film = None
+        matches, self._match, self._film = (self._match, self._film), None, None
         self.agents, self._kills, self._film_views = [], {}, {}
         for player in self._players.values():
             player.end_episode()
-        self._arena.end_matches()
+        for match in filter(None, matches):
+            self._arena.end(match)
 
     def _configure_film(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         configure_screen(game, self.render_resolution, color=True, palette=None, buffers=())

@@ -27,7 +27,10 @@ from vecenv.multiagent._parallel import (
 from vecenv.multiagent._turns import OneMoveAtATime, turn_taker
 
 _OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space", "get_wrapper_attr", "has_wrapper_attr")
-_HOOKS = ("_has_fixed_luck", "_log_title", "_prepare_reset", "_restore_point_every_episode")
+_HOOKS = (
+    *("_has_fixed_luck", "_log_title", "_restore_point_every_episode"),
+    *("_expect_reset", "_prepare_reset"),
+)
 """What the engine looks for on an env."""
 _UNTOUCHED = np.random.PCG64(0).state
 

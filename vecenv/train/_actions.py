@@ -97,7 +97,7 @@ class ActionDistribution(nn.Module):
             log_peak = -(self.log_std + math.log(2 * math.pi) / 2).sum()
             offsets = draws[:, self._groups :] - outputs[:, self._logits :]
             distance = (offsets / self.log_std.exp()).square().sum(1)
-            entropy = (self._means / 2 - log_peak).expand(len(draws))
+            entropy = (self._means / 2 - log_peak).expand_as(distance)
             parts.append(Likelihood(log_peak - distance / 2, entropy))
         return parts[0] if len(parts) == 1 else Likelihood(*map(torch.add, *parts))
 

@@ -1,5 +1,6 @@
 """The actor and the critic, and the policies that the samplers call."""
 
+import contextlib
 import functools
 import logging
 import operator
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vecenv.sampling import PolicyOutput
-from vecenv.torch import TorchPolicy
+from vecenv.torch import TorchPolicy, to_torch
 from vecenv.train._actions import ActionDistribution
 from vecenv.train._blueprint import Blueprint
 from vecenv.train._encoders import Encoder
@@ -33,6 +34,12 @@ class Estimates(NamedTuple):
 class Seen(NamedTuple):
     observations: Any
     mask: Tensor | None
+
+
+class _AgentPolicy(TorchPolicy):
+    def set_weights(self, weights: Any) -> None:
+        """In tensors or arrays, as a compiled policy takes them."""
+        self.policy.__self__.load_state_dict(to_torch(weights))
 
 
 class Agent(nn.Module):
@@ -62,7 +69,7 @@ class Agent(nn.Module):
 
         self.actor, self.critic = head(self.distribution.width), head(1)
         self._initialise(but=set(self.encoders.modules() if network else ()))
-        self._misses_masks = False
+        self._misses_masks, self._learns_in_bfloat16 = False, settings.precision == "bfloat16"
         self.eval()  # Only the learner turns dropout and batch statistics on.
 
     def forward(
@@ -70,8 +77,10 @@ class Agent(nn.Module):
     ) -> Estimates:
         """With `starts`, the observations are time-major chunks. The estimates are always rows."""
         observations, mask = self.see(observations)
-        parts = [encoder(observations) for encoder in self.encoders]
-        features = self.body(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+        with self._precision():
+            parts = [encoder(observations) for encoder in self.encoders]
+            features = self.body(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+        features = features.float()
         if self.gru is not None and state is not None:
             states = []
             steps = [features] if starts is None else features.view(-1, *state.shape)
@@ -110,8 +119,14 @@ class Agent(nn.Module):
             if isinstance(encoder, Encoder):
                 encoder.update_statistics(self.see(observations).observations)
 
+    def hidden_matrices(self) -> list[Tensor]:
+        """The weights of all linear, convolutional and recurrent layers but the two last."""
+        kinds, heads = nn.Linear | nn.Conv2d | nn.GRUCell, (self.actor[-1], self.critic[-1])
+        layers = [each for each in self.modules() if isinstance(each, kinds) and each not in heads]
+        return [each for layer in layers for each in layer.parameters() if each.ndim > 1]
+
     def policy(self, device: str = "cpu") -> TorchPolicy:
-        return TorchPolicy(self.play if self.gru is None else self.play_with_state, device)
+        return _AgentPolicy(self.play if self.gru is None else self.play_with_state, device)
 
     def initial_state(self, rows: int) -> Tensor:
         assert self.gru is not None
@@ -121,14 +136,11 @@ class Agent(nn.Module):
         return self.play_with_state(observations, None)[0]
 
     def play_with_state(self, observations: Any, state: Any) -> tuple[PolicyOutput, Any]:
-        with torch.inference_mode():
-            outputs, values, state = self(observations, state)
-            draws = self.distribution.draw(outputs, self.greedy)
-            log_probs = self.distribution.likelihood(outputs, draws).log_probs
-            actions = self.distribution.actions(draws)
-        return PolicyOutput(
-            actions, {"draws": draws, "log_probs": log_probs, "values": values}
-        ), state
+        outputs, values, state = self(observations, state)
+        draws = self.distribution.draw(outputs, self.greedy)
+        log_probs = self.distribution.likelihood(outputs, draws).log_probs
+        extras = {"draws": draws, "log_probs": log_probs, "values": values}
+        return PolicyOutput(self.distribution.actions(draws), extras), state
 
     def play_at_random(self, observations: Any) -> Any:
         seen = self.see(observations)
@@ -137,6 +149,11 @@ class Agent(nn.Module):
 
     def value(self, observations: Any, state: Tensor | None = None) -> Tensor:
         return self(observations, state).values
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self.training and self._learns_in_bfloat16:
+            return torch.autocast(self.actor[-1].weight.device.type, torch.bfloat16)
+        return contextlib.nullcontext()
 
     def _initialise(self, but: set[nn.Module]) -> None:
         gains = {self.actor[-1]: 0.01, self.critic[-1]: 1.0}

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from vecenv.train._inputs import Input
 
 _MOST_CELLS = 100
-_WORD_BUCKETS = 64
+_WORD_BUCKETS, _WEIGHT_OF_A_WORD = 64, 8
 _AUDIO_BANDS = 8
 _MOST_DEVIATIONS = 10
-_NUMBERS_IN_CACHE = 1 << 20
+_FRAMES_FOR_STATISTICS = 64
 
 
 class Normalizer(nn.Module):
@@ -31,6 +31,8 @@ class Normalizer(nn.Module):
     def __init__(self, shape: tuple[int, ...], shared_variance: bool = False) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(shape))
+        if len(shape) == 3:  # As the images lie in memory.
+            self.mean = torch.zeros(*shape[1:], shape[0]).permute(2, 0, 1)
         self.register_buffer("variance", torch.ones(shape))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("factor", torch.ones(() if shared_variance else shape))
@@ -58,21 +60,21 @@ class Encoder(nn.Module):
         example = ("",) if leaf.kind == "text" else torch.zeros(1, *leaf.shape)
         shape = tuple(self._numbers(example).shape[1:])
         self.normalizer = Normalizer(shape, shared_variance=leaf.kind == "image")
+        if leaf.kind == "text":  # Or one word would be lost among the features of a picture.
+            self.normalizer.factor.fill_(_WEIGHT_OF_A_WORD)
         self.cnn = _cnn(channels, leaf.padded, *shape) if leaf.kind == "image" else nn.Identity()
         self.width = self.cnn(torch.zeros(1, *shape)).shape[1]
 
     def forward(self, observations: Any) -> Tensor:
         numbers = self._numbers(self._pick(observations)).to(self.normalizer.mean.device)
-        numbers = self.normalizer(numbers)
-        if self.leaf.kind == "image":  # Or the first layer would convert it twice.
-            numbers = numbers.contiguous(memory_format=torch.channels_last)
-        return self.cnn(numbers)
+        return self.cnn(self.normalizer(numbers))
 
     def update_statistics(self, observations: Any) -> None:
         if self.leaf.kind not in ("categories", "text"):  # A rare 1 would become a large number.
             rows = self._pick(observations).reshape(-1, *self.leaf.shape)
-            for part in rows.split(max(_NUMBERS_IN_CACHE // math.prod(self.leaf.shape), 16)):
-                self.normalizer.update(self._numbers(part))
+            if self.leaf.kind == "image":  # Frames in a row tell little more than one of them.
+                rows = rows[:: -(-len(rows) // _FRAMES_FOR_STATISTICS) | 1]
+            self.normalizer.update(self._numbers(rows))
 
     def _pick(self, observations: Any) -> Any:
         return functools.reduce(operator.getitem, self.leaf.path, observations)
@@ -84,16 +86,16 @@ class Encoder(nn.Module):
             return torch.from_numpy(_bags_of_words(np.ravel(np.asarray(values, object))))
         rows = values.reshape(-1, *leaf.shape)
         if leaf.kind == "image":
-            rows = rows.movedim(-1, -3) if leaf.channels_last else rows
-            planes = math.prod(rows.shape[1:-2])
-            rows = rows.reshape(-1, planes, *rows.shape[-2:])
+            rows = (rows.movedim(-1, -3) if leaf.channels_last else rows).flatten(1, -3)
+            if not torch.jit.is_tracing():  # Convolutions want channels last, and bytes move fast.
+                rows = torch.stack(rows.unbind(1), 3).permute(0, 3, 1, 2)
             return rows.to(torch.float32, copy=True).mul_(1 / leaf.brightest)
         if leaf.kind == "audio":
             return _loudness(rows.float())
         rows = rows.reshape(-1, math.prod(leaf.shape))
         if leaf.kind == "vector":
             return rows.to(torch.float32, copy=True)
-        columns = zip(rows.long().T, leaf.low, leaf.high, strict=True)
+        columns = zip(rows.long().unbind(1), leaf.low, leaf.high, strict=True)
         ones = [c[:, None] == torch.arange(a, b + 1, device=c.device) for c, a, b in columns]
         return torch.cat(ones, 1).float()
 

@@ -14,6 +14,7 @@ from vecenv.torch import TorchPolicy, to_torch
 from vecenv.train._agent import Agent
 from vecenv.train._encoders import Normalizer
 from vecenv.train._loss import Loss, Samples, loss_of
+from vecenv.train._optimizer import Optimizer
 from vecenv.train._settings import TrainSettings
 
 _LARGEST_SCALED_REWARD = 10
@@ -22,8 +23,9 @@ _LARGEST_SCALED_REWARD = 10
 class Learner:
     def __init__(self, agent: Agent, settings: TrainSettings) -> None:
         self.agent, self._settings = agent, settings
-        self._parameters = [each for each in agent.parameters() if each.requires_grad]
-        self._optimizer = torch.optim.Adam(self._parameters, eps=1e-5, fused=True)
+        parameters = [each for each in agent.parameters() if each.requires_grad]
+        matrices = agent.hidden_matrices() if settings.optimizer == "muon" else []
+        self._optimizer = Optimizer(parameters, matrices)
         self._return_statistics = Normalizer(())
         self._running_returns = torch.zeros(settings.num_envs * max(len(agent.blueprint.agents), 1))
 
@@ -49,10 +51,9 @@ class Learner:
         if not valid.any():  # These agents were absent, or are still waiting for an outcome.
             return {}
         remaining = 1 - steps_done / settings.steps
-        learning_rate = settings.learning_rate * remaining
+        settings = replace(settings, learning_rate=settings.learning_rate * remaining)
         if settings.anneal_entropy:
             settings = replace(settings, entropy_weight=settings.entropy_weight * remaining)
-        self._optimizer.param_groups[0]["lr"] = learning_rate
         advantages = self.advantages(rollout)
         targets = (advantages + values).astype(np.float32)
         if settings.algo == "ppo":
@@ -75,7 +76,8 @@ class Learner:
         figures = dict(zip(Loss._fields[1:], losses[:, 1:].mean(0).tolist(), strict=True))
         targets, values = targets[valid], values[valid]
         explained = 1 - np.var(targets - values) / spread if (spread := targets.var()) else math.nan
-        return figures | {"explained_variance": float(explained), "learning_rate": learning_rate}
+        figures["explained_variance"] = float(explained)
+        return figures | {"learning_rate": settings.learning_rate}
 
     def advantages(self, rollout: Rollout) -> np.ndarray:
         settings = self._settings
@@ -134,9 +136,6 @@ class Learner:
 
     def _descend(self, batch: Any, settings: TrainSettings) -> Tensor:
         loss = loss_of(self.samples(batch), settings)
-        self._optimizer.zero_grad()
-        loss.total.backward()
-        torch.nn.utils.clip_grad_norm_(self._parameters, settings.max_grad_norm, foreach=True)
-        self._optimizer.step()
+        self._optimizer.descend(loss.total, settings.learning_rate, settings.max_grad_norm)
         with torch.no_grad():
             return torch.stack(loss)

@@ -8,8 +8,9 @@ import numpy as np
 
 from vecenv.multiagent import MultiAgentVecEnv, merge_agents
 from vecenv.sampling import Rollout
+from vecenv.torch import to_numpy
 from vecenv.train._league import League
-from vecenv.train._seats import Seats, learning_seats
+from vecenv.train._seats import Seats
 from vecenv.train._settings import TrainSettings
 from vecenv.train._team import Envs, Team, Tensors
 
@@ -25,31 +26,25 @@ class Lineup:
         """For each member, which of its columns the latest weights play."""
         if settings.self_play:
             assert isinstance(envs, MultiAgentVecEnv)
-            agents, seats = envs.possible_agents, learning_seats(envs, team, settings)
+            agents, seats = envs.possible_agents, _learning_seats(envs, team, settings)
             self._learning = [seats[:, [*map(agents.index, own)]].ravel() for own in self._agents]
-            self._earlier = copy.deepcopy(team)
             self.league = League(settings, seats)
-
-    def policy(self, device: str) -> Any:
-        policies = self._team.policies(device=device)
+        device = "cpu" if settings.sampling == "workers" else settings.device
+        policies, self.how_it_plays = team.players(envs, device)
         if self.league:
-            self._earlier.module.to(device)
-            parts = policies, self._earlier.policies(device=device), self._learning
+            team.module.to(device)  # And with it the copies that play the earlier version.
+            parts = policies, copy.deepcopy(policies), self._learning
             policies = [Seats(*own) for own in zip(*parts, strict=True)]
-        return self._team.policy_for(self._envs, policies)
+        self.policy = team.policy_for(envs, policies)
 
-    def weights_for_workers(self, latest: Tensors) -> Any:
+    def weights_for_policy(self, latest: Tensors) -> Any:
         parts: list[Any] = self._team.parts_of(latest)
         if self.league:
             parts = [*zip(parts, self._team.parts_of(self.league.opponent.weights), strict=True)]
+        parts = to_numpy(parts)
         if isinstance(self._envs, MultiAgentVecEnv):
             return self._team.by_agent(self._envs, parts)
         return parts[0]
-
-    def seat_the_opponent(self) -> None:
-        """For a policy in this process, which has the latest weights already."""
-        if self.league:
-            self._earlier.module.load_state_dict(self.league.opponent.weights)
 
     def lessons(self, rollout: Rollout) -> list[Rollout]:
         """A rollout for each member."""
@@ -58,3 +53,13 @@ class Lineup:
             pairs = zip(merged, self._learning, strict=True)
             return [replace(own, valid=own.valid & learning) for own, learning in pairs]
         return merged or [rollout]
+
+
+def _learning_seats(envs: MultiAgentVecEnv, team: Team, settings: TrainSettings) -> np.ndarray:
+    """Of (envs, agents). Where an earlier version plays, the learner takes each side in turn."""
+    sides, seats = team.sides_in(envs), np.ones((envs.num_envs, len(envs.possible_agents)), bool)
+    # Spread evenly, so that every worker has as much to do.
+    counts = np.ceil(np.arange(envs.num_envs + 1) * settings.opponent_share)
+    for number, env_id in enumerate(np.flatnonzero(np.diff(counts))):
+        seats[env_id] = [agent in sides[number % len(sides)] for agent in envs.possible_agents]
+    return seats

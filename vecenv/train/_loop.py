@@ -38,11 +38,9 @@ class TrainingLoop:
         seed_generators(settings.seed, 0, _BUILDING)
         self._team = Team(run.blueprints, settings, network)
         self._lineup = lineup = Lineup(self._team, envs, settings)
-        self._sampler: Sampler | WorkerSampler
-        if settings.sampling == "workers":
-            self._sampler = WorkerSampler(self._envs, lineup.policy("cpu"), seed=settings.seed)
-        else:
-            self._sampler = Sampler(self._envs, lineup.policy(settings.device), seed=settings.seed)
+        self.how_it_plays = lineup.how_it_plays
+        kind = WorkerSampler if settings.sampling == "workers" else Sampler
+        self._sampler: Sampler | WorkerSampler = kind(self._envs, lineup.policy, seed=settings.seed)
         self._learners = [
             Learner(each.to(settings.device), settings) for each in self._team.members
         ]
@@ -119,7 +117,7 @@ class TrainingLoop:
 
     def _ask_for_rollout(self) -> None:
         if isinstance(self._sampler, WorkerSampler):
-            self._sampler.set_weights(self._lineup.weights_for_workers(self._playing.network))
+            self._sampler.set_weights(self._lineup.weights_for_policy(self._playing.network))
             self._sampler.steps_async(self._run.settings.rollout_steps)
 
     def _receive_rollout(self) -> list[Rollout]:
@@ -128,7 +126,7 @@ class TrainingLoop:
             rollout = self._sampler.steps_wait()
         else:
             self._playing = self._weights()
-            self._lineup.seat_the_opponent()
+            self._lineup.policy.set_weights(self._lineup.weights_for_policy(self._playing.network))
             seed_generators(self._run.settings.seed, self.steps, _PLAYING)
             rollout = self._sampler.steps(self._run.settings.rollout_steps)
         if self.statistics:

@@ -1,6 +1,7 @@
 """Sharing the machine between the workers and the learner, and leaving it as it was found."""
 
 import contextlib
+import math
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +10,13 @@ import numpy as np
 import torch
 
 from vecenv._base.system import usable_cores
+from vecenv.train._blueprint import Blueprint
 from vecenv.train._settings import TrainSettings
 
 _MOST_THREADS = 8
 _DENORMAL = 1e-40
+_NUMBERS_FOR_BFLOAT16 = 4000
+_LARGEST_KEPT_BLOCK = 31 << 20
 
 
 def worker_keywords(settings: TrainSettings) -> dict[str, Any]:
@@ -27,6 +31,16 @@ def worker_keywords(settings: TrainSettings) -> dict[str, Any]:
 def learner_threads(settings: TrainSettings, workers: int, has_images: bool) -> int:
     spare_cores = usable_cores() - (0 if settings.nodes else workers)
     return settings.threads or (min(max(spare_cores, 1), _MOST_THREADS) if has_images else 1)
+
+
+def precision(settings: TrainSettings, blueprints: list[Blueprint], has_own_network: bool) -> str:
+    """bfloat16 pays only where the CPU has instructions for it, and the images are large."""
+    if settings.precision != "auto":
+        return settings.precision
+    sizes = [math.prod(x.shape) for each in blueprints for x in each.inputs if x.kind == "image"]
+    pays = max(sizes, default=0) >= _NUMBERS_FOR_BFLOAT16 and settings.device == "cpu"
+    has_it = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return "bfloat16" if pays and has_it and not has_own_network else "float32"
 
 
 def check_device(name: str) -> None:
@@ -55,6 +69,8 @@ def borrowed_torch() -> Iterator[None]:
     flushed = not torch.tensor(_DENORMAL, dtype=torch.float32).mul(1).item()
     numpy_state, python_state = np.random.get_state(), random.getstate()
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    # Having freed such a block, glibc reuses smaller ones, where it would map fresh pages each time.
+    np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
         try:
             torch.set_num_threads(1)

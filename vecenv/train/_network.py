@@ -4,19 +4,16 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import Space, spaces
-from gymnasium.vector.utils import batch_space
+from gymnasium import Space
 from torch import Tensor, nn
 
 from vecenv.torch import to_torch
 from vecenv.train._inputs import Input
-from vecenv.train._spaces import leaves_of
+from vecenv.train._spaces import probe_batch
 
 Network = Callable[[Space[Any]], nn.Module]
 _PROBE_ROWS = 3
-_WIDEST_SAMPLED = np.float64(1e9)
 
 
 class OwnNetwork(nn.Module):
@@ -33,7 +30,7 @@ class OwnNetwork(nn.Module):
         self.module = network(copy.deepcopy(space))
         if not isinstance(self.module, nn.Module):
             raise TypeError(f"network must give a torch module, not {type(self.module).__name__}.")
-        self.width = self._probe(batch_space(space, _PROBE_ROWS))
+        self.width = self._probe(space)
 
     def forward(self, observations: Any) -> Tensor:
         return self.module(self._in_rows(observations, ()))
@@ -48,15 +45,10 @@ class OwnNetwork(nn.Module):
             return {key: self._in_rows(each, (*path, key)) for key, each in part.items()}
         return tuple(self._in_rows(each, (*path, key)) for key, each in enumerate(part))
 
-    def _probe(self, batched: Space[Any]) -> int:
-        batched.seed(0)
-        for _, leaf in leaves_of(batched):
-            if isinstance(leaf, spaces.Box):  # Sampling up to a dtype's limits overflows.
-                leaf.bounded_below &= leaf.low > -_WIDEST_SAMPLED
-                leaf.bounded_above &= leaf.high < _WIDEST_SAMPLED
+    def _probe(self, space: Space[Any]) -> int:
         try:
             with torch.no_grad():
-                features = self.eval()(to_torch(batched.sample()))
+                features = self.eval()(to_torch(probe_batch(space, _PROBE_ROWS)))
         except Exception as error:
             error.add_note(
                 "Raised by the network, on a batch from the observation space. Floats come as "

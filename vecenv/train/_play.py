@@ -143,7 +143,7 @@ class TrainedAgent:
             if self.opponent and isinstance(envs, MultiAgentVecEnv):
                 score = self._score_on_each_side(envs, episodes, seed, at_random)
             else:
-                policy = self.team.policy_for(envs, self.team.policies(at_random))
+                policy = self.team.policy_for(envs, self.team.policies(envs, at_random))
                 played = evaluate(sampled(envs), policy, episodes, seed)
                 score = score_of(played, self.run.agent_counts)
         if not settings.max_episode_steps and (cut := score.lengths.count(limit)):
@@ -167,8 +167,8 @@ class TrainedAgent:
     def _on_side(self, envs: MultiAgentVecEnv, side: list[Any], at_random: bool) -> TeamPolicy:
         rival = self.opponent if isinstance(self.opponent, Rival) else Rival(self.run, self.team)
         rival.run.check_spaces(envs)
-        theirs = rival.team.by_agent(envs, rival.team.policies(self.opponent == AT_RANDOM))
-        ours = self.team.by_agent(envs, self.team.policies(at_random))
+        theirs = rival.team.by_agent(envs, rival.team.policies(envs, self.opponent == AT_RANDOM))
+        ours = self.team.by_agent(envs, self.team.policies(envs, at_random))
         return TeamPolicy(envs, theirs | {agent: ours[agent] for agent in side})
 
     def never_ends(self) -> Score | None:
@@ -196,7 +196,7 @@ class TrainedAgent:
         if self.opponent and isinstance(envs, MultiAgentVecEnv):
             policy = self._on_side(envs, self.team.sides_in(envs)[0], at_random=False)
         else:
-            policy = self.team.policy_for(envs, self.team.policies())
+            policy = self.team.policy_for(envs, self.team.policies(envs))
         sampler = Sampler(stepped, policy)
         sampler.resume(stepped.reset(seed=seed)[0])
         return sampler

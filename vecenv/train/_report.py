@@ -24,7 +24,7 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def describe(run: Run, presets: list[str], statistics: Iterable[str]) -> None:
+def describe(run: Run, presets: list[str], statistics: Iterable[str], how_it_plays: str) -> None:
     request, settings = run.request, run.settings
     memory = ", with a GRU" * settings.recurrent
     skip = f", frame skip {settings.frame_skip}" * (settings.frame_skip > 1)
@@ -48,6 +48,7 @@ def describe(run: Run, presets: list[str], statistics: Iterable[str]) -> None:
         "Self-play": [opponents] * settings.self_play,
         "Presets": [", ".join(presets) or "none"],
         "Saved too": [f"the running statistics of {name}" for name in wrappers],
+        "Policy": [how_it_plays],
         "Machine": [
             f"{settings.num_envs} envs in {_counted(settings.workers, 'worker')}; the learner on "
             f"{settings.device} with {_counted(settings.threads, 'thread')}"

@@ -1,36 +1,22 @@
-"""Self-play's seats: which of them the latest weights take, and the policy that deals them out."""
+"""The policy that deals out self-play's seats. Workers import it, so it needs no torch."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.sampling import PolicyOutput
-from vecenv.torch import TorchPolicy
-from vecenv.train._settings import TrainSettings
-from vecenv.train._team import Team, Tensors
-
-
-def learning_seats(envs: MultiAgentVecEnv, team: Team, settings: TrainSettings) -> np.ndarray:
-    """Of (envs, agents). Where an earlier version plays, the learner takes each side in turn."""
-    sides, seats = team.sides_in(envs), np.ones((envs.num_envs, len(envs.possible_agents)), bool)
-    # Spread evenly, so that every worker has as much to do.
-    counts = np.ceil(np.arange(envs.num_envs + 1) * settings.opponent_share)
-    for number, env_id in enumerate(np.flatnonzero(np.diff(counts))):
-        seats[env_id] = [agent in sides[number % len(sides)] for agent in envs.possible_agents]
-    return seats
 
 
 class Seats:
     """A policy for a `TeamPolicy`'s rows, of which `latest` plays those that are `learning`."""
 
-    def __init__(self, latest: TorchPolicy, earlier: TorchPolicy, learning: np.ndarray) -> None:
+    def __init__(self, latest: Any, earlier: Any, learning: np.ndarray) -> None:
         self._policies, self._learning = (latest, earlier), learning
 
-    def set_weights(self, weights: tuple[Tensors, Tensors]) -> None:
+    def set_weights(self, weights: tuple[Any, Any]) -> None:
         for policy, own in zip(self._policies, weights, strict=True):
-            policy.policy.__self__.load_state_dict(own)
+            policy.set_weights(own)
 
     def act(self, observations: Any, rows: np.ndarray, episode_starts: np.ndarray) -> PolicyOutput:
         return self._dealt_out(rows, observations)

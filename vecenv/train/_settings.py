@@ -17,6 +17,8 @@ _CHOICES = {
     "algo": ("ppo", "a2c"),
     "sampling": ("workers", "central"),
     "activation": ("tanh", "relu"),
+    "precision": ("auto", "float32", "bfloat16"),
+    "optimizer": ("adam", "muon"),
 }
 _FRACTIONS = ("gamma", "gae_lambda")
 _MAY_BE_ZERO = (
@@ -62,6 +64,8 @@ class TrainSettings:
 
     device: str = "cpu"
     sampling: str = "workers"
+    compile: bool = True
+    precision: str = "auto"
     nodes: int = 0
     workers: int = 0
     threads: int = 0
@@ -79,6 +83,7 @@ class TrainSettings:
     epochs: int = 4
     minibatch_size: int = 128
     sequence_length: int = 16
+    optimizer: str = "adam"
     learning_rate: float = 1e-3
     gamma: float = 0.99
     gae_lambda: float = 0.95

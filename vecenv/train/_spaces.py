@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
+_WIDEST_SAMPLED = np.float64(1e9)
 _LONGEST_TEXT = 10_000
 
 
@@ -83,3 +85,14 @@ def _compact(bound: np.ndarray) -> Any:
     values = bound.astype(object)
     values[np.isinf(bound)] = bound[np.isinf(bound)].astype(str)
     return values.flat[0] if len(np.unique(bound)) == 1 else values.tolist()
+
+
+def probe_batch(space: Space[Any], rows: int) -> Any:
+    """Observations to try a network on, the same each time."""
+    batched = batch_space(space, rows)
+    batched.seed(0)
+    for _, leaf in leaves_of(batched):
+        if isinstance(leaf, spaces.Box):  # Sampling up to a dtype's limits overflows.
+            leaf.bounded_below &= leaf.low > -_WIDEST_SAMPLED
+            leaf.bounded_above &= leaf.high < _WIDEST_SAMPLED
+    return batched.sample()

@@ -1,24 +1,32 @@
 """A run's networks: one for a Gymnasium env, or one for each kind of agent of a PettingZoo env."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from vecenv import VecEnv
 from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy
-from vecenv.torch import TorchPolicy
+from vecenv.torch import TorchPolicy, compile_policy
 from vecenv.train._agent import Agent
-from vecenv.train._blueprint import Blueprint
+from vecenv.train._blueprint import Blueprint, spaces_of
 from vecenv.train._network import Network
 from vecenv.train._settings import TrainSettings
+from vecenv.train._spaces import probe_batch
 
 Envs = VecEnv | MultiAgentVecEnv
 Tensors = dict[str, Tensor]
+_PROBE_ROWS = 13
 
 
 def sampled(envs: Envs) -> VecEnv:
     """What a sampler steps."""
     return envs.joint if isinstance(envs, MultiAgentVecEnv) else envs
+
+
+class Players(NamedTuple):
+    policies: list[Any]
+    """One for each member."""
+    how: str
 
 
 class Team:
@@ -28,6 +36,7 @@ class Team:
         self.members = [Agent(blueprint, settings, network) for blueprint in blueprints]
         self.module = self.members[0] if len(blueprints) == 1 else nn.ModuleList(self.members)
         """Its `state_dict` is what the files of weights hold."""
+        self._compiles = settings.compile
 
     def parts_of(self, weights: Tensors) -> list[Tensors]:
         """Each member's."""
@@ -48,11 +57,23 @@ class Team:
         kinds = self.agents_in(envs)
         return kinds if len(kinds) > 1 else [[agent] for agent in kinds[0]]
 
-    def policies(self, at_random: bool = False, device: str = "cpu") -> list[Any]:
-        return [
-            TorchPolicy(member.play_at_random) if at_random else member.policy(device)
-            for member in self.members
-        ]
+    def players(self, envs: Envs, device: str = "cpu") -> Players:
+        policies = [member.policy(device) for member in self.members]
+        if not self._compiles or device != "cpu":
+            return Players(policies, f"in torch on {device}")
+        try:
+            compiled = [
+                compile_policy(policy.policy, _probe_for(member, envs), required=True)
+                for member, policy in zip(self.members, policies, strict=True)
+            ]
+        except ValueError as error:
+            return Players(policies, f"in torch. {error}")
+        return Players(compiled, "compiled, in ONNX Runtime")
+
+    def policies(self, envs: Envs, at_random: bool = False) -> list[Any]:
+        if at_random:
+            return [TorchPolicy(member.play_at_random) for member in self.members]
+        return self.players(envs).policies
 
     def by_agent(self, envs: MultiAgentVecEnv, of_members: list[Any]) -> dict[Any, Any]:
         pairs = zip(self.agents_in(envs), of_members, strict=True)
@@ -63,3 +84,9 @@ class Team:
         if isinstance(envs, MultiAgentVecEnv):
             return TeamPolicy(envs, self.by_agent(envs, policies))
         return policies[0]
+
+
+def _probe_for(member: Agent, envs: Envs) -> Any:
+    if isinstance(envs, MultiAgentVecEnv):
+        return probe_batch(spaces_of(envs, member.blueprint.agents[0])[0], _PROBE_ROWS)
+    return probe_batch(envs.single_observation_space, _PROBE_ROWS)

@@ -162,10 +162,11 @@ class _Training:
             self.folder.forget_logs()
             envs = stack.enter_context(self._envs(plan := replace(plan, blueprints=blueprints)))
             envs.reset(seed=seeds)
-        # The counts of workers and threads change a run's draws and rounding, so they are stored.
+        # These depend on the machine, and change a run's draws and rounding, so they are stored.
         settings, workers = choose_settings(request, kinds), envs.num_workers
         threads = _machine.learner_threads(settings, workers, "pixels" in kinds)
-        settings = replace(settings, workers=workers, threads=threads)
+        precision = _machine.precision(settings, blueprints, self.network is not None)
+        settings = replace(settings, workers=workers, threads=threads, precision=precision)
         run = Run(self.folder, self.request, settings, blueprints[0], blueprints[1:])
         loop = self._loop(run, envs, plan, presets_for(request, kinds))
         if earlier:
@@ -205,7 +206,7 @@ class _Training:
     def _loop(self, run: Run, envs: Envs, plan: EnvPlan, presets: list[str]) -> TrainingLoop:
         torch.set_num_threads(run.settings.threads)
         loop = TrainingLoop(run, envs, self.network, plan.keeps_score)
-        describe(run, presets, loop.statistics)
+        describe(run, presets, loop.statistics, loop.how_it_plays)
         return loop
 
 

@@ -45,12 +45,13 @@ class EpisodeLog:
         self._count, self._return_sum, self._length_sum = 0, 0.0, 0
 
     def add(self, end: EpisodeEnd) -> None:
+        env_id, _, _, total_reward, length, extras, _, _ = end
         self._count += 1
-        self._return_sum += end.total_reward
-        self._length_sum += end.length
-        self._kept.append((end.env_id, end.total_reward, end.length, end.extras or {}))
-        if end.extras:
-            self.latest_extras[end.env_id] = end.extras
+        self._return_sum += total_reward
+        self._length_sum += length
+        self._kept.append((env_id, total_reward, length, extras or {}))
+        if extras:
+            self.latest_extras[env_id] = extras
         if self._files.paths:
             self._files.add(end)
 

@@ -115,11 +115,16 @@ class Pool:
         return self.state.run("step", self._step, actions, assemble)
 
     def _step(self, actions: Any, assemble: Assemble[Result]) -> Result:
-        began = perf_counter()
+        began, profiler = perf_counter(), self._profiler
         messages, accept = self._plan_step(actions)
         self.state.moving = True
-        self._requests.broadcast(messages, accept)
-        return self._finish(assemble, None, began)
+        asked = perf_counter()
+        self._requests.exchange(messages, accept)
+        profiler.waiting += perf_counter() - asked
+        result = assemble(self._results.take_all())
+        self.state.moving = False
+        profiler.in_calls += perf_counter() - began
+        return result
 
     @exclusive
     def step_async(self, actions: Any) -> None:
@@ -251,8 +256,10 @@ class Pool:
 
     # First-ready
 
-    @exclusive
     def send(self, actions: Any, env_ids: list[int]) -> None:
+        self.state.run("send", self._send, actions, env_ids)
+
+    def _send(self, actions: Any, env_ids: list[int]) -> None:
         began = perf_counter()
         self._prepare_to_step("send", env_ids)
         if len(set(env_ids)) < len(env_ids):
@@ -277,22 +284,26 @@ class Pool:
         self._requests.submit(requests)
         self._profiler.in_calls += perf_counter() - began
 
-    @exclusive
     def recv(self, assemble: Assemble[Result], count: int | None, timeout: float | None) -> Result:
-        began = perf_counter()
-        self._prepare_to_step("recv", ())
-        results, in_flight = self._results, len(self.state.in_flight)
+        return self.state.run("recv", self._recv, assemble, (count, timeout))
+
+    def _recv(self, assemble: Assemble[Result], wanted: tuple[int | None, float | None]) -> Result:
+        began, state, results, (count, timeout) = perf_counter(), self.state, self._results, wanted
+        if state.phase is not IDLE or not (state.in_flight and self._requests.in_sync):
+            self._prepare_to_step("recv", ())
+        in_flight = len(state.in_flight)
         rows = in_flight if count is None else count
         if not (type(rows) is int and 0 < rows <= in_flight):
             rows = in_flight if count is None else whole_number("batch_size", count, 1)
-            self.state.check_can_receive(rows)
-        self.state.moving = True
-        until = None if rows == in_flight else lambda: len(results.ready) >= rows
-        arrived = self._requests.wait(timeout, until) or len(results.ready) >= rows
-        self._profiler.waiting += perf_counter() - began
+            state.check_can_receive(rows)
+        state.moving = True
+        if not (arrived := len(results.ready) >= rows):
+            until = None if rows == in_flight else lambda: len(results.ready) >= rows
+            arrived = self._requests.wait(timeout, until) or len(results.ready) >= rows
+            self._profiler.waiting += perf_counter() - began
         if arrived:
             result = assemble(results.take_first(rows))
-        self.state.moving = False
+        state.moving = False
         self._profiler.in_calls += perf_counter() - began
         return result if arrived else _time_out("recv", timeout)
 

@@ -121,6 +121,16 @@ class Requests:
         self._broadcast = steps, on_answered
         self.transport.broadcast(steps)
 
+    def exchange(self, steps: list[bytes], on_answered: OnAnswered) -> None:
+        """`broadcast` and `wait`, in as few calls as can be, which cheap envs feel."""
+        if self._limit or self.on_accepted or any(self._queues):
+            self.broadcast(steps, on_answered)
+        elif replies := self.transport.exchange(steps):
+            return on_answered(replies)
+        else:
+            self._expect(steps, on_answered)
+        self.wait()
+
     def withdraw(self, worker: int) -> None:
         """Stop expecting anything from a worker."""
         self._broadcast = None
@@ -138,9 +148,7 @@ class Requests:
                 if self.on_accepted:
                     self.on_accepted(range(len(steps)), steps)
                 return True
-            request = Request(range(len(steps)), steps, on_answered)
-            for queue in self._queues:
-                queue.append(request)
+            self._expect(steps, on_answered)
         deadline = None if timeout is None else time.monotonic() + timeout
         transport, queues, awaited, seconds = self.transport, self._queues, self.awaited, None
         while any(queues) and not (until and until()):
@@ -169,6 +177,11 @@ class Requests:
             if seconds == 0 and not received:
                 return False
         return True
+
+    def _expect(self, steps: list[bytes], on_answered: OnAnswered) -> None:
+        request = Request(range(len(steps)), steps, on_answered)
+        for queue in self._queues:
+            queue.append(request)
 
     def _accept(self, request: Request) -> None:
         request.on_answered([*map(request.replies.__getitem__, request.workers)])

@@ -7,7 +7,7 @@ import numpy as np
 
 from vecenv._data.infos import InfoPack, WaitingInfos
 from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import ALONE_HEADER_BYTES, HEADER, PLAIN_STEP_REPLY
+from vecenv._data.messages import ALONE_HEADER_BYTES, HEADER
 from vecenv._data.records import EnvReset, EpisodeEnd, Report, record_of
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
@@ -59,28 +59,26 @@ class Results:
 
     def accept_step(self, actions: Any, replies: list[bytes]) -> None:
         """`actions` are for the journal, and None if it keeps no episodes."""
-        if actions is None and replies.count(PLAIN_STEP_REPLY) == len(replies):
-            return
-        reports = self._read(replies, self.slot)
-        self.recovery.note_step(self.slot, actions, reports)
-        for report in reports:
-            self._note_episodes(report)
-            self._ends += report.ends
-            if report.infos:
-                self._infos.append(report.infos)
+        if actions is not None:
+            self.recovery.note_step(self.slot, actions)
+        for reply in replies:
+            if len(reply) > _EMPTY_REPLY_BYTES:
+                report = self._read(reply, self.slot)
+                self._ends += report.ends
+                if report.infos:
+                    self._infos.append(report.infos)
 
     def accept_send(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
         env_ids = subset.env_ids
-        if actions is not None or replies[0] != PLAIN_STEP_REPLY:
-            reports = self._read(replies, SCRATCH)
-            self.recovery.note_send(env_ids, actions, reports)
-            for report in reports:
-                self._note_episodes(report)
-                self.planner.note_time(subset.worker, report.seconds / len(env_ids))
-                if report.infos:
-                    self._ready_infos.add(report.infos)
-                for end in report.ends:
-                    self._ready_ends[end.env_id] = end
+        if actions is not None:
+            self.recovery.note_send(env_ids, actions)
+        if len(replies[0]) > _EMPTY_REPLY_BYTES:
+            report = self._read(replies[0], SCRATCH)
+            self.planner.note_time(subset.worker, report.seconds / len(env_ids))
+            if report.infos:
+                self._ready_infos.add(report.infos)
+            for end in report.ends:
+                self._ready_ends[end.env_id] = end
         self.ready += env_ids
 
     def accept_alone(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
@@ -107,25 +105,21 @@ class Results:
         env_ids, self.ready = self.ready[:count], self.ready[count:]
         self.state.note_returned(env_ids)
         infos = [self._ready_infos.take(env_ids)] if self._ready_infos else []
-        ends = [
-            EpisodeEnd(env_ids.index(env_id), *self._ready_ends.pop(env_id)[1:])
-            for env_id in self._ready_ends.keys() & env_ids
-        ]
-        rows = np.array(env_ids)
-        observations = self.buffers.copy_rows(SCRATCH, rows)
-        return Batch(observations, self.buffers.rewards.take(rows, 0), ends, infos, rows)
+        ends, waiting = [], self._ready_ends
+        for env_id in waiting.keys() & env_ids if waiting else ():
+            ends.append(record_of(EpisodeEnd, (env_ids.index(env_id), *waiting.pop(env_id)[1:])))
+        rows = np.fromiter(env_ids, int, count)
+        observations, rewards = self.buffers.copy_rows(SCRATCH, rows), self.buffers.rewards[rows]
+        return record_of(Batch, (observations, rewards, ends, infos, rows))
 
-    def _read(self, replies: list[bytes], slot: int) -> list[Report]:
-        reports = []
-        for reply in replies:
-            if len(reply) > _EMPTY_REPLY_BYTES:
-                reports.append(report := Report.decode(reply))
-                if report.piped:
-                    self.buffers.store(slot, report.piped)
-        return reports
-
-    def _note_episodes(self, report: Report) -> None:
+    def _read(self, reply: bytes, slot: int) -> Report:
+        report = Report.decode(reply)
+        if report.piped:
+            self.buffers.store(slot, report.piped)
+        if report.starts or self.recovery.keeps_episodes:
+            self.recovery.note_episodes(report)
         for end in report.ends:
             if self.manual_resets:
                 self.state.note_over(end.env_id)
             self.log.add(end)
+        return report

@@ -14,7 +14,7 @@ class EnvSubset:
 
     worker: int
     env_ids: list[int]
-    positions: list[int]
+    positions: Sequence[int]
 
 
 class SendPlanner:
@@ -32,6 +32,8 @@ class SendPlanner:
     def split(self, env_ids: Sequence[int], whole: bool = False) -> list[EnvSubset]:
         """The envs of each command. With `whole`, one command for each worker concerned."""
         workers = [*map(self._worker_of.__getitem__, env_ids)]
+        if workers and len(workers) == workers.count(workers[0]) <= self._sizes[workers[0]]:
+            return [EnvSubset(workers[0], [*env_ids], range(len(workers)))]  # As `recv` gave them.
         order = sorted(range(len(workers)), key=workers.__getitem__)
         workers.sort()
         subsets, start = [], 0

@@ -82,6 +82,11 @@ class Transport(abc.ABC):
         """The replies to a `broadcast`, if all come soon. If not, `receive` gives them."""
         return None
 
+    def exchange(self, messages: list[bytes]) -> list[bytes] | None:
+        """`broadcast` and `gather`."""
+        self.broadcast(messages)
+        return self.gather()
+
     def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:  # noqa: B027
         """Block for at most `seconds`, until `receive` may pay. An interrupt loses nothing.
 

@@ -36,6 +36,7 @@ class ManagedEnv:
         self.step = self.env_step
         self.episode_extras = getattr(self.unwrapped, "_episode_extras", None)
         self.prepare_reset = getattr(self.unwrapped, "_prepare_reset", None)
+        self.expect_reset = getattr(self.unwrapped, "_expect_reset", None)
         self.restore_point_every_episode = hasattr(self.unwrapped, "_restore_point_every_episode")
 
         self.root_seed: int | None = None

@@ -244,13 +244,15 @@ class EnvGroup:
         began, points = perf_counter(), self.restore_points
         self.status[PROGRESS] += 1
         self.unprepared.pop(env.env_id, None)
-        if seed is None:
+        if goes_on := seed is None:
             seed = env.next_seed()
         point = points.before_reset(env, seed) if points else None
         env.next_episode += 1
         info = env.reset(seed, options)
         if point and points:
             point = points.after_reset(env, seed, point)
+        if env.expect_reset and goes_on and self._rules.reset_ahead:
+            env.expect_reset(env.next_seed())
         if self._rules.report_starts and (point or not (implied and points)):
             self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode - 1, point)))
         self.reset_seconds += perf_counter() - began

@@ -81,21 +81,16 @@ class Recovery:
         """How far a cancelled rollout comes is chance, so that no frozen copy can repeat it."""
         self._copies.forget()
 
-    # What they have done. `actions` are None unless episodes are kept.
+    # What they have done. Steps matter only where episodes are kept, and come before their reports.
 
-    def note_step(self, slot: int, actions: list[np.ndarray] | None, reports: list[Report]) -> None:
-        if actions is not None:
-            self._journal.note_step(slot, actions)
-        for report in reports:
-            self._journal.note_episodes(report)
+    def note_step(self, slot: int, actions: list[np.ndarray]) -> None:
+        self._journal.note_step(slot, actions)
 
-    def note_send(
-        self, env_ids: list[int], actions: list[np.ndarray] | None, reports: list[Report]
-    ) -> None:
-        if actions is not None:
-            self._journal.note_send(env_ids, actions)
-        for report in reports:
-            self._journal.note_episodes(report)
+    def note_send(self, env_ids: list[int], actions: list[np.ndarray]) -> None:
+        self._journal.note_send(env_ids, actions)
+
+    def note_episodes(self, report: Report) -> None:
+        self._journal.note_episodes(report)
 
     def note_reset(
         self, slot: int, share: range, resets: list[EnvReset], report: Report, as_task: bool

@@ -142,12 +142,26 @@ class SubprocessTransport(Transport):
     def gather(self) -> list[bytes] | None:
         if not self._posted:
             return None
-        if not (replies := self._waiter.spin(self._board.replies)):
-            self._board.sleep(self._poller.poll, 1000 * _CHECK_SECONDS)
-            self._waiter.note_woken()
-            replies = self._board.replies()
+        replies = self._waiter.spin(self._board.replies) or self._sleep_for_replies()
         self._posted = not (replies and all(replies))
         return None if self._posted else replies
+
+    def exchange(self, messages: list[bytes]) -> list[bytes] | None:
+        board = self._board
+        if not (board and board.post(messages)):
+            self._posted = False
+            return super().broadcast(messages)
+        self._posted = True
+        replies = self._waiter.spin(board.replies) or self._sleep_for_replies()
+        if replies and all(replies):
+            self._posted = False
+            return replies
+        return None
+
+    def _sleep_for_replies(self) -> list[bytes] | None:
+        self._board.sleep(self._poller.poll, 1000 * _CHECK_SECONDS)
+        self._waiter.note_woken()
+        return self._board.replies()
 
     def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
         spin, poll = self._waiter.spin, self._poller.poll
