@@ -1,6 +1,7 @@
 """`vecenv train`: the flags of `vecenv.train.train`."""
 
 import argparse
+import gc
 import signal
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,12 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vecenv.train import checked_overrides, train
+    gc.disable()  # Torch's objects live for ever, and each collection would walk them all.
+    try:
+        from vecenv.train import checked_overrides, train
+    finally:
+        gc.freeze()
+        gc.enable()
 
     flags = {name: getattr(arguments, name) for name in _SETTINGS_WITH_FLAGS}
     settings = {name: value for name, value in flags.items() if value is not None}

@@ -174,7 +174,9 @@ class DoomMatch(ParallelEnv):
         self._stop()
         buttons = self._template.doom.get_available_buttons()
         configure = self._players["player_0"].observer.configure
-        self._match = match = self._spare.take(start) or self._arena.begin(start, buttons, configure)
+        self._match = match = self._spare.take(start) or self._arena.begin(
+            start, buttons, configure
+        )
         if self.render_resolution is not None:
             self._film = self._arena.begin(start, buttons, self._configure_film)
         self._look_at_film()

@@ -44,7 +44,8 @@ class TrainingLoop:
         self._learners = [
             Learner(each.to(settings.device), settings) for each in self._team.members
         ]
-        self._place = Place(self._envs, self._sampler, replays=settings.max_restarts > 0)
+        replays, known = settings.max_restarts > 0, run.request.is_bundled_doom
+        self._place = Place(self._envs, self._sampler, replays, known_to_load=known)
         self.history = History(settings.num_envs, run.agent_counts)
         self.steps, self._seconds_before = 0, 0.0
         self.statistics = pooled([*envs.call("running_statistics")]) if keeps_score else {}

@@ -69,7 +69,7 @@ def borrowed_torch() -> Iterator[None]:
     flushed = not torch.tensor(_DENORMAL, dtype=torch.float32).mul(1).item()
     numpy_state, python_state = np.random.get_state(), random.getstate()
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    # Having freed such a block, glibc reuses smaller ones, where it would map fresh pages each time.
+    # Once it has freed such a block, glibc reuses smaller ones, and stops mapping fresh pages.
     np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
         try:

@@ -18,9 +18,11 @@ _NO_REPLAYS = "with max_restarts=0, no action is played twice"
 class Place:
     """A checkpoint is loaded by a replay, so without `replays` there is none."""
 
-    def __init__(self, envs: VecEnv, sampler: Sampler | WorkerSampler, replays: bool) -> None:
+    def __init__(
+        self, envs: VecEnv, sampler: Sampler | WorkerSampler, replays: bool, known_to_load: bool
+    ) -> None:
         self._envs, self._sampler, self._replays = envs, sampler, replays
-        self._verifies = True
+        self._verifies = not known_to_load
         """The first checkpoint only: verifying takes a second set of envs."""
 
     def take(self) -> dict[str, Any]:

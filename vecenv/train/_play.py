@@ -1,10 +1,11 @@
 """Playing what a run has learned: its policy, its envs, its score and its film."""
 
 import contextlib
+import functools
 import math
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -131,23 +132,36 @@ class TrainedAgent:
         team = _named_team(run, weights, self.team.members[0].greedy)
         return replace(self, opponent=Rival(run, team))
 
-    def score(self, episodes: int, seed: int | None = None, at_random: bool = False) -> Score:
-        """Training resets its envs by another scheme, so no seed gives one of its episodes."""
-        settings, seed = self.run.settings, _SCORE_SEED if seed is None else seed
+    def score(self, episodes: int, seed: int | None = None) -> Score:
+        with self.scoring(episodes) as score:
+            return score(episodes, seed)
+
+    @contextlib.contextmanager
+    def scoring(self, most_episodes: int) -> Iterator[Callable[..., Score]]:
+        """Gives `score(episodes, seed, at_random)`, whose calls share one set of envs."""
+        settings = self.run.settings
         limit = settings.max_episode_steps or _LONGEST_EPISODE  # A good agent may never lose.
         limited = replace(self.run, settings=replace(settings, max_episode_steps=limit))
-        count = min(settings.num_envs, episodes, max(settings.env_threads, 4) * usable_cores())
-        options = {"max_restarts": settings.max_restarts}
+        count = min(settings.num_envs, most_episodes, max(settings.env_threads, 4) * usable_cores())
+        # Each episode has a seed of its own, so an autoreset would be work for nothing.
+        options = {"max_restarts": settings.max_restarts, "autoreset_mode": "Disabled"}
         with _envs_for(limited, self.source, self.weights, count, **options) as envs:
-            seed_generators(seed)
-            if self.opponent and isinstance(envs, MultiAgentVecEnv):
-                score = self._score_on_each_side(envs, episodes, seed, at_random)
-            else:
-                policy = self.team.policy_for(envs, self.team.policies(envs, at_random))
-                played = evaluate(sampled(envs), policy, episodes, seed)
-                score = score_of(played, self.run.agent_counts)
-        if not settings.max_episode_steps and (cut := score.lengths.count(limit)):
-            say(f"{cut} of the episodes were cut off at {limit:,} steps.")
+            yield functools.partial(self._score, envs)
+
+    def _score(
+        self, envs: Envs, episodes: int, seed: int | None = None, at_random: bool = False
+    ) -> Score:
+        """Training resets its envs by another scheme, so no seed gives one of its episodes."""
+        seed_generators(seed := _SCORE_SEED if seed is None else seed)
+        if self.opponent and isinstance(envs, MultiAgentVecEnv):
+            score = self._score_on_each_side(envs, episodes, seed, at_random)
+        else:
+            policy = self.team.policy_for(envs, self.team.policies(envs, at_random))
+            played = evaluate(sampled(envs), policy, episodes, seed)
+            score = score_of(played, self.run.agent_counts)
+        cut = score.lengths.count(_LONGEST_EPISODE)
+        if cut and not self.run.settings.max_episode_steps:
+            say(f"{cut} of the episodes were cut off at {_LONGEST_EPISODE:,} steps.")
         return score
 
     def _score_on_each_side(

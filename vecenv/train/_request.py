@@ -27,6 +27,12 @@ class RunRequest:
         return names.is_doom(self.env) or "vecenv/Doom" in self.env
 
     @property
+    def is_bundled_doom(self) -> bool:
+        """With nothing of the user's own in it or around it."""
+        is_named = self.env.startswith("doom/") and not self.env.lower().endswith(".cfg")
+        return is_named and not (self.wrappers or self.kwargs)
+
+    @property
     def is_match(self) -> bool:
         return self.is_doom and "players" in self.kwargs
 

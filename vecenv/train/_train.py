@@ -239,10 +239,11 @@ def _result(run: Run, source: EnvSource, network: Network | None) -> TrainResult
     trained = TrainedAgent(run, source, run.team("latest", network), opponent=opponent)
     history, against = state["history"], " against random play" * settings.self_play
     endless = None if history["ended"] or history["curve"] else trained.never_ends()
-    score = endless or trained.score(settings.score_episodes)
-    say(f"Trained{against}: {score}")
-    random = trained.score(score.episodes, at_random=True)
-    say(f"Random{against}:  {random}")
+    with trained.scoring(endless.episodes if endless else settings.score_episodes) as play:
+        score = endless or play(settings.score_episodes)
+        say(f"Trained{against}: {score}")
+        random = play(score.episodes, at_random=True)
+        say(f"Random{against}:  {random}")
     draw_curve(run, history["curve"], score.mean_return, random.mean_return)
     try:
         if settings.video_seconds:
