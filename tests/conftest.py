@@ -73,6 +73,7 @@ def pytest_configure(config):
     # Idle threads of OpenBLAS spin for 0.1 s after each fork, and those of OpenMP between calls.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Ray lowers its workers' priority, and they would starve beside the other tests.
     os.environ.setdefault("RAY_worker_niceness", "0")
 

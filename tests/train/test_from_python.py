@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import json
 import random
+import re
 import signal
 from pathlib import Path
 
@@ -155,3 +156,21 @@ def test_threads_for_the_envs_change_no_weight():
     with load_envs("threaded", 2) as envs:
         envs.reset()
         assert envs.profile().threads == 4
+
+
+class Branching(Reader):
+    def forward(self, observations):
+        return self.layers(observations if observations.max() > 0 else -observations)
+
+
+@pytest.mark.parametrize(
+    ("options", "how"),
+    [
+        ({"network": Reader}, "compiled, in ONNX Runtime"),
+        ({"network": Branching}, r"in torch. The policy cannot be compiled: .*py, line \d+, takes"),
+        ({"compile": False}, "in torch on cpu"),
+    ],
+)
+def test_a_run_says_how_its_policy_plays(options, how, capfd):
+    assert train("CartPole-v1", "run", steps=256, **QUICK, **options).steps == 256
+    assert re.search(f"Policy: +{how}", capfd.readouterr().err)

@@ -352,3 +352,17 @@ class AsFloats(nn.Module):
 def test_a_users_network_is_built_for_the_widest_bounds(space):
     learner, _ = played(1, {"space": space}, AsFloats)
     assert learner.agent.encoders[0].width == 3
+
+
+def test_bfloat16_changes_only_the_rounding_of_what_is_learned():
+    values = {}
+    for precision in ("float32", "bfloat16"):
+        seed_generators(0)
+        space = spaces.Box(0, 255, (1, 16, 16), np.uint8)
+        learner, rollout = played(8, {"space": space}, precision=precision)
+        learner.update(rollout, 0)
+        assert {each.dtype for each in learner.agent.parameters()} == {torch.float32}
+        values[precision] = rollout.extras["values"], np.array(weights_of(learner.agent))
+    (played_32, learned_32), (played_16, learned_16) = values.values()
+    assert np.array_equal(played_32, played_16)
+    assert 0 < np.abs(learned_32 - learned_16).mean() < 1e-3

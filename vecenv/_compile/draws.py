@@ -42,7 +42,7 @@ _WAYS: dict[str, tuple[str, Callable[..., Tensor]]] = {
     "rand_like": (_UNIFORM, _as_it_is),
     "randint": (_UNIFORM, _randint),
     "bernoulli": (_UNIFORM, lambda noise, input: noise < input),
-    "uniform_": (_UNIFORM, lambda noise, x, low=0, high=1: _fill(x, low + (high - low) * noise)),
+    "uniform_": (_UNIFORM, lambda noise, x, low=0, to=1: _fill(x, low + (to - low) * noise)),
     "randn": (_NORMAL, _as_it_is),
     "randn_like": (_NORMAL, _as_it_is),
     "normal": (_NORMAL, lambda noise, mean, std=1, size=None: mean + std * noise),

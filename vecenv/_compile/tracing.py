@@ -9,8 +9,10 @@ import io
 import itertools
 import pickle
 import random
+import traceback
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ _OPSET = 17
 _TRACED_ROWS, _CHECKED_ROWS = 5, (1, 2, 13)
 _TOLERANCE = 1e-3
 _OWNER = "owner."
+_PASSING_ON = ("warnings.py", "draws.py", "overrides.py", "_tensor.py")
 
 
 class _FlatPolicy(nn.Module):
@@ -98,10 +101,7 @@ def _check_is_pure(flat: _FlatPolicy, inputs: list[np.ndarray]) -> None:
 
 def _traced(flat: _FlatPolicy, inputs: list[np.ndarray]) -> Graph:
     names = [f"input {number}" for number in range(len(inputs))]
-    with warnings.catch_warnings(record=True) as doubts:
-        warnings.simplefilter("ignore")
-        # Torch's own layers only check their arguments in this way.
-        warnings.filterwarnings("always", "Convert|Using len|Iterat", module=r"(?!torch\.)")
+    with _no_values_taken():
         torch.onnx.export(
             flat,
             tuple(map(torch.tensor, inputs)),
@@ -113,11 +113,6 @@ def _traced(flat: _FlatPolicy, inputs: list[np.ndarray]) -> Graph:
             export_params=False,
             do_constant_folding=False,
             training=torch.onnx.TrainingMode.PRESERVE,
-        )
-    for doubt in doubts:
-        raise ValueError(
-            f"{doubt.filename}, line {doubt.lineno}, takes a tensor or its size into Python, as "
-            "`if`, len() and item() do"
         )
     model = onnx.load_from_string(file.getvalue())
     used_inputs, used_weights = {}, []
@@ -137,6 +132,29 @@ def _traced(flat: _FlatPolicy, inputs: list[np.ndarray]) -> Graph:
     noises = [draw.noise for draw in flat.draws]
     data = model.SerializeToString()
     return Graph(data, used_inputs, used_weights, noises, flat.dtypes, flat.result)
+
+
+@contextlib.contextmanager
+def _no_values_taken() -> Iterator[None]:
+    places: list[traceback.FrameSummary] = []
+
+    def note_place(*_: Any, **__: Any) -> None:
+        """The warning's own is where `GiveDraws` passed the call on."""
+        frames = reversed(traceback.extract_stack()[:-1])
+        places.append(next(f for f in frames if Path(f.filename).name not in _PASSING_ON))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "Convert|Using len|Iterat")
+        warnings.showwarning = note_place
+        yield
+    for place in places:
+        # Torch's own layers and distributions only check their arguments in this way.
+        if not Path(place.filename).is_relative_to(Path(torch.__file__).parent):
+            raise ValueError(
+                f"{place.filename}, line {place.lineno}, takes a tensor or its size into Python, "
+                "as `if`, len() and item() do"
+            )
 
 
 def _check_agreement(flat: _FlatPolicy, policy: CompiledPolicy, rng: np.random.Generator) -> None:

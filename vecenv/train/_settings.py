@@ -137,9 +137,17 @@ def presets_for(request: RunRequest, kinds: Collection[str]) -> list[str]:
     return [*_tables(request, kinds)]
 
 
+def is_unmeasured_doom(request: RunRequest) -> bool:
+    measured = _presets()["measured"]["matches" if request.is_match else "scenarios"]
+    return request.is_doom and request.env.removeprefix("doom/") not in measured
+
+
+def _presets() -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
+
+
 def _tables(request: RunRequest, kinds: Collection[str]) -> dict[str, Any]:
-    text = resources.files(__package__).joinpath("presets.toml").read_text("utf-8")
-    presets, overrides = tomllib.loads(text), request.overrides
+    presets, overrides = _presets(), request.overrides
     tables = {kind: presets[kind] for kind in kinds}
     if request.is_doom:
         scenarios, lineage = presets["scenarios"], [request.env.removeprefix("doom/")]

@@ -1,0 +1,189 @@
+"""A compiled policy does what its module does, or says why it cannot be compiled."""
+
+import pickle
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical, Normal
+
+import vecenv
+from tests.support import assert_same
+from vecenv.sampling import PolicyOutput, Sampler, WorkerSampler
+from vecenv.torch import TorchPolicy, compile_policy, to_numpy
+
+OBSERVATIONS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    np.random.seed(0)
+
+
+class Player(nn.Linear):
+    """`how(module, observations)` is its forward pass."""
+
+    def __init__(self, how):
+        super().__init__(4, 2)
+        self.how, self.calls, self.norm = how, 0, nn.BatchNorm1d(4)
+
+    def scores(self, observations):
+        return super().forward(observations)
+
+    def forward(self, observations):
+        return self.how(self, observations)
+
+
+def explore(player, observations):
+    choices = Categorical(logits=player.scores(observations))
+    actions = choices.sample()
+    return PolicyOutput(actions, {"log_probs": choices.log_prob(actions)})
+
+
+class Seer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cnn = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten())
+        self.gru, self.head = nn.GRUCell(4 * 5 * 7 + 3, 6), nn.Linear(6, 2)
+
+    def initial_state(self, rows):
+        return torch.ones(rows, 6)
+
+    def forward(self, observations, state):
+        keys = nn.functional.one_hot(observations["key"], 3)
+        state = self.gru(torch.cat([self.cnn(observations["screen"] / 255), keys], 1), state)
+        return self.head(state), state
+
+
+def test_it_agrees_with_torch_on_other_rows_and_weights():
+    def batch(rows):
+        screens = np.random.randint(256, size=(rows, 3, 12, 16), dtype=np.uint8)
+        return {"screen": screens, "key": np.random.randint(3, size=rows)}
+
+    policy = pickle.loads(pickle.dumps(compile_policy(Seer(), batch(2), required=True)))
+    for rows, module in ((1, Seer()), (37, Seer())):
+        policy.set_weights(module.state_dict())
+        arguments = batch(rows), np.random.rand(rows, 6).astype(np.float32)
+        for ours, theirs in zip(policy(*arguments), TorchPolicy(module)(*arguments), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+CHANCES = torch.tensor([0.1, 0.0, 0.6, 0.3])
+DRAWS = {
+    "multinomial": lambda x: CHANCES.expand_as(x).multinomial(1),
+    "Categorical": lambda x: Categorical(CHANCES.expand_as(x)).sample(),
+    "Normal": lambda x: Normal(x + 2, 3.0).sample(),
+    "rsample": lambda x: Normal(x + 2, 3.0).rsample(),
+    "bernoulli": lambda x: torch.bernoulli((x - 1).sigmoid()),
+    "randint": lambda x: torch.randint(2, 5, (x.shape[0],)),
+    "rand": lambda x: torch.rand(x.shape[0], 2),
+    "uniform_": lambda x: torch.empty_like(x).uniform_(-1, 3),
+    "uniform_ by keyword": lambda x: torch.empty_like(x).uniform_(to=3),
+    "exponential_": lambda x: torch.empty_like(x).exponential_(0.5),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_follow_torchs_distribution(name):
+    player, zeros = Player(lambda _, x: DRAWS[name](x)), np.zeros((20_000, 4), np.float32)
+    ours, theirs = compile_policy(player, OBSERVATIONS, required=True)(zeros), TorchPolicy(player)
+    theirs = theirs(zeros)
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    for edge in np.quantile(theirs, [0.05, 0.25, 0.5, 0.75, 0.95]):
+        assert np.mean(ours <= edge) == pytest.approx(np.mean(theirs <= edge), abs=0.02)
+
+
+def counting(player, x):
+    player.calls += 1
+    return x * player.calls
+
+
+LOST_IN_A_TRACE = {
+    "takes a tensor or its size into Python": lambda _, x: x if x.sum() > 0 else -x,
+    "takes a tensor or its size": lambda _, x: torch.zeros(len(x)),
+    "a tensor or its size into": lambda _, x: torch.stack([row for row in x]),
+    "or its size into Python": lambda _, x: x * x.max().item(),
+    "draws in Python": lambda _, x: x + random.random(),
+    "in NumPy": lambda _, x: x + np.random.rand(),
+    "dropout": lambda _, x: nn.functional.dropout(x),
+    "does not draw for each row": lambda _, x: x + torch.randn(4),
+    "several samples": lambda _, x: x.softmax(1).multinomial(2),
+    "batch statistics": lambda player, x: player.norm(x),
+    "a counter": counting,
+    "more than tensors": lambda _, x: PolicyOutput(x, {"guess": x.numpy()}),
+}
+
+
+@pytest.mark.parametrize("cause", LOST_IN_A_TRACE)
+def test_what_a_trace_would_lose_is_refused_with_its_cause(cause):
+    with pytest.raises(ValueError, match=f"cannot be compiled: .*{cause}"):
+        compile_policy(Player(LOST_IN_A_TRACE[cause]), OBSERVATIONS, required=True)
+
+
+def test_the_same_program_runs_where_it_cannot_be_compiled():
+    def branching(player, x):
+        return player.scores(x if x.sum() > 0 else -x)
+
+    with pytest.warns(UserWarning, match=r"test_compile.py, line \d+, .* It plays in torch"):
+        policy = compile_policy(Player(branching), OBSERVATIONS)
+    other = Player(branching)
+    policy.set_weights(to_numpy(other.state_dict()))
+    for observations in (OBSERVATIONS, -OBSERVATIONS):
+        assert_same(policy(observations), TorchPolicy(other)(observations))
+
+
+def test_weights_of_another_module_are_refused_and_the_old_ones_stay():
+    player = Player(Player.scores)
+    policy = compile_policy(player, OBSERVATIONS)
+    before = policy(OBSERVATIONS)
+    with pytest.raises(ValueError, match=r"'bias' is \(3,\) in these weights, and \(2,\)"):
+        policy.set_weights(player.state_dict() | {"bias": torch.zeros(3)})
+    with pytest.raises(TypeError, match=r"state_dict\(\), not a Player"):
+        policy.set_weights(player)
+    assert_same(policy(OBSERVATIONS), before)
+
+
+def test_compiling_leaves_the_module_and_the_generators_alone():
+    def everything():
+        weights = {name: each.numpy().copy() for name, each in player.state_dict().items()}
+        return weights, torch.get_rng_state().numpy(), np.random.get_state()[1:3]
+
+    player = Player(explore)
+    before = everything()
+    compile_policy(player, OBSERVATIONS, required=True)
+    assert_same(everything(), before)
+
+
+def test_a_recurrent_policy_gives_a_samplers_rollout():
+    class Counter(nn.Linear):
+        def initial_state(self, rows):
+            return torch.full((rows, 1), 2.0)
+
+        def forward(self, observations, state):
+            return (state[:, 0] % 3 == 0).long(), state + 1
+
+    rollouts, counter = [], Counter(1, 1)
+    for policy in (TorchPolicy(counter), compile_policy(counter, OBSERVATIONS, required=True)):
+        with vecenv.make("CartPole-v1", 2, num_workers=0) as envs:
+            rollouts.append(Sampler(envs, policy, seed=0).steps(60))
+    assert rollouts[0].terminated.any()
+    assert_same(*[(each.observations, each.actions) for each in rollouts])
+
+
+def test_workers_repeat_their_draws_take_weights_and_import_no_torch():
+    player = Player(explore)
+    policy, played = compile_policy(player, OBSERVATIONS, required=True), []
+    with vecenv.make("CartPole-v1", 4, num_workers=1) as envs:
+        for seed in (0, 0, 1):
+            sampler = WorkerSampler(envs, policy, seed=seed)
+            sampler.resume(envs.reset(seed=0)[0])
+            played.append(sampler.steps(20).actions)
+        assert np.array_equal(played[0], played[1]) and not np.array_equal(played[0], played[2])
+        sampler.set_weights(to_numpy(player.state_dict()) | {"bias": np.array([-50, 50])})
+        assert sampler.steps(20).actions.all()
+        envs.set_attr("has_torch", lambda: "torch" in sys.modules)
+        assert not any(envs.call("has_torch"))
