@@ -1,1 +1,1 @@
-"""The benchmarks. Run `python -m benchmarks --help`; docs/benchmarks.md has the method."""
+"""The benchmarks. Run `python -m benchmarks --help`; docs/results.md has the method."""

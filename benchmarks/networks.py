@@ -21,6 +21,14 @@ def small_cnn() -> nn.Module:
     )
 
 
+class SmallPolicy(nn.Sequential):
+    def __init__(self, choices: int) -> None:
+        super().__init__(small_cnn(), nn.Linear(FEATURES, choices), nn.Softmax(1))
+
+    def forward(self, screens: torch.Tensor) -> torch.Tensor:
+        return super().forward(screens / 255).multinomial(1)[:, 0]
+
+
 class SmallCnnExtractor(BaseFeaturesExtractor):
     def __init__(self, observation_space: Box) -> None:
         super().__init__(observation_space, FEATURES)

@@ -1,22 +1,27 @@
-"""Short episodes: Doom `basic` x8 under a policy that wins every few steps."""
+"""Slow resets: short episodes of Doom `basic`, and games that start engines for each episode."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 import vecenv
 from benchmarks.section import Job, Options, Rows, figure
-from benchmarks.sections.sampling import rollouts
+from benchmarks.sections.sampling import random_policy, rollouts
 from vecenv._bench.race import race
-from vecenv.doom import DoomEnv
-from vecenv.sampling import Sampler
+from vecenv.doom import DoomEnv, DoomMatch
+from vecenv.multiagent import MultiAgentVecEnv
+from vecenv.sampling import Sampler, WorkerSampler
 
 _ATTACK, _RIGHT, _LEFT = 1, 2, 4
 _MONSTER_ROWS = slice(40, 46)
 _MONSTER_WIDTH = 5
 _AIM_TOLERANCE = 3
+_FRAME_SKIP, _STEPS_IN_A_MINUTE = 4, 525
 
 
 class UnpreparedDoomEnv(DoomEnv):
@@ -24,8 +29,50 @@ class UnpreparedDoomEnv(DoomEnv):
         """Leaves all the work to `reset`."""
 
 
+class UnexpectingDoomEnv(DoomEnv):
+    def _expect_reset(self, seed: int | None) -> None:
+        """Starts no engine ahead."""
+
+
+class UnexpectingMatch(DoomMatch):
+    def _expect_reset(self, seed: int | None) -> None:
+        """Starts no engine ahead."""
+
+
 def jobs(options: Options) -> list[Job]:
-    return [_measure]
+    return [_measure, _measure_spares]
+
+
+def _measure_spares(options: Options) -> Rows:
+    """A turn is one whole episode, so that no engine starts during the other side's turn."""
+    rows = {}
+    for title, make, kinds in (
+        ("a player with 7 bots", _bot_games, (DoomEnv, UnexpectingDoomEnv)),
+        ("a duel", _duels, (DoomMatch, UnexpectingMatch)),
+    ):
+        for count, cores in ((1, "with a core to spare"), (2, "on every core")):
+            with contextlib.ExitStack() as stack:
+                contenders = {}
+                for name, kind in zip(("ahead", "plain"), kinds, strict=True):
+                    envs = stack.enter_context(make(kind, count))
+                    sampler = WorkerSampler(envs, random_policy(envs))
+                    contenders[name] = rollouts(sampler, _STEPS_IN_A_MINUTE)
+                gain = race(contenders, -(-options.rounds // 2)).ratio("ahead", "plain")
+            rows[f"Gain from starting engines ahead, {title} {cores}"] = figure(gain, "x")
+    return rows
+
+
+def _bot_games(kind: type[DoomEnv], count: int) -> vecenv.VecEnv:
+    def make_env() -> gymnasium.Env:
+        return TimeLimit(kind("cig", frame_skip=_FRAME_SKIP), _STEPS_IN_A_MINUTE)
+
+    return vecenv.make(make_env, count, autoreset_mode="SameStep")
+
+
+def _duels(kind: type[DoomMatch], count: int) -> vecenv.VecEnv:
+    tics = _FRAME_SKIP * _STEPS_IN_A_MINUTE
+    make_env = functools.partial(kind, "cig", episode_timeout=tics, frame_skip=_FRAME_SKIP)
+    return MultiAgentVecEnv([make_env] * count, autoreset_mode="SameStep").joint
 
 
 def _measure(options: Options) -> Rows:

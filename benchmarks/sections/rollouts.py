@@ -49,20 +49,25 @@ def _shares(workload: Workload, options: Options) -> Rows:
 def _with_a_network(options: Options) -> Rows:
     import torch
 
-    from benchmarks.networks import FEATURES, small_cnn
-    from vecenv.torch import TorchPolicy
+    from benchmarks.networks import SmallPolicy
+    from vecenv.torch import TorchPolicy, compile_policy
 
     torch.set_num_threads(1)
-    network = torch.nn.Sequential(small_cnn(), torch.nn.Linear(FEATURES, 8), torch.nn.Softmax(1))
-    policy = TorchPolicy(lambda screens: network(screens / 255).multinomial(1)[:, 0])
-    doom = WORKLOADS["doom"]
-    with doom.make() as ours, doom.make() as theirs:
+    network, doom = SmallPolicy(8), WORKLOADS["doom"]
+    with doom.make() as first, doom.make() as second, doom.make() as third:
+        compiled = compile_policy(network, first.reset()[0], required=True)
         contenders = {
-            "workers": rollouts(WorkerSampler(ours, policy), _STEPS),
-            "central": rollouts(Sampler(theirs, policy), _STEPS),
+            "compiled": rollouts(WorkerSampler(first, compiled), _STEPS),
+            "workers": rollouts(WorkerSampler(second, TorchPolicy(network)), _STEPS),
+            "central": rollouts(Sampler(third, TorchPolicy(network)), _STEPS),
         }
-        gain = race(contenders, options.rounds).ratio("workers", "central")
-    return {f"`WorkerSampler` against `Sampler` with a small CNN, {doom.title}": figure(gain, "x")}
+        standings = race(contenders, options.rounds)
+    return {
+        f"`WorkerSampler` against `Sampler` with a small CNN, {doom.title}": figure(
+            standings.ratio("workers", "central"), "x"
+        ),
+        "Further gain from `compile_policy`": figure(standings.ratio("compiled", "workers"), "x"),
+    }
 
 
 class _Idle:

@@ -62,7 +62,7 @@ def table_rows(markdown):
 
 
 def test_the_manual_shows_the_saved_results():
-    page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
-    shown = table_rows(page.partition("\n## Results\n")[2].partition("\n## ")[0])
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    shown = table_rows(page.partition("\n## Throughput\n")[2].partition("\n## What keeps")[0])
     assert shown
     assert shown == table_rows(run_suite("--saved"))
