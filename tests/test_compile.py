@@ -105,7 +105,7 @@ def counting(player, x):
 LOST_IN_A_TRACE = {
     "takes a tensor or its size into Python": lambda _, x: x if x.sum() > 0 else -x,
     "takes a tensor or its size": lambda _, x: torch.zeros(len(x)),
-    "a tensor or its size into": lambda _, x: torch.stack([row for row in x]),
+    "a tensor or its size into": lambda _, x: torch.stack([*x]),
     "or its size into Python": lambda _, x: x * x.max().item(),
     "draws in Python": lambda _, x: x + random.random(),
     "in NumPy": lambda _, x: x + np.random.rand(),

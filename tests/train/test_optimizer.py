@@ -52,7 +52,7 @@ def test_muon_keeps_the_gradients_directions_and_evens_out_their_sizes(shape):
     Optimizer([weight], [weight]).descend((weight.flatten(1) * gradient).sum(), 1, 1000)
     along = left.T @ -weight.detach().flatten(1) @ right.T / (0.3 * max(gradient.shape) ** 0.5)
     torch.testing.assert_close(along, along.diag().diag(), atol=0.01, rtol=0)
-    assert 0.65 < along.diag().min() and along.diag().max() < 1.25
+    assert along.diag().min() > 0.65 and along.diag().max() < 1.25
 
 
 def test_muon_resumes_exactly(network):
