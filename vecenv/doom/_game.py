@@ -133,9 +133,9 @@ class Game:
         return self
 
     def swap_engines(self, twin: "Game") -> None:
-        ours, theirs = ((game.doom, game.launcher, game.level) for game in (self, twin))
-        self.doom, self.launcher, self.level = theirs
-        twin.doom, twin.launcher, twin.level = ours
+        self.doom, twin.doom = twin.doom, self.doom
+        self.launcher, twin.launcher = twin.launcher, self.launcher
+        self.level, twin.level = twin.level, self.level
 
     def hold(self, buttons: list[float], tics: int) -> float:
         """Play some tics, and return the scenario's reward."""
@@ -177,7 +177,7 @@ class Game:
             self._demos.collect(still_recording=False)
 
     def _take(self, doom: vizdoom.DoomGame) -> None:
-        self.doom = doom
+        self.doom: vizdoom.DoomGame = doom
         # The engine's own timeout hides the last frame, so the env counts the tics.
         doom.set_episode_timeout(0)
         if not doom.is_running():
@@ -193,7 +193,7 @@ class Game:
             rules = "" if self._bots is None else _DEATHMATCH
             doom.set_game_args(f"+movebob 0 {rules} {arguments}")
             doom.set_mode(vizdoom.Mode.PLAYER)
-        self.launcher = EngineLauncher(doom, self._config and self._config.parent)
+        self.launcher: EngineLauncher = EngineLauncher(doom, self._config and self._config.parent)
         self._configure(doom, self.launcher)
 
     def _replace(self, level: Level) -> None:

@@ -17,7 +17,8 @@ class Spare(Generic[Engines]):
     def __init__(
         self, launch: Callable[[Start], Engines], discard: Callable[[Engines], object]
     ) -> None:
-        self._launch, self._discard = launch, discard
+        self._launch: Callable[[Start], Engines] = launch
+        self._discard: Callable[[Engines], object] = discard
         self.expected: Start | None = None
         """Launched only by `start`, since a reset with a seed may follow an autoreset at once."""
         self._coming: tuple[Start, Future[Engines]] | None = None

@@ -152,7 +152,7 @@ class Agent(nn.Module):
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         if self.training and self._learns_in_bfloat16:
-            return torch.autocast(self.actor[-1].weight.device.type, torch.bfloat16)
+            return torch.autocast(next(self.actor.parameters()).device.type, torch.bfloat16)
         return contextlib.nullcontext()
 
     def _initialise(self, but: set[nn.Module]) -> None:
