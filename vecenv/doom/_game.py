@@ -46,6 +46,9 @@ def coming_game_seed(generator: np.random.Generator, seed: int | None) -> int:
 class Game:
     """`configure` readies a DoomGame for its start. `bots` is None unless this is a match."""
 
+    doom: vizdoom.DoomGame
+    launcher: EngineLauncher
+
     def __init__(
         self,
         doom: vizdoom.DoomGame,
@@ -177,7 +180,7 @@ class Game:
             self._demos.collect(still_recording=False)
 
     def _take(self, doom: vizdoom.DoomGame) -> None:
-        self.doom: vizdoom.DoomGame = doom
+        self.doom = doom
         # The engine's own timeout hides the last frame, so the env counts the tics.
         doom.set_episode_timeout(0)
         if not doom.is_running():
@@ -193,7 +196,7 @@ class Game:
             rules = "" if self._bots is None else _DEATHMATCH
             doom.set_game_args(f"+movebob 0 {rules} {arguments}")
             doom.set_mode(vizdoom.Mode.PLAYER)
-        self.launcher: EngineLauncher = EngineLauncher(doom, self._config and self._config.parent)
+        self.launcher = EngineLauncher(doom, self._config and self._config.parent)
         self._configure(doom, self.launcher)
 
     def _replace(self, level: Level) -> None:

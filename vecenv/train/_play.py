@@ -34,7 +34,7 @@ from vecenv.train._team import Envs, Team, sampled
 AT_RANDOM = "random"
 _SCORE_SEED = 10_000
 _LONGEST_EPISODE = 30_000
-_DOOM_SCREEN = "640x480"
+_DRAWN, _DOOM_SCREEN = "rgb_array", "640x480"
 _DOOM_SHAPING = ("reward_scale", "shaping")
 
 
@@ -142,7 +142,9 @@ class TrainedAgent:
         settings = self.run.settings
         limit = settings.max_episode_steps or _LONGEST_EPISODE  # A good agent may never lose.
         limited = replace(self.run, settings=replace(settings, max_episode_steps=limit))
-        count = min(settings.num_envs, most_episodes, max(settings.env_threads, 4) * usable_cores())
+        count = min(settings.num_envs, most_episodes)
+        if any(leaf.kind == "image" for leaf in self.run.blueprint.inputs):  # Slow to start.
+            count = min(count, max(settings.env_threads, 4) * usable_cores())
         # Each episode has a seed of its own, so an autoreset would be work for nothing.
         options = {"max_restarts": settings.max_restarts, "autoreset_mode": "Disabled"}
         with _envs_for(limited, self.source, self.weights, count, **options) as envs:
@@ -199,7 +201,9 @@ class TrainedAgent:
             options = keywords | {"render_mode": mode}
             return _envs_for(self.run, self.source, self.weights, count, **options)
 
-        envs = make(working_render_mode(self.run.request.env, make), num_envs)
+        name, is_known = self.run.request.env, self.run.request.is_bundled_doom
+        mode = working_render_mode(name, make) if self.source.wrappers or not is_known else _DRAWN
+        envs = make(mode, num_envs)
         if envs_have(envs, "render_resolution") and not any(envs.get_attr("render_resolution")):
             envs.set_attr("render_resolution", _DOOM_SCREEN)
         return envs

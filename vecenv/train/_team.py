@@ -37,6 +37,7 @@ class Team:
         self.module = self.members[0] if len(blueprints) == 1 else nn.ModuleList(self.members)
         """Its `state_dict` is what the files of weights hold."""
         self._compiles = settings.compile
+        self._trained: list[Any] = []
 
     def parts_of(self, weights: Tensors) -> list[Tensors]:
         """Each member's."""
@@ -71,9 +72,11 @@ class Team:
         return Players(compiled, "compiled, in ONNX Runtime")
 
     def policies(self, envs: Envs, at_random: bool = False) -> list[Any]:
+        """For a team that learns no more, as they are compiled only once."""
         if at_random:
             return [TorchPolicy(member.play_at_random) for member in self.members]
-        return self.players(envs).policies
+        self._trained = self._trained or self.players(envs).policies
+        return self._trained
 
     def by_agent(self, envs: MultiAgentVecEnv, of_members: list[Any]) -> dict[Any, Any]:
         pairs = zip(self.agents_in(envs), of_members, strict=True)
