@@ -145,6 +145,24 @@ def test_only_an_env_that_differs_is_truncated(mode):
     assert (stats.env_ids.tolist(), stats.returns.tolist()) == ([1], [4])
 
 
+class NoisyGraph(Random):
+    """No seed decides what it shows."""
+
+    def __init__(self):
+        super().__init__(spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)))
+
+    def observe(self):
+        self.observation_space.seed(os.getpid())
+        return self.observation_space.sample()
+
+
+def test_an_env_that_differs_is_truncated_even_if_it_shows_no_array():
+    with vecenv.VecEnv([NoisyGraph], max_restarts=1) as envs:
+        play(envs, 1)
+        kill(envs, 0)
+        assert envs.step([0])[4]["restarted"].tolist() == [True]
+
+
 @pytest.mark.parametrize("how", ["segfault", "hang"])
 def test_a_crash_that_recurs_truncates_that_env(how):
     options = {"num_workers": 1, "max_restarts": 5, "worker_timeout": 0.7}

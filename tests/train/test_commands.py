@@ -19,7 +19,7 @@ from vecenv.train._blueprint import Blueprint
 from vecenv.train._inputs import inputs_of
 from vecenv.train._outputs import outputs_of
 from vecenv.train._request import RunRequest
-from vecenv.train._settings import checked_settings, choose_settings
+from vecenv.train._settings import checked_settings, choose_settings, is_unmeasured_doom
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 
@@ -33,7 +33,8 @@ def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
         f"train 'my scenario.cfg' --out run --steps 64 --kwarg reward_scale=0 --set {settings}"
     )
     assert "observation is read as an image of 42x56 with 1 channel" in printed
-    assert "Presets:   pixels, doom\n" in printed and "2 envs in" in printed
+    assert re.search(r"Presets: +pixels, doom\n +They are not measured on this scenario", printed)
+    assert "2 envs in" in printed
     assert re.search(r"64/64 steps +[\d,]+ steps/s +return -?\d.* kills", printed)
     assert re.search(r"Trained: mean return .* 4 episodes.*\nRandom:  mean return", printed)
     folder = Path("run").absolute()
@@ -97,6 +98,13 @@ PLAYABLE = sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi
 def test_every_preset_is_valid(name):
     settings = choose_settings(RunRequest(f"doom/{name}"), ["pixels"])
     assert checked_settings(vars(settings)).steps >= 10_000
+
+
+def test_a_preset_counts_as_measured_only_if_the_manual_has_its_score():
+    results = (Path(__file__).parents[2] / "docs/training.md").read_text().partition("## Results")
+    scored = set(re.findall(r"^\| `doom/(\w+)`", results[2], re.MULTILINE))
+    assert scored == {n for n in PLAYABLE if not is_unmeasured_doom(RunRequest(f"doom/{n}"))}
+    assert not is_unmeasured_doom(RunRequest("CartPole-v1"))
 
 
 @sampled("name", PLAYABLE, UNLIKE_SCENARIOS)

@@ -197,7 +197,7 @@ def with_values(rollout, values):
 
 
 def weights_of(module):
-    return nn.utils.parameters_to_vector(module.parameters()).tolist()
+    return torch.cat([each.flatten() for each in module.parameters()]).tolist()
 
 
 @pytest.mark.parametrize(

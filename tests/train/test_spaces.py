@@ -132,7 +132,7 @@ def test_minigrid_is_read_as_it_comes():
     direction, image, mission = (Encoder(leaf, 1)(batch)[0] for leaf in inputs_of(space, {}))
     assert direction.tolist() == [1, 0, 0, 0]
     assert image.tolist() == observation["image"].ravel().tolist()
-    assert mission.sum() == len(observation["mission"].split())
+    assert mission.count_nonzero() == len(observation["mission"].split())
     assert isinstance(space_from_json(space_to_json(space))["mission"], spaces.Text)
 
 

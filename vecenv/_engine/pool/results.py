@@ -59,21 +59,21 @@ class Results:
 
     def accept_step(self, actions: Any, replies: list[bytes]) -> None:
         """`actions` are for the journal, and None if it keeps no episodes."""
+        reports = self._read(replies, self.slot)
         if actions is not None:
             self.recovery.note_step(self.slot, actions)
-        for reply in replies:
-            if len(reply) > _EMPTY_REPLY_BYTES:
-                report = self._read(reply, self.slot)
-                self._ends += report.ends
-                if report.infos:
-                    self._infos.append(report.infos)
+        for report in reports:
+            self._note_episodes(report)
+            self._ends += report.ends
+            if report.infos:
+                self._infos.append(report.infos)
 
     def accept_send(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
-        env_ids = subset.env_ids
+        env_ids, reports = subset.env_ids, self._read(replies, SCRATCH)
         if actions is not None:
             self.recovery.note_send(env_ids, actions)
-        if len(replies[0]) > _EMPTY_REPLY_BYTES:
-            report = self._read(replies[0], SCRATCH)
+        for report in reports:
+            self._note_episodes(report)
             self.planner.note_time(subset.worker, report.seconds / len(env_ids))
             if report.infos:
                 self._ready_infos.add(report.infos)
@@ -112,14 +112,20 @@ class Results:
         observations, rewards = self.buffers.copy_rows(SCRATCH, rows), self.buffers.rewards[rows]
         return record_of(Batch, (observations, rewards, ends, infos, rows))
 
-    def _read(self, reply: bytes, slot: int) -> Report:
-        report = Report.decode(reply)
-        if report.piped:
-            self.buffers.store(slot, report.piped)
+    def _read(self, replies: list[bytes], slot: int) -> list[Report]:
+        """Before the journal notes the step, for it reads the results from the buffers."""
+        reports = []
+        for reply in replies:
+            if len(reply) > _EMPTY_REPLY_BYTES:
+                reports.append(report := Report.decode(reply))
+                if report.piped:
+                    self.buffers.store(slot, report.piped)
+        return reports
+
+    def _note_episodes(self, report: Report) -> None:
         if report.starts or self.recovery.keeps_episodes:
             self.recovery.note_episodes(report)
         for end in report.ends:
             if self.manual_resets:
                 self.state.note_over(end.env_id)
             self.log.add(end)
-        return report

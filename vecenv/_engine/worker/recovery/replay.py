@@ -68,7 +68,8 @@ class Replay:
         self._group.status[RUNNING] = env.env_id
         for attribute in history.attributes():  # The replay may have stopped short of some.
             attribute.set_on(env.wrapped)
-        seen = [np.asarray(part).tolist() for part in history.observation if np.size(part) < 1000]
+        even = [part for part in history.observation if not isinstance(part, tuple)]  # No graphs.
+        seen = [np.asarray(part).tolist() for part in even if np.size(part) < 1000]
         env.leave_stream((seen, history.total_reward, self._record.next_episode, history.length))
         self._reset(None, env.task)  # Until then the env could not even render.
         self._stand_at(history)
