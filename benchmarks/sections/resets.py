@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ from gymnasium.wrappers import TimeLimit
 
 import vecenv
 from benchmarks.section import Job, Options, Rows, figure
-from benchmarks.sections.sampling import random_policy, rollouts
+from benchmarks.sections.sampling import rollouts
 from vecenv._bench.race import race
+from vecenv._bench.stepper import random_batches
 from vecenv.doom import DoomEnv, DoomMatch
 from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.sampling import Sampler, WorkerSampler
@@ -55,24 +57,30 @@ def _measure_spares(options: Options) -> Rows:
                 contenders = {}
                 for name, kind in zip(("ahead", "plain"), kinds, strict=True):
                     envs = stack.enter_context(make(kind, count))
-                    sampler = WorkerSampler(envs, random_policy(envs))
+                    sampler = WorkerSampler(envs, _random_player(envs))
                     contenders[name] = rollouts(sampler, _STEPS_IN_A_MINUTE)
                 gain = race(contenders, -(-options.rounds // 2)).ratio("ahead", "plain")
             rows[f"Gain from starting engines ahead, {title} {cores}"] = figure(gain, "x")
     return rows
 
 
+def _random_player(envs: vecenv.VecEnv) -> Callable[[Any], Any]:
+    """Plays one game, as each worker has one. A match's actions are a dict by agent."""
+    actions, calls = random_batches(envs.single_action_space, 1), itertools.count()
+    return lambda _: actions[next(calls) % len(actions)]
+
+
 def _bot_games(kind: type[DoomEnv], count: int) -> vecenv.VecEnv:
     def make_env() -> gymnasium.Env:
         return TimeLimit(kind("cig", frame_skip=_FRAME_SKIP), _STEPS_IN_A_MINUTE)
 
-    return vecenv.make(make_env, count, autoreset_mode="SameStep")
+    return vecenv.make(make_env, count, num_workers=count, autoreset_mode="SameStep")
 
 
 def _duels(kind: type[DoomMatch], count: int) -> vecenv.VecEnv:
     tics = _FRAME_SKIP * _STEPS_IN_A_MINUTE
     make_env = functools.partial(kind, "cig", episode_timeout=tics, frame_skip=_FRAME_SKIP)
-    return MultiAgentVecEnv([make_env] * count, autoreset_mode="SameStep").joint
+    return MultiAgentVecEnv([make_env] * count, num_workers=count, autoreset_mode="SameStep").joint
 
 
 def _measure(options: Options) -> Rows:
