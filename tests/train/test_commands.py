@@ -19,7 +19,7 @@ from vecenv.train._blueprint import Blueprint
 from vecenv.train._inputs import inputs_of
 from vecenv.train._outputs import outputs_of
 from vecenv.train._request import RunRequest
-from vecenv.train._settings import checked_settings, choose_settings, is_unmeasured_doom
+from vecenv.train._settings import checked_settings, choose_settings, preset_caveat
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 
@@ -103,8 +103,10 @@ def test_every_preset_is_valid(name):
 def test_a_preset_counts_as_measured_only_if_the_manual_has_its_score():
     results = (Path(__file__).parents[2] / "docs/training.md").read_text().partition("## Results")
     scored = set(re.findall(r"^\| `doom/(\w+)`", results[2], re.MULTILINE))
-    assert scored == {n for n in PLAYABLE if not is_unmeasured_doom(RunRequest(f"doom/{n}"))}
-    assert not is_unmeasured_doom(RunRequest("CartPole-v1"))
+    caveats = {name: preset_caveat(RunRequest(f"doom/{name}")) or "" for name in PLAYABLE}
+    assert scored == {name for name, caveat in caveats.items() if "not measured" not in caveat}
+    assert [name for name in scored if caveats[name]] == ["cig"]
+    assert preset_caveat(RunRequest("CartPole-v1")) is None
 
 
 @sampled("name", PLAYABLE, UNLIKE_SCENARIOS)

@@ -16,10 +16,9 @@ from vecenv.train._blueprint import MASK_SOURCES
 from vecenv.train._history import RATING
 from vecenv.train._run import Run
 from vecenv.train._score import in_digits
-from vecenv.train._settings import is_unmeasured_doom
+from vecenv.train._settings import preset_caveat
 
 _EVENTS_VERSION = "brain.Event:2"
-_UNMEASURED = "They are not measured on this scenario, and may need tuning before it learns."
 
 
 def say(text: str) -> None:
@@ -48,7 +47,7 @@ def describe(run: Run, presets: list[str], statistics: Iterable[str], how_it_pla
     )
     lines = {
         "Self-play": [opponents] * settings.self_play,
-        "Presets": [", ".join(presets) or "none"] + [_UNMEASURED] * is_unmeasured_doom(request),
+        "Presets": [", ".join(presets) or "none", *filter(None, [preset_caveat(request)])],
         "Saved too": [f"the running statistics of {name}" for name in wrappers],
         "Policy": [how_it_plays],
         "Machine": [

@@ -137,9 +137,13 @@ def presets_for(request: RunRequest, kinds: Collection[str]) -> list[str]:
     return [*_tables(request, kinds)]
 
 
-def is_unmeasured_doom(request: RunRequest) -> bool:
-    measured = _presets()["measured"]["matches" if request.is_match else "scenarios"]
-    return request.is_doom and request.env.removeprefix("doom/") not in measured
+def preset_caveat(request: RunRequest) -> str | None:
+    """What to tell a user whose Doom game has an unmeasured preset, or one that learns little."""
+    if not request.is_doom:
+        return None
+    presets, name = _presets(), request.env.removeprefix("doom/")
+    measured = presets["measured"]["matches" if request.is_match else "scenarios"]
+    return presets["caveats"].get(name if name in measured else "unmeasured")
 
 
 def _presets() -> dict[str, Any]:
