@@ -122,6 +122,5 @@ def _own(action: Any) -> Any:
 
 def _pool(tree: Tree, older: Any, newer: Any, unpooled: Collection[str]) -> Any:
     observation = max_pooled(tree, older, newer, unpooled)
-    if isinstance(newer, dict) and "action_mask" in newer:
-        observation["action_mask"] = newer["action_mask"]  # What was allowed may no longer be.
-    return observation
+    # `action_masks()` also finds a mask that the space does not list.
+    return newer | observation if isinstance(newer, dict) else observation

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from vecenv._base.masks import is_mask_leaf
 from vecenv._data.trees import Tree
 
 Step = Callable[[Any], tuple[Any, ...]]
@@ -72,11 +73,14 @@ def overrides_step(kind: type) -> bool:
 
 
 def max_pooled(tree: Tree, older: Any, newer: Any, unpooled: Collection[str] = ()) -> Any:
+    """Masks are those of `newer`, because what `older` allowed may no longer be legal."""
     parts = []
     for leaf in tree.leaves:
         part = leaf.pick(newer, "observation")
-        if isinstance(leaf.space, gymnasium.spaces.Box) and not any(
-            k in unpooled for k in leaf.path
+        if (
+            isinstance(leaf.space, gymnasium.spaces.Box)
+            and not is_mask_leaf(leaf.path)
+            and not any(key in unpooled for key in leaf.path)
         ):
             part = np.maximum(leaf.pick(older, "observation"), part)
         parts.append(part)
