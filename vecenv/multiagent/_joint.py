@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from vecenv._base.masks import allow_all, find_mask, is_mask_leaf
 from vecenv._data.trees import Leaf, Tree
 from vecenv._rollouts.turns import MASKS, TAKES_TURNS
 from vecenv.multiagent._columns import column_labels
@@ -249,13 +250,11 @@ class JointEnv(gymnasium.Env[Any, Any]):
     def _inner_layers(self) -> list[Any]:
         return list(layers(self._env))
 
-    def action_masks(self) -> list[Any]:
-        """Each agent's current mask: None if it has none, or is not to act."""
-        masks = dict.fromkeys(self.agents)
+    def action_masks(self) -> list[tuple[str, Any]]:
+        """Each agent's current mask, as `find_mask` gives it. One that is not to act has none."""
+        latest, masks = self._latest, dict.fromkeys(self.agents, ("", None))
         for agent in self._to_act():
-            for source in (self._latest.infos.get(agent), self._latest.observations[agent]):
-                if isinstance(source, dict) and "action_mask" in source:
-                    masks[agent] = source["action_mask"]
+            masks[agent] = find_mask(latest.observations[agent], latest.infos.get(agent))
         return list(masks.values())
 
     def _state_space(self) -> spaces.Space[Any]:
@@ -322,8 +321,8 @@ def _blank(leaf: Leaf) -> Any:
         space = copy.deepcopy(space)
         space.seed(0)
         return space.sample()
-    if leaf.path[-1:] == ("action_mask",):
-        return np.ones(leaf.shape, space.dtype)  # With no action allowed, a softmax gives NaN.
+    if is_mask_leaf(leaf.path):
+        return allow_all(space)  # With no action allowed, a softmax gives NaN.
     zeros = np.zeros(leaf.shape, space.dtype)
     if isinstance(space, spaces.Box):
         return zeros.clip(space.low, space.high).astype(space.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._base.masks import allow_all, is_mask_leaf
 from vecenv._data.trees import Tree, copy_columns, interleave, map_leaves, put, take, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._rollouts.policy import Actor, Decision, Policy, PolicyOutput
@@ -151,8 +152,8 @@ class _SharedPolicy:
 
         def decide_for(chosen: Any, is_trial: bool = False) -> Decision:
             batch = to_batch(take(observations, chosen))
-            if is_trial and isinstance(batch, dict) and "action_mask" in batch:
-                batch["action_mask"] = map_leaves(np.ones_like, batch["action_mask"])
+            if is_trial:
+                batch = self._allowing_all(batch)
             decision = self.actor.decide(batch, rows[chosen], starts[chosen])
             self._form = decision.actions, decision.extras
             return decision
@@ -167,6 +168,15 @@ class _SharedPolicy:
             count = len(decision) if memory else len(blank)
             put(decision[:count], moving, moves[:count])
         return decision
+
+    def _allowing_all(self, one_row: Any) -> Any:
+        parts = [
+            allow_all(leaf.space)[None]
+            if leaf.fixed and is_mask_leaf(leaf.path)
+            else leaf.pick(one_row, "observation")
+            for leaf in self._tree.leaves
+        ]
+        return self._tree.join(parts)
 
 
 def _aside_from_the_generators(function: Callable[[], Any]) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from vecenv._base.checks import whole_number
+from vecenv._base.masks import ORIGINS, flatten_mask
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.recovery import Snapshot
 from vecenv._engine.pool.settings import Settings
@@ -157,7 +158,11 @@ class MultiAgentVecEnv(PoolAdapter):
     def action_masks(self) -> ByAgent:
         """Each agent's batch of allowed actions, whether observations or infos hold them.
 
-        Where an agent has no mask, or is not to act, every action is allowed.
+        A batch has a flat row of bools for each env, with an entry for each choice. Where an agent
+        has no mask, or is not to act, every action is allowed.
+
+        Raises:
+            ValueError: A mask does not fit the agent's action space.
         """
         rows = self._pool.call(self._ids(None), JointEnv.action_masks)
         return {
@@ -282,21 +287,6 @@ def _batch(space: Space[Any], items: Sequence[Any]) -> Any:
     return concatenate(space, items, empty)
 
 
-def _mask_batch(agent: Any, space: Space[Any], masks: Sequence[Any]) -> np.ndarray:
-    given = [_flat(mask) for mask in masks if mask is not None]
-    if given:
-        allowed = np.ones_like(given[0])
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        choices = space.n if isinstance(space, spaces.Discrete) else space.nvec.sum()
-        allowed = np.ones(choices, bool)
-    else:
-        raise TypeError(
-            f"{agent!r} gave no action_mask, and its action space {space} has no list of actions "
-            "to allow. Masks need Discrete or MultiDiscrete actions."
-        )
-    return np.stack([allowed if mask is None else _flat(mask) for mask in masks])
-
-
-def _flat(mask: Any) -> np.ndarray:
-    """Gymnasium writes a MultiDiscrete's mask as a tuple of masks."""
-    return np.hstack(mask).astype(bool) if isinstance(mask, tuple) else np.asarray(mask, bool)
+def _mask_batch(agent: Any, space: Space[Any], found: Sequence[tuple[str, Any]]) -> np.ndarray:
+    origins = {source: f"The {origin} of {agent!r}" for source, origin in ORIGINS.items()}
+    return np.array([flatten_mask(mask, space, origins.get(source, "")) for source, mask in found])
