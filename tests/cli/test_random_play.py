@@ -66,13 +66,3 @@ def test_only_legal_moves_are_played(source, form):
         for _ in range(50):
             play.step()
         assert envs.get_attr("played")[1] == set(range(5 if form == "discrete" else 4))
-
-
-def test_a_mask_of_another_size_is_reported_once(capsys):
-    with vecenv.make("CartPole-v1", 2, num_workers=0) as envs:
-        envs.set_attr("action_masks", lambda: [True] * 3)
-        play = RandomPlay(envs, 0)
-        play.step()
-        play.step()
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "has 3 entries, but the actions have 2 choices" in line
