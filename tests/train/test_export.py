@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch import nn
 
+from vecenv._base.masks import MASK
 from vecenv.train import load_envs, load_policy
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import Blueprint
@@ -23,7 +24,7 @@ from vecenv.train._request import RunRequest, name_of
 from vecenv.train._run import Run, Weights
 from vecenv.train._settings import TrainSettings
 from vecenv.train._spaces import space_to_json
-from vecenv.train._wrappers import MASK, OBSERVATION
+from vecenv.train._wrappers import OBSERVATION
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -231,6 +232,18 @@ def test_an_own_network_and_a_mask_in_the_observation(command, export, out, tmp_
         feed = by_name("observation", seen)
         chosen = assert_gives(session, feed, {"action": policy(seen).actions})["action"]
         assert seen[MASK][range(rows), chosen].all()
+
+
+def test_a_nested_mask_in_the_observation_is_read_in_the_order_of_the_actions(export, tmp_path):
+    masks = spaces.Dict(
+        [("keys", spaces.Box(0, 2, (2,), np.int8)), ("door", spaces.MultiBinary(5))]
+    )
+    actions = spaces.Dict([("door", CHOICE), ("keys", spaces.MultiBinary(2))])
+    run = write_run(tmp_path / "run", spaces.Dict({MASK: masks}), actions, masks="observation")
+    doors, keys = np.eye(5, dtype=np.int8)[:4], np.int8([[0, 0], [0, 1], [1, 0], [1, 1]])
+    feed = {f"observation.{MASK}.door": doors, f"observation.{MASK}.keys": keys}
+    played = export(run)[0].run(["action.door", "action.keys"], feed)
+    assert [each.tolist() for each in played] == [[0, 1, 2, 3], keys.tolist()]
 
 
 def test_normalize_observation_is_folded_in_if_nothing_changes_observations_after_it(

@@ -6,19 +6,19 @@ import logging
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vecenv._base.masks import MASK, binary_choices
 from vecenv.sampling import PolicyOutput
 from vecenv.torch import TorchPolicy, to_torch
 from vecenv.train._actions import ActionDistribution
-from vecenv.train._blueprint import Blueprint
+from vecenv.train._blueprint import Blueprint, MaskLeaf
 from vecenv.train._encoders import Encoder
 from vecenv.train._network import Network, OwnNetwork
 from vecenv.train._settings import TrainSettings
 from vecenv.train._spaces import space_from_json
-from vecenv.train._wrappers import MASK, OBSERVATION
+from vecenv.train._wrappers import OBSERVATION
 
 logger = logging.getLogger("vecenv")
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -69,6 +69,7 @@ class Agent(nn.Module):
 
         self.actor, self.critic = head(self.distribution.width), head(1)
         self._initialise(but=set(self.encoders.modules() if network else ()))
+        self._mask_leaves = blueprint.mask_leaves()
         self._misses_masks, self._learns_in_bfloat16 = False, settings.precision == "bfloat16"
         self.eval()  # Only the learner turns dropout and batch statistics on.
 
@@ -97,12 +98,8 @@ class Agent(nn.Module):
         """The env's own observations, and a row of legal choices for each."""
         blueprint = self.blueprint
         if blueprint.masks == "observation":
-            parts = [
-                _pick(observations, leaf.path).reshape(-1, int(np.prod(leaf.shape)))
-                for leaf in blueprint.inputs
-                if leaf.path[0] == MASK
-            ]
-            return Seen(observations, torch.cat(parts, 1) != 0)
+            parts = [_legal_choices(observations, leaf) for leaf in self._mask_leaves]
+            return Seen(observations, parts[0] if len(parts) == 1 else torch.cat(parts, 1))
         if isinstance(observations, dict) and OBSERVATION in observations:
             mask = observations[MASK]
             return Seen(observations[OBSERVATION], mask.reshape(-1, mask.shape[-1]) != 0)
@@ -166,6 +163,13 @@ class Agent(nn.Module):
                     nn.init.orthogonal_(weight)
             if isinstance(layer, nn.Conv2d):  # A CPU's convolutions are faster that way.
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+
+
+def _legal_choices(observations: Any, leaf: MaskLeaf) -> Tensor:
+    entries = _pick(observations, leaf.path).reshape(-1, leaf.size)
+    if leaf.is_binary:
+        return torch.stack(binary_choices(entries), 2).reshape(-1, 2 * leaf.size)
+    return entries != 0
 
 
 def _pick(observations: Any, path: list[Any]) -> Any:

@@ -2,25 +2,35 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
 
 from vecenv import VecEnv
+from vecenv._base.masks import (
+    MASK,
+    MASK_METHOD,
+    ORIGINS,
+    check_mask_space,
+    find_mask,
+    position_in_row,
+)
 from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.train._inputs import Input, inputs_of
 from vecenv.train._outputs import Output, outputs_of
 from vecenv.train._settings import TrainSettings
-from vecenv.train._spaces import leaves_of, space_to_json
-from vecenv.train._wrappers import MASK, OBSERVATION
+from vecenv.train._spaces import space_to_json
+from vecenv.train._wrappers import OBSERVATION, WITHOUT_MASKS
 
-MASK_SOURCES = {
-    "": "none found",
-    "observation": f"from observation[{MASK!r}]",
-    "info": f"from info[{MASK!r}]",
-    "method": "from action_masks()",
-}
+MASK_SOURCES = {"": "none found"} | {source: f"from {origin}" for source, origin in ORIGINS.items()}
 _LARGEST_BOUND_OF_FORMAT_1 = 1e6
+
+
+class MaskLeaf(NamedTuple):
+    path: list[Any]
+    size: int
+    is_binary: bool
+    """Whether it is Gymnasium's mask of a MultiBinary, with one entry for two choices."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +51,13 @@ class Blueprint:
         blueprint = Blueprint(inputs, outputs, "", space_to_json(space))
         if not (settings.masks and blueprint.choices):
             return blueprint
-        if isinstance(space, spaces.Dict) and MASK in space.spaces:
-            blueprint._check_size(space[MASK])
-            return replace(blueprint, masks="observation")
-        return replace(blueprint, masks=mask_source)
+        source, mask_space = find_mask(space, None)
+        if source:
+            try:
+                check_mask_space(mask_space, action_space)
+            except ValueError as error:
+                raise ValueError(f"{error} {WITHOUT_MASKS}") from None
+        return replace(blueprint, masks=source or mask_source)
 
     @property
     def choices(self) -> int:
@@ -53,6 +66,20 @@ class Blueprint:
     @property
     def moves_masks(self) -> bool:
         return self.masks in ("info", "method")
+
+    def mask_leaves(self) -> list[MaskLeaf]:
+        """The parts of the observation that hold the mask, in the order of the actions."""
+        actions = [output.path for output in self.outputs]
+        leaves = [leaf for leaf in self.inputs if leaf.path[:1] == [MASK]]
+        leaves.sort(key=lambda leaf: position_in_row(leaf.path[1:], actions))
+        has_every_choice = sum(math.prod(leaf.shape) for leaf in leaves) == self.choices
+        counts = {tuple(output.path): output.sizes for output in self.outputs}
+        result = []
+        for leaf in leaves:
+            size = math.prod(leaf.shape)
+            is_binary = not has_every_choice and counts.get(tuple(leaf.path[1:])) == [2] * size
+            result.append(MaskLeaf(leaf.path, size, is_binary))
+        return result
 
     def misfit(self, observation_space: Space[Any], action_space: Space[Any]) -> str:
         """Why an agent of this blueprint cannot play in these spaces, or nothing."""
@@ -79,21 +106,13 @@ class Blueprint:
             [(o.path, o.kind, o.shape, o.dtype, known(o.low), known(o.high)) for o in self.outputs],
         ]
 
-    def _check_size(self, mask_space: Space[Any]) -> None:
-        size = sum(math.prod(leaf.shape or ()) for _, leaf in leaves_of(mask_space))
-        if size != self.choices:
-            raise ValueError(
-                f"observation[{MASK!r}] has {size} entries, but the actions have {self.choices} "
-                "choices. Give it one for each, or set masks=false."
-            )
-
 
 def blueprints_of(
     envs: Any, first_infos: dict[Any, Any], settings: TrainSettings
 ) -> list[Blueprint]:
     """One for a `VecEnv`, or one for each set of agents with equal spaces."""
     if not isinstance(envs, MultiAgentVecEnv):
-        source = "info" if MASK in first_infos else "method" * envs_have(envs, "action_masks")
+        source = find_mask(None, first_infos)[0] or "method" * envs_have(envs, MASK_METHOD)
         spaces = envs.single_observation_space, envs.single_action_space
         return [Blueprint.of(*spaces, source, settings)]
     names = [str(agent) for agent in envs.possible_agents]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from vecenv._base import names
 from vecenv._base.extras import require
+from vecenv._base.masks import MASK
 from vecenv.train._actions import nested
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import MASK_SOURCES, Blueprint
@@ -25,7 +26,7 @@ from vecenv.train._play import named_network
 from vecenv.train._request import texts_of
 from vecenv.train._run import Run
 from vecenv.train._spaces import leaves_of, name_of_leaf, space_from_json
-from vecenv.train._wrappers import MASK, OBSERVATION, Statistics
+from vecenv.train._wrappers import OBSERVATION, Statistics
 
 _OPSET = 18
 """The oldest that the exporter writes without converting."""

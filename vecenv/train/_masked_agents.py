@@ -5,7 +5,8 @@ from typing import Any
 
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
-from vecenv.train._wrappers import MASK, masked_space, with_mask
+from vecenv._base.masks import MASK, ORIGINS
+from vecenv.train._wrappers import masked_space, with_mask
 
 
 def masked_agents(env: Any, choices: Mapping[str, int]) -> Any:
@@ -21,7 +22,7 @@ def _space_of(env: Any, choices: Mapping[str, int], agent: Any) -> Any:
 def _seen(env: Any, choices: Any, agent: Any, observation: Any, info: Any, moves: bool) -> Any:
     if str(agent) not in choices:
         return observation
-    given, origin = (info or {}).get(MASK), f"The info[{MASK!r}] of {agent!r}"
+    given, origin = (info or {}).get(MASK), f"The {ORIGINS['info']} of {agent!r}"
     space = env.action_space(agent)
     return with_mask(observation, given, space, choices[str(agent)], origin if moves else None)
 

@@ -1,18 +1,19 @@
 """The wrappers that the trainer puts around each env. They run in the workers, without torch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
 
-from vecenv.train._outputs import outputs_of
+from vecenv._base.masks import MASK, MASK_METHOD, ORIGINS, flatten_mask
 
 TASK_RETURN, TASK_LENGTH = "task_return", "task_length"
-OBSERVATION, MASK = "unmasked_observation", "action_mask"
-"""The keys of a `Masked` env's observations."""
+OBSERVATION = "unmasked_observation"
+"""This and `MASK` are the keys of a `Masked` env's observations."""
+WITHOUT_MASKS = "To train without masks, set masks=false."
 
 _RESHAPING_REWARDS = (wrappers.ClipReward, wrappers.NormalizeReward)
 _MOMENTS = ("mean", "var", "count")
@@ -193,9 +194,9 @@ class Masked(Wrapper):
         if is_last:
             given, origin = None, None
         elif self._source == "info":
-            given, origin = info.get(MASK), f"info[{MASK!r}]"
+            given, origin = info.get(MASK), ORIGINS["info"]
         else:
-            given, origin = self.get_wrapper_attr("action_masks")(), "action_masks()"
+            given, origin = self.get_wrapper_attr(MASK_METHOD)(), ORIGINS["method"]
         return with_mask(observation, given, self.action_space, self._choices, origin)
 
 
@@ -207,25 +208,16 @@ def with_mask(observation: Any, given: Any, actions: Any, choices: int, origin: 
     """Without an `origin` no move follows, and the env need not have given a mask."""
     if origin is None:
         return {OBSERVATION: observation, MASK: np.ones(choices, np.int8)}
-    mask = None if given is None else _flat(given, actions)
-    if mask is None or len(mask) != choices or not mask.any():
+    try:
+        mask = flatten_mask(given, actions, origin)
+    except ValueError as error:
+        raise ValueError(f"{error} {WITHOUT_MASKS}") from None
+    if given is None or not np.count_nonzero(mask):
         raise ValueError(
             f"{origin} must say at every step which of the {choices} choices are legal, and allow "
-            f"at least one, but it is {given!r:.200}. Correct that, or set masks=false."
+            f"at least one, but it is {given!r:.200}. {WITHOUT_MASKS}"
         )
-    return {OBSERVATION: observation, MASK: mask}
-
-
-def _flat(mask: Any, space: Any) -> np.ndarray:
-    """Gymnasium's masks are nested as their space is, and sb3-contrib's are flat."""
-    if mask is None:
-        return np.ones(sum(sum(output.sizes) for output in outputs_of(space)), np.int8)
-    if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
-        return np.concatenate([_flat(mask.get(key, ()), part) for key, part in space.items()])
-    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
-        parts = space if isinstance(space, spaces.Tuple) else [space] * len(mask)
-        return np.concatenate([*map(_flat, mask, parts)])
-    return (np.ravel(mask) != 0).astype(np.int8)
+    return {OBSERVATION: observation, MASK: mask.astype(np.int8)}
 
 
 def _wrappers_of(env: Any) -> Iterator[Any]:
