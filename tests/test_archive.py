@@ -172,7 +172,7 @@ def saved(path):
         envs.reset()
         play(envs, 2, reset=False)
         envs.save_state(path)
-        yield envs, read_archive(path, "checkpoint", 3)
+        yield envs, read_archive(path, "checkpoint", 4)
 
 
 TWISTER = np.random.MT19937(0).state
@@ -207,7 +207,7 @@ def test_a_checkpoint_with_a_wrong_field_is_refused(path, saved, name, value):
     envs, content = saved
     (record,) = content["envs"]
     (record if name in record else record["episode"])[name] = value
-    write_archive(path, "checkpoint", 3, content)
+    write_archive(path, "checkpoint", 4, content)
     with pytest.raises(ValueError, match=r"odd\.file is cut short, damaged"):
         envs.load_state(path)
 
@@ -276,7 +276,7 @@ def test_random_fields_of_a_checkpoint_replay_or_are_refused_by_name(path, saved
     for _ in range(100):
         episode = spoiled(rng, record["episode"])
         episode = episode | kept if isinstance(episode, dict) else episode
-        write_archive(path, "checkpoint", 3, content | {"envs": [record | {"episode": episode}]})
+        write_archive(path, "checkpoint", 4, content | {"envs": [record | {"episode": episode}]})
         try:
             observations, _ = envs.load_state(path)
         except (ValueError, vecenv.VecEnvError) as error:

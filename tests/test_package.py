@@ -18,7 +18,14 @@ MODULES = [
 ]
 PINNED = ROOT / "tests/public-api.txt"
 
-ENGINE = ["_data", "_rollouts", "_engine.worker", "_engine.transport", "_engine.pool"]
+ENGINE = [
+    "_data",
+    "_rollouts",
+    "_engine.worker",
+    "_migrations",
+    "_engine.transport",
+    "_engine.pool",
+]
 MAY_IMPORT = {
     "_base": [],
     **{layer: ENGINE[:level] for level, layer in enumerate(ENGINE)},

@@ -66,6 +66,7 @@ class SB3VecEnv(PoolAdapter, VecEnv):
         return seeds
 
     def reset(self) -> Any:
+        self._wrappers.note_callers()
         seed: Any = self._seeds
         if self._base_seed is not None and seed == [self._base_seed + i for i in self._ids(None)]:
             seed = self._base_seed  # As one number, `seeding` and `env_index_offset` apply to it.
@@ -96,7 +97,7 @@ class SB3VecEnv(PoolAdapter, VecEnv):
         self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
     ) -> Any:
         """`VecEnv.restore`. It returns the observations, and leaves the infos in `reset_infos`."""
-        batch = self._pool.restore(snapshots, self._ids(env_ids), seed, lambda batch: batch)
+        batch = self._restore(snapshots, env_ids, seed, lambda batch: batch)
         infos = self._listed(batch)
         for env_id in self._ids(env_ids):
             self.reset_infos[env_id] = infos[env_id]

@@ -282,9 +282,9 @@ def test_a_bad_state_dict_stops_only_the_save(state, error, message, tmp_path):
 )
 def test_a_file_makes_only_plain_values(tree, tmp_path):
     path = saved(Curriculum, tmp_path / "state", num_workers=0)
-    content = read_archive(path, "checkpoint", 3)
+    content = read_archive(path, "checkpoint", 4)
     content["envs"][0]["state"]["attributes"]["Curriculum.level"] = tree
-    write_archive(path, "checkpoint", 3, content)
+    write_archive(path, "checkpoint", 4, content)
     with make(Curriculum, num_workers=0) as envs, make(Curriculum, num_workers=0) as other:
         play(envs, 10), play(other, 10)
         with pytest.raises(vecenv.VecEnvError, match=r"stored Curriculum\.level does not fit"):

@@ -380,9 +380,9 @@ def test_a_refused_checkpoint_leaves_the_running_episodes(spoil, error, workers)
         envs.step([1, 1])
         envs.save_state("state")
         expected = [envs.step([1, 1]) for _ in range(12)]
-    content = read_archive("state", "checkpoint", 3)
+    content = read_archive("state", "checkpoint", 4)
     spoil(content["envs"][1]["episode"])
-    write_archive("state", "checkpoint", 3, content)
+    write_archive("state", "checkpoint", 4, content)
 
     with VecEnv(factories(Remembering, 2), **options) as envs:
         envs.reset(seed=0)
@@ -399,9 +399,9 @@ def test_a_refused_checkpoint_leaves_an_episode_that_has_not_moved():
         play(envs, 3, seed=1)
         envs.save_state("state")
         expected = play(envs, 30)
-    content = read_archive("state", "checkpoint", 3)
+    content = read_archive("state", "checkpoint", 4)
     differing(content["envs"][0]["episode"])
-    write_archive("state", "checkpoint", 3, content)
+    write_archive("state", "checkpoint", 4, content)
     with VecEnv([cartpole], journal=True) as envs:
         envs.reset(seed=0)
         with pytest.raises(vecenv.VecEnvError, match="did not reproduce env 0"):

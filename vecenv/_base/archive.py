@@ -117,6 +117,12 @@ def _write(
 
 def read_archive(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
     """Load what `write_archive` saved, in format `version` or an earlier one."""
+    return read_archive_and_version(path, kind, version)[0]
+
+
+def read_archive_and_version(
+    path: str | os.PathLike[str], kind: str, version: int
+) -> tuple[dict[str, Any], int]:
     with open(path, "rb") as file, refusing_to_load(path, kind), zipfile.ZipFile(file) as archive:
         limits.check_members(archive.infolist(), os.fstat(file.fileno()).st_size)
         with archive.open(limits.DOCUMENT) as member:
@@ -129,7 +135,8 @@ def read_archive(path: str | os.PathLike[str], kind: str, version: int) -> dict[
             raise ValueError("it names no format and version")
         if found == f"vecenv {kind}" and found_version <= version:
             used: set[int] = set()
-            return {key: _decode(item, archive, used) for key, item in document["content"].items()}
+            items = document["content"].items()
+            return {key: _decode(item, archive, used) for key, item in items}, found_version
     if found != f"vecenv {kind}":
         raise ValueError(f"{path} is a {found[:_LONGEST_REASON]} file, not a vecenv {kind} file.")
     raise ValueError(

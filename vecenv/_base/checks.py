@@ -33,3 +33,9 @@ def check_seed(seed: Any) -> int | None:
     if not isinstance(seed, Integral) or seed < 0:
         raise ValueError(f"seed must be None or a whole number of 0 or more, not {seed!r}.")
     return int(seed)
+
+
+def typed(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
+    return value

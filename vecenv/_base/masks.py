@@ -6,7 +6,7 @@ sb3-contrib, or a mask that is nested as its action space is, as in Gymnasium's 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,19 @@ def flatten_mask(mask: Any, action_space: Space[Any], origin: str) -> np.ndarray
         f"{part} {problem}. Give it an entry for each choice, in one flat row or nested as "
         f"{action_space} is."
     )
+
+
+def draw_legal(space: Any, action: Any, row: Iterator[Any], generator: np.random.Generator) -> Any:
+    """Draw each choice of `action` anew, from those that the next entries of a flat mask allow."""
+    if isinstance(space, spaces.Dict):
+        return {key: draw_legal(part, action[key], row, generator) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(draw_legal(*part, row, generator) for part in zip(space, action, strict=True))
+    if not (sizes := choice_counts(space)):
+        return action
+    allowed = [np.flatnonzero(np.fromiter(row, bool, size)) for size in sizes]
+    drawn = [generator.choice(each) if each.size else 0 for each in allowed]
+    return (np.reshape(drawn, space.shape) + getattr(space, "start", 0)).astype(space.dtype)
 
 
 def allow_all(mask_space: Space[Any]) -> np.ndarray:

@@ -1,13 +1,20 @@
 """Random actions that obey the envs' masks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from vecenv._base.masks import MASK, MASK_METHOD, ORIGINS, choice_counts, find_mask, flatten_mask
+from vecenv._base.masks import (
+    MASK,
+    MASK_METHOD,
+    ORIGINS,
+    choice_counts,
+    draw_legal,
+    find_mask,
+    flatten_mask,
+)
 
 
 class RandomPlay:
@@ -50,19 +57,8 @@ class RandomPlay:
             source, mask = "method", self._envs.unwrapped.call_envs(env_id, MASK_METHOD)[0]
         if not source:
             return action
-        return self._legal(space, action, iter(flatten_mask(mask, space, ORIGINS[source])))
-
-    def _legal(self, space: Any, action: Any, mask: Iterator[Any]) -> Any:
-        """Draw each choice anew from those that the next entries of `mask` allow."""
-        if isinstance(space, spaces.Dict):
-            return {key: self._legal(part, action[key], mask) for key, part in space.items()}
-        if isinstance(space, spaces.Tuple):
-            return tuple(self._legal(*part, mask) for part in zip(space, action, strict=True))
-        if not (sizes := choice_counts(space)):
-            return action
-        allowed = [np.flatnonzero(np.fromiter(mask, bool, size)) for size in sizes]
-        drawn = [self._generator.choice(each) if each.size else 0 for each in allowed]
-        return (np.reshape(drawn, space.shape) + getattr(space, "start", 0)).astype(space.dtype)
+        row = flatten_mask(mask, space, ORIGINS[source])
+        return draw_legal(space, action, iter(row), self._generator)
 
 
 def _only_the_mask(batch: Any, env_id: int) -> dict[str, Any]:

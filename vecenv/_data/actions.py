@@ -10,6 +10,12 @@ from vecenv._data.trees import Leaf, Tree, as_array, object_column
 _INTEGERS = "bBhHiIlLqQ"
 
 
+class ActionBytes(bytearray):
+    """The memory of actions in a worker. An env may keep its row: nothing else writes there."""
+
+    __slots__ = ()
+
+
 class ActionChecker:
     """A checked batch is a list with one column for each leaf. Columns keep the caller's dtype."""
 

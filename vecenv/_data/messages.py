@@ -24,6 +24,7 @@ class Command(enum.IntEnum):
     CALL = enum.auto()
     RESTORE = enum.auto()
     GET_STATE = enum.auto()
+    TRY = enum.auto()
     CHECK = enum.auto()
     FREEZE = enum.auto()
     CATCH_UP = enum.auto()

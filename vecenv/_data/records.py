@@ -2,9 +2,9 @@
 
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import Space
@@ -69,6 +69,22 @@ class FirstReset(NamedTuple):
     """Whether it set up something that is not stored, so that a new env needs one too."""
 
 
+class StateMigration(Protocol):
+    """How a worker reads a state of an older checkpoint. `attributes` are its env's."""
+
+    def read(self, attributes: Any, left: set[str]) -> tuple[set[str], Any]:
+        """The keys to leave as they are, and what makes values of the state's trees."""
+
+    def digests(self, attributes: Any, stored: dict[str, int]) -> dict[str, int]:
+        """Those of the state's digests that can be compared with today's."""
+
+
+ReplayMigration = Callable[[Any, Any, Callable[..., Any]], Any]
+"""Brings back an episode of an older checkpoint that today's replay does not arrive at. It gets the
+env, the tree of its observations, and a function that replays. The result is the info, or None.
+"""
+
+
 class EnvState(NamedTuple):
     """An env's state at one moment, as far as it is plain data. Keys are "Layer.attribute"."""
 
@@ -98,17 +114,39 @@ class EnvState(NamedTuple):
     """By label, what only a snapshot takes, and afterwards those that a restore has altered."""
     layers: tuple[str, ...] = ()
     """In a snapshot, the names of the env and its wrappers."""
+    variables: "EnvState | None" = None
+    """The state of its worker's module and class variables, unless they are as they were built."""
+    migration: StateMigration | None = None
 
 
 class Taken(NamedTuple):
     """One env's part in the reply to a GET_STATE for a snapshot."""
 
     state: EnvState
+    can_be_copied: bool
     is_whole: bool
-    """Whether `state` is all of the env, so that it needs no replay."""
+    """Whether `state` is all of the env, for all that a look shows."""
+    doubts: Any
+    """Equal for snapshots of which one trial says enough."""
+    hash_seed: int | None
+    """Stands for its process's, if the order of one of its sets depends on that."""
     stream: int
     info: dict[str, Any]
     obstacle: str
+
+
+class Verdict(NamedTuple):
+    """The reply to TRY: how a snapshot is restored."""
+
+    is_replayed: bool
+    was_tried: bool = True
+    refusal: str = ""
+    """Why neither way is exact, if that is so."""
+    refusal_if_shared: str = ""
+    """Why it is not in a worker that has other envs too."""
+    harmless: frozenset[str] = frozenset()
+    """The keys that do not come back, and without which the env has played the same."""
+    harmless_variables: frozenset[str] = frozenset()
 
 
 class Candidate(NamedTuple):
@@ -121,7 +159,10 @@ class Candidate(NamedTuple):
     """Of its simulators, by label."""
     uses_globals: bool
     has_globals: bool
-    is_replayed: bool
+    variables: EnvState | None
+    """Without their trees."""
+    hash_seed: int | None
+    verdict: Verdict
     is_reseeded: bool
     set_since: list[str]
     """The env's `set_attr`s that the snapshot lacks."""
@@ -236,6 +277,8 @@ class CallResult(NamedTuple):
 
     value: bytes
     error: PackedError | None = None
+    only_read: bool = False
+    """Whether it has only read an attribute, and so changed nothing."""
 
 
 class Frozen(NamedTuple):
@@ -255,6 +298,10 @@ class Restored(NamedTuple):
     """Why its episode is truncated, if it is."""
     doubt: str | None = None
     """Why it may go on differently, though it has arrived."""
+    doubted: frozenset[str] = frozenset()
+    """The keys that have not come back."""
+    observation: list[Any] | None = None
+    """Today's, if an older checkpoint has another one for the same moment."""
 
 
 class WorkerTimes(NamedTuple):
@@ -344,11 +391,20 @@ class EnvRecord:
     history: EnvHistory | None = None
     latest: EnvState | None = None
     """In a checkpoint, or a snapshot that is replayed, the env's state when that was taken."""
+    migration: ReplayMigration | None = None
     # Only a snapshot has these.
-    hurries: bool = False
-    """Whether it is replayed, for which the env need not draw."""
+    verdict: Verdict | None = None
     reseed: Reseed | None = None
     """For when the env is back."""
+
+    @property
+    def is_replayed_snapshot(self) -> bool:
+        return self.verdict is not None and self.verdict.is_replayed
+
+    @property
+    def state(self) -> EnvState | None:
+        """The last one that is known."""
+        return self.latest or (self.history.restore_point.state if self.history else None)
 
     def all_attributes(self) -> list[Attribute]:
         return self.attributes + (self.history.attributes() if self.history else [])

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.error import AlreadyPendingCallError
 
 from vecenv._engine.pool.episodes import EpisodeStats
-from vecenv._engine.pool.pool import Pool
+from vecenv._engine.pool.pool import Assemble, Pool, Result
 from vecenv._engine.pool.profile import Profile
 from vecenv._engine.pool.recovery import Snapshot
 from vecenv._engine.pool.state import ROLLOUT
@@ -18,6 +18,7 @@ from vecenv._engine.worker import calls
 from vecenv._media.tiling import tile_images
 from vecenv._media.window import Window
 from vecenv._vector.arguments import checked_env_ids
+from vecenv._vector.wrappers import VectorWrappers
 
 EnvIds = int | Iterable[int] | None
 Snapshots = Snapshot | Sequence[Snapshot]
@@ -28,7 +29,7 @@ class PoolAdapter:
     _warned_of_rendering = False
 
     def _own(self, pool: Pool) -> None:
-        self._pool = pool
+        self._pool, self._wrappers = pool, VectorWrappers()
         weakref.finalize(self, _close_unless_running, pool)
 
     def _share_pool_of(self, owner: "PoolAdapter") -> None:
@@ -121,6 +122,12 @@ class PoolAdapter:
         if picture is not None:
             self._window = self._window or Window()
             self._window.show(picture)
+
+    def _restore(
+        self, snapshots: Snapshots, env_ids: EnvIds, seed: int | None, assemble: Assemble[Result]
+    ) -> Result:
+        self._wrappers.check(self)
+        return self._pool.restore(snapshots, self._ids(env_ids), seed, assemble)
 
     def _ids(self, env_ids: EnvIds) -> list[int]:
         return checked_env_ids(env_ids, self._pool.num_envs)

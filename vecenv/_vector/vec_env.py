@@ -122,6 +122,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> ResetResult:
         """Reset all envs, or those in `options["reset_mask"]`. A list has options for each."""
+        self._wrappers.note_callers()
         return self._pool.reset(seed, options_by_env(options, self.num_envs), _reset_result)
 
     def reset_task(self, tasks: Options, *, seed: Seed = None) -> ResetResult:
@@ -168,7 +169,8 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         return tuple(self._pool.call(self._ids(env_ids), caller, changes))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._pool.call_async(self._ids(None), _caller(name, args, kwargs))
+        caller, changes = _caller(name, args, kwargs), name not in calls.ONLY_LOOKING
+        self._pool.call_async(self._ids(None), caller, changes)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(self._pool.call_wait(timeout))
@@ -208,7 +210,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
 
         With a `seed`, each env has other luck from there on.
         """
-        return self._pool.restore(snapshots, self._ids(env_ids), seed, _reset_result)
+        return self._restore(snapshots, env_ids, seed, _reset_result)
 
     def close_extras(self, timeout: float | None = 10, terminate: bool = False) -> None:
         """What `close` does: give the envs `timeout` seconds to close, then kill the workers."""

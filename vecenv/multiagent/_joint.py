@@ -257,6 +257,10 @@ class JointEnv(gymnasium.Env[Any, Any]):
             masks[agent] = find_mask(latest.observations[agent], latest.infos.get(agent))
         return list(masks.values())
 
+    def _joint_mask(self) -> dict[Any, Any]:
+        """The mask of a joint action."""
+        return {a: mask for a, (_, mask) in zip(self.agents, self.action_masks(), strict=True)}
+
     def _state_space(self) -> spaces.Space[Any]:
         space = getattr(owner_of(self._env, "state_space"), "state_space", None)
         if not isinstance(space, spaces.Space):

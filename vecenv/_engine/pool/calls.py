@@ -12,7 +12,9 @@ from vecenv._engine.pool.send_plan import EnvSubset
 
 
 class Call:
-    """Applies a pickled function to each env. `on_success` gets each position that worked."""
+    """Applies a pickled function to each env. `on_success` gets each position that worked,
+    unless it has only read an attribute.
+    """
 
     def __init__(
         self,
@@ -52,5 +54,5 @@ def _report_successes(
 ) -> None:
     if on_success:
         for position, result in zip(subset.positions, result_of(replies[0]), strict=True):
-            if not result.error:
+            if not (result.error or result.only_read):
                 on_success(position)

@@ -347,8 +347,8 @@ class Pool:
         return call.values()
 
     @exclusive
-    def call_async(self, env_ids: list[int], function: EnvFunction) -> None:
-        self._call = self._start_function(env_ids, function, changes=True)
+    def call_async(self, env_ids: list[int], function: EnvFunction, changes: bool) -> None:
+        self._call = self._start_function(env_ids, function, changes)
         self.state.begin(CALL)
 
     @exclusive

@@ -4,13 +4,15 @@ import collections
 import contextlib
 import io
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from vecenv._base import system
 from vecenv._base.errors import WorkerCrash, reraise_interrupt
 from vecenv._data.messages import CODE_AT, Command
 from vecenv._engine.transport.base import Awaited, Fault, Replies, Transport
+from vecenv._engine.transport.subprocess.forkable import Forkable
+from vecenv._engine.transport.subprocess.throwaway import in_throwaway_fork
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import globals_kept
 from vecenv._engine.worker.server import Server, ThreadHost
@@ -63,7 +65,7 @@ class InProcessTransport(Transport):
     def receive(self, awaited: Awaited) -> Replies:
         server, own = self._server, list[bytes | Fault]()
         try:
-            if self._commands and (reply := server.answer(self._commands.popleft())):
+            if self._commands and (reply := server.answer_caller(self._commands.popleft())):
                 own.append(reply)
         except (Exception, SystemExit) as error:
             reraise_interrupt(error)
@@ -131,5 +133,9 @@ class InProcessTransport(Transport):
 
         host = ThreadHost(lambda count: bytearray(ROW_BYTES * count), send, fail)
         status = status_of(bytearray(STACK_AT))
-        server = Server(status, self.memory_fd, factories, None, host, self._in_use)
+
+        def in_fork(work: Callable[[], Any]) -> Any:
+            return in_throwaway_fork(Forkable(), status, None, work)
+
+        server = Server(status, self.memory_fd, factories, None, host, in_fork, self._in_use)
         return server

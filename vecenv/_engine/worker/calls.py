@@ -1,15 +1,21 @@
 """What adapters ask of an env through CALL. It lives here, so that workers import no adapter."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 ONLY_LOOKING = ("render", "action_masks", "state", "get_game_variables")
 """Methods that are called at every step, and that a replay can do without."""
 
 
+class ReadValue(NamedTuple):
+    """Marks the result of a call that has only read an attribute."""
+
+    value: Any
+
+
 def call_attribute(name: str, args: Any, kwargs: Any, env: Any) -> Any:
     """Gymnasium's `call`: a method's result, or the value of anything else."""
     value = env.get_wrapper_attr(name)
-    return value(*args, **kwargs) if callable(value) else value
+    return value(*args, **kwargs) if callable(value) else ReadValue(value)
 
 
 def call_method(name: str, args: Any, kwargs: Any, env: Any) -> Any:
@@ -20,8 +26,8 @@ def render(env: Any) -> Any:
     return env.render()
 
 
-def get_attribute(name: str, env: Any) -> Any:
-    return env.get_wrapper_attr(name)
+def get_attribute(name: str, env: Any) -> ReadValue:
+    return ReadValue(env.get_wrapper_attr(name))
 
 
 def has_attribute(name: str, env: Any) -> bool:

@@ -4,6 +4,7 @@ import _random
 import contextlib
 import ctypes
 import functools
+import importlib
 import marshal
 import random
 import struct
@@ -82,66 +83,103 @@ def _subclasses(base: type[Any]) -> Iterator[type[Any]]:
 
 
 class GlobalGenerators:
-    """NumPy's and Python's, as a worker's envs see them. Those of the caller's own process are
-    the caller's, and are only watched.
+    """NumPy's, Python's and torch's, as a worker's envs see them. Those of the caller's own process
+    are the caller's, and are only watched.
     """
 
     def __init__(self, own_process: bool) -> None:
         self.in_use = False
         """Whether the envs of this worker have ever been seen to draw from them."""
-        self._own_process = own_process
+        self.expects_a_policy = False
+        """If so, it is not the envs that import torch from now on."""
+        self._own_process, self._drawn_in_callers = own_process, False
         self._lock = threading.RLock()
         """Or one env's thread would take what another's sets for a draw."""
         self._as_set = _global_states()
 
-    def seed(self, entropy: Sequence[int]) -> None:
+    def seed(self, entropy: Sequence[int], with_torch: bool = False) -> None:
         if self._own_process:
-            numpy_seed, python_seed = np.random.SeedSequence(entropy).generate_state(2).tolist()
+            seeds = np.random.SeedSequence(entropy).generate_state(3).tolist()
             with self._lock:
                 self.look()
-                np.random.seed(numpy_seed)
-                random.seed(python_seed)
+                np.random.seed(seeds[0])
+                random.seed(seeds[1])
+                if with_torch and (generator := _torch_generator()):
+                    generator.manual_seed(seeds[2])
                 self._as_set = _global_states()
 
     def look(self) -> Any:
         """Their states, or None if they are the caller's."""
         if not self._own_process:
             return None
-        return _global_states() if self.are_in_use() else self._as_set
+        return _global_states() if self.were_drawn_from() else self._as_set
 
-    def are_in_use(self) -> bool:
+    def were_drawn_from(self) -> bool:
         if self._own_process and not self.in_use and self.drew_since_set():
             self.in_use = True
-        return self.in_use
+        return self.in_use or self._drawn_in_callers
+
+    def noticing_draws(self, work: Callable[[bytes], bytes], message: bytes) -> bytes:
+        """In the caller's process, only draws that happen during the envs' work are theirs."""
+        before = _raw_states()
+        result = work(message)
+        self._drawn_in_callers |= any(a != b for a, b in zip(before, _raw_states(), strict=False))
+        return result
 
     def adopt(self, states: Any, in_use: bool) -> None:
         """Go on from what `look` gave."""
         with self._lock:
             if self._own_process and states:
                 checked_bit_generator(states[0])
-                np.random.set_state(states[0])
-                random.setstate(states[1])
+                _set_global_states(states, may_import=in_use)
                 self.in_use = self.in_use or in_use
             self._as_set = _global_states()
 
     def drew_since_set(self) -> bool:
         with self._lock:
-            return marshal.dumps(_global_states(), 2) != marshal.dumps(self._as_set, 2)
+            states = _global_states()
+            if states[2] and not self._as_set[2]:  # torch has been imported since.
+                torch = sys.modules["torch"]
+                new = _torch_state(torch.Generator().manual_seed(torch.initial_seed()))
+                self._as_set = [*self._as_set[:2], states[2] if self.expects_a_policy else new]
+            return marshal.dumps(states, 2) != marshal.dumps(self._as_set, 2)
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _torch_state(generator: Any) -> bytes | None:
+    return generator and generator.get_state().numpy().tobytes()
 
 
 def _global_states() -> list[Any]:
-    return [np.random.get_state(legacy=False), random.getstate()]
+    return [np.random.get_state(legacy=False), random.getstate(), _torch_state(_torch_generator())]
+
+
+def _set_global_states(states: Sequence[Any], may_import: bool = False) -> None:
+    np.random.set_state(states[0])
+    random.setstate(states[1])
+    if states[2] and (may_import or _torch_generator()):
+        torch = importlib.import_module("torch")
+        torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))
+
+
+def _raw_states() -> list[Any]:
+    """Only for comparing, and many times as fast as `_global_states`."""
+    accesses = *_python_accesses(), *_numpy_accesses(np.random.get_bit_generator())  # type: ignore[attr-defined]
+    states = [bytes(a) if isinstance(a, memoryview) else marshal.dumps(a[0](), 2) for a in accesses]
+    return [*states, _torch_state(generator)] if (generator := _torch_generator()) else states
 
 
 @contextlib.contextmanager
 def globals_kept() -> Iterator[None]:
     """Whatever is drawn inside the block, later draws are the same."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    states = _global_states()
     try:
         yield
     finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        _set_global_states(states)
 
 
 class SecondGenerators:

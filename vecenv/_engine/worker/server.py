@@ -14,7 +14,7 @@ from gymnasium import Space
 
 from vecenv._base.errors import reraise_interrupt
 from vecenv._base.processes import CoreClock
-from vecenv._data.actions import ActionChecker
+from vecenv._data.actions import ActionBytes, ActionChecker
 from vecenv._data.failures import pack_error
 from vecenv._data.layout import Layout
 from vecenv._data.messages import (
@@ -42,17 +42,17 @@ from vecenv._data.records import (
     StepRules,
     WorkerTimes,
 )
+from vecenv._engine.worker.calls import ReadValue
 from vecenv._engine.worker.collector import Collector
 from vecenv._engine.worker.description import describe
 from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.generators import GlobalGenerators
 from vecenv._engine.worker.gl import separate_gl_contexts
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.inheritance import Inheritance
 from vecenv._engine.worker.logs import SendLog, logs_muted
 from vecenv._engine.worker.output import BatchWriter
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
-from vecenv._engine.worker.recovery import EnvRecovery
+from vecenv._engine.worker.recovery import EnvRecovery, InFork, SharedState
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 from vecenv._engine.worker.threaded import ThreadedGroup, ThreadedRecovery
 from vecenv._engine.worker.threads import EnvThreads, InOrder, OnError
@@ -86,6 +86,7 @@ class Server:
         inherited: Any,
         send_log: SendLog | None,
         host: ThreadHost,
+        in_fork: InFork,
         in_use: Iterable[ManagedEnv] = (),
     ) -> None:
         self.status = status
@@ -101,18 +102,20 @@ class Server:
         self._instances = {id(env.unwrapped): env for env in in_use}
         self._step_forms: dict[bytes, tuple[Any, ...]] = {}
         self._serving_seconds = 0.0
+        self._takes_snapshots = False
         self._policy = WorkerPolicy()
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.BUILD: self._build,
             Command.ATTACH: self._attach,
             Command.RESET: self._reset,
             Command.STEP_NESTED: lambda *step: self._step_nested(self.group, *step),
-            Command.POLICY: self._policy.set_policy,
+            Command.POLICY: self._set_policy,
             Command.WEIGHTS: self._policy.set_weights,
             Command.ROLLOUT: self._rollout,
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
-            Command.GET_STATE: lambda *asked: self._recovery.states_of(*asked),
+            Command.GET_STATE: self._get_state,
+            Command.TRY: lambda ways: self._recovery.verdicts(ways, in_fork),
             Command.CHECK: lambda *asked: self._recovery.obstacles_to(*asked),
             Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
@@ -137,7 +140,7 @@ class Server:
                 env_ids = memoryview(message)[-4 * shape[0] :].cast("i")
                 envs = list(map(self.envs.__getitem__, env_ids))
             if self._action_shape:  # An env may keep or edit its row, but a number is a copy.
-                actions = np.ndarray(shape, dtype, bytearray(message), offset)
+                actions = np.ndarray(shape, dtype, ActionBytes(message), offset)
             else:
                 actions = np.frombuffer(message, dtype, shape[0], offset)
             result = self.group.step(slot, envs, actions, flags)
@@ -154,6 +157,12 @@ class Server:
             reply = frame(code, b"" if result is None else _encode(result))
         self._serving_seconds += perf_counter() - began
         return reply
+
+    def answer_caller(self, message: bytes) -> bytes:
+        """`answer`, in a process whose global generators others draw from too."""
+        if self._takes_snapshots:
+            return self._shared.generators.noticing_draws(self.answer, message)
+        return self.answer(message)
 
     def explain(self, error: BaseException, env_id: int | None = None) -> None:
         """Note on `error` which env raised it, by default the one that `status` names."""
@@ -224,16 +233,16 @@ class Server:
         checker = ActionChecker(action_space)
         self._actions = checker.tree
         self._action_shape = action_space.shape or ()
-        self._generators = GlobalGenerators(self._own_process)
+        self._shared = SharedState(envs, self._own_process, self._rules.keeps_episodes)
         self.group: EnvGroup
         self._recovery: Any
-        for_recovery = self._rules, self._actions, self._generators
+        for_recovery = self._rules, self._actions, self._shared
         if self.threads:
             self.group = ThreadedGroup(envs, self._rules, output, self.status, self.threads)
             self._recovery = ThreadedRecovery(self.group, *for_recovery, self.threads)
         else:
             self.group = EnvGroup(envs, self._rules, output, self.status)
-            self._recovery = EnvRecovery(self.group, *for_recovery, count)
+            self._recovery = EnvRecovery(self.group, *for_recovery)
         self.group.take_times()
         self._cores = CoreClock()
         self.unprepared = self.group.unprepared
@@ -253,7 +262,7 @@ class Server:
             if entropy is None and (own := root_seed if seed is None else seed) is not None:
                 entropy = [own, env.index]
         if entropy:
-            self._generators.seed(entropy)
+            self._shared.generators.seed(entropy)
         return self.group.reset(slot, {reset.env_id: reset for reset in resets})
 
     def _learn(self, header: bytes) -> tuple[Any, ...]:
@@ -292,13 +301,17 @@ class Server:
         flags: int,
     ) -> Report | None:
         columns = [
-            np.ndarray((len(env_ids), *leaf.shape), character, bytearray(data))
+            np.ndarray((len(env_ids), *leaf.shape), character, ActionBytes(data))
             if leaf.fixed
             else pickle.loads(data)
             for leaf, character, data in zip(self._actions.leaves, characters, buffers, strict=True)
         ]
         envs = [self.envs[env_id] for env_id in env_ids]
         return group.step(slot, envs, self._actions.rows(columns, len(envs)), flags)
+
+    def _set_policy(self, pickled: bytes) -> None:
+        self._shared.generators.expects_a_policy = True
+        self._policy.set_policy(pickled)
 
     def _rollout(self, order: RolloutOrder) -> RolloutPart:
         part = self._collector.play(order)
@@ -310,16 +323,24 @@ class Server:
 
         def call(position: int) -> CallResult:
             env = self.envs[env_ids[position]]
-            env.restore_point_due_at = 0.0  # A checkpoint could not repeat this call.
             try:
-                return CallResult(dumps(pickle.loads(functions[position])(env.wrapped)))
+                result = pickle.loads(functions[position])(env.wrapped)
+                if type(result) is ReadValue:
+                    return CallResult(dumps(result.value), only_read=True)
+                self._recovery.note_call(env.env_id)
+                return CallResult(dumps(result))
             except Exception as error:
+                self._recovery.note_call(env.env_id)
                 if not self._own_process:
                     reraise_interrupt(error)
                 self.explain(error, env.env_id)
                 return CallResult(b"", pack_error(error))
 
         return self._runner.map(env_ids, call)
+
+    def _get_state(self, env_ids: list[int], for_snapshots: bool) -> list[Any]:
+        self._takes_snapshots |= for_snapshots
+        return list(self._recovery.states_of(env_ids, for_snapshots))
 
     def _restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
         # These steps were logged when they were first taken.

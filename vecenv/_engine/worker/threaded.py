@@ -6,10 +6,9 @@ from typing import Any
 from vecenv._data.records import Candidate, EnvRecord, EnvReset, Restored, StepRules
 from vecenv._data.trees import Tree
 from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.generators import GlobalGenerators
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.output import BatchWriter
-from vecenv._engine.worker.recovery import EnvRecovery
+from vecenv._engine.worker.recovery import EnvRecovery, InFork, SharedState
 from vecenv._engine.worker.threads import EnvThreads
 
 
@@ -69,13 +68,13 @@ class ThreadedRecovery:
         group: ThreadedGroup,
         rules: StepRules,
         actions: Tree,
-        generators: GlobalGenerators,
+        shared: SharedState,
         threads: EnvThreads,
     ) -> None:
         self._group, self._threads, singles = group, threads, [*group.singles.values()]
         made = threads.map(
             [*group.singles],
-            lambda at: EnvRecovery(singles[at], rules, actions, generators, len(singles)),
+            lambda at: EnvRecovery(singles[at], rules, actions, shared),
         )
         self._of_env = dict(zip(group.singles, made, strict=True))
 
@@ -84,6 +83,13 @@ class ThreadedRecovery:
             return self._of_env[env_ids[at]].states_of([env_ids[at]], for_snapshots)[0]
 
         return self._threads.map(env_ids, state_of)
+
+    def note_call(self, env_id: int) -> None:
+        self._of_env[env_id].note_call(env_id)
+
+    def verdicts(self, ways: list[list[EnvRecord]], in_fork: InFork) -> list[None]:
+        """A fork would lack the threads."""
+        return [None] * len(ways)
 
     def obstacles_to(self, candidates: list[Candidate]) -> dict[int, str]:
         return self._each(EnvRecovery.obstacles_to, candidates)

@@ -4,13 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._base.checks import whole_number
-
-
-def typed(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
-    return value
+from vecenv._base.checks import typed, whole_number
 
 
 def count(name: str, value: Any, most: int) -> int:

@@ -10,12 +10,12 @@ import numpy as np
 
 from vecenv._base.archive import (
     can_hold,
-    read_archive,
+    read_archive_and_version,
     refusing_to_load,
     refusing_to_save,
     write_archive,
 )
-from vecenv._base.checks import check_seed, whole_number
+from vecenv._base.checks import check_seed, typed, whole_number
 from vecenv._base.errors import VecEnvError, name_envs
 from vecenv._data.layout import Layout
 from vecenv._data.records import (
@@ -29,19 +29,19 @@ from vecenv._data.records import (
     RestorePoint,
 )
 from vecenv._data.trees import Tree, object_column
-from vecenv._engine.pool.recovery.checkpoint_fields import count, numbers, typed
+from vecenv._engine.pool.recovery.checkpoint_fields import count, numbers
 from vecenv._engine.pool.recovery.checkpoint_state import (
-    GeneratorTable,
+    SharedTable,
     checked_generators,
     state_from_fields,
     state_to_fields,
 )
-from vecenv._engine.pool.recovery.checkpoint_versions import upgraded
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.worker.generators import checked_bit_generator
+from vecenv._migrations import replay_migration, upgraded
 
 _KIND = "checkpoint"
-_VERSION = 3
+_VERSION = 4
 _MOST_STEPS = 2_000_000
 _MOST_EPISODES = 1 << 63
 
@@ -68,19 +68,20 @@ class CheckpointFile:
     ) -> None:
         """`check` sees the whole file before it replaces an earlier one."""
         _check_complete(path, records)
-        generators = GeneratorTable()
+        tables = SharedTable(), SharedTable()
         content = {
             "identity": self.identity,
-            "envs": [_to_fields(record, generators) for record in records],
+            "envs": [_to_fields(record, tables) for record in records],
             "workers": self._workers,
-            "generators": generators.rows,
+            "generators": tables[0].rows,
+            "variables": tables[1].rows,
         }
         with refusing_to_save(path):
             self._records(content)
         write_archive(path, _KIND, _VERSION, content, check)
 
     def read(self, path: Any) -> list[EnvRecord]:
-        content = read_archive(path, _KIND, _VERSION)
+        content, version = read_archive_and_version(path, _KIND, _VERSION)
         with refusing_to_load(path, _KIND):
             differences = [
                 f"{name} is {content['identity'][name]!r:.2000} there and {value!r} here"
@@ -88,8 +89,10 @@ class CheckpointFile:
                 if content["identity"][name] != value
             ]
             if not differences:
-                content = upgraded(content)
+                content = upgraded(content, version)
                 records = self._records(content)
+                for record in records:
+                    record.migration = replay_migration(version)
         if differences:
             raise ValueError(
                 f"{path} was saved from other envs: {'; '.join(differences)}. "
@@ -98,9 +101,10 @@ class CheckpointFile:
         drawing = [r.env_id for r in records if r.latest and r.latest.uses_globals]
         if drawing and content["workers"] != self._workers:
             raise VecEnvError(
-                f"The envs of {path} draw from np.random or random, which those of a worker "
-                f"share, so they go on exactly only with num_workers={len(content['workers'])}. "
-                "Pass that, or have them draw from self.np_random.",
+                f"The envs of {path} draw from np.random, random or another generator that those "
+                "of a worker share, so they go on exactly only with "
+                f"num_workers={len(content['workers'])}. Pass that, or have them draw from "
+                "self.np_random.",
                 drawing,
             )
         return records
@@ -115,6 +119,7 @@ class CheckpointFile:
         read_state = functools.partial(
             state_from_fields,
             generators=checked_generators(content["generators"]),
+            variables=typed("variables", content["variables"], list),
             adopts=workers == self._workers,
         )
         return [self._record(env_id, fields, read_state) for env_id, fields in enumerate(envs)]
@@ -135,7 +140,7 @@ class CheckpointFile:
         self, episode: dict[str, Any], next_episode: int, read_state: _ReadState
     ) -> EnvHistory:
         place = self._place(episode)
-        midway = self._place(episode["midway"]) if episode.get("midway") else None
+        midway = self._place(episode["midway"]) if episode["midway"] else None
         if episode["generator"] is not None:
             _check_generator(*typed("generator", episode["generator"], tuple))
         events = [*map(self._event, typed("events", episode["events"], list))]
@@ -147,9 +152,9 @@ class CheckpointFile:
         seed, state = check_seed(episode["seed"]), read_state(episode["state"])
         if midway and not state:
             raise ValueError("an episode that begins midway has no state")
-        after_reset, stream = read_state(episode["after_reset"]), check_seed(episode.get("stream"))
+        after_reset, stream = read_state(episode["after_reset"]), check_seed(episode["stream"])
         generator, options = episode["generator"], episode["options"]
-        info = typed("info", episode.get("info", {}), dict)
+        info = typed("info", episode["info"], dict)
         return EnvHistory(
             RestorePoint(seed, generator, state, options, after_reset, stream, midway, info),
             next_episode - 1 - earlier,
@@ -218,7 +223,7 @@ def _check_complete(path: Any, records: list[EnvRecord]) -> None:
                 )
 
 
-def _to_fields(record: EnvRecord, generators: GeneratorTable) -> dict[str, Any]:
+def _to_fields(record: EnvRecord, tables: tuple[SharedTable, SharedTable]) -> dict[str, Any]:
     history = record.history
     assert history is not None
     return {
@@ -226,13 +231,13 @@ def _to_fields(record: EnvRecord, generators: GeneratorTable) -> dict[str, Any]:
         "next_episode": record.next_episode,
         "task": record.task,
         "attributes": [_named(attribute) for attribute in record.attributes],
-        "state": state_to_fields(record.latest, generators),
+        "state": state_to_fields(record.latest, *tables),
         "episode": {
             "seed": history.restore_point.seed,
             "generator": history.restore_point.generator,
             "options": history.restore_point.options,
-            "state": state_to_fields(history.restore_point.state, generators),
-            "after_reset": state_to_fields(history.restore_point.after_reset, generators),
+            "state": state_to_fields(history.restore_point.state, *tables),
+            "after_reset": state_to_fields(history.restore_point.after_reset, *tables),
             "earlier": record.next_episode - 1 - history.first_episode,
             "events": _storable(history.events),
             "called": history.called,

@@ -5,15 +5,16 @@ import pickle
 import random
 from typing import Any
 
-from vecenv._base.checks import check_seed
+from vecenv._base.checks import check_seed, typed
 from vecenv._data.pickling import dumps
 from vecenv._data.records import EnvState, FirstReset
-from vecenv._engine.pool.recovery.checkpoint_fields import count, names, typed
+from vecenv._engine.pool.recovery.checkpoint_fields import count, names
 from vecenv._engine.worker.generators import checked_bit_generator
+from vecenv._migrations import state_migration, version_of
 
 
-class GeneratorTable:
-    """The states of the workers' global generators. Many records share one, and name its row."""
+class SharedTable:
+    """States of the workers' generators or variables. Many records share one, and name its row."""
 
     def __init__(self) -> None:
         self.rows: list[Any] = []
@@ -29,31 +30,39 @@ class GeneratorTable:
 
 
 def checked_generators(rows: Any) -> list[Any]:
-    for numpy_state, python_state in typed("generators", rows, list):
+    for numpy_state, python_state, torch_state in typed("generators", rows, list):
         checked_bit_generator(numpy_state)
         random.Random().setstate(python_state)
+        typed("torch's generator", torch_state or b"", bytes)
     return list(rows)
 
 
-def state_to_fields(state: EnvState | None, generators: GeneratorTable) -> dict[str, Any] | None:
+def state_to_fields(
+    state: EnvState | None, generators: SharedTable, variables: SharedTable
+) -> dict[str, Any] | None:
     if state is None:
         return None
     fields = state._asdict()
-    del fields["error"], fields["layers"]
+    del fields["error"], fields["migration"]
     return fields | {
         "state_dicts": {name: pickle.loads(each) for name, each in state.state_dicts.items()},
         "first_reset": state.first_reset and tuple(state.first_reset),
         "generators": generators.row_of(state.generators),
+        "variables": variables.row_of(state_to_fields(state.variables, generators, variables)),
+        "layers": [*state.layers],
+        "simulators": dict(state.simulators),
+        "version": version_of(state.migration),
     }
 
 
-def state_from_fields(fields: Any, generators: list[Any], adopts: bool) -> EnvState | None:
+def state_from_fields(
+    fields: Any, generators: list[Any], variables: list[Any], adopts: bool
+) -> EnvState | None:
     """`adopts`: whether the workers take over the global generators."""
     if fields is None:
         return None
     state_dicts = names("state_dicts", fields["state_dicts"], dict)
-    row = fields["generators"]
-    states = None if row is None else generators[count("generators", row, len(generators) - 1)]
+    states = _row("generators", fields, generators)
     return EnvState(
         names("attributes", fields["attributes"], dict),
         names("left", fields["left"], list),
@@ -66,8 +75,15 @@ def state_from_fields(fields: Any, generators: list[Any], adopts: bool) -> EnvSt
         typed("complete", fields["complete"], bool),
         generators=states if adopts else None,
         uses_globals=typed("uses_globals", fields["uses_globals"], bool),
-        simulators=names("simulators", fields.get("simulators", {}), dict),
+        simulators=names("simulators", fields["simulators"], dict),
+        layers=tuple(names("layers", fields["layers"], list)),
+        variables=state_from_fields(_row("variables", fields, variables), [], [], adopts),
+        migration=state_migration(fields["version"]),
     )
+
+
+def _row(name: str, fields: dict[str, Any], table: list[Any]) -> Any:
+    return None if fields[name] is None else table[count(name, fields[name], len(table) - 1)]
 
 
 def _checksums(name: str, fields: dict[str, Any]) -> dict[str, int]:

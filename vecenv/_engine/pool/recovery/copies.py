@@ -13,7 +13,7 @@ SHORTEST_INTERVAL = 0.75
 _INTERVAL_PER_FORK = 100
 """A large worker takes longer to fork, and so does it less often."""
 _MOST_WEIGHT_BYTES = 64 << 20
-_NOT_REPEATED = (Command.FREEZE, Command.CATCH_UP, Command.GET_STATE, Command.CHECK)
+_NOT_REPEATED = (Command.FREEZE, Command.CATCH_UP, Command.GET_STATE, Command.TRY, Command.CHECK)
 
 
 class _Weights(NamedTuple):

@@ -16,6 +16,7 @@ from vecenv._data.records import (
     EnvReset,
     EnvState,
     EpisodeStart,
+    Event,
     MethodCall,
     Report,
 )
@@ -182,6 +183,9 @@ class Journal:
                 record.history = None
             records.append(record)
         return records
+
+    def events_of(self, env_id: int) -> list[Event]:
+        return self._history(env_id).events
 
     def latest_attributes(self, env_id: int) -> list[Attribute]:
         return list(self._latest_attributes.get(env_id, {}).values())

@@ -1,6 +1,7 @@
 """Taking records of chosen envs, and putting chosen envs where records say."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv._base.errors import VecEnvError, reraise_interrupt
 from vecenv._data.layout import SCRATCH
 from vecenv._data.messages import Command, command, result_of
-from vecenv._data.records import Candidate, EnvRecord, Restored, Taken
+from vecenv._data.records import Candidate, EnvRecord, Restored, Taken, Verdict
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.recovery.copies import FrozenCopies
 from vecenv._engine.pool.recovery.journal import Journal
@@ -59,9 +60,17 @@ class Rewinder:
         taken = self._states_of(chosen, for_snapshots=True)
         return [*zip(self.journal.export(chosen), taken, strict=True)]
 
-    def check(self, records: list[EnvRecord]) -> dict[int, str]:
+    def try_out(self, ways: dict[int, list[EnvRecord]]) -> dict[int, Verdict | None]:
+        """Have the workers try snapshots that they have just taken, each in every possible way."""
+        found = _ask(self.requests, Command.TRY, dict(sorted(ways.items())), expendable=True)
+        return dict(zip(sorted(ways), itertools.chain(*found), strict=True))
+
+    def check(self, records: list[EnvRecord], hash_seeds: dict[int, int | None]) -> dict[int, str]:
         """What stands against these snapshots' records, by env. It changes nothing."""
-        candidates = {r.env_id: _candidate(r, self.journal.records[r.env_id]) for r in records}
+        present = self.journal.records
+        candidates = {
+            r.env_id: _candidate(r, present[r.env_id], hash_seeds[r.env_id]) for r in records
+        }
         found = _ask(self.requests, Command.CHECK, candidates, expendable=True)
         return {env_id: why for obstacles in found for env_id, why in obstacles.items()}
 
@@ -128,9 +137,12 @@ class Rewinder:
         manual = self.settings.autoreset_mode is AutoresetMode.DISABLED
         for record in records:
             env_id, history = record.env_id, record.history
-            if why := outcomes[env_id].lost:
-                self.journal.drop_episode(env_id, why)
-            elif record.latest and history and history.called and not record.hurries:
+            outcome = outcomes[env_id]
+            if outcome.observation:
+                self.journal.observations.put(env_id, outcome.observation)
+            if outcome.lost:
+                self.journal.drop_episode(env_id, outcome.lost)
+            elif record.latest and history and history.called and not record.verdict:
                 self.journal.note_overwritten(env_id, record.latest)
             over = manual and history is not None and history.finished
             self.state.note_restored(env_id, started=history is not None, over=over)
@@ -148,9 +160,9 @@ def _names_set(record: EnvRecord) -> set[str]:
     return {attribute.name for attribute in record.all_attributes()}
 
 
-def _candidate(record: EnvRecord, present: EnvRecord) -> Candidate:
-    state = record.latest or (record.history and record.history.restore_point.state)
-    assert state
+def _candidate(record: EnvRecord, present: EnvRecord, hash_seed: int | None) -> Candidate:
+    state, verdict = record.state, record.verdict
+    assert state and verdict
     return Candidate(
         record.env_id,
         state.digests,
@@ -158,9 +170,11 @@ def _candidate(record: EnvRecord, present: EnvRecord) -> Candidate:
         {label: taken[0] for label, taken in state.simulators.items()},
         state.uses_globals,
         state.generators is not None,
-        record.hurries,
+        state.variables and state.variables._replace(attributes={}),
+        hash_seed,
+        verdict,
         record.reseed is not None,
-        sorted(_names_set(present) - _names_set(record)),
+        sorted(_names_set(present) - _names_set(record)) if verdict.is_replayed else [],
     )
 
 

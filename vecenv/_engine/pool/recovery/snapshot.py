@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vecenv._data.pickling import dumps
-from vecenv._data.records import EnvRecord, EnvState
+from vecenv._data.records import EnvRecord, EnvState, Event
 from vecenv._data.trees import snapshot as copy_of
 
 _WORTH_SHARING_BYTES = 200
@@ -20,6 +20,9 @@ class Snapshot:
     _kind: dict[str, Any]
     """What envs must agree in to take it."""
     _record: EnvRecord
+    """Without its state and its events."""
+    _events: "EventChain | None"
+    _hash_seed: int | None
     _state: "PackedState"
     _observation: Any
 
@@ -41,11 +44,31 @@ class Snapshot:
         return self._record.history.length
 
     def __repr__(self) -> str:
-        way = "replayed" if self._record.hurries else "copied"
+        way = "replayed" if self._record.is_replayed_snapshot else "copied"
         return (
             f"Snapshot({self._kind['env']}, {way}, episode_length={self.episode_length}, "
             f"episode_return={self.episode_return})"
         )
+
+
+class EventChain:
+    """The events of a replay. Snapshots of one episode share those that they have in common."""
+
+    __slots__ = ("_earlier", "_own", "length")
+
+    def __init__(self, own: list[Event], earlier: "EventChain | None" = None) -> None:
+        self._own, self._earlier = tuple(own), earlier
+        self.length: int = len(own) + (earlier.length if earlier else 0)
+
+    def listed(self) -> list[Event]:
+        parts, link = [], self
+        while link._earlier:
+            parts.append(link._own)
+            link = link._earlier
+        return [event for part in (link._own, *reversed(parts)) for event in part]
+
+    def __reduce__(self) -> Any:
+        return EventChain, (self.listed(),)  # Link by link, a long one would overflow the stack.
 
 
 class PackedState:
@@ -56,7 +79,10 @@ class PackedState:
     def __init__(self, state: EnvState) -> None:
         parts = [part for taken in state.simulators.values() for part in taken]
         parts += [*state.attributes.values(), *state.state_dicts.values()]
-        pickles = {id(part): dumps(part) for part in (*parts, state.digests, state.generators)}
+        pickles = {
+            id(part): dumps(part)
+            for part in (*parts, state.digests, state.generators, state.variables)
+        }
         large = [key for key, data in pickles.items() if len(data) >= _WORTH_SHARING_BYTES]
         self._pieces = tuple(_piece(pickles[key]) for key in large)
         places = {key: place for place, key in enumerate(large)}

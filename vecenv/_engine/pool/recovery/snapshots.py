@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,15 +16,17 @@ from vecenv._data.records import (
     Attribute,
     EnvHistory,
     EnvRecord,
+    Event,
     Midway,
     Reseed,
     RestorePoint,
     Taken,
+    Verdict,
 )
 from vecenv._data.trees import Tree
 from vecenv._engine.pool.recovery.healing import Healer
 from vecenv._engine.pool.recovery.rewinder import NoSecondSet, Outcomes, Rewinder, lost_in
-from vecenv._engine.pool.recovery.snapshot import PackedState, Snapshot
+from vecenv._engine.pool.recovery.snapshot import EventChain, PackedState, Snapshot
 from vecenv._engine.pool.state import PoolState
 
 _FREE_TO_DIFFER = ("num_envs", "env_index_offset")
@@ -50,6 +52,11 @@ class Snapshots:
         self._observations, self._first_index = observations, identity["env_index_offset"]
         self._kind = {name: x for name, x in identity.items() if name not in _FREE_TO_DIFFER}
         self._has_replayed = False
+        self._verdicts: dict[Any, Verdict | None] = {}
+        """By the doubts that a trial has answered. None where there could be no trial."""
+        self._harmless_variables = frozenset[str]()
+        self._chains: dict[int, tuple[list[Event], EventChain]] = {}
+        """For each env, the journal's list of events, and a chain of its beginning."""
         self._numbers = itertools.count()
         self.restorations: dict[int, Restoration] = {}
 
@@ -70,10 +77,9 @@ class Snapshots:
         snapshots = self._checked(given, env_ids)
         if len(env_ids) < len(rewinder.journal.records):
             state.check_intact("restore only some envs")
-        records = self._records(dict(zip(env_ids, snapshots, strict=True)), seed)
-        if obstacles := rewinder.check(records):
-            raise _refusal(obstacles)
-        if any(record.hurries for record in records):
+        by_env = dict(zip(env_ids, snapshots, strict=True))
+        records = self._records_if_fit(by_env, seed)
+        if any(record.is_replayed_snapshot for record in records):
             outcomes = self._replay_or_go_back(records)
         else:
             outcomes = rewinder.branch(records)
@@ -81,18 +87,38 @@ class Snapshots:
                 state.fail()
                 raise VecEnvError(f"Cannot restore {explain_by_env(lost)}. Call reset().", lost)
         number = next(self._numbers)
-        for env_id, snapshot in zip(env_ids, snapshots, strict=True):
+        for env_id, snapshot in by_env.items():
             self.restorations[env_id] = Restoration(number, not snapshot.episode_length)
+            if snapshot._events:
+                self._chains[env_id] = rewinder.journal.events_of(env_id), snapshot._events
         return InfoPack([], {env_id: outcomes[env_id].info for env_id in sorted(outcomes)})
 
+    def _records_if_fit(self, snapshots: dict[int, Snapshot], seed: int | None) -> list[EnvRecord]:
+        if refusals := {i: why for i, each in snapshots.items() if (why := _refusal_of(each))}:
+            raise _refusal(refusals)
+        hash_seeds = {env_id: snapshot._hash_seed for env_id, snapshot in snapshots.items()}
+        records = self._records(snapshots, seed)
+        if obstacles := self._rewinder.check(records, hash_seeds):
+            # A variable may have changed for the first time, and so not have been tried.
+            known = self._harmless_variables
+            self._take_those_that_can_be(self._running(obstacles))
+            if self._harmless_variables == known:
+                raise _refusal(obstacles)
+            return self._records_if_fit(snapshots, seed)
+        return records
+
+    def _running(self, env_ids: Iterable[int]) -> list[int]:
+        return [] if self._state.failed else sorted(set(env_ids) - self._state.unstarted)
+
     def _replay_or_go_back(self, records: list[EnvRecord]) -> Outcomes:
-        """Only a replay shows whether it is exact. Going back is one too, so until one has been
-        exact, spare workers try first.
+        """Only a replay shows whether it is exact. Going back is one too, so spare workers try
+        first, unless a trial or an earlier restore has shown that it works.
         """
         state, rewinder = self._state, self._rewinder
-        running = [] if state.failed else {r.env_id for r in records} - state.unstarted
-        earlier, problems = self._take_those_that_can_be(sorted(running))
-        if problems or (earlier and not self._has_replayed):
+        earlier, problems = self._take_those_that_can_be(self._running(r.env_id for r in records))
+        verdicts = [_verdict_of(snapshot) for snapshot in earlier.values()]
+        is_known = self._has_replayed or all(verdict.was_tried for verdict in verdicts)
+        if problems or any(verdict.refusal for verdict in verdicts) or not is_known:
             with contextlib.suppress(NoSecondSet):
                 _check_exact(rewinder.rehearse(records))
         try:
@@ -112,32 +138,68 @@ class Snapshots:
     def _take_those_that_can_be(
         self, env_ids: list[int]
     ) -> tuple[dict[int, Snapshot], dict[int, str]]:
+        taken = self._rewinder.take_whole(env_ids)
+        self._try_new_doubts([(record, own) for record, own in taken if not own.obstacle])
         snapshots, problems = {}, {}
-        for record, taken in self._rewinder.take_whole(env_ids):
+        for record, own in taken:
             assert record.history
-            if problem := taken.obstacle or (not taken.is_whole and record.history.lost):
+            verdict = self._verdicts.get(own.doubts) or Verdict(not own.is_whole, was_tried=False)
+            if problem := own.obstacle or (verdict.is_replayed and record.history.lost):
                 problems[record.env_id] = problem
             else:
-                snapshots[record.env_id] = self._snapshot(record, record.history, taken)
+                snapshots[record.env_id] = self._snapshot(record, own, verdict)
         return snapshots, problems
 
-    def _snapshot(self, record: EnvRecord, history: EnvHistory, taken: Taken) -> Snapshot:
+    def _try_new_doubts(self, taken: list[tuple[EnvRecord, Taken]]) -> None:
+        """One snapshot is tried for all that have the same doubts."""
+        doubts, ways = {}, {}
+        for record, own in taken:
+            if own.doubts in self._verdicts or own.doubts in doubts:
+                continue
+            assert record.history
+            possible = [False] * own.can_be_copied + [True] * (not record.history.lost)
+            snapshots = [self._snapshot(record, own, Verdict(way)) for way in possible]
+            if records := [self._records({record.env_id: each}, None)[0] for each in snapshots]:
+                doubts[own.doubts], ways[record.env_id] = record.env_id, records
+        verdicts = self._rewinder.try_out(ways) if ways else {}
+        for doubt, env_id in doubts.items():
+            verdict = self._verdicts[doubt] = verdicts[env_id]
+            self._harmless_variables |= verdict.harmless_variables if verdict else frozenset()
+
+    def _snapshot(self, record: EnvRecord, taken: Taken, verdict: Verdict) -> Snapshot:
+        history, attributes, events = record.history, record.attributes, None
+        assert history
         point = history.restore_point
-        if taken.is_whole:
+        if verdict.is_replayed:
+            if point.stream is None:
+                point = point._replace(stream=self._first_index + record.env_id)
+            history, events = replace(history, restore_point=point, events=[]), self._chain(record)
+        else:
             place = Midway(*(getattr(history, name) for name in Midway._fields))
             point = RestorePoint(  # A new env may need a first reset, and that the options.
                 None, None, None, point.options, stream=taken.stream, midway=place, info=taken.info
             )
-            record.attributes = self._rewinder.journal.latest_attributes(record.env_id)
+            attributes = self._rewinder.journal.latest_attributes(record.env_id)
             history = EnvHistory(point, record.next_episode - 1, **place._asdict())
-        elif point.stream is None:
-            history.restore_point = point._replace(stream=self._first_index + record.env_id)
         return Snapshot(
             _kind=self._kind,
-            _record=replace(record, history=history, hurries=not taken.is_whole),
+            _record=replace(record, attributes=attributes, history=history, verdict=verdict),
+            _events=events,
+            _hash_seed=taken.hash_seed,
             _state=PackedState(taken.state),
             _observation=self._observations.join(history.observation),
         )
+
+    def _chain(self, record: EnvRecord) -> EventChain:
+        """The journal only appends to a list of events, or begins another."""
+        events = self._rewinder.journal.events_of(record.env_id)
+        known, chain = self._chains.get(record.env_id, (None, None))
+        if known is not events or chain is None:
+            chain = EventChain(events)
+        elif chain.length < len(events):
+            chain = EventChain(events[chain.length :], chain)
+        self._chains[record.env_id] = events, chain
+        return chain
 
     def _records(self, snapshots: dict[int, Snapshot], seed: int | None) -> list[EnvRecord]:
         shared: dict[Any, Any] = {}
@@ -145,15 +207,18 @@ class Snapshots:
         records = []
         for env_id, snapshot in sorted(snapshots.items()):
             record, state = replace(snapshot._record, env_id=env_id), states[snapshot]
-            assert record.history
+            assert record.history and record.verdict
+            if not self._harmless_variables <= (own := record.verdict.harmless_variables):
+                harmless = own | self._harmless_variables
+                record.verdict = record.verdict._replace(harmless_variables=harmless)
             # Envs must not come to share a list that `set_attr` gave one of them.
             record.attributes = [*map(copy.deepcopy, record.attributes)]
             events = [
                 copy.deepcopy(event) if isinstance(event, Attribute) else event
-                for event in record.history.events
+                for event in (snapshot._events.listed() if snapshot._events else ())
             ]
             record.history = history = replace(record.history, events=events)
-            if record.hurries:
+            if record.is_replayed_snapshot:
                 record.latest = state
             else:
                 history.restore_point = history.restore_point._replace(state=state)
@@ -189,6 +254,15 @@ class Snapshots:
         if len(set(env_ids)) < len(env_ids):
             raise ValueError(f"env_ids names an env twice: {env_ids}. Give each one snapshot.")
         return snapshots[: len(env_ids)]
+
+
+def _verdict_of(snapshot: Snapshot) -> Verdict:
+    assert snapshot._record.verdict
+    return snapshot._record.verdict
+
+
+def _refusal_of(snapshot: Snapshot) -> str:
+    return _verdict_of(snapshot).refusal
 
 
 def _check_exact(outcomes: Outcomes) -> None:

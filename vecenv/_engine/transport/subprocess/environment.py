@@ -21,6 +21,8 @@ def worker_environment(callers: Mapping[str, str], cores: int) -> dict[str, str]
 
     openmp = threads(_OPENMP, "1")
     return {
+        # Or each worker, and each run, would have the strings of a set in an order of its own.
+        "PYTHONHASHSEED": "0",
         **{name: value for name, value in callers.items() if not name.startswith(_MPI_PREFIXES)},
         **{name: threads(name, openmp) for name in _BLAS.values()},
         _OPENMP: openmp,

@@ -17,7 +17,7 @@ class OpenFile(NamedTuple):
     """All that share the position, and whether each is inheritable."""
 
     def let_go(self) -> None:
-        self._replace_by(os.open(os.devnull, os.O_RDONLY))  # Nothing else may get the numbers.
+        self.replace_by(os.open(os.devnull, os.O_RDONLY))  # Nothing else may get the numbers.
 
     def is_unchanged(self) -> bool:
         """Whether `path` is still this file and, if the envs read it, has the same bytes."""
@@ -32,13 +32,13 @@ class OpenFile(NamedTuple):
             os.close(opened)
             raise OSError(f"{self.path} has changed")
         os.lseek(opened, self.position, os.SEEK_SET)
-        self._replace_by(opened)
+        self.replace_by(opened)
 
     def _is(self, now: os.stat_result) -> bool:
         same_bytes = (now.st_size, now.st_ctime_ns) == (self.stat.st_size, self.stat.st_ctime_ns)
         return os.path.samestat(now, self.stat) and (same_bytes or is_write_only(self.flags))
 
-    def _replace_by(self, opened: int) -> None:
+    def replace_by(self, opened: int) -> None:
         for descriptor, inheritable in self.descriptors.items():
             os.dup2(opened, descriptor, inheritable)
         os.close(opened)

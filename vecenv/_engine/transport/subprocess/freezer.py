@@ -37,7 +37,7 @@ class Freezer:
         self._connection, self._status, self._stack_file = connection, status, stack_file
         self._forkable = forkable
         self._cores = system.allowed_cores()
-        self._copy: int | None = None
+        self.copy: int | None = None
         self._seconds_to_end = 0.0
 
     def answer(self, message: bytes) -> None:
@@ -55,17 +55,17 @@ class Freezer:
         except OSError as error:
             obstacle = f"it cannot be forked here ({error})"
         if pid and obstacle:
-            _end(pid)
+            end_child(pid)
             pid = None
         self._reply(Frozen(pid, obstacle, perf_counter() - began + self._seconds_to_end))
         self.discard_copy()  # Only now, as until the reply the parent counts on the earlier one.
-        self._copy, self._status[HAS_COPY] = pid, bool(pid)
+        self.copy, self._status[HAS_COPY] = pid, bool(pid)
 
     def discard_copy(self) -> None:
         began = perf_counter()
-        if self._copy:
-            _end(self._copy)
-        self._copy, self._seconds_to_end = None, perf_counter() - began
+        if self.copy:
+            end_child(self.copy)
+        self.copy, self._seconds_to_end = None, perf_counter() - began
 
     def _reply(self, frozen: Frozen) -> None:
         self._connection.send(frame(Command.FREEZE, dumps(frozen)))
@@ -75,8 +75,8 @@ class Freezer:
         for stream in (sys.stdout, sys.stderr):  # Or the new worker would print it again.
             with contextlib.suppress(Exception):
                 stream.flush()
-        with _envs_code_held_off():
-            files, kills = self._forkable.prepare(self._copy), processes.out_of_memory_kills()
+        with envs_code_held_off():
+            files, kills = self._forkable.prepare(self.copy), processes.out_of_memory_kills()
             self._status[HAS_COPY] = True
             if pid := _fork_without(files):
                 return pid
@@ -102,12 +102,12 @@ class Freezer:
             if not all(file.is_unchanged() for file in files):
                 os._exit(0)
             self._connection.drop_commands()
-            if not (successor := _fork()):
+            if not (successor := fork()):
                 return
             status[SUCCESSOR] = successor
 
     def _take_over(self, files: list[OpenFile]) -> None:
-        self._copy = None
+        self.copy = None
         for file in files:
             file.reopen()
         os.lseek(self._stack_file, STACK_AT, os.SEEK_SET)
@@ -116,7 +116,7 @@ class Freezer:
 
 
 @contextlib.contextmanager
-def _envs_code_held_off() -> Iterator[None]:
+def envs_code_held_off() -> Iterator[None]:
     """In the copy, a signal handler or a finalizer could act on what the worker still uses."""
     collects, mask = gc.isenabled(), signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
     gc.disable()
@@ -131,11 +131,11 @@ def _envs_code_held_off() -> Iterator[None]:
 def _fork_without(files: list[OpenFile]) -> int:
     """The worker goes on only once the fork has let go of `files`, as an env may lock one next."""
     if not files:
-        return _fork()
+        return fork()
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as closed_by_the_fork:
         try:
-            if not (pid := _fork()):
+            if not (pid := fork()):
                 _let_go_or_exit(files)
         finally:
             os.close(writing)
@@ -152,12 +152,12 @@ def _let_go_or_exit(files: list[OpenFile]) -> None:
         os._exit(1)
 
 
-def _fork() -> int:
+def fork() -> int:
     with globals_kept():  # Python reseeds `random` in a child.
         return os.fork()
 
 
-def _end(child: int) -> None:
+def end_child(child: int) -> None:
     with contextlib.suppress(ChildProcessError):  # An env has reaped it, so the id is not ours.
         if not os.waitpid(child, os.WNOHANG)[0]:
             os.kill(child, signal.SIGKILL)

@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -22,6 +23,7 @@ from vecenv._engine.transport.subprocess.board import BoardFiles
 from vecenv._engine.transport.subprocess.connection import Connection
 from vecenv._engine.transport.subprocess.forkable import Forkable
 from vecenv._engine.transport.subprocess.freezer import Freezer
+from vecenv._engine.transport.subprocess.throwaway import in_throwaway_fork
 from vecenv._engine.worker.server import Server, ThreadHost
 from vecenv._engine.worker.status import (
     PAGE_BYTES,
@@ -117,7 +119,11 @@ def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> N
         connection.send_aside(_failure(error, WorkerPosition(env_id, 0)))
 
     host = ThreadHost(prepare_for_threads, connection.send_aside, fail_in_thread)
-    server = Server(status, descriptors.memory, inherited, connection.send_aside, host)
+
+    def in_fork(work: Callable[[], Any]) -> Any:
+        return in_throwaway_fork(forkable, status, freezer.copy, work)
+
+    server = Server(status, descriptors.memory, inherited, connection.send_aside, host, in_fork)
     try:
         _serve(server, connection, freezer)
     except SystemExit as request:

@@ -2,6 +2,12 @@
 
 from vecenv._engine.worker.recovery.diagnosis import foreseen_doubt as foreseen_doubt
 from vecenv._engine.worker.recovery.envs import EnvRecovery as EnvRecovery
-from vecenv._engine.worker.recovery.state.version_2 import (
-    UNSEEN_BY_VERSION_2 as UNSEEN_BY_VERSION_2,
-)
+from vecenv._engine.worker.recovery.shared import SharedState as SharedState
+
+# For migrations.
+from vecenv._engine.worker.recovery.state import digests as digests
+from vecenv._engine.worker.recovery.state import plain as plain
+from vecenv._engine.worker.recovery.state.attributes import Attributes as Attributes
+from vecenv._engine.worker.recovery.state.unflatten import Unflattener as Unflattener
+from vecenv._engine.worker.recovery.trial import ForkFailed as ForkFailed
+from vecenv._engine.worker.recovery.trial import InFork as InFork

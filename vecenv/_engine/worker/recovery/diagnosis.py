@@ -4,19 +4,22 @@ from collections.abc import Collection
 
 from vecenv._data.records import Candidate, EnvRecord, EnvState
 from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.foreign import UNREADABLE, is_large
 from vecenv._engine.worker.recovery.state.tracker import Differences, StateTracker
 
-SHARED_GENERATORS = (
-    "the envs of its worker draw from np.random or random, which they share. Draw from "
-    "self.np_random instead, or give each env a worker of its own"
-)
 KEPT_WORLD = (
     "its Box2D world remembers earlier episodes, and cannot be stored. Give the env a new b2World "
     "before each reset"
 )
 _STATE_DICT = "give the env state_dict() and load_state_dict(state)"
+UNSEEN_STATE = (
+    "it depends on something that is no attribute, such as a simulator's memory, a variable of "
+    f"another package, or the clock. To store that, {_STATE_DICT}"
+)
 _MOST_NAMED = 8
+HASH_SEED = hash("vecenv")
+"""Equal in processes that hash text alike."""
 
 
 class Findings:
@@ -26,6 +29,8 @@ class Findings:
         assert record.history
         self._record, self._history = record, record.history
         self.made = Differences([], [])
+        self.variables: set[str] = set()
+        """Those of modules and classes that are no plain data, and have changed."""
         self._unstored: set[str] = set()
         self._reordered: set[str] = set()
 
@@ -42,28 +47,31 @@ class Findings:
         self._unstored |= _differing(_changed_unseen(self._record), ours, latest)
         self._reordered = _reordered(ours, latest)
 
+    def doubted(self) -> frozenset[str]:
+        return frozenset(self._unstored | self._reordered)
+
     def doubt(self) -> str | None:
         """Why an env that has arrived may yet go on differently."""
+        verdict = self._record.verdict
+        harmless = verdict.harmless | verdict.harmless_variables if verdict else frozenset()
         doubts = [
             _about_the_factory(self.made),
-            self._about_sets(),
-            _about_unstored(self._unstored),
+            about_sets(self._reordered - harmless),
+            about_unstored((self._unstored | self.variables) - harmless),
         ]
         return ". Also, ".join(filter(None, doubts)) or None
 
-    def cause(self, drew_from_globals: bool) -> str:
+    def cause(self, shared_draws: str) -> str:
         """Why an env has not arrived, with the likeliest cause first."""
         record = self._record
         if made := _about_the_factory(self.made):
             return made
-        if self._history.called and record.latest and not record.hurries:
+        if self._history.called and record.latest and not record.verdict:
             return (
                 "a `call` may have changed it, and checkpoints repeat no calls. Use `set_attr`, or "
                 f"save once the episode has ended, or {_STATE_DICT}"
             )
-        if drew_from_globals:
-            return SHARED_GENERATORS
-        if doubt := self.doubt():
+        if doubt := shared_draws or self.doubt():
             return doubt
         seeding = '; for a generator, seeding="episode" helps' if record.root_seed is None else ""
         if self._history.restore_point.state is None:
@@ -71,45 +79,77 @@ class Findings:
                 "it was made differently, or carries state between episodes, which a checkpoint "
                 f"of version 1 does not hold{seeding}"
             )
-        return (
-            "it depends on something that is no attribute, such as a simulator's memory, a "
-            "module's variable, the order of a set of strings, or the clock. Sort such a set. To "
-            f"store the others, {_STATE_DICT}{seeding}"
-        )
-
-    def _about_sets(self) -> str:
-        if not self._reordered:
-            return ""
-        return (
-            f"the set in {_some(self._reordered)} has its items in another order, which cannot be "
-            "restored. If the env iterates over it, sort it first, or keep the items in a dict"
-        )
+        return f"{UNSEEN_STATE}{seeding}"
 
 
 def obstacle_to(candidate: Candidate, env: ManagedEnv, tracker: StateTracker) -> str:
     """What can be told of a snapshot's restore before it has changed anything."""
-    made = tracker.made_differently(candidate.digests)
+    verdict, layers = candidate.verdict, tuple(tracker.layers.by_name)
+    made = tracker.made_differently(candidate.digests, before_a_replay=verdict.is_replayed)
     # That seed is only a label, which a factory's own reset may have left.
     made = made._replace(in_value=[key for key in made.in_value if "_np_random_seed" not in key])
-    if why := _about_the_factory(made) or tracker.misfit(candidate):
+    if why := _about_the_factory(made):
         return why
+    if layers != candidate.layers:
+        return (
+            f"its layers are {', '.join(layers)}, and the snapshot's {', '.join(candidate.layers)}"
+        )
     if candidate.is_reseeded and hasattr(env.unwrapped, "_has_fixed_luck"):
         return "its engine draws an episode's luck when that begins. Leave out seed"
-    if not candidate.is_replayed:
-        return _about_unstored(tracker.changed_unseen())
+    if candidate.hash_seed not in (None, HASH_SEED):
+        return (
+            "it holds a set of strings, and the snapshot is from a process that orders those "
+            "otherwise. Make both vector envs with the same context, or set PYTHONHASHSEED=0"
+        )
+    if tracker.first_reset and tracker.keeps_its_world():
+        return KEPT_WORLD
+    if not verdict.is_replayed:
+        if tracker.structures() != candidate.structures:
+            return "its simulator has another structure, or other textures or meshes"
+        return about_unstored(set(tracker.attributes.changed_unseen()) - verdict.harmless)
     if lasting := [name for name in candidate.set_since if not tracker.stores(name)]:
         return (
             f"set_attr has changed its {_some(lasting)}, which cannot be taken back. Set that "
             "before you take the snapshot too"
         )
-    return KEPT_WORLD if tracker.first_reset and tracker.keeps_its_world() else ""
+    return ""
+
+
+def shared_generators(shared: SharedState, drawn_variables: Collection[str] = ()) -> str:
+    names = _some({*shared.drawn_variables, *drawn_variables})
+    return (
+        f"the envs of its worker draw from {names or 'np.random, random or torch'}, which they "
+        f"share{'' if shared.own_process else ' with your own code'}. Draw from self.np_random "
+        "instead, or give each env a worker of its own"
+    )
+
+
+def about_variables(keys: Collection[str]) -> str:
+    if not keys:
+        return ""
+    return (
+        f"{_some(keys)} has changed, and belongs to a module or class, which the envs of a process "
+        "share. Keep it in an attribute of the env, or give each env a worker of its own"
+    )
+
+
+def about_sets(keys: Collection[str]) -> str:
+    if not keys:
+        return ""
+    return (
+        f"the set in {_some(keys)} has its items in another order, which cannot be restored. If "
+        "the env iterates over it, sort it first, or keep the items in a dict"
+    )
 
 
 def foreseen_doubt(record: EnvRecord) -> str:
     """What can be told of a checkpoint's record without replaying it."""
     history = record.history
     assert history
-    return _about_unstored({*history.restore_point.at_risk(), *_changed_unseen(record)})
+    variables = record.latest and record.latest.variables
+    # One that is new is likely loaded at the first reset, and so comes back.
+    moved = variables.unstored.keys() - set(variables.left) if variables else ()
+    return about_unstored({*history.restore_point.at_risk(), *_changed_unseen(record), *moved})
 
 
 def _changed_unseen(record: EnvRecord) -> list[str]:
@@ -134,7 +174,7 @@ def _about_the_factory(made: Differences) -> str:
     return ""
 
 
-def _about_unstored(keys: Collection[str]) -> str:
+def about_unstored(keys: Collection[str]) -> str:
     if not keys:
         return ""
     return (

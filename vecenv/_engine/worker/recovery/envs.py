@@ -1,16 +1,33 @@
 """What a worker does to go back in time: taking envs' state, and restoring them."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from vecenv._data.records import Candidate, EnvRecord, Restored, StepRules, Taken
+from vecenv._data.records import (
+    Candidate,
+    EnvRecord,
+    EnvState,
+    Restored,
+    StepRules,
+    Taken,
+    Verdict,
+)
 from vecenv._data.trees import Tree, snapshot
 from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
 from vecenv._engine.worker.group import EnvGroup
-from vecenv._engine.worker.recovery.diagnosis import SHARED_GENERATORS, obstacle_to
+from vecenv._engine.worker.recovery.diagnosis import (
+    HASH_SEED,
+    about_unstored,
+    about_variables,
+    obstacle_to,
+    shared_generators,
+)
 from vecenv._engine.worker.recovery.replay import Replay, has_arrived
 from vecenv._engine.worker.recovery.restore_points import RestorePoints
+from vecenv._engine.worker.recovery.shared import SharedState, differing
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
+from vecenv._engine.worker.recovery.trial import InFork, Trial
+from vecenv._engine.worker.recovery.trial_play import TrialPlayer
 from vecenv._engine.worker.status import RUNNING
 
 
@@ -18,22 +35,15 @@ class EnvRecovery:
     """Make it once all envs of the worker are built. Each is taken and restored on its own."""
 
     def __init__(
-        self,
-        group: EnvGroup,
-        rules: StepRules,
-        actions: Tree,
-        generators: GlobalGenerators,
-        in_worker: int,
+        self, group: EnvGroup, rules: StepRules, actions: Tree, shared: SharedState
     ) -> None:
-        """`in_worker` counts the envs that share the global generators."""
-        self._is_alone = in_worker == 1
-        self._group, self._actions, self._generators = group, actions, generators
+        self._group, self._actions, self._shared = group, actions, shared
         self._envs = {env.env_id: env for env in group.envs}
         self._trackers: dict[int, StateTracker] = {}
         for env in group.envs if rules.keeps_episodes else ():
             group.status[RUNNING] = env.env_id
             self._trackers[env.env_id] = StateTracker(env.wrapped)
-        self._points = RestorePoints(self._trackers, generators, group.has_fillers, in_worker)
+        self._points = RestorePoints(self._trackers, shared, group.has_fillers)
         if rules.keeps_episodes:
             group.restore_points = self._points
 
@@ -43,41 +53,65 @@ class EnvRecovery:
             return [*map(self._taken, envs)]
         return [self._points.state_of(env, thorough=True) for env in envs]
 
+    def note_call(self, env_id: int) -> None:
+        """Of a method, which may have changed anything."""
+        self._envs[env_id].restore_point_due_at = 0.0  # A checkpoint could not repeat it.
+        if tracker := self._trackers.get(env_id):
+            tracker.forget_assets()
+
+    def verdicts(self, ways: list[list[EnvRecord]], in_fork: InFork) -> list[Verdict | None]:
+        """Try snapshots that have just been taken. Each comes as a record for each possible way."""
+        verdicts = []
+        for records in ways:
+            env = self._envs[records[0].env_id]
+            kind = self._trackers[env.env_id].kind
+            alike = [e for e in self._envs.values() if self._trackers[e.env_id].kind == kind]
+            targets = [env, *[other for other in alike if other is not env][:1]]
+            player = TrialPlayer(
+                self._group, targets, self._trackers, self._shared, self._actions, self.restore
+            )
+            verdicts.append(Trial(player, self._shared, in_fork).verdict(records))
+        return verdicts
+
     def obstacles_to(self, candidates: list[Candidate]) -> dict[int, str]:
         """Against snapshots, by env."""
-        obstacles, draws = {}, self._generators.are_in_use()
+        shared, obstacles = self._shared, {}
+        variables, draws = shared.take_variables(), shared.is_drawn_from()
+        puts_variables = self._puts_variables([(c.variables, c.verdict) for c in candidates])
         for candidate in candidates:
             env_id = self._group.status[RUNNING] = candidate.env_id
-            if (draws or candidate.uses_globals) and not (candidate.has_globals and self._is_alone):
-                obstacles[env_id] = SHARED_GENERATORS
+            owns_generators = candidate.has_globals and shared.has_one_owner
+            if candidate.verdict.refusal_if_shared and not shared.has_one_owner:
+                obstacles[env_id] = candidate.verdict.refusal_if_shared
+            elif (draws or candidate.uses_globals) and not owns_generators:
+                obstacles[env_id] = shared_generators(shared)
             elif why := obstacle_to(candidate, self._envs[env_id], self._trackers[env_id]):
                 obstacles[env_id] = why
+            elif variables or candidate.variables:
+                keys = differing(variables, candidate.variables, only_unstored=puts_variables)
+                if keys := keys - candidate.verdict.harmless_variables:
+                    obstacles[env_id] = (about_unstored if puts_variables else about_variables)(
+                        keys
+                    )
         return obstacles
-
-    def _taken(self, env: ManagedEnv) -> Taken:
-        self._group.status[RUNNING] = env.env_id
-        state, is_whole = self._trackers[env.env_id].take_whole()
-        state, obstacle = self._points.with_generators(state), state.error or ""
-        if not self._is_alone:
-            state = state._replace(generators=None)
-            obstacle = SHARED_GENERATORS if state.uses_globals else obstacle
-        if env.abandoned:
-            obstacle = "a restart could not bring its episode back. Try again once that has ended"
-        env.restore_point_every_episode |= not is_whole  # So that later replays are short.
-        return Taken(state, is_whole, env.stream, snapshot(env.info), obstacle)
 
     def restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
         """An env that ends up elsewhere has its episode truncated."""
-        outcomes = {record.env_id: self._restore(record) for record in records}
-        if latest := records[0].latest:
-            self._generators.adopt(latest.generators, latest.uses_globals)
-        elif self._generators.in_use and not self._is_alone:
+        shared, first = self._shared, records[0]
+        puts_variables = not first.verdict or self._puts_variables(
+            [(record.state and record.state.variables, record.verdict) for record in records]
+        )
+        outcomes = {r.env_id: self._restore(r, puts_variables) for r in records}
+        if first.latest:
+            shared.adopt(first.latest, puts_variables)
+        elif shared.generators.in_use and not shared.has_one_owner:
             # Each env has replayed its own draws, but where they left off together is lost.
             for record in records:
-                history = record.history
-                if history and history.restore_point.state and not outcomes[record.env_id].lost:
+                if record.state and not outcomes[record.env_id].lost:
                     self._replay_of(record).abandon()
-                    outcomes[record.env_id] = Restored({}, SHARED_GENERATORS)
+                    outcomes[record.env_id] = Restored({}, shared_generators(shared))
+        if not first.verdict and (first.latest or not shared.has_one_owner):
+            self._doubt_variables(records, outcomes)
         for record in records:
             if record.reseed and not outcomes[record.env_id].lost:
                 self._replay_of(record).repeat(record.reseed)
@@ -93,11 +127,52 @@ class EnvRecovery:
                 continue
             env.steps_before = record.history.steps - record.history.length
             if not has_arrived(env, record, self._group.output.tree):
-                with globals_kept():
-                    outcomes[record.env_id] = self._restore(record)
+                with self._shared.kept():
+                    outcomes[record.env_id] = self._restore(record, puts_variables=True)
         return outcomes
 
-    def _restore(self, record: EnvRecord) -> Restored:
+    def _taken(self, env: ManagedEnv) -> Taken:
+        self._group.status[RUNNING] = env.env_id
+        shared, tracker = self._shared, self._trackers[env.env_id]
+        copy = tracker.take_copy()
+        state, obstacle = shared.added_to(copy.state, thorough=True), copy.state.error or ""
+        if not shared.has_one_owner:
+            state = state._replace(generators=None)
+            obstacle = shared_generators(shared) if shared.is_drawn_from() else obstacle
+        if env.abandoned:
+            obstacle = "a restart could not bring its episode back. Try again once that has ended"
+        env.restore_point_every_episode |= not copy.is_whole  # So that later replays are short.
+        keys = frozenset({*copy.lacks, *state.unstored, *differing(state.variables, None)})
+        # An engine may begin its first episode from the seed, and later ones from its own past.
+        moment = env.finished, env.length > 0, not copy.is_whole and env.next_episode > 1
+        doubts = tracker.kind, keys, moment, copy.is_possible, state.uses_globals
+        hash_seed = HASH_SEED if copy.hashes_text else None
+        ways = copy.is_possible, copy.is_whole
+        return Taken(state, *ways, doubts, hash_seed, env.stream, snapshot(env.info), obstacle)
+
+    def _puts_variables(self, of_snapshots: Sequence[tuple[EnvState | None, Any]]) -> bool:
+        """Snapshots bring their variables along only if no other env counts on the present ones.
+
+        Several envs can share them only if a trial has seen that they do not move each other.
+        """
+        shared, (first, _) = self._shared, of_snapshots[0]
+        if not (shared.own_process and len(of_snapshots) == shared.env_count):
+            return False
+        return shared.can_hold(first) and (
+            shared.has_one_owner
+            or all(verdict.was_tried and not differing(own, first) for own, verdict in of_snapshots)
+        )
+
+    def _doubt_variables(self, records: list[EnvRecord], outcomes: dict[int, Restored]) -> None:
+        """Several envs have brought their own, and only one state of them can be left."""
+        variables = self._shared.take_variables(thorough=True)
+        for record in records:
+            outcome, state = outcomes[record.env_id], record.state
+            if state and not (outcome.lost or outcome.doubt):
+                keys = differing(variables, state.variables)
+                outcomes[record.env_id] = outcome._replace(doubt=about_variables(keys) or None)
+
+    def _restore(self, record: EnvRecord, puts_variables: bool) -> Restored:
         env = self._envs[record.env_id]
         self._group.status[RUNNING] = env.env_id
         env.root_seed, env.task, env.flag_restart = record.root_seed, record.task, False
@@ -106,14 +181,17 @@ class EnvRecovery:
             attribute.set_on(env.wrapped)
         outcome = Restored({})
         if record.history:
-            outcome = self._replay_of(record).run()
+            outcome = self._replay_of(record, puts_variables).run()
             env.steps_before = record.history.steps - record.history.length
         elif record.latest:
             self._trackers[env.env_id].put(record.latest)
         env.next_episode, env.restore_point_due_at = record.next_episode, 0.0
+        env.restore_point_every_episode |= record.is_replayed_snapshot
         self._group.unprepared.pop(env.env_id, None)
         return outcome
 
-    def _replay_of(self, record: EnvRecord) -> Replay:
+    def _replay_of(self, record: EnvRecord, puts_variables: bool = False) -> Replay:
         env, tracker = self._envs[record.env_id], self._trackers[record.env_id]
-        return Replay(env, tracker, record, self._group, self._actions, self._generators)
+        return Replay(
+            env, tracker, record, self._group, self._actions, self._shared, puts_variables
+        )

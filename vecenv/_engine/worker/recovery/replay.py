@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from vecenv._data.records import (
     Reseed,
     Restored,
 )
-from vecenv._data.trees import Tree, snapshot
+from vecenv._data.trees import Leaf, Tree, snapshot
 from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.generators import GlobalGenerators
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.output import conform
-from vecenv._engine.worker.recovery.diagnosis import KEPT_WORLD, Findings
-from vecenv._engine.worker.recovery.state.tracker import StateTracker, Unfit
+from vecenv._engine.worker.recovery.diagnosis import KEPT_WORLD, Findings, shared_generators
+from vecenv._engine.worker.recovery.shared import SharedState, differing
+from vecenv._engine.worker.recovery.state.attributes import Unfit
+from vecenv._engine.worker.recovery.state.tracker import StateTracker
 from vecenv._engine.worker.status import PROGRESS, RUNNING
 
 Info = dict[str, Any]
@@ -40,12 +42,15 @@ class Replay:
         record: EnvRecord,
         group: EnvGroup,
         actions: Tree,
-        generators: GlobalGenerators,
+        shared: SharedState,
+        puts_variables: bool,
     ) -> None:
         assert record.history
         self._env, self._tracker, self._record = env, tracker, record
         self._history, self._point = record.history, record.history.restore_point
-        self._group, self._actions, self._generators = group, actions, generators
+        self._group, self._actions, self._shared = group, actions, shared
+        self._generators, self._puts_variables = shared.generators, puts_variables
+        self._observation_today: list[Any] | None = None
         self._findings = Findings(record)
         self._was_used = tracker.first_reset is not None
 
@@ -93,34 +98,41 @@ class Replay:
             reraise_interrupt(error)
             failure = error
         if state:
-            findings.made = tracker.made_differently((latest or state).digests)
+            last = latest or state
+            digests = last.digests
+            if last.migration:
+                digests = last.migration.digests(tracker.attributes, digests)
+            findings.made = tracker.made_differently(digests, before_a_replay=False)
         if failure and not self._latest_state_stands_in():
             raise failure
         if state and (state.first_reset or self._was_used) and tracker.keeps_its_world():
             return Restored({}, KEPT_WORLD)
         if info is None and not self._latest_state_stands_in():
-            return Restored({}, findings.cause(self._drew_from_globals()))
+            return Restored({}, findings.cause(self._about_shared_draws()))
         if latest:
-            self._put(latest)
+            self._put(latest, after_a_replay=info is not None)
             findings.compare_at_the_end(tracker.take(thorough=True))
         if info is None:
             self._stand_at(self._history)
             self._env.next_episode = self._record.next_episode
-        return Restored(snapshot(info or {}), doubt=findings.doubt())
+        doubts = findings.doubt(), findings.doubted()
+        return Restored(snapshot(info or {}), None, *doubts, self._observation_today)
 
     def _latest_state_stands_in(self) -> bool:
         """Whether the replay was bound to lack something, all of which a checkpoint's state has."""
         latest = self._record.latest
-        if not (latest and latest.complete) or self._record.hurries or any(self._findings.made):
+        if not (latest and latest.complete) or self._record.verdict or any(self._findings.made):
             return False
-        return self._drew_from_globals() or self._history.called or bool(latest.state_dicts)
+        has_more = self._history.called or latest.state_dicts or differing(latest.variables, None)
+        return bool(has_more or self._about_shared_draws())
 
-    def _drew_from_globals(self) -> bool:
+    def _about_shared_draws(self) -> str:
         latest = self._record.latest
-        return bool(latest and latest.uses_globals) or self._generators.drew_since_set()
+        drew = (latest and latest.uses_globals) or self._generators.drew_since_set()
+        return shared_generators(self._shared) if drew else ""
 
     def _replay_somehow(self) -> Info | None:
-        to_draw = getattr(self._env.unwrapped, "_steps_to_draw", 0) * self._record.hurries
+        to_draw = getattr(self._env.unwrapped, "_steps_to_draw", 0) * bool(self._record.verdict)
         if 0 < to_draw < self._history.steps:
             with ignoring(Exception):  # A wrapper may need what is not drawn.
                 if (info := self._replay(undrawn=self._history.steps - to_draw)) is not None:
@@ -131,15 +143,18 @@ class Replay:
             for _ in self._tracker.try_held_actions(self._point.state):
                 if (info := self._replay()) is not None:
                     return info
-        if as_of_old := getattr(self._env.unwrapped, "_as_in_old_checkpoints", None):
-            with as_of_old():
-                return self._replay()
+        if migrate := self._record.migration:
+            tree = self._group.output.tree
+            if (info := migrate(self._env.unwrapped, tree, self._replay)) is not None:
+                self._observation_today = _parts_of(self._env.observation, tree)
+                return info
         return None
 
-    def _replay(self, undrawn: int = 0) -> Info | None:
+    def _replay(self, undrawn: int = 0, skips: Callable[[Leaf], bool] | None = None) -> Info | None:
         """The env's latest info, or None if it ends up elsewhere.
 
         It draws nothing in its first `undrawn` steps, and so learns nothing of their rewards.
+        `skips` says which leaves of the last observation may differ.
         """
         env, group, last_episode = self._env, self._group, self._record.next_episode
         info, alone, played = self._begin(), [self._env], 0
@@ -163,7 +178,7 @@ class Replay:
         if undrawn:
             env.total_reward = snapshot(self._history.total_reward)
         self._generators.look()
-        return info if has_arrived(env, self._record, group.output.tree) else None
+        return info if has_arrived(env, self._record, group.output.tree, skips) else None
 
     def _begin(self) -> Info:
         env, point, state = self._env, self._point, self._point.state
@@ -172,7 +187,12 @@ class Replay:
         env.stream = env.index if point.stream is None else point.stream
         env.next_episode = self._history.first_episode + 1
         if not point.midway or self._history.events or (state and state.generators):
-            self._generators.adopt(state and state.generators, bool(state and state.uses_globals))
+            self._shared.adopt(state, self._puts_variables)
+        elif state and self._puts_variables:
+            self._shared.put_variables(state.variables)
+        if state and not point.midway:
+            ours = self._shared.take_variables(thorough=True)
+            self._findings.variables = differing(ours, state.variables, only_unstored=True)
         if point.midway:
             self._stand_at(point.midway)
             env.info = snapshot(point.info)
@@ -192,18 +212,18 @@ class Replay:
         elif isinstance(event, Reseed):
             self._tracker.reseed(event.seed)
             self._env.stream = event.seed
-            if self._generators.in_use:
-                self._generators.seed([event.seed])
+            self._shared.reseed(event.seed)
         elif isinstance(event, EnvState):
-            self._put(event)
+            self._put(event, after_a_replay=True)
+            self._shared.put_variables(event.variables)
         else:
             with ignoring(Exception):  # If that matters, the env does not arrive.
                 pickle.loads(event.function)(self._env.wrapped)
 
-    def _put(self, state: EnvState) -> None:
+    def _put(self, state: EnvState, after_a_replay: bool = False) -> None:
         if state.first_reset and self._tracker.needs_a_reset_for(state):
             self._reset(state.first_reset.seed, self._point.options)
-        self._tracker.put(state)
+        self._tracker.put(state, after_a_replay)
 
     def _reset(self, seed: int | None, options: Any) -> Info:
         info = self._env.reset(seed, options)
@@ -218,19 +238,28 @@ class Replay:
         env.finished, env.step = place.finished, env.env_step
 
 
-def has_arrived(env: ManagedEnv, record: EnvRecord, observations: Tree) -> bool:
+def has_arrived(
+    env: ManagedEnv,
+    record: EnvRecord,
+    observations: Tree,
+    skips: Callable[[Leaf], bool] | None = None,
+) -> bool:
     history = record.history
     assert history
     place = env.next_episode, env.length, env.finished
     if place != (record.next_episode, history.length, history.finished):
         return False
-    for leaf, expected in zip(observations.leaves, history.observation, strict=True):
-        part = leaf.pick(env.observation, "observation")
-        if leaf.fixed:
-            part = conform(leaf, part).astype(leaf.space.dtype)
-        if not _same(part, expected):
+    parts = _parts_of(env.observation, observations)
+    for leaf, part, expected in zip(observations.leaves, parts, history.observation, strict=True):
+        if not (_same(part, expected) or (skips and skips(leaf))):
             return False
     return _same(np.broadcast_to(env.total_reward, env.reward_shape), history.total_reward)
+
+
+def _parts_of(observation: Any, tree: Tree) -> list[Any]:
+    """As the journal holds them."""
+    picked = ((leaf, leaf.pick(observation, "observation")) for leaf in tree.leaves)
+    return [conform(x, part).astype(x.space.dtype) if x.fixed else part for x, part in picked]
 
 
 def _same(ours: Any, theirs: Any) -> bool:

@@ -4,7 +4,7 @@ from time import perf_counter
 
 from vecenv._data.records import EnvState, RestorePoint
 from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.generators import GlobalGenerators
+from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
 
 _WORK_PER_POINT = 300
@@ -20,12 +20,11 @@ class RestorePoints:
     def __init__(
         self,
         trackers: dict[int, StateTracker],
-        generators: GlobalGenerators,
+        shared: SharedState,
         has_fillers: bool,
-        in_worker: int,
     ) -> None:
-        self._trackers, self._generators, self._has_fillers = trackers, generators, has_fillers
-        self._spacing = _WORK_PER_POINT * in_worker
+        self._trackers, self._shared, self._has_fillers = trackers, shared, has_fillers
+        self._spacing = _WORK_PER_POINT * shared.env_count
 
     def before_reset(self, env: ManagedEnv, seed: int | None) -> RestorePoint | None:
         began = perf_counter()
@@ -34,7 +33,7 @@ class RestorePoints:
         if not (
             began >= env.restore_point_due_at
             or env.steps_before > _MOST_STEPS_BETWEEN
-            or self._generators.in_use
+            or self._shared.generators.in_use
             or env.restore_point_every_episode
         ):
             return None
@@ -56,11 +55,7 @@ class RestorePoints:
         return point
 
     def state_of(self, env: ManagedEnv, thorough: bool = False) -> EnvState:
-        return self.with_generators(self._trackers[env.env_id].take(thorough))
-
-    def with_generators(self, state: EnvState) -> EnvState:
-        generators = self._generators.look()
-        return state._replace(generators=generators, uses_globals=self._generators.in_use)
+        return self._shared.added_to(self._trackers[env.env_id].take(thorough), thorough)
 
 
 def _needs_a_second_look(state: EnvState) -> bool:

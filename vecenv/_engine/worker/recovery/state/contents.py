@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.worker.recovery.state import plain
+from vecenv._engine.worker.recovery.state import plain, sets
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _CONTAINERS = (list, set, collections.deque, *_MAPPINGS)
@@ -35,6 +35,7 @@ class Contents:
         self._mappings = [each for each in self._containers if type(each) in _MAPPINGS]
         with_default = [each for each in self._mappings if type(each) is collections.defaultdict]
         self._formed = self._buffers + self._instances + with_default
+        self._sets = [each for each in self._containers if type(each) is set]
         self._forms, self._members, self._bytes = self._read()
 
     def are_the_same(self) -> bool:
@@ -63,6 +64,8 @@ class Contents:
         values = map(dict.values, self._mappings + attributes)
         members = [*itertools.chain(*containers, *values)]
         forms = [*map(len, containers), *map(form_of, self._formed)]
+        if self._sets and sets.has_known_layout():
+            forms += map(sets.outline_of, self._sets)
         return forms, members, [*map(_bytes_of, self._buffers)]
 
 

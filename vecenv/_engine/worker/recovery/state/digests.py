@@ -16,12 +16,5 @@ def digest(data: bytes, foreign: int) -> int:
     return _HAS_CONTENT | content << _CONTENT_AT | zlib.crc32(data)
 
 
-def differ(ours: int, theirs: int, is_scalar: bool) -> bool:
-    if theirs & _HAS_CONTENT:
-        return ours != theirs
-    # Checkpoints of version 2 have only the lower half, and other trees but for scalars.
-    return is_scalar and ours & _ORDERED != theirs
-
-
 def differ_only_in_order(ours: int, theirs: int) -> bool:
     return ours != theirs and ours >> _CONTENT_AT == theirs >> _CONTENT_AT

@@ -8,6 +8,7 @@ is no plain data is *foreign*: if the factory made it, a tree refers to it and l
 import collections
 import enum
 import marshal
+import operator
 import random
 import sys
 from collections.abc import Collection, Container
@@ -18,8 +19,9 @@ import gymnasium
 import numpy as np
 
 from vecenv._base.errors import reraise_interrupt
+from vecenv._data.actions import ActionBytes
 from vecenv._engine.worker.generators import state_of
-from vecenv._engine.worker.recovery.state import arrays, plain
+from vecenv._engine.worker.recovery.state import arrays, plain, sets
 from vecenv._engine.worker.recovery.state.contents import form_of
 from vecenv._engine.worker.recovery.state.emulator import emulator_state, is_emulator
 from vecenv._engine.worker.recovery.state.foreign import is_simulator
@@ -42,17 +44,16 @@ class Unstorable(Exception):
 class AsBuilt:
     """The objects that an env had when its factory returned, and the classes that it may hold."""
 
-    def __init__(self, layers: dict[str, Any]) -> None:
+    def __init__(self, layers: dict[str, Any], packages: set[str]) -> None:
         self.layers = {id(layer): key for key, layer in layers.items()}
         self.objects = dict(layers)
-        self.lenders: set[type] = {bytes, type(None)}
+        self.lenders: set[type] = {bytes, ActionBytes, type(None)}
         """What holds the memory of arrays that are nobody's view, such as Atari's frames."""
         self._labels: dict[int, tuple[str, Any]] = {}
         self.classes: dict[str, type] = dict(plain.LISTED)
         """By name: those of the allow-list, and those of the objects."""
         self.found = collections.ChainMap({}, self.classes)
         """With the admitted ones that a stored state has asked for."""
-        packages = {package_of(base) for layer in layers.values() for base in type(layer).__mro__}
         self._packages = packages - sys.stdlib_module_names | plain.PLAIN_MODULES
 
     def add(self, objects: dict[str, Any]) -> None:
@@ -94,6 +95,14 @@ class Flat:
     random: bool = False
     has_set: bool = False
     """One with several items, and so an order."""
+    set_layouts: dict[str, sets.SetLayout] = field(default_factory=dict)
+    set_order_needs: frozenset[str] = frozenset()
+    """What the order of its sets depends on, and no tree holds."""
+
+    @property
+    def stored(self) -> Any:
+        """The tree with all that is needed to bring the attribute back."""
+        return ["sets", self.tree, self.set_layouts] if self.set_layouts else self.tree
 
 
 class Flattener:
@@ -170,6 +179,8 @@ class Flattener:
             self._flat.random, seeds = True, arrays.seeds_of(value)
             state = None if seeds is value else state_of(value)
             return ["generator", label, state, seeds and arrays.seeds_state(seeds)]
+        if is_new and issubclass(type(value), np.dtype) and arrays.is_plain(value):
+            return ["dtype", label, arrays.describe(value)]
         if is_emulator(value) and not is_new:
             self._flat.random = True
             return ["emulator", label, emulator_state(value)]
@@ -189,9 +200,19 @@ class Flattener:
         arguments, keys, items, attributes = plain.take_apart(value, base)
         if not (plain.takes(base, arguments) and SCALARS.issuperset(map(type, attributes))):
             return None
-        self._flat.has_set |= base in (set, frozenset) and len(arguments[0]) > 1
+        if base in (set, frozenset):
+            self._note_set(value, label, arguments[0])
         parts = [self._items(each, depth) for each in (arguments, keys, items, attributes.values())]
         return ["object", label, class_name(kind), *parts, [*attributes]]
+
+    def _note_set(self, value: Any, label: str | None, items: tuple[Any, ...]) -> None:
+        flat, needs = self._flat, sets.hashed_by(items)
+        if label and isinstance(value, set) and sets.has_known_layout():
+            flat.set_layouts[label] = sets.layout_of(value)
+        elif isinstance(value, set) or any(map(operator.is_not, frozenset(items), items)):
+            needs.add("past")
+        if len(items) > 1:
+            flat.has_set, flat.set_order_needs = True, flat.set_order_needs | needs
 
     def _items(self, items: Collection[Any], depth: int) -> list[Any]:
         self._items_left -= len(items)

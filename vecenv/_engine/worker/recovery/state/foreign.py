@@ -36,6 +36,7 @@ _HANDLES = frozenset(
     | {"logging.Logger", "_csv.writer", "multiprocessing.synchronize.Lock", "select.epoll"}
 )
 """They hold nothing of an env's: at most, they lead to something outside the process."""
+_CANVASES = frozenset({"pygame.surface.Surface", "pygame.time.Clock", "pygame.font.Font"})
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 _LARGE_BYTES = 4 << 20
 _BYTES_PER_OBJECT = 100
@@ -64,6 +65,14 @@ def may_hold_an_episode(value: Any) -> bool:
     """False for code, and for the constants that come with it."""
     constant = (*_CODE, type, types.ModuleType, tuple, np.dtype, np.ufunc)
     return not issubclass(type(value), constant) and package_of(type(value)) != "logging"
+
+
+def is_inert(value: Any) -> bool:
+    """Whether it is only drawn on, or leads out of the env, so that play does not depend on it."""
+    if type(value) in (dict, list, tuple):
+        return all(map(is_inert, value.values() if type(value) is dict else value))
+    names = set(map(class_name, type(value).__mro__))
+    return value is None or not names.isdisjoint(_HANDLES | _CANVASES)
 
 
 def is_large(fingerprint: int) -> bool:

@@ -3,14 +3,13 @@
 import collections
 import pickle
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
 
 from vecenv._data.pickling import dumps
 from vecenv._engine.worker.recovery.state import plain
-
-_FRAMEWORKS = frozenset({"gymnasium", "pettingzoo", "torch", "vecenv"}) | sys.stdlib_module_names
 
 
 class Layers:
@@ -20,12 +19,11 @@ class Layers:
             name: layer for name, layer in self.by_name.items() if _has_state_dict(type(layer))
         }
         self.hide_state = any(hasattr(type(layer), "_not_state") for layer in self.by_name.values())
-        self._own_classes = [
-            (name, kind)
-            for name, layer in self.by_name.items()
-            for kind in reversed(type(layer).__mro__)
-            if plain.package_of(kind) not in _FRAMEWORKS
-        ]
+        self.packages = {
+            plain.package_of(base)
+            for layer in self.by_name.values()
+            for base in type(layer).__mro__
+        }
         for layer in self.by_name.values():
             _keep_attributes_fast(layer)
 
@@ -34,15 +32,6 @@ class Layers:
             f"{layer_name}.{name}": value
             for layer_name, layer in self.by_name.items()
             for name, value in plain.attributes_of(layer).items()
-        }
-
-    def class_attributes(self) -> dict[str, Any]:
-        """The data on the user's own classes, which all envs of a worker share."""
-        return {
-            f"{layer_name}.{name} (of its class)": value
-            for layer_name, kind in self._own_classes
-            for name, value in vars(kind).items()
-            if not (name.startswith(("__", "_abc_", "_is_protocol")) or _is_declaration(value))
         }
 
     def has(self, key: str) -> bool:
@@ -65,6 +54,15 @@ def layer_of(key: str) -> str:
     return key.partition(".")[0]
 
 
+def by_unique_name(holders: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A name that comes again gets "#2", and so on."""
+    counts, named = collections.Counter[str](), {}
+    for given, holder in holders:
+        counts[name := given.replace(".", "_")] += 1
+        named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = holder
+    return named
+
+
 def _by_name(env: Any) -> dict[str, Any]:
     """Innermost first, so that adding a wrapper renames none."""
     layers = [env]
@@ -72,17 +70,7 @@ def _by_name(env: Any) -> dict[str, Any]:
         layers.append(layers[-1].env)
     if hasattr(type(layers[-1]), "_inner_layers"):
         layers += layers[-1]._inner_layers()
-    counts, named = collections.Counter[str](), {}
-    for layer in reversed(layers):
-        counts[name := type(layer).__name__.replace(".", "_")] += 1
-        named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = layer
-    return named
-
-
-def _is_declaration(value: Any) -> bool:
-    """A method, a property, a class or a space."""
-    kind = type(value)
-    return hasattr(kind, "__get__") or issubclass(kind, type) or gymnasium.Space in kind.__mro__
+    return by_unique_name((type(layer).__name__, layer) for layer in reversed(layers))
 
 
 def _keep_attributes_fast(layer: Any) -> None:

@@ -2,8 +2,11 @@
 
 `mj_getState` is not enough: envs read positions that the last step has left behind. So all of the
 data's own buffer is copied. Only numbers that index nothing are, as they may come from a file.
+Contacts and constraints are made anew from them, and given the forces that they had.
 """
 
+import functools
+import operator
 import sys
 import zlib
 from typing import Any
@@ -12,7 +15,7 @@ import numpy as np
 
 _ASSETS = ("tex_", "mesh_", "skin_", "bvh_", "oct_")
 _HARMLESS_INTEGERS = ("geom_contype", "geom_conaffinity")
-_HARMLESS_OPTIONS = ("disableflags", "disableactuator", "iterations")
+_SWITCHES = ("disableflags", "disableactuator", "iterations")
 
 
 def physics_for(value: Any) -> "Physics | None":
@@ -21,8 +24,7 @@ def physics_for(value: Any) -> "Physics | None":
     if not (mujoco and type(value) is mujoco.MjData and hasattr(value, "model")):
         return None
     model = value.model
-    sleeps = model.opt.enableflags & int(getattr(mujoco.mjtEnableBit, "mjENBL_SLEEP", 0))
-    return None if model.nplugin or model.nflex or sleeps else Physics(value)
+    return None if model.nplugin or model.nflex else Physics(value)
 
 
 class Physics:
@@ -37,6 +39,9 @@ class Physics:
         }
         self._state = _Arrays([array for array in in_buffer.values() if _is_harmless(array)])
         of_model = _arrays_of(self._model)
+        self._assets = [
+            a.data for name, a in of_model.items() if name.startswith(("tex_", "mesh_"))
+        ]
         of_model = {name: a for name, a in of_model.items() if not name.startswith(_ASSETS)}
         settable = {n for n, a in of_model.items() if _is_harmless(a) or n in _HARMLESS_INTEGERS}
         options = self._model.opt
@@ -45,34 +50,84 @@ class Physics:
             + [*_arrays_of(options).values()]
         )
         self._structure = _Arrays([a for name, a in of_model.items() if name not in settable])
-        self._options = [
-            name
-            for name in dir(options)
-            if type(getattr(options, name)) is float or name in _HARMLESS_OPTIONS
+        self._options = _numbers_of(options, float, *_SWITCHES)
+        self._more_options = [x for x in _numbers_of(options, int) if x not in _SWITCHES]
+        self._statistics = _numbers_of(self._model.stat, float)
+        self._readers = [
+            functools.partial(operator.attrgetter(*names), owner) for owner, names in self._named()
         ]
 
+    def can_copy(self) -> bool:
+        return not _sleeps(self._model)
+
     def take(self) -> list[Any]:
-        return [self._settings(), [self._state.read(), self._data.time]]
+        data, mujoco = self._data, sys.modules["mujoco"]
+        options, *more = (list(read()) for read in self._readers)
+        at_limit = data.efc_id[data.efc_type == int(mujoco.mjtConstraint.mjCNSTR_LIMIT_JOINT)]
+        constraints = [at_limit.tolist(), data.efc_force.tobytes(), data.efc_pos.tobytes()]
+        return [
+            [self._parameters.read(), options],
+            [self._state.read(), data.time],
+            more,
+            constraints,
+        ]
 
     def put(self, taken: list[Any]) -> bool:
-        (parameters, options), (state, self._data.time) = taken
-        if is_altered := [parameters, options] != self._settings():
+        """Older checkpoints have None for the last two parts."""
+        (parameters, options), (state, self._data.time), more, constraints = taken
+        if is_altered := parameters != self._parameters.read():
             self._parameters.write(parameters)
-            for name, value in zip(self._options, options, strict=True):
-                setattr(self._model.opt, name, value)
+        for (owner, names), read, values in zip(
+            self._named(), self._readers, [options, *(more or ())], strict=False
+        ):
+            if tuple(values) != read():
+                is_altered = True
+                for name, value in zip(names, values, strict=True):
+                    setattr(owner, name, value)
         self._state.write(state)
-        sys.modules["mujoco"].mj_collision(self._model, self._data)  # Contacts lie elsewhere.
+        sys.modules["mujoco"].mj_collision(self._model, self._data)
+        if constraints and constraints[1]:
+            self._put_constraints(*constraints)
         return is_altered
 
     def reseed(self, seed: int) -> None:
-        """It has no luck."""
-
-    def _settings(self) -> list[Any]:
-        return [self._parameters.read(), [getattr(self._model.opt, name) for name in self._options]]
+        """It has no generator."""
 
     def structure(self) -> int:
-        options = self._model.opt
-        return zlib.crc32(self._structure.read() + bytes([options.integrator, options.solver]))
+        return zlib.crc32(self._structure.read())
+
+    def assets(self) -> int:
+        return functools.reduce(
+            lambda checksum, array: zlib.crc32(array, checksum), self._assets, 0
+        )
+
+    def _named(self) -> list[tuple[Any, list[str]]]:
+        """The settings that are single numbers."""
+        options, statistics = self._model.opt, self._model.stat
+        return [
+            (options, self._options),
+            (options, self._more_options),
+            (statistics, self._statistics),
+        ]
+
+    def _put_constraints(self, at_limit: list[int], *arrays: bytes) -> None:
+        """They stem from before the last step moved the joints, when others were at a limit."""
+        model, data = self._model, self._data
+        limited, positions = model.jnt_limited, data.qpos
+        kept_limited, kept_positions = limited.copy(), positions.copy()
+        limited[:] = False
+        for joint in at_limit:
+            limited[joint] = True
+            positions[model.jnt_qposadr[joint]] = model.jnt_range[joint, 0] - 1
+        try:
+            sys.modules["mujoco"].mj_makeConstraint(model, data)
+        finally:
+            limited[:], positions[:] = kept_limited, kept_positions
+        for rows, stored in zip((data.efc_force, data.efc_pos), arrays, strict=True):
+            # Those of contacts come last, and fit even if a ball joint's limit is missing.
+            values = np.frombuffer(stored, rows.dtype)
+            if count := min(len(rows), len(values)):
+                rows[-count:] = values[-count:]
 
 
 class _Arrays:
@@ -89,6 +144,16 @@ class _Arrays:
             raise ValueError("it is of another MuJoCo model, or another version of MuJoCo")
         for view, place in zip(self._views, self._places, strict=True):
             view[:] = data[place]
+
+
+def _sleeps(model: Any) -> bool:
+    sleep = getattr(sys.modules["mujoco"].mjtEnableBit, "mjENBL_SLEEP", 0)
+    return bool(model.opt.enableflags & int(sleep))
+
+
+def _numbers_of(owner: Any, kind: type, *also: str) -> list[str]:
+    names = [name for name in dir(owner) if not name.startswith("_")]
+    return [name for name in names if type(getattr(owner, name)) is kind or name in also]
 
 
 def _arrays_of(owner: Any) -> dict[str, np.ndarray]:

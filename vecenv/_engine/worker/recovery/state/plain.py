@@ -77,12 +77,12 @@ def listed_base(kind: type) -> Any:
     standard = package_of(kind) in sys.stdlib_module_names - PLAIN_MODULES
     if kind is object or (own and standard) or hasattr(kind, "__del__"):
         return None
-    return base if all(map(_is_python, own)) else None
+    return base if all(map(is_python, own)) else None
 
 
 @functools.lru_cache(maxsize=1024)
 def has_only_attributes(kind: type) -> bool:
-    return all(map(_is_python, kind.__mro__[:-1]))
+    return all(map(is_python, kind.__mro__[:-1]))
 
 
 def is_refilled(base: type) -> bool:
@@ -183,7 +183,7 @@ def _not_state(kind: Any) -> list[str]:
     return [name for names in (*owned, getattr(kind, "_not_state", ())) for name in names]
 
 
-def _is_python(kind: type) -> bool:
+def is_python(kind: type) -> bool:
     has_c_constructor = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
     made = kind.__flags__ & (_WRITTEN_IN_C | _MADE_AT_RUN_TIME) == _MADE_AT_RUN_TIME
     return (made and not has_c_constructor) or kind.__module__ == "typing"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from vecenv._engine.worker.recovery.state.atari import atari_for
 from vecenv._engine.worker.recovery.state.physics import physics_for
-from vecenv._engine.worker.recovery.state.sticky import sticky_actions_for
 
 TALLIES = "tallies"
 
@@ -13,15 +13,26 @@ class Simulator(Protocol):
     parts: tuple[Any, ...]
     """The objects that it answers for."""
 
+    def can_copy(self) -> bool:
+        """Whether `take` would hold all of its state at this moment."""
+        return True
+
     def take(self) -> list[Any]: ...
 
     def structure(self) -> int:
         """Equal for those that can take each other's state."""
+        return 0
+
+    def assets(self) -> int:
+        """As `structure`, for the parts that are slow to read."""
+        return 0
 
     def put(self, taken: list[Any]) -> bool | None:
         """True if that has changed something that outlasts a reset."""
 
-    def reseed(self, seed: int) -> None: ...
+    def reseed(self, seed: int) -> None:
+        """Seed its generator, if it has one."""
+        return None
 
 
 def simulators_of(objects: Mapping[str, Any], env: Any) -> dict[str, Simulator]:
@@ -29,15 +40,15 @@ def simulators_of(objects: Mapping[str, Any], env: Any) -> dict[str, Simulator]:
     found: dict[str, Simulator] = {}
     for label, value in objects.items():
         # How hard a paddle is turned sticks too, and cannot be found by trying.
-        sticky = None if getattr(env, "continuous", False) else sticky_actions_for(value)
-        if simulator := sticky or physics_for(value):
+        atari = None if getattr(env, "continuous", False) else atari_for(value)
+        if simulator := atari or physics_for(value):
             found[label] = simulator
     if hasattr(type(env), "_tallies"):
         found[TALLIES] = _Tallies(env)
     return found
 
 
-class _Tallies:
+class _Tallies(Simulator):
     """What an env counts for its logs, and misses in a replay that draws nothing."""
 
     parts = ()
@@ -48,11 +59,5 @@ class _Tallies:
     def take(self) -> list[Any]:
         return list(self._env._tallies)
 
-    def structure(self) -> int:
-        return 0
-
     def put(self, taken: list[Any]) -> None:
         self._env._tallies = taken
-
-    def reseed(self, seed: int) -> None:
-        """They have no luck."""

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from vecenv._engine.worker.generators import with_state
-from vecenv._engine.worker.recovery.state import arrays, plain
+from vecenv._engine.worker.recovery.state import arrays, plain, sets
 from vecenv._engine.worker.recovery.state.emulator import is_emulator, set_emulator_state
 from vecenv._engine.worker.recovery.state.flatten import AsBuilt
 from vecenv._engine.worker.recovery.state.plain import SCALARS, Parts, class_name
@@ -26,6 +26,7 @@ class Unflattener:
         """`objects` are filled in place. They keep their `kept_names`, though a tree lacks them."""
         self._built, self._kept_names = built, kept_names
         self._objects: collections.ChainMap[Any, Any] = collections.ChainMap({}, objects)
+        self._set_items: dict[str | None, tuple[Any, ...]] = {}
 
     def value(self, tree: Any) -> Any:
         if type(tree) in SCALARS:
@@ -46,6 +47,13 @@ class Unflattener:
             case ["view", str(label), owner, dtype, list(shape), int(offset), list(strides)]:
                 view = arrays.view_of(self.value(owner), dtype, shape, offset, strides)
                 return self._objects.setdefault(label, view)
+            case ["sets", inner, dict(layouts)]:
+                whole = self.value(inner)  # First, as an item's hash may need all of it.
+                for label, layout in layouts.items() if sets.has_known_layout() else ():
+                    sets.arrange(self._objects[label], self._set_items[label], layout)
+                return whole
+            case ["dtype", str(label), dtype]:
+                return self._objects.setdefault(label, arrays.checked_dtype(dtype))
             case ["enum", str(name), value]:
                 kind = self._class(name, lambda kind: issubclass(kind, enum.Enum))
                 return kind(self.value(value))
@@ -79,6 +87,8 @@ class Unflattener:
         if not plain.takes(base, arguments):
             raise ValueError(f"a {base.__name__} is not made of {arguments!r:.60}")
         parts = Parts(tuple(arguments), keys, items, attributes)
+        if base is set:
+            self._set_items[label] = arguments[0]
         if plain.is_refilled(base):
             plain.fill(value, base, parts)
             return value

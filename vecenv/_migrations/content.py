@@ -1,19 +1,20 @@
 """Bringing the content of older checkpoints up to the present version."""
 
+from collections.abc import Callable
 from typing import Any
 
-from vecenv._engine.pool.recovery.checkpoint_fields import typed
-from vecenv._engine.worker.recovery import UNSEEN_BY_VERSION_2
+from vecenv._base.checks import typed
 
 _MAPPINGS = {"dict": "dict", "OrderedDict": "OrderedDict", "Counter": "collections.Counter"}
+_MARK_OF_VERSION_2 = "(whatever version 2 did not look at)"
+"""Version 3 has it among the `left` keys of a state that it took over from version 2."""
+_PARTS_OF_SIMULATORS = {2: [None], 3: [None, None]}
+"""By their number in version 3, those that Atari and MuJoCo have gained."""
 
 
-def upgraded(content: dict[str, Any]) -> dict[str, Any]:
-    if "workers" not in content:
-        content = _from_version_1(content)
-    envs = typed("envs", content["envs"], list)
-    if any("after_reset" not in fields["episode"] for fields in envs):
-        content = content | {"envs": [*map(_env_from_version_2, envs)]}
+def upgraded(content: dict[str, Any], version: int) -> dict[str, Any]:
+    for upgrade in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
+        content = upgrade(content)
     return content
 
 
@@ -27,20 +28,56 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     return {"envs": envs, "workers": [], "generators": []}
 
 
-def _env_from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
-    episode = fields["episode"]
-    episode = {**episode, "state": _state(episode["state"]), "after_reset": None}
-    return {**fields, "state": _state(fields["state"]), "episode": episode}
+def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
+    return _with_states(content, _state_from_version_2, {"after_reset": None})
 
 
-def _state(fields: Any) -> Any:
-    if fields is None:
-        return None
+def _from_version_3(content: dict[str, Any]) -> dict[str, Any]:
+    """It holds no variables and nothing of torch's. Files with no snapshot lack some fields."""
+    generators = [[*row, None] for row in typed("generators", content["generators"], list)]
+    content = _with_states(
+        content, _state_from_version_3, {"midway": None, "stream": None, "info": {}}
+    )
+    return content | {"generators": generators, "variables": []}
+
+
+def _with_states(
+    content: dict[str, Any], upgrade: Callable[[Any], Any], episode_defaults: dict[str, Any]
+) -> dict[str, Any]:
+    def with_states(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+        return fields | {name: upgrade(fields[name]) for name in names if fields[name] is not None}
+
+    envs = [
+        with_states(fields, "state")
+        | {"episode": with_states(episode_defaults | fields["episode"], "state", "after_reset")}
+        for fields in typed("envs", content["envs"], list)
+    ]
+    return content | {"envs": envs}
+
+
+def _state_from_version_3(fields: dict[str, Any]) -> dict[str, Any]:
+    left, digests = typed("left", fields["left"], list), typed("digests", fields["digests"], dict)
+    simulators = typed("simulators", fields.get("simulators", {}), dict)
+    return fields | {
+        "version": 2 if _MARK_OF_VERSION_2 in left else 3,
+        "left": [key for key in left if key != _MARK_OF_VERSION_2],
+        # The masks of absent agents were made otherwise.
+        "digests": {key: digest for key, digest in digests.items() if key != "JointEnv._blanks"},
+        "simulators": {
+            label: parts if label == "tallies" else parts + _PARTS_OF_SIMULATORS[len(parts)]
+            for label, parts in simulators.items()
+        },
+        "layers": [],
+        "variables": None,
+    }
+
+
+def _state_from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
     trees = typed("attributes", fields["attributes"], dict)
     started = typed("started", fields["started"], bool)
     return fields | {
         "attributes": {key: _tree(tree) for key, tree in trees.items()},
-        "left": [*typed("left", fields["left"], list), UNSEEN_BY_VERSION_2],
+        "left": [*typed("left", fields["left"], list), _MARK_OF_VERSION_2],
         "unstored": {},
         "set_orders": {},
         "first_reset": (0, bool(fields["left"])) if started else None,

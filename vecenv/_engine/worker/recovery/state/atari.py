@@ -1,7 +1,8 @@
-"""Atari's sticky actions, which decide by a generator whether a frame repeats the last action.
+"""What Atari's emulator holds beside the state that it gives: an action, and its screen.
 
-The emulator's state has that generator, as text, and lacks the action. So the action is found by
-trying which one plays the coming sticky frames alike, and is put back by a frame that cannot stick.
+Sticky actions decide by a generator whether a frame repeats the last action. The state has that
+generator, as text, and lacks the action. So the action is found by trying which one plays the
+coming sticky frames alike, and is put back by a frame that cannot stick.
 """
 
 import re
@@ -15,6 +16,7 @@ from vecenv._engine.worker.recovery.state.emulator import (
     is_emulator,
     set_emulator_state,
 )
+from vecenv._engine.worker.recovery.state.screens import hold_screen, take_screen
 
 _WORDS = 624
 _GENERATOR = re.compile(rb"(?<![\d ])(?:\d+ ){%d}\d+" % _WORDS)
@@ -22,34 +24,58 @@ _NEVER_STICKS, _ALWAYS_STICKS = 0x12DD9BB3, 0
 """Words from which the twister draws its largest and its smallest number."""
 _FRAMES_AHEAD = 200
 _STRING_AT = 28
+_PROCESSOR, _STATUS_AT = b"M6502Low", 60
+_FIRST_FRAMES = 2
+_NEVER_COPIED = (b"0db4f4150fecf77e4ce72ca4d04c052f", b"c5930d0e8cdae3e037349bfa08e871be")
+"""The checksums of 3D Tic-Tac-Toe and Yars' Revenge, whose frames build on the ones before."""
 
 
-def sticky_actions_for(value: Any) -> "StickyActions | None":
+def atari_for(value: Any) -> "Atari | None":
     """None unless `value` is an emulator whose state is laid out as expected."""
     if not is_emulator(value):
         return None
     state = emulator_state(value)
-    is_known = len(_GENERATOR.findall(state)) == 2
-    return (
-        StickyActions(value)
-        if is_known and _with_generator(state, *_generator_in(state)) == state
-        else None
-    )
+    is_known = len(_GENERATOR.findall(state)) == 2 and _PROCESSOR in state
+    is_known = is_known and _with_generator(state, *_generator_in(state)) == state
+    return Atari(value) if is_known else None
 
 
-class StickyActions:
+class Atari:
     def __init__(self, emulator: Any) -> None:
         self._emulator, self.parts = emulator, (emulator,)
         self._probability = emulator.getFloat("repeat_action_probability")
         actions = emulator.getMinimalActionSet() + emulator.getLegalActionSet()
         self._actions = {action.value: action for action in actions}
-        state = emulator_state(emulator)
-        self._unsticking = _with_generator(state, [_NEVER_STICKS] * _WORDS, 0)
+        self._unsticking = b""
+
+    def can_copy(self) -> bool:
+        """Not while a frame is half drawn, as Qbert's is after a reset."""
+        state = emulator_state(self._emulator)
+        return not (_is_half_drawn(state) or state.startswith(_NEVER_COPIED, _STRING_AT + 4))
 
     def take(self) -> list[Any]:
-        """The emulator then has the state that it had, but shows a later frame."""
+        screen = take_screen(self._emulator)
+        held = self._held_action()
+        hold_screen(self._emulator, screen)
+        return [held, screen]
+
+    def structure(self) -> int:
+        return 0
+
+    def assets(self) -> int:
+        return 0
+
+    def put(self, taken: list[Any]) -> None:
+        """It leaves the emulator in some other state. Older checkpoints have no screen."""
+        held, screen = taken
+        if self._probability or _is_half_drawn(emulator_state(self._emulator)):
+            self._hold(held)
+        if screen:
+            hold_screen(self._emulator, screen)
+
+    def _held_action(self) -> int:
         if not self._probability or self._emulator.game_over(with_truncation=False):
-            return [0]
+            return 0
         state, some = emulator_state(self._emulator), next(iter(self._actions))
         words, position = _generator_in(state)
         bits = np.random.MT19937()
@@ -60,20 +86,26 @@ class StickyActions:
         sticking = _with_generator(state, [_ALWAYS_STICKS] * _WORDS, 0)
         seen = self._play(sticking, some, frames)
         for held in self._actions:
-            self.put([held])
+            self._hold(held)
             if self._play(sticking, some, frames) == seen:
+                if _is_half_drawn(seen[-1]):
+                    self._hold(held)
                 set_emulator_state(self._emulator, state)
-                return [held]
+                return held
         raise ValueError("no action explains what Atari's emulator does")
 
-    def structure(self) -> int:
-        return 0
+    def _hold(self, action: int) -> None:
+        """Play a whole frame in which this action cannot fail to become the held one."""
+        self._unsticking = self._unsticking or self._before_a_whole_frame()
+        set_emulator_state(self._emulator, self._unsticking)
+        self._emulator.act(self._actions[action])
 
-    def put(self, taken: list[Any]) -> None:
-        """It leaves the emulator in some other state."""
-        if self._probability:
-            set_emulator_state(self._emulator, self._unsticking)
-            self._emulator.act(self._actions[taken[0]])
+    def _before_a_whole_frame(self) -> bytes:
+        """An early state of a new game, with a generator that lets nothing stick."""
+        self._emulator.reset_game()
+        for _ in range(_FIRST_FRAMES):
+            self._emulator.act(self._actions[0])
+        return _with_generator(emulator_state(self._emulator), [_NEVER_STICKS] * _WORDS, 0)
 
     def reseed(self, seed: int) -> None:
         words = np.random.SeedSequence(seed).generate_state(_WORDS).tolist()
@@ -87,6 +119,11 @@ class StickyActions:
             self._emulator.act(self._actions[action])
             played.append(emulator_state(self._emulator))
         return played
+
+
+def _is_half_drawn(state: bytes) -> bool:
+    """The processor then ran out of instructions, and was not stopped by the frame's end."""
+    return not state[state.index(_PROCESSOR) + _STATUS_AT]
 
 
 def _last_generator(state: bytes) -> re.Match[bytes]:

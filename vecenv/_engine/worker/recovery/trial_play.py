@@ -1,0 +1,361 @@
+"""The plays of a trial. Each wrecks the envs, and so runs in a throwaway fork of the worker."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import gc
+import itertools
+import time
+import types
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from vecenv._base.masks import MASK_METHOD, draw_legal, find_mask, flatten_mask
+from vecenv._data.layout import SCRATCH
+from vecenv._data.records import EnvRecord, Restored
+from vecenv._data.trees import Tree, snapshot
+from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.group import EnvGroup
+from vecenv._engine.worker.recovery.shared import AS_BUILT, SharedState, differing
+from vecenv._engine.worker.recovery.state.flatten import serialized
+from vecenv._engine.worker.recovery.state.foreign import UNREADABLE
+from vecenv._engine.worker.recovery.state.tracker import StateTracker
+from vecenv._engine.worker.status import PROGRESS
+
+_STEPS_BEFORE_RESET, _STEPS_AFTER_RESET, _STEPS_TO_MOVE_AWAY = 48, 24, 5
+_SECONDS_FOR_A_SLOW_ENV = 2.0
+_OTHER_SEED = 20_011
+_FAR = 1_000_003
+"""How far a counter or an iterator is moved on, to see whether anything depends on it."""
+_SECONDS_TO_SKIP = 0.05
+_MOST_DEPTH, _MOST_SHOWN = 4, 8
+_RESET = object
+
+ANYTHING = "(not stored)"
+Values = dict[str, str]
+"""What a step gave, as text by name, such as "the reward" or "info['lives']"."""
+
+
+class Original(NamedTuple):
+    """How the env plays on if it is not restored."""
+
+    actions: list[Any]
+    """With `_RESET` in place of one, so that the play reaches a later episode."""
+    steps: list[Values]
+    episode_starts: list[int]
+    moved: frozenset[str]
+    """The keys that are no plain data, and that the play has changed."""
+    remade: frozenset[str]
+    """Those of them for which the reset has made new objects."""
+    opaque: frozenset[str]
+    moved_variables: frozenset[str]
+    drew: bool
+    """Whether it drew from a generator that the envs of a process share."""
+    drawn_variables: frozenset[str]
+    stays_copyable: bool
+
+
+class Branches(NamedTuple):
+    """How the envs play on after a restore."""
+
+    steps: list[list[Values]]
+    """Of each env."""
+    lost: str = ""
+    """Why the restore itself has failed."""
+    doubted: frozenset[str] = frozenset()
+    moved_variables: frozenset[str] = frozenset()
+
+
+class Pictures(NamedTuple):
+    are_equal: bool
+    moved_variables: frozenset[str]
+
+
+class TrialPlayer:
+    """The first of the `targets` stands where the snapshot was taken. The other is one like it."""
+
+    def __init__(
+        self,
+        group: EnvGroup,
+        targets: list[ManagedEnv],
+        trackers: dict[int, StateTracker],
+        shared: SharedState,
+        actions: Tree,
+        restore: Callable[[list[EnvRecord]], dict[int, Restored]],
+    ) -> None:
+        self._group, self._targets, self._trackers = group, targets, trackers
+        self._source, self._tracker = targets[0], trackers[targets[0].env_id]
+        self._shared, self._restore = shared, restore
+        self._space = copy.deepcopy(actions.space)
+        self._space.seed(0)
+        self._generator = np.random.default_rng(0)
+        self.renders = self._source.wrapped.render_mode in ("rgb_array", "ansi")
+
+    def play_original(self) -> Original:
+        """An env that raises, as on an action that no mask forbade, is played up to there."""
+        env, tracker, shared = self._source, self._tracker, self._shared
+        variables, before = shared.take_variables(thorough=True), self._unstored()
+        structures, stays_copyable = tracker.structures(), True
+        shared.generators.adopt(None, in_use=False)
+        steps: list[Values] = []
+        actions, starts, moved, remade = [], [], set(), set()
+        with contextlib.suppress(Exception), self._group.replaying():
+            for length in (_STEPS_BEFORE_RESET, _STEPS_AFTER_RESET):
+                if steps:
+                    earlier = self._unstored()
+                    moved |= _moved(before, earlier)
+                    steps.append(self._step(env, _RESET))
+                    actions.append(_RESET)
+                    starts.append(len(steps) - 1)
+                    remade = _remade(earlier, self._unstored())
+                deadline = time.monotonic() + _SECONDS_FOR_A_SLOW_ENV
+                for _ in range(length):
+                    episode, action = env.next_episode, self._legal_action(env)
+                    steps.append(self._step(env, action))
+                    actions.append(action)
+                    starts += [len(steps) - 1] * (env.next_episode > episode)
+                    stays_copyable &= not env.length or tracker.can_copy_simulators()
+                    if time.monotonic() > deadline:
+                        break
+                steps[-1] |= self._attributes(env)
+        after = self._unstored()
+        opaque = {key for key, (seen, _) in (before | after).items() if seen == UNREADABLE}
+        tracker.forget_assets()
+        return Original(
+            actions,
+            steps,
+            starts,
+            frozenset(moved | remade | _moved(before, after)),
+            frozenset(remade),
+            frozenset(opaque),
+            self._variables_moved_since(variables),
+            shared.generators.drew_since_set() or bool(shared.drawn_variables),
+            frozenset(shared.drawn_variables),
+            stays_copyable and tracker.structures() == structures,
+        )
+
+    def play_again(self, original: Original) -> Branches:
+        """With no restore, to learn what differs anyway, as readings of the clock do."""
+        return Branches(self._follow(original, [self._source]))
+
+    def play_restored(self, original: Original, record: EnvRecord, unsettled: str) -> Branches:
+        """`unsettled` is a key that is moved far from its value, or nothing."""
+        lacks = self._tracker.take_copy().lacks if not record.is_replayed_snapshot else frozenset()
+        self._follow(original, [self._source])
+        self._move_away(self._targets[-1])
+        for env in self._targets:
+            attributes = self._trackers[env.env_id].attributes
+            _move_on(attributes.watched(attributes.look()).get(unsettled))
+        targets = [env for env in self._targets if self._fits(env, record)]
+        if not targets:
+            return Branches([], "its simulator changes its structure, textures or meshes")
+        outcomes = self._restored(record, targets)
+        if lost := next((outcome.lost for outcome in outcomes if outcome.lost), ""):
+            return Branches([], lost)
+        self._unsettle_variable(unsettled)
+        variables = self._shared.take_variables(thorough=True)
+        steps = self._follow(original, targets)
+        doubted = lacks.union(*(outcome.doubted for outcome in outcomes))
+        return Branches(steps, "", doubted, self._variables_moved_since(variables))
+
+    def compare_pictures(self, record: EnvRecord, unsettled: str) -> Pictures:
+        variables = self._shared.take_variables(thorough=True)
+        expected, env = self._picture(self._source), self._targets[-1]
+        if not record.is_replayed_snapshot:  # As an env that has never drawn, and so has no canvas.
+            tracker = self._trackers[env.env_id]
+            tracker.put(AS_BUILT)
+            tracker.first_reset = None
+        are_equal = True
+        for _ in ("into an env that has not drawn", "into one that has"):
+            self._move_away(env)
+            if not self._fits(env, record):
+                break
+            self._restored(record, [env])
+            if unsettled:
+                self._unsettle_variable(unsettled)
+                variables = self._shared.take_variables(thorough=True)
+            are_equal &= self._picture(env) == expected
+            self._move_away(env)
+            self._picture(env)
+        return Pictures(are_equal, self._variables_moved_since(variables))
+
+    def last_picture(self, original: Original, draws_each_step: bool) -> Values:
+        """The two differ if drawing leaves traces, as in a trail that fades."""
+        with self._group.replaying():
+            for action in itertools.takewhile(lambda each: each is not _RESET, original.actions):
+                if draws_each_step:
+                    self._picture(self._source)
+                self._step(self._source, action)
+        return self._picture(self._source)
+
+    def _step(self, env: ManagedEnv, action: Any) -> Values:
+        group, results = self._group, {}
+        group.status[PROGRESS] += 1
+        if action is _RESET:
+            info = group.begin_episode(env, None, env.task)
+        else:
+            group.step(SCRATCH, [env], [snapshot(action)])
+            results = {"the reward": group.output.reward_array[env.row]}
+            for end in group.ends:
+                results |= {"terminated": end.terminated, "truncated": end.truncated}
+                results |= {"final_obs": end.final_observation, "final_info": end.final_info}
+            info = group.take_info(env)
+        results |= {"the observation": env.observation, "info": info}
+        return {name: text for each in results.items() for name, text in _as_text(*each)}
+
+    def _follow(self, original: Original, envs: list[ManagedEnv]) -> list[list[Values]]:
+        """The envs take turns, so that whatever they have in common shows."""
+        played: list[list[Values]] = [[] for _ in envs]
+        with self._group.replaying():
+            for action, expected in zip(original.actions, original.steps, strict=True):
+                for env, steps in zip(envs, played, strict=True):
+                    try:
+                        if action is not _RESET:
+                            self._mask_of(env)  # Asking for it may change an attribute.
+                        steps.append(self._step(env, action))
+                    except Exception as error:
+                        steps.append({"the exception": repr(error)[:200]})
+                        return played
+                    if "the attributes" in expected:
+                        steps[-1] |= self._attributes(env)
+        return played
+
+    def _move_away(self, env: ManagedEnv) -> None:
+        """Into an episode that has nothing in common with the snapshot's."""
+        tracker = self._trackers[env.env_id]
+        with contextlib.suppress(Exception), self._group.replaying():
+            self._group.begin_episode(env, _OTHER_SEED, self._source.task)
+            if not tracker.first_reset:
+                tracker.note_first_reset(_OTHER_SEED)
+            for _ in range(_STEPS_TO_MOVE_AWAY):
+                self._step(env, self._legal_action(env))
+
+    def _fits(self, env: ManagedEnv, record: EnvRecord) -> bool:
+        """A real restore would be refused for these reasons, which are none of the snapshot's."""
+        tracker, state = self._trackers[env.env_id], record.state
+        assert state
+        if record.is_replayed_snapshot:
+            return not any(tracker.made_differently(state.digests, before_a_replay=True))
+        tracker.forget_assets()
+        return tracker.structures() == {label: x[0] for label, x in state.simulators.items()}
+
+    def _restored(self, record: EnvRecord, envs: list[ManagedEnv]) -> list[Restored]:
+        records = [dataclasses.replace(copy.deepcopy(record), env_id=env.env_id) for env in envs]
+        try:
+            return [*self._restore(records).values()]
+        except Exception as error:
+            return [Restored({}, f"restoring it raises {error!r:.200}")]
+
+    def _legal_action(self, env: ManagedEnv) -> Any:
+        action, mask = self._space.sample(), self._mask_of(env)
+        if mask is not None:
+            with contextlib.suppress(ValueError):  # It is a mask of something else.
+                row = flatten_mask(mask, self._space, "")
+                return draw_legal(self._space, action, iter(row), self._generator)
+        return action
+
+    def _mask_of(self, env: ManagedEnv) -> Any:
+        if env.finished:
+            return None
+        if hasattr(env.unwrapped, "_joint_mask"):
+            return env.unwrapped._joint_mask()
+        source, mask = find_mask(env.observation, env.info)
+        if not source and env.wrapped.has_wrapper_attr(MASK_METHOD):
+            method = env.wrapped.get_wrapper_attr(MASK_METHOD)
+            return method() if callable(method) else method
+        return mask
+
+    def _picture(self, env: ManagedEnv) -> Values:
+        self._group.status[PROGRESS] += 1
+        return dict(_as_text("", env.wrapped.render()))
+
+    def _attributes(self, env: ManagedEnv) -> Values:
+        """They show a difference long before a reward may."""
+        state = self._trackers[env.env_id].take()
+        texts = {key: f"#{zlib.crc32(serialized(x))}" for key, x in state.attributes.items()}
+        texts |= dict.fromkeys([*state.left, *state.set_orders], ANYTHING)
+        return {"the attributes": "", **{f"the attribute {k}": text for k, text in texts.items()}}
+
+    def _unstored(self) -> dict[str, tuple[int, Any]]:
+        """For each key that is no plain data, a fingerprint and the object that is to blame."""
+        attributes = self._tracker.attributes
+        look = attributes.look()
+        seen = attributes.fingerprints(look, thorough=True)
+        keys = (seen.keys() | look.unstorable.keys()) - self._tracker.keys_of_simulators(look)
+        return {key: (seen.get(key, 0), look.unstorable.get(key)) for key in keys}
+
+    def _variables_moved_since(self, earlier: Any) -> frozenset[str]:
+        return frozenset(differing(self._shared.take_variables(thorough=True), earlier))
+
+    def _unsettle_variable(self, key: str) -> None:
+        """A counter gets far ahead. Anything else is as it was built, as a cache is empty."""
+        variables, taken = self._shared.variables, self._shared.take_variables() or AS_BUILT
+        look = variables.look()
+        value: Any = look.values.get(key)
+        if type(value) in (int, float):
+            variables.put(taken._replace(attributes=taken.attributes | {key: value * 2 + _FAR}))
+        elif key in taken.attributes:
+            others = {other: tree for other, tree in taken.attributes.items() if other != key}
+            variables.put(taken._replace(attributes=others))
+        _move_on(variables.watched(look).get(key))
+
+
+def _moved(before: dict[str, tuple[int, Any]], after: dict[str, tuple[int, Any]]) -> set[str]:
+    keys = before.keys() | after.keys()
+    return {key for key in keys if before.get(key, (None,))[0] != after.get(key, (None,))[0]}
+
+
+def _remade(before: dict[str, tuple[int, Any]], after: dict[str, tuple[int, Any]]) -> set[str]:
+    keys = before.keys() | after.keys()
+    return {k for k in keys if before.get(k, (0, None))[1] is not after.get(k, (0, None))[1]}
+
+
+def _move_on(value: Any, depth: int = _MOST_DEPTH) -> None:
+    """Advance the iterators and the closures' counters that `value` holds."""
+    if isinstance(value, Iterator) and not hasattr(value, "write"):
+        deadline = time.monotonic() + _SECONDS_TO_SKIP
+        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, value)
+        with contextlib.suppress(Exception):
+            collections.deque(itertools.islice(in_time, _FAR), maxlen=0)
+    elif isinstance(value, types.CellType) and _are_numbers(gc.get_referents(value)):
+        value.cell_contents += _FAR
+    elif depth and isinstance(value, types.FunctionType):
+        _move_on(value.__closure__, depth - 1)
+    elif depth and isinstance(value, list) and _are_numbers(value):
+        value[:] = [number + _FAR for number in value]
+    elif depth and isinstance(value, _HOLDING):
+        for part in gc.get_referents(value):
+            _move_on(part, depth - 1)
+
+
+_HOLDING = (list, tuple, dict, functools.partial, types.CellType, types.MethodWrapperType)
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return bool(values) and all(type(value) in (int, float) for value in values)
+
+
+def _as_text(name: str, value: Any, depth: int = _MOST_DEPTH) -> Iterator[tuple[str, str]]:
+    """Each leaf with its name. Large ones are given as "#" and a checksum."""
+    if hasattr(value, "detach"):
+        value = value.numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        is_short = value.size <= _MOST_SHOWN
+        yield name, repr(value.tolist()) if is_short else f"#{zlib.crc32(value.tobytes())}"
+    elif isinstance(value, int | float | str | bytes | None):
+        yield name, text if len(text := repr(value)) < 100 else f"#{zlib.crc32(text.encode())}"
+    elif depth and isinstance(value, dict):
+        for key, part in value.items():
+            yield from _as_text(f"{name}[{key!r}]", part, depth - 1)
+    elif depth and isinstance(value, list | tuple | np.ndarray):
+        yield from _as_text(
+            name, dict(enumerate(np.ravel(value) if hasattr(value, "flat") else value)), depth
+        )
+    elif depth and hasattr(value, "__dict__") and not isinstance(value, gymnasium.Env | type):
+        yield from _as_text(name, vars(value), depth - 1)
