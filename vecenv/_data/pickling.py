@@ -1,10 +1,12 @@
 """Pickling what the user's script defines, so that it arrives whole and harms nothing there.
 
 cloudpickle sends such classes by value. Left alone, it writes their attributes over the receiver's
-own class each time, hides their file names, and counts on modules that no new process can import.
+own class each time, hides their file names, counts on modules that no new process can import, and
+leaves out the globals of a class that a function defines.
 """
 
 import contextlib
+import dis
 import functools
 import importlib
 import io
@@ -15,7 +17,7 @@ import pickle
 import secrets
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -28,6 +30,8 @@ _empty: weakref.WeakSet[type] = weakref.WeakSet()
 _importable = {"__main__"}
 _KNOWN_EVERYWHERE = ("vecenv._data.records",)
 """Asking cloudpickle about these would take longer than pickling them."""
+_GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+Note = Callable[[Any], None]
 
 
 def dumps(value: Any) -> bytes:
@@ -43,24 +47,70 @@ def dumps_with_code(value: Any, renew_classes: bool = False) -> bytes:
     return _dump(_Pickler, value, renew_classes)
 
 
-def dumps_for_cpu(value: Any) -> bytes:
-    """`dumps_with_code`, for a receiver that has no GPU. It never imports torch."""
-    return _dump(_CpuPickler if "torch" in sys.modules else _Pickler, value, renew_classes=False)
+def dumps_for_cpu(value: Any, note: Note | None = None) -> bytes:
+    """`dumps_with_code`, for a receiver that has no GPU. It never imports torch.
+
+    `note` is called with each object in `value`, except numbers, text and built-in containers.
+    """
+    return _dump(_CpuPickler if "torch" in sys.modules else _Pickler, value, False, note)
 
 
-def _dump(pickler: type["_Pickler"], value: Any, renew_classes: bool) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def global_names(code: CodeType) -> tuple[str, ...]:
+    """The globals that `code` reads, with the functions and classes that it defines."""
+    names = []
+    for part in _nested(code):
+        bound = set()
+        for instruction in dis.get_instructions(part):
+            if instruction.opname == "STORE_NAME":
+                bound.add(instruction.argval)
+            elif instruction.opname in _GLOBAL_READS and instruction.argval not in bound:
+                names.append(instruction.argval)
+    return tuple(name for name in dict.fromkeys(names) if name != "__annotations__")
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _add_inner_globals(function: FunctionType, slots: dict[str, Any]) -> None:
+    """cloudpickle overlooks the globals of class bodies, and the submodules of all inner code."""
+    parts = [*_nested(function.__code__)]
+    if len(parts) == 1:
+        return
+    used, available = slots["__globals__"], function.__globals__
+    used |= {name: available[name] for name in global_names(parts[0]) if name in available}
+    attributes = {name for part in parts for name in part.co_names}
+    packages = [value.__name__ for value in used.values() if type(value) is ModuleType]
+    for package in packages:
+        for name in sorted(attributes):
+            if submodule := sys.modules.get(f"{package}.{name}"):
+                packages.append(f"{package}.{name}")
+                slots["_cloudpickle_submodules"].append(submodule)
+
+
+def _dump(
+    pickler: type["_Pickler"], value: Any, renew_classes: bool, note: Note | None = None
+) -> bytes:
     file = io.BytesIO()
     with contextlib.ExitStack() as afterwards:
-        pickler(file, renew_classes, afterwards).dump(value)
+        pickler(file, renew_classes, afterwards, note).dump(value)
     return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: Any, renew_classes: bool, afterwards: contextlib.ExitStack) -> None:
+    def __init__(
+        self, file: Any, renew_classes: bool, afterwards: contextlib.ExitStack, note: Note | None
+    ) -> None:
         super().__init__(file)
-        self._renew_classes, self._afterwards = renew_classes, afterwards
+        self._renew_classes, self._afterwards, self._note = renew_classes, afterwards, note
 
     def reducer_override(self, value: Any) -> Any:
+        if self._note:
+            self._note(value)
         if (value if type(value) is type else type(value)).__module__ in _KNOWN_EVERYWHERE:
             return NotImplemented
         if type(value) is CodeType:
@@ -77,7 +127,10 @@ class _Pickler(cloudpickle.Pickler):
             return super().reducer_override(value)
         self._copy_if_unimportable(value.__module__ or "__main__")
         reduced = super().reducer_override(value)
-        if reduced is NotImplemented or len(reduced) < 6 or not isinstance(value, type):
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        if not isinstance(value, type):
+            _add_inner_globals(value, slots=reduced[2][1])
             return reduced
         make, (*arguments, _, extra), state, _, _, set_state = reduced
         token = _tokens.get(value) or _remember(value, secrets.token_hex(16))
