@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from vecenv._engine.worker.logs import LogSetup, SendLog
+from vecenv._engine.worker.module_settings import ModuleSettings
 from vecenv._engine.worker.registry import PackedRegistry
 
 _LOADED_ANYWAY = ("builtins", "gymnasium", "numpy")
@@ -15,6 +16,8 @@ _LOADED_ANYWAY = ("builtins", "gymnasium", "numpy")
 
 class Inheritance(NamedTuple):
     logs: LogSetup
+    settings: ModuleSettings
+    """Also for a fork, since one that is made later must not have the changes since."""
     registry: PackedRegistry | None
     """None for a fork, which has this and all that follows."""
     warning_filters: list[Any]
@@ -29,6 +32,7 @@ class Inheritance(NamedTuple):
         errors = {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")}
         return Inheritance(
             LogSetup.here(),
+            ModuleSettings.here(),
             None if for_fork else PackedRegistry.here(),
             filters,
             errors,
@@ -45,3 +49,4 @@ class Inheritance(NamedTuple):
             sys.setrecursionlimit(max(self.recursion_limit, sys.getrecursionlimit()))
             gymnasium.logger.min_level = self.gymnasium_log_level
             self.registry.adopt()
+        self.settings.adopt()
