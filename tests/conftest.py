@@ -15,6 +15,7 @@ import pytest
 from tests.support import ROOT, alive, eventually
 from vecenv._base import processes
 from vecenv._engine.transport.subprocess.launch import Launcher
+from vecenv._engine.worker.module_sources import Program
 
 # These start first, so that no process is still in a long file when the others have finished.
 LONGEST_FILES = [
@@ -184,6 +185,18 @@ def as_in_a_new_process(monkeypatch):
 
     monkeypatch.setattr(processes, "own_descriptors", new_descriptors)
     monkeypatch.setattr(processes.Mappings, "shared", newly_shared)
+
+
+@pytest.fixture(autouse=True)
+def the_test_is_the_script(request, monkeypatch):
+    """Describing all the suite's modules would slow every start, and carry state between tests."""
+    here = Program.here
+
+    def without_tests():
+        files = {name: file for name, file in here().files.items() if not name.startswith("tests")}
+        return Program([request.path.read_text()], files)
+
+    monkeypatch.setattr(Program, "here", without_tests)
 
 
 def _fail_if_any_besides(allowed):
