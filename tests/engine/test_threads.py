@@ -1,15 +1,19 @@
 """`threads=`: a worker's envs side by side. A barrier shows that, where a clock would only hint."""
 
+import asyncio
 import ctypes
 import multiprocessing
 import os
+import random
 import signal
 import sqlite3
+import sys
 import threading
 import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
@@ -365,3 +369,77 @@ def test_envs_are_finalised_when_their_worker_ends(threads, tmp_path):
     with VecEnv([Mortal], threads=threads, context="spawn") as envs:
         envs.reset()
     assert (tmp_path / "finalised").exists()
+
+
+@pytest.mark.parametrize("workers", [1, 0])
+def test_each_env_has_an_event_loop_until_it_is_closed(workers, tmp_path):
+    class Asking(Counter):
+        def ask(self):
+            self.loop = asyncio.get_event_loop()
+            return self.loop.run_until_complete(asyncio.sleep(0, id(self.loop)))
+
+        def close(self):
+            (tmp_path / str(self.ask())).touch()
+
+    with VecEnv([Asking] * 3, num_workers=workers, threads=3) as envs:
+        process = psutil.Process(*envs.worker_pids)
+        unused, loops = process.num_fds(), envs.call("ask")
+        assert len(set(loops)) == 3 and envs.call("ask") == loops
+        assert process.num_fds() == unused + 9
+    assert {int(path.name) for path in tmp_path.iterdir()} == set(loops)
+    assert workers or process.num_fds() <= unused
+
+
+class Drawing(Counter):
+    def __init__(self, draw, when):
+        super().__init__()
+        self.draw, self.when = draw, when
+        self.draw_at("build")
+
+    def draw_at(self, moment):
+        if moment == self.when:
+            eval(self.draw, {"np": np, "random": random, "torch": sys.modules.get("torch")})
+
+    def reset(self, **keywords):
+        self.draw_at("reset")
+        return super().reset(**keywords)
+
+    def step(self, action):
+        self.draw_at("step")
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("draw", "when", "way"),
+    [
+        ("np.random.rand()", "step", "step"),
+        ("np.random.rand()", "build", "step"),
+        ("random.random()", "reset", "step"),
+        ("random.random()", "step", "send"),
+        ("torch.rand(1)", "step", "step"),
+    ],
+)
+def test_draws_from_a_global_generator_are_named_once(draw, when, way, caplog):
+    name = draw.rpartition(".")[0]
+    if name == "torch":
+        import torch  # noqa: F401
+    made = [partial(Drawing, draw, when)] * 3
+    with VecEnv(made, num_workers=int(name != "torch"), threads=3) as envs:
+        envs.reset(seed=0)
+        for _ in range(3):
+            envs.step([0] * 3) if way == "step" else (envs.send([0] * 3), envs.recv())
+    (record,) = caplog.records
+    assert f"generator of {name} was used by at least one of envs " in record.message
+
+
+@pytest.mark.parametrize("workers", [1, 0])
+def test_the_draws_of_others_are_not_taken_for_the_envs(workers, caplog):
+    with VecEnv(factories(Sleeper, 2), num_workers=workers, threads=2, journal=True) as envs:
+        WorkerSampler(envs, lambda seen: np.random.randint(2, size=2), seed=0).steps(3)
+        envs.reset(seed=1)
+        envs.restore(envs.snapshot())
+        envs.send([30, 30])
+        time.sleep(0.01)
+        np.random.rand()
+        envs.recv()
+    assert not caplog.records

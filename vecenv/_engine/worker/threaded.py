@@ -47,13 +47,18 @@ class ThreadedGroup(EnvGroup):
             env = envs[position]
             self.singles[env.env_id].play_for(self, slot, actions[position])
 
-        self._threads.map([env.env_id for env in envs], play)
+        env_ids = [env.env_id for env in envs]
+        with self._threads.draws.noticed(env_ids):
+            self._threads.map(env_ids, play)
         self._gather(envs)
 
     def _reset(self, slot: int, chosen: dict[int, EnvReset]) -> None:
         singles = [*self.singles.values()]
         self.discard_late_reports()
-        self._threads.map([*self.singles], lambda at: singles[at].reset_unreported(slot, chosen))
+        with self._threads.draws.noticed([*chosen]):
+            self._threads.map(
+                [*self.singles], lambda at: singles[at].reset_unreported(slot, chosen)
+            )
         self._gather(self.envs)
 
     def _gather(self, envs: Sequence[ManagedEnv]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from vecenv._base.errors import VecEnvError
 from vecenv._engine.worker.closing import close_all, close_one
 from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.global_draws import GlobalDraws
 from vecenv._engine.worker.status import (
     BEGAN,
     CANCELLED,
@@ -64,6 +65,7 @@ class EnvThreads:
         self.busy_seconds = 0.0
         """With any env at work."""
         self.statuses = {env_id: thread_status(table, row) for row, env_id in enumerate(env_ids)}
+        self.draws = GlobalDraws(env_ids)
         self._status, status[HAS_THREADS] = status, True
         self._inboxes = {env_id: queue.SimpleQueue[_Job | None]() for env_id in env_ids}
         self._permits = queue.SimpleQueue[None]()
@@ -178,4 +180,7 @@ class EnvThreads:
 
 
 def _serve(threads: EnvThreads, env_id: int) -> None:
-    threads._carry_out(env_id)
+    from vecenv._engine.worker.event_loop import event_loop  # Only threads pay for asyncio.
+
+    with event_loop():
+        threads._carry_out(env_id)
