@@ -207,7 +207,8 @@ class Server:
 
         # The first alone, as threads that import one package at once can see half of it.
         self._runner.map(env_ids[:1], build)
-        self._runner.map(env_ids[1:], lambda position: build(position + 1))
+        with self.threads.draws.noticed(env_ids[1:]) if self.threads else contextlib.nullcontext():
+            self._runner.map(env_ids[1:], lambda position: build(position + 1))
         envs = [self.envs[env_id] for env_id in env_ids]
         self.envs.clear()
         self.envs.update(zip(env_ids, envs, strict=True))
@@ -274,8 +275,12 @@ class Server:
         tag = message[HEADER.size : ALONE_HEADER_BYTES]
         single = self.group.singles[env_id := ENV_ID.unpack(tag)[0]]
 
+        # In the caller's own process, the caller may draw while this step runs.
+        watch = self.threads.draws.noticed() if self._own_process else contextlib.nullcontext()
+
         def step() -> None:
-            report = self._step_nested(single, *pickle.loads(message[ALONE_HEADER_BYTES:]))
+            with watch:
+                report = self._step_nested(single, *pickle.loads(message[ALONE_HEADER_BYTES:]))
             reply = PLAIN_STEP_REPLY if report is None else frame(STEP_CODE, _encode(report))
             self._host.send(frame(Command.STEP_ALONE, tag + reply))
 
