@@ -1,8 +1,10 @@
 """RaySampler on a real two-node cluster, beside a local Sampler."""
 
+import importlib
 import json
 import multiprocessing
 import pickle
+import sys
 import time
 from pathlib import Path
 
@@ -201,3 +203,20 @@ def test_a_reset_cancels_a_rollout_on_a_node(cluster):
         with pytest.warns(UserWarning, match="pending rollout"):
             envs.reset()
         assert len(sampler.steps(3)) == 3 and envs.worker_pids == pids
+
+
+def test_nodes_get_the_scripts_settings_and_explore_differently(cluster, tmp_path, monkeypatch):
+    (tmp_path / "tuned.py").write_text(
+        "import gymnasium\nLIMIT = 9\n"
+        "def make(): return gymnasium.make('CartPole-v1', max_episode_steps=LIMIT)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    tuned, rng = importlib.import_module("tuned"), np.random.default_rng(0)
+    tuned.LIMIT = 3
+    try:
+        with RaySampler([tuned.make] * 2, lambda seen: rng.integers(2, size=1), 2) as sampler:
+            first, second = sampler.steps(60)
+            assert set(sampler.log().lengths) == {3}
+    finally:
+        del sys.modules["tuned"]
+    assert (first.rollout.actions != second.rollout.actions).any()

@@ -9,10 +9,10 @@ from gymnasium.vector import VectorEnv
 
 from vecenv._base.checks import check_count, check_seed
 from vecenv._base.errors import reraise_interrupt
-from vecenv._data.pickling import dumps_for_cpu
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.rollout_orders import PickledPolicy
 from vecenv._engine.pool.state import ROLLOUT
+from vecenv._engine.worker.policy_generators import pack
 from vecenv._rollouts.combine import last_state
 from vecenv._rollouts.policy import Actor, Policy
 from vecenv._rollouts.protocols import weight_setter
@@ -33,7 +33,8 @@ class WorkerSampler:
         envs: A `VecEnv` or `RayVecEnv`, with no vector wrapper around it.
         policy: As for `Sampler`. It is pickled now, and takes new weights through its
             `set_weights` or `load_state_dict` method.
-        seed: Seeds the first reset, and the global generators that the policy draws from.
+        seed: Seeds the first reset, and the generators of each worker's policy: the global ones
+            and those that it holds.
     """
 
     def __init__(self, envs: VectorEnv, policy: Policy, *, seed: int | None = None) -> None:
@@ -162,7 +163,7 @@ def _pool_of_bare(envs: VectorEnv) -> Pool:
 
 def _pickled(value: Any, name: str) -> bytes:
     try:
-        return dumps_for_cpu(value)
+        return pack(value)
     except Exception as error:
         reraise_interrupt(error)
         raise TypeError(

@@ -11,7 +11,6 @@ from vecenv._data.failures import pack_error
 from vecenv._data.layout import SCRATCH, Layout, TimelineLayout
 from vecenv._data.records import EpisodeStart
 from vecenv._data.trees import copy_columns, snapshot, to_batch
-from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
 from vecenv._engine.worker.status import (
@@ -108,7 +107,7 @@ class Collector:
         latest, lag = output.tree.join(output.slots[SCRATCH]), 1 + group.has_fillers
         copies = [*zip(timeline, [*output.slots[SCRATCH], output.reward_array], strict=True)]
         is_array, has_rows = output.tree.is_array, not tree.is_array or tree.leaves[0].shape
-        swap = SecondGenerators((*order.entropy, envs[0].index)).swap
+        swap = self._policy.seed((*order.entropy, envs[0].index))
         for t in range(order.steps):
             if status[CANCELLED]:
                 return
@@ -146,13 +145,11 @@ class Collector:
     def _load_actor(self, order: RolloutOrder) -> Actor:
         self._group.status[RUNNING] = LOADING_POLICY
         weights = order.weights and self._regions.view(order.weights)
-        swap = SecondGenerators((*order.weights_entropy, self._group.envs[0].index)).swap
-        swap()
-        try:
-            space = self._actions.tree.space
-            actor = self._policy.actor(space, self._env_ids, order.weights_number, weights)
-        finally:
-            swap()
+        space, entropy = (
+            self._actions.tree.space,
+            (*order.weights_entropy, self._group.envs[0].index),
+        )
+        actor = self._policy.actor(space, self._env_ids, order.weights_number, weights, entropy)
         if actor.memory:
             actor.memory.columns = order.state
         actor.restored = [env_id for env_id in order.restored if env_id in self._env_ids]

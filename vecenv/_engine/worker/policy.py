@@ -1,12 +1,15 @@
 """The policy in a worker. It is loaded on first use, where its errors harm no env."""
 
+import contextlib
 import mmap
-import pickle
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gymnasium import Space
 
 from vecenv._data.layout import Region
+from vecenv._engine.worker.generators import SecondGenerators
+from vecenv._engine.worker.policy_generators import PolicyGenerators, unpack
 from vecenv._rollouts.policy import Actor
 from vecenv._rollouts.protocols import weight_setter
 
@@ -35,18 +38,45 @@ class WorkerPolicy:
         self._pickled, self._weights, self._loaded = pickled, b"", 0
         self._policy: Any = None
         self._actor: Actor | None = None
+        self._generators = self._weights_generators = PolicyGenerators()
 
     def set_weights(self, pickled: bytes) -> None:
         self._weights = pickled
 
     def actor(
-        self, action_space: Space[Any], env_ids: range, number: int, weights: memoryview | None
+        self,
+        action_space: Space[Any],
+        env_ids: range,
+        number: int,
+        weights: memoryview | None,
+        entropy: tuple[int, ...],
     ) -> Actor:
-        """It has loaded the weights of this `number`: those given, or those of `set_weights`."""
+        """It has loaded the weights of this `number`: those given, or those of `set_weights`.
+
+        `entropy` is for whatever the policy draws meanwhile.
+        """
         if self._actor is None:
-            self._policy = pickle.loads(self._pickled)
-            self._actor = Actor(self._policy, action_space, env_ids)
+            with _swapped(self.seed(entropy)):
+                self._policy, self._generators = unpack(self._pickled)
+                self._actor = Actor(self._policy, action_space, env_ids)
         if number != self._loaded and (pickled := weights or self._weights):
-            weight_setter(self._policy)(pickle.loads(pickled))
+            self._weights_generators = PolicyGenerators()
+            with _swapped(self.seed(entropy)):
+                values, self._weights_generators = unpack(pickled)
+                weight_setter(self._policy)(values)
             self._loaded = number
         return self._actor
+
+    def seed(self, entropy: tuple[int, ...]) -> Callable[[], None]:
+        """Seed all that the policy draws from. Call the result before and after each use of it."""
+        generators = self._generators.joined(self._weights_generators)
+        return generators.seed(entropy, SecondGenerators(entropy).swap)
+
+
+@contextlib.contextmanager
+def _swapped(swap: Callable[[], None]) -> Iterator[None]:
+    swap()
+    try:
+        yield
+    finally:
+        swap()

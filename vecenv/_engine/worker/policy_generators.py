@@ -1,0 +1,170 @@
+"""The generators that a policy holds. Unless they are seeded, all its copies explore alike."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from vecenv._data.pickling import dumps_for_cpu, global_names
+from vecenv._engine.worker.module_sources import SCRIPT, is_users
+
+_KINDS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random, Space)
+_seeded = ContextVar[Sequence[Any]]("seeded", default=())
+"""The sources of the policy that is playing."""
+
+
+def pack(value: Any) -> bytes:
+    """Pickle a policy or its weights, with what pickling comes across in it, however deep."""
+    generators: dict[int, Any] = {}
+    rebuilt: dict[int, Any] = {}  # Objects that may make new generators as they are unpickled.
+    code: dict[int, Any] = {}  # Classes and functions, whose generators are not copied with it.
+
+    def note(part: Any) -> None:
+        if (kind := type(part)) is np.ndarray:
+            return
+        if _is_generator(part):
+            generators[id(part)] = part
+        elif issubclass(kind, type | FunctionType):
+            # A function of the script is copied with its globals, each time anew.
+            if is_users(part) and not (kind is FunctionType and part.__module__ in SCRIPT):
+                code[id(part)] = part
+        elif type(getattr(kind, "__setstate__", None)) is FunctionType and is_users(kind):
+            rebuilt[id(part)] = part
+
+    # These fill up while `value` is pickled, and so are complete when their turn comes.
+    return dumps_for_cpu((value, generators, rebuilt, code), note)
+
+
+def unpack(pickled: bytes | memoryview) -> tuple[Any, "PolicyGenerators"]:
+    value, generators, rebuilt, code = pickle.loads(pickled)
+    attributes = [
+        part for each in rebuilt.values() for part in getattr(each, "__dict__", {}).values()
+    ]
+    shared = [part for each in code.values() for part in _variables_of(each)]
+    own = [*generators.values(), *_generators_among(attributes)]
+    return value, PolicyGenerators(own, [*_generators_among(shared)])
+
+
+class PolicyGenerators(NamedTuple):
+    own: Sequence[Any] = ()
+    """Those of this copy alone."""
+    shared: Sequence[Any] = ()
+    """Those of its classes and modules, from which the envs or the caller may draw as well."""
+
+    def joined(self, other: "PolicyGenerators") -> "PolicyGenerators":
+        return PolicyGenerators([*self.own, *other.own], [*self.shared, *other.shared])
+
+    def seed(self, entropy: tuple[int, ...], swap: Callable[[], None]) -> Callable[[], None]:
+        """Seed them all. The shared ones get a second state, which the result adds to `swap`."""
+        own, shared = _sources(self.own), _sources(self.shared)
+        _seeded.set(own + shared)
+        for number, source in enumerate(own):
+            _seed(source, (*entropy, "own", number))
+        if not shared:
+            return swap
+        others = [*map(_state_of, shared)]
+        for number, source in enumerate(shared):
+            _seed(source, (*entropy, "shared", number))
+
+        def swap_shared() -> None:
+            for number, source in enumerate(shared):
+                state, others[number] = others[number], _state_of(source)
+                _set_state(source, state)
+
+        def swap_all() -> None:
+            swap()
+            swap_shared()
+
+        swap_shared()
+        return swap_all
+
+
+@contextlib.contextmanager
+def policy_generators_kept() -> Iterator[None]:
+    """Whatever the policy draws from them inside the block, its later draws are the same."""
+    states = [(source, _state_of(source)) for source in _seeded.get()]
+    try:
+        yield
+    finally:
+        for source, state in states:
+            _set_state(source, state)
+
+
+def _is_generator(value: Any) -> bool:
+    kind = type(value)
+    if kind.__module__.startswith("torch"):
+        return kind.__name__ == "Generator"
+    return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
+
+
+def _variables_of(code: Any) -> Iterator[Any]:
+    """A class's attributes, and the globals and defaults that its functions use."""
+    if isinstance(code, type):
+        for base in code.__mro__:
+            if is_users(base):
+                for member in vars(base).values():
+                    member = getattr(member, "__func__", member)
+                    yield from _variables_of(member) if type(member) is FunctionType else [member]
+    else:
+        yield from map(code.__globals__.get, global_names(code.__code__))
+        yield from (*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values())
+
+
+def _generators_among(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if _is_generator(value):
+            yield value
+            if isinstance(value, spaces.Dict | spaces.Tuple | spaces.OneOf):
+                parts = value.spaces
+                yield from _generators_among(parts.values() if isinstance(parts, dict) else parts)
+            elif isinstance(value, Space):
+                yield from _generators_among(vars(value).values())
+
+
+def _sources(generators: Iterable[Any]) -> list[Any]:
+    """What holds the state of each, once, in the same order whether or not a space has drawn."""
+    found = {}
+    for generator in generators:
+        if isinstance(generator, Space):
+            if generator._np_random is None:
+                Space.seed(generator)  # Its own `seed` would replace its parts' generators too.
+            generator = generator.np_random
+        if isinstance(generator, np.random.Generator):
+            generator = generator.bit_generator
+        found[id(generator)] = generator
+    return list(found.values())
+
+
+def _seed(source: Any, entropy: tuple[Any, ...]) -> None:
+    seed = int.from_bytes(repr(entropy).encode())
+    if isinstance(source, random.Random):
+        source.seed(seed)
+    elif isinstance(source, np.random.BitGenerator):
+        source.state = type(source)(seed).state
+    elif isinstance(source, np.random.RandomState):
+        source.set_state({**type(source._bit_generator)(seed).state, "has_gauss": 0, "gauss": 0.0})
+    else:
+        source.manual_seed(random.Random(seed).getrandbits(63))
+
+
+def _state_of(source: Any) -> Any:
+    if isinstance(source, np.random.RandomState):
+        return source.get_state(legacy=False)
+    if isinstance(source, random.Random):
+        return source.getstate()
+    return source.state if isinstance(source, np.random.BitGenerator) else source.get_state()
+
+
+def _set_state(source: Any, state: Any) -> None:
+    if isinstance(source, np.random.BitGenerator):
+        source.state = state
+    elif isinstance(source, random.Random):
+        source.setstate(state)
+    else:
+        source.set_state(state)
