@@ -7,6 +7,7 @@ import numpy as np
 
 from vecenv._data.trees import Tree, copy_columns, interleave, map_leaves, put, take, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
+from vecenv._engine.worker.policy_generators import policy_generators_kept
 from vecenv._rollouts.policy import Actor, Decision, Policy, PolicyOutput
 from vecenv._rollouts.protocols import weight_setter
 from vecenv._rollouts.recurrent import RecurrentState
@@ -174,7 +175,8 @@ def _aside_from_the_generators(function: Callable[[], Any]) -> None:
     swap = SecondGenerators((0,)).swap
     swap()
     try:
-        function()
+        with policy_generators_kept():
+            function()
     finally:
         swap()
 
