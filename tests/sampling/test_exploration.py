@@ -25,6 +25,10 @@ def from_the_module():
     return RNG.random()
 
 
+def through_a_helper():
+    return from_the_module()
+
+
 class Unpickled:
     def __reduce__(self):
         return Unpickled, (), True
@@ -47,7 +51,7 @@ class Explorer:
             "method": random.Random(0).random,
             "partial": functools.partial(np.random.RandomState(0).normal, 0),
             "fresh": np.random.default_rng().random,
-            "module": from_the_module,
+            "module": through_a_helper,
         }
 
     def set_weights(self, weights):

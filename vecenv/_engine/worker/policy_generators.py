@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from vecenv._data.pickling import dumps_for_cpu, global_names
-from vecenv._engine.worker.module_sources import SCRIPT, is_users
+from vecenv._engine.worker.module_sources import SCRIPT, is_users, own_file
 
 _KINDS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random, Space)
 _seeded = ContextVar[Sequence[Any]]("seeded", default=())
@@ -46,9 +46,8 @@ def unpack(pickled: bytes | memoryview) -> tuple[Any, "PolicyGenerators"]:
     attributes = [
         part for each in rebuilt.values() for part in getattr(each, "__dict__", {}).values()
     ]
-    shared = [part for each in code.values() for part in _variables_of(each)]
     own = [*generators.values(), *_generators_among(attributes)]
-    return value, PolicyGenerators(own, [*_generators_among(shared)])
+    return value, PolicyGenerators(own, [*_generators_among(_variables_of(code.values()))])
 
 
 class PolicyGenerators(NamedTuple):
@@ -98,22 +97,30 @@ def policy_generators_kept() -> Iterator[None]:
 
 def _is_generator(value: Any) -> bool:
     kind = type(value)
-    if kind.__module__.startswith("torch"):
+    if kind.__module__ in ("torch", "torch._C"):
         return kind.__name__ == "Generator"
     return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
 
 
-def _variables_of(code: Any) -> Iterator[Any]:
-    """A class's attributes, and the globals and defaults that its functions use."""
-    if isinstance(code, type):
-        for base in code.__mro__:
-            if is_users(base):
-                for member in vars(base).values():
-                    member = getattr(member, "__func__", member)
-                    yield from _variables_of(member) if type(member) is FunctionType else [member]
-    else:
-        yield from map(code.__globals__.get, global_names(code.__code__))
-        yield from (*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values())
+def _variables_of(definitions: Iterable[Any]) -> Iterator[Any]:
+    """What the user's classes and functions hold or refer to, and what that refers to in turn."""
+    values, seen = list(definitions), set()
+    for value in values:
+        kind = type(value)
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if kind in (staticmethod, classmethod):
+            values.append(value.__func__)
+        elif issubclass(kind, type) and is_users(value):
+            values += [*vars(value).values(), *value.__bases__]
+        elif kind is FunctionType and is_users(value):
+            used = [*map(value.__globals__.get, global_names(value.__code__))]
+            modules = [vars(module) for module in used if own_file(module)]
+            values += [*used, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+            values += [module.get(name) for module in modules for name in value.__code__.co_names]
+        else:
+            yield value
 
 
 def _generators_among(values: Iterable[Any]) -> Iterator[Any]:
