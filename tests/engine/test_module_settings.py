@@ -81,11 +81,12 @@ def test_every_way_of_changing_a_setting(write, caplog):
             speed: float = 1.0
             sizes: list = dataclasses.field(default_factory=lambda: [Size()])
 
-        SETTINGS = {"x": 0, "inner": {"y": [1, 2]}, "gone": 1, Mode.EASY: 1}
+        SETTINGS = {"x": 0, "inner": {"y": [1, 2]}, "gone": Size(), Mode.EASY: 1}
         OPTIONS, ARGUMENTS, PARSED = Options(), argparse.Namespace(rate=1), None
         MODE, SIZE, GRID, TAGS, SHAPE, SHAPING = Mode.EASY, Size(), np.zeros(3), {"a"}, (1, 2), abs
         FROM_FILE = json.loads((pathlib.Path(__file__).parent / "c.json").read_text())
         FROM_VARIABLE = int(os.getenv("NOT_SET", 3))
+        FOUND = sorted(os.listdir("/"))[:1]
         BONUS, EARLY, RNG = 0, 1, np.random.default_rng(0)
 
         def set_bonus(bonus):
@@ -108,8 +109,11 @@ def test_every_way_of_changing_a_setting(write, caplog):
         """,
         ENV,
     )
-    lazy = write("lazy", "LEVEL = 1")
-    mine.PAY, mine.Mine.difficulty, mine.ADDED, lazy.LEVEL = 5, 3, "new", 2
+    lazy = write("lazy", "import os; LEVEL = int(os.getenv('NOT_SET', 1))")
+    for name, value in {"LEVEL": 2}.items():
+        setattr(lazy, name, value)
+    mine.PAY, mine.Mine.difficulty, mine.ADDED = 5, 3, {"new": [(1, 2)]}
+    config.FOUND.append("more")
     mine.Mine.action_space = gymnasium.spaces.Discrete(7)
     config.SETTINGS["x"] = config.SETTINGS[config.Mode.HARD] = 1.5
     config.SETTINGS["inner"]["y"].append(3)
@@ -129,6 +133,7 @@ def test_every_way_of_changing_a_setting(write, caplog):
     assert not differences(
         mine,
         *("PAY", "ADDED", "MODE", "EARLY", "TWICE", "SPACE", "scaled()", "OPTIONS", "SETTINGS"),
+        "config.FOUND",
         *("self.difficulty", "self.action_space", "__import__('lazy').LEVEL"),
         *("config.RNG.bit_generator.state", *(f"config.{name}" for name in in_config.split())),
     )
@@ -172,6 +177,8 @@ def test_what_belongs_to_a_process_stays_its_own(write):
         class Run:
             process: int = dataclasses.field(default_factory=os.getpid)
             pay: int = 1
+            @classmethod
+            def load(cls): return cls()
 
         class Simulator:
             def __init__(self):
@@ -184,7 +191,8 @@ def test_what_belongs_to_a_process_stays_its_own(write):
                 self.who, self.pay = getpid(), 1
 
         pid, COPIED, NAME, LISTED = getpid(), ids.PID + 0, ids.name(), [os.getpid()]
-        INFO, RUN, OWNER, SIMULATOR = {"process": getpid(), "pay": 1}, Run(), Owner(), Simulator()
+        INFO, RUN = {"process": getpid(), "pay": 1}, Run.load()
+        OWNER, SIMULATOR = Owner(), Simulator()
         LATE, READY, _opened, HANDLE = None, False, set(), None
         if getpid() == PARENT:
             IS_PARENT = True
@@ -207,7 +215,8 @@ def test_what_belongs_to_a_process_stays_its_own(write):
         ENV,
         "Mine.made_in = getpid()",
     )
-    mine.INFO["pay"] = mine.RUN.pay = mine.OWNER.pay = 5
+    mine.INFO.update(pay=5)
+    mine.RUN.pay = mine.OWNER.pay = 5
     mine.start("library")
     mine.SIMULATOR.advance()
     unrelated = threading.local()

@@ -339,7 +339,7 @@ class _Merger:
 
     def merge_module(self, module: str, variables: dict[str, Any], only: set[str] | None) -> None:
         self._module, self._visited = module, set[int]()
-        self._in_config = True
+        self._in_config, self._is_first = True, only is None
         holder = sys.modules[module]
         mine = _parts(holder)
         for name in {**variables, **mine}:
@@ -357,7 +357,7 @@ class _Merger:
             if new is not _MISSING:
                 if (value := self._merged(old, new, keys)) is not old:
                     _put(holder, key, value)
-            elif _is_data(old) and self._is_changed(keys):
+            elif self._may_delete(holder, old) and self._is_changed(keys):
                 _put(holder, key, _MISSING)
         except Exception as error:
             is_large = isinstance(new, _TooLarge)
@@ -368,6 +368,11 @@ class _Merger:
                     ".".join(map(str, (self._module, *keys))),
                     error,
                 )
+
+    def _may_delete(self, holder: Any, value: Any) -> bool:
+        """After the first merge, what only the worker has may be the work of its envs."""
+        is_data = type(value) in _SCALARS or type(value) in (dict, list, tuple, set, np.ndarray)
+        return self._is_first and (is_data or not isinstance(holder, type | types.ModuleType))
 
     def _is_changed(self, keys: Keys) -> bool:
         if not self._in_config:
@@ -412,7 +417,7 @@ class _Merger:
                 self._merge_into(old, new, keys)
             return old
         target = self._objects.get(new.address, _MISSING)
-        if target is not old:
+        if target is _MISSING or target is not old:
             is_alike = type(old) is _load(new.kind.data)
             if target is _MISSING and is_alike and id(old) not in self._taken:
                 target = old
@@ -497,10 +502,6 @@ def _put(holder: Any, key: Any, value: Any) -> None:
         deleter(holder, key)
     else:
         setter(holder, key, value)
-
-
-def _is_data(value: Any) -> bool:
-    return type(value) in _SCALARS or type(value) in (dict, list, tuple, set, np.ndarray)
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -96,7 +96,14 @@ class Program(NamedTuple):
         if not (varying or source.is_guard(keys)) or self.assigns(module, keys):
             return True
         depth = max(map(len, varying), default=0)
-        if source.is_guard(keys) or depth >= len(keys):
+        if source.is_guard(keys):
+            return False
+        # After `setattr(config, name, value)` or `LEVELS.append(1)`, any part may be the script's.
+        holders = [module.rpartition(".")[2], *(key for key in keys if isinstance(key, str))]
+        for holder in holders[-2:]:
+            if any((holder, None) in uses.assigned for uses in self._uses_outside(module, holder)):
+                return True
+        if depth >= len(keys):
             return False
         # It is an entry of a table that was read from a file, say. Has the script had the table?
         table = _last_name(keys[:depth])
@@ -346,7 +353,7 @@ class _Source:
         for name in list(scope.bindings):
             if is_called and name in (*_CONSTRUCTORS, used[1]):
                 yield from self._follow(scope, (name, None), at, seen)
-            elif not is_called or used[1] is None:
+            else:
                 yield from self._follow(scope, (name,), (*at, name), seen)
         for base in node.bases if is_called else ():
             yield from self._trace(base, self._scope, at, seen)
@@ -391,9 +398,15 @@ def _stores(node: ast.AST) -> Iterator[tuple[ast.expr, ast.AST]]:
         targets, value = [node.target], node.iter
     elif isinstance(node, ast.withitem) and node.optional_vars:
         targets, value = [node.optional_vars], node.context_expr
-    elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _CHANGING_METHODS:
-        item = ast.Subscript(node.func.value, ast.Constant(None))  # type: ignore[attr-defined]
-        targets, value = [item], ast.Tuple([*node.args, *(k.value for k in node.keywords)])
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        entries: list[Any] = [(ast.Constant(word.arg), word.value) for word in node.keywords]
+        for argument in node.args:
+            if isinstance(argument, ast.Dict) and node.func.attr == "update":
+                entries += zip(argument.keys, argument.values, strict=True)
+            else:
+                entries.append((None, argument))
+        for key, value in entries if node.func.attr in _CHANGING_METHODS else ():
+            yield ast.Subscript(node.func.value, key), value
     pairs = [(target, value) for target in targets]
     for target, value in pairs:
         if not isinstance(target, ast.Tuple | ast.List):
