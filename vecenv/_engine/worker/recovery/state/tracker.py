@@ -238,6 +238,8 @@ class StateTracker:
                 raise Unfit(f"its stored {label} does not fit it ({error!r:.200})") from error
         look = self._look()
         left = {*state.left, *self._never_stored}
+        if state.digests:  # An older release may not have looked at some, as at Doom's rewards.
+            left |= self._digests.keys() - state.digests.keys() - state.attributes.keys()
         of_originals = of_state = Unflattener(self._built, self._built.objects)
         if version_2.UNSEEN_BY_VERSION_2 in left:
             for name, layer in self._layers.by_name.items():
