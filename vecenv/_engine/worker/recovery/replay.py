@@ -160,10 +160,20 @@ class Replay:
                     group.status[RUNNING] = env.env_id
                     if env.finished and not group.has_fillers and env.next_episode < last_episode:
                         info = group.begin_episode(env, None, env.task)  # As the caller did.
-        if undrawn:
+        if undrawn or self._a_call_changed_the_rewards():
             env.total_reward = snapshot(self._history.total_reward)
         self._generators.look()
         return info if has_arrived(env, self._record, group.output.tree) else None
+
+    def _a_call_changed_the_rewards(self) -> bool:
+        """A checkpoint repeats no call, so the replay then earns another return on the same way."""
+        later = [self._record.latest, *self._history.events] if self._history.called else []
+        return any(
+            value is True and key.endswith("._rewards_changed")
+            for state in later
+            if isinstance(state, EnvState)
+            for key, value in state.attributes.items()
+        )
 
     def _begin(self) -> Info:
         env, point, state = self._env, self._point, self._point.state
