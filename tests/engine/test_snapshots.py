@@ -319,8 +319,8 @@ def test_doom_keeps_its_logs_and_refuses_what_it_cannot_do():
         with pytest.raises(VecEnvError, match="Leave out seed"):
             envs.restore(root, seed=1)
         envs.set_attr("reward_scale", 2)
-        with pytest.raises(VecEnvError, match="reward_scale"):
-            envs.restore(root)
+        envs.restore(root)
+        assert envs.get_attr("reward_scale") == (1,)
 
 
 def test_what_is_no_snapshot_of_these_envs_is_refused_by_name():

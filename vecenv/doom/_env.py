@@ -1,7 +1,6 @@
 """DoomEnv: its options, and the course of an episode."""
 
 import contextlib
-import copy
 import functools
 import inspect
 import math
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import vizdoom
 
-from vecenv._base.checks import finite, whole_number
+from vecenv._base.checks import whole_number
 from vecenv.doom._actions import DEFAULT_ACTIONS
 from vecenv.doom._demos import Demos
 from vecenv.doom._frames import FrameOptions
@@ -20,6 +19,7 @@ from vecenv.doom._game import Game, Start, coming_game_seed, draw_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._mirror import Mirror
 from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
+from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
 from vecenv.doom._screen import check_rendering, screen_size
 from vecenv.doom._spare import Spare
@@ -35,7 +35,7 @@ class _Ending(NamedTuple):
     extras: dict[str, float]
 
 
-class DoomEnv(gymnasium.Env[Any, Any]):
+class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     """One game of ViZDoom. docs/doom.md has the details.
 
     Args:
@@ -72,7 +72,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
-        *("_player", "_shaping", "_ending", "_tics_left", "_stacks_agent_steps", "_undrawn"),
+        *("_player", "_ending", "_tics_left", "_stacks_agent_steps", "_undrawn"),
         *("_spare", "_twin"),
     )
 
@@ -154,23 +154,6 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     def _state(self) -> Any:
         return self._player.state
 
-    @property
-    def reward_scale(self) -> float:
-        return self._player.rewards.scale
-
-    @reward_scale.setter
-    def reward_scale(self, scale: float) -> None:
-        self._player.rewards.scale = finite(scale, "reward_scale")
-
-    @property
-    def shaping(self) -> Mapping[Any, Any] | None:
-        return copy.deepcopy(self._shaping)
-
-    @shaping.setter
-    def shaping(self, weights: Mapping[Any, Any] | None) -> None:
-        self._player.rewards.shape({} if weights is None else weights)
-        self._shaping = None if weights is None else dict(weights)
-
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """What `set_attr` calls. It refuses to set an option that would have no effect."""
         if name == "skill":
@@ -198,6 +181,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._begin_in_engine(start)
         self._begin_in_mirror(start)
         observation = self._player.begin_episode(self._game.doom)
+        self._apply_reward_settings([self._player.rewards])
+        self._rewards_changed = False
         self._ending, self._tics_left = None, self._timeout or math.inf
         return observation, {}
 
@@ -235,6 +220,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._spare.start()
         player = self._player
         buttons = player.buttons(action)
+        self._apply_reward_settings([player.rewards])
         if self._undrawn is not None:
             self._game.hold_undrawn(buttons, tics)
             self._tics_left -= tics

@@ -1,10 +1,9 @@
 """DoomMatch: its options, and the course of a match."""
 
-import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -12,7 +11,7 @@ import numpy as np
 import vizdoom
 from gymnasium.utils import seeding
 
-from vecenv._base.checks import finite, whole_number
+from vecenv._base.checks import whole_number
 from vecenv._base.extras import require
 from vecenv.doom._arena import Arena
 from vecenv.doom._env import DoomEnv
@@ -23,6 +22,7 @@ from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._lockstep import Lockstep
 from vecenv.doom._names import hint
 from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
+from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import find_scenario, load_scenario
 from vecenv.doom._screen import check_rendering, configure_screen
 from vecenv.doom._spare import Spare
@@ -47,7 +47,7 @@ _ByAgent = dict[str, Any]
 _Steps = tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]
 
 
-class DoomMatch(ParallelEnv):
+class DoomMatch(RewardSettings, ParallelEnv):
     """A deathmatch between agents, which repeats exactly. docs/matches.md has the details.
 
     Args:
@@ -72,7 +72,7 @@ class DoomMatch(ParallelEnv):
     _has_fixed_luck = True
     _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
-        *("_arena", "_players", "_template", "_shaping", "observation_spaces", "action_spaces"),
+        *("_arena", "_players", "_template", "observation_spaces", "action_spaces"),
         *("_match", "_film", "_film_views", "_kills", "_tics_left", "agents"),
         *("_spare", "_level"),
     )
@@ -139,25 +139,6 @@ class DoomMatch(ParallelEnv):
             )
         super().__setattr__(name, value)
 
-    @property
-    def reward_scale(self) -> float:
-        return self._players["player_0"].rewards.scale
-
-    @reward_scale.setter
-    def reward_scale(self, scale: float) -> None:
-        for player in self._players.values():
-            player.rewards.scale = finite(scale, "reward_scale")
-
-    @property
-    def shaping(self) -> Mapping[Any, Any] | None:
-        return copy.deepcopy(self._shaping)
-
-    @shaping.setter
-    def shaping(self, weights: Mapping[Any, Any] | None) -> None:
-        for player in self._players.values():
-            player.rewards.shape({} if weights is None else weights)
-        self._shaping = None if weights is None else dict(weights)
-
     def observation_space(self, agent: str) -> gymnasium.Space[Any]:
         return self.observation_spaces[agent]
 
@@ -188,6 +169,8 @@ class DoomMatch(ParallelEnv):
             agent: Kills(engine, number, match.frags())
             for number, (agent, engine) in enumerate(match.engines.items())
         }
+        self._apply_reward_settings(player.rewards for player in self._players.values())
+        self._rewards_changed = False
         self._tics_left = self._arena.tics
         self.agents = list(self.possible_agents)
         return observations, {agent: {} for agent in self.agents}
@@ -221,6 +204,7 @@ class DoomMatch(ParallelEnv):
         if missing := [agent for agent in agents if agent not in actions]:
             raise ValueError(f"{missing[0]} has no action. Every player needs one, even if dead.")
         buttons = {agent: self._players[agent].buttons(actions[agent]) for agent in agents}
+        self._apply_reward_settings(player.rewards for player in self._players.values())
         tics = int(min(repeats * self._tics_per_step, self._tics_left))
         self._spare.start()
         try:

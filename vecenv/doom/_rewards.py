@@ -1,6 +1,7 @@
 """From the scenario's reward to the agent's."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import vizdoom
@@ -22,7 +23,8 @@ class _Term(NamedTuple):
 
 class Rewards:
     def __init__(self, game: vizdoom.DoomGame, has_opponents: bool) -> None:
-        self.scale = 1.0
+        self._scale = 1.0
+        self._shaping: Any = None
         self.scenario_return = 0.0
         self._has_opponents = has_opponents
         self._pays_frags = has_opponents and not any(
@@ -31,12 +33,19 @@ class Rewards:
         self._terms: list[_Term] = []
         self._read: Any = None
 
-    def shape(self, weights: Any) -> None:
-        if not isinstance(weights, Mapping):
-            raise ValueError(f"shaping is a dict such as {{'HEALTH': 0.01}}, not {weights!r}.")
-        self._terms = [_term(name, weight) for name, weight in weights.items()]
+    def configure(self, scale: float, shaping: dict[str, Any] | None) -> bool:
+        """True if that changes anything."""
+        if scale == self._scale and shaping == self._shaping:
+            return False
+        if shaping and not all(isinstance(key, str) for key in shaping):
+            raise ValueError(
+                f"Edit shaping by name, as in shaping['HEALTH'] = 0.01. It holds {shaping!r}."
+            )
+        self._terms = [_term(name, weight) for name, weight in (shaping or {}).items()]
+        self._scale, self._shaping = scale, copy.deepcopy(shaping)
         if self._read:
             self._values = self._read_terms()
+        return True
 
     def begin_episode(self, game: vizdoom.DoomGame) -> None:
         self._read = game.get_game_variable
@@ -58,7 +67,7 @@ class Rewards:
             was_dead, self._is_dead = self._is_dead, self._read(vizdoom.GameVariable.DEAD)
             respawned = was_dead and not self._is_dead
         self.scenario_return += reward
-        reward *= self.scale
+        reward *= self._scale
         return reward + self._shaped(respawned) if self._terms else reward
 
     def _shaped(self, respawned: bool) -> float:
@@ -72,6 +81,50 @@ class Rewards:
 
     def _read_terms(self) -> list[float]:
         return [self._read(term.variable) for term in self._terms]
+
+
+class RewardSettings:
+    """An env's `reward_scale` and `shaping`.
+
+    Both lie in its `vars` under those names, where heals, checkpoints and snapshots find them. A
+    restore or an edit in place passes no setter, so each step looks for changes.
+    """
+
+    _rewards_changed = False
+    """Whether they have changed since the latest reset."""
+
+    @property
+    def reward_scale(self) -> float:
+        return vars(self)["reward_scale"]
+
+    @reward_scale.setter
+    def reward_scale(self, scale: float) -> None:
+        vars(self)["reward_scale"] = finite(scale, "reward_scale")
+
+    @property
+    def shaping(self) -> dict[str, Any] | None:
+        return vars(self)["shaping"]
+
+    @shaping.setter
+    def shaping(self, weights: Mapping[Any, Any] | None) -> None:
+        vars(self)["shaping"] = None if weights is None else _checked_shaping(weights)
+
+    def _apply_reward_settings(self, rewards: Iterable[Rewards]) -> None:
+        """Call it before the engine moves."""
+        for each in rewards:
+            if each.configure(self.reward_scale, self.shaping):
+                self._rewards_changed = True
+
+
+def _checked_shaping(weights: Any) -> dict[str, Any]:
+    """A copy with names as its keys, since a checkpoint cannot hold ViZDoom's enums."""
+    if not isinstance(weights, Mapping):
+        raise ValueError(f"shaping is a dict such as {{'HEALTH': 0.01}}, not {weights!r}.")
+    checked = {}
+    for key, weight in weights.items():
+        variable = _term(key, weight).variable
+        checked[key if isinstance(key, str) else variable.name] = copy.copy(weight)
+    return checked
 
 
 def _term(name: Any, weight: Any) -> _Term:
