@@ -25,6 +25,11 @@ _PIDFD_INFO = struct.Struct("Q52xi")
 _SHARED_MAPPING = re.compile(rb"s [0-9a-f]{8,} \S+ \d+ *(.*)")
 
 
+def has_proc() -> bool:
+    """macOS has none, and that of the BSDs is empty or has other files."""
+    return os.path.exists("/proc/self/stat")
+
+
 def stat_of(pid: int | str, thread_id: int | None = None) -> list[bytes]:
     """The fields that follow the name, which may hold spaces and brackets."""
     folder = pid if thread_id is None else f"{pid}/task/{thread_id}"
@@ -68,12 +73,35 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def signal_thread(pid: int, thread_id: int, number: int) -> None:
+    """Linux gives a signal to the thread by whose id it is sent.
+
+    Elsewhere, and once the thread has ended, that id may be a stranger's. Then any thread gets it.
+    """
+    send_signal(thread_id if os.path.exists(f"/proc/{pid}/task/{thread_id}") else pid, number)
+
+
+def members_of(group: int) -> list[int]:
+    """Empty without /proc."""
+    names = os.listdir("/proc") if has_proc() else []
+    return [pid for pid in map(int, filter(str.isdigit, names)) if group_of(pid) == group]
+
+
+def is_strangers_group(leader: int, session: int) -> bool:
+    """Whether the id of a group's reaped leader, once of this session, has been given out again."""
+    if group_of(leader) is not None:
+        return True
+    for pid in members_of(leader):  # The stranger may have ended too, as a daemon's parent does.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            return os.getsid(pid) != session
+    return False
+
+
 def empty_group(group: int, but: int | None = None) -> bool:
     """Kill the members of a process group, and wait for them. False if one will not die."""
     deadline = time.monotonic() + _DYING_SECONDS
     while time.monotonic() < deadline:
-        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        members = [p for p in pids if p != but and group_of(p) == group and exit_code(p) is None]
+        members = [pid for pid in members_of(group) if pid != but and exit_code(pid) is None]
         if not members and (not reap_group(group) or but):
             return True
         for pid in members:

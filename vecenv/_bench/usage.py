@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from vecenv._base.processes import PARENT, stat_of
+from vecenv._base.processes import PARENT, has_proc, stat_of
 
 _PROC = Path("/proc")
 
@@ -27,7 +27,7 @@ def process_tree() -> list[int]:
 
 def cpu_seconds(pids: Iterable[int]) -> float:
     """User and system time so far, over all threads of those `pids` that still exist."""
-    if not _PROC.is_dir():
+    if not has_proc():
         return math.nan
     total = 0.0
     for pid in pids:
@@ -39,7 +39,7 @@ def cpu_seconds(pids: Iterable[int]) -> float:
 
 def megabytes(pids: Iterable[int], kind: str = "Pss") -> float:
     """Resident memory: "Pss" splits a shared page among its users, "Rss" charges it to each."""
-    if not _PROC.is_dir():
+    if not has_proc():
         return math.nan
     kilobytes = 0
     for pid in pids:

@@ -54,6 +54,7 @@ class WorkerProcess:
         self._process: Process | None = None
         self._leader: Process | None = None
         """The first worker of this handle. Its id names the group, which successors stay in."""
+        self._session = os.getsid(0)
         self._board: BoardFiles | None = None
         self._woken_copy: int | None = None
         """It is the worker's parent, and its only copy until the worker has made another."""
@@ -181,9 +182,10 @@ class WorkerProcess:
         """End a worker that is stuck, and say where."""
         stuck = self._stuck_thread()
         position = self._position_of(stuck)
-        # Linux gives a signal to the thread by whose id it is sent.
-        processes.send_signal(stuck[0].thread_id if stuck else self.pid, STACK_SIGNAL)
-        processes.send_signal(self.pid, signal.SIGCONT)
+        if not self.exited():
+            thread_id = stuck[0].thread_id if stuck else self.pid
+            processes.signal_thread(self.pid, thread_id, STACK_SIGNAL)
+            processes.send_signal(self.pid, signal.SIGCONT)
         deadline, stack = time.monotonic() + 0.25, ""
         while time.monotonic() < deadline:
             time.sleep(0.005)
@@ -216,7 +218,8 @@ class WorkerProcess:
         status.set_in(self._page, status.SUCCESSOR, 0)
         status.set_in(self._page, status.WAKE, copy)
         while not (pid := status.read_in(self._page, status.SUCCESSOR)):
-            if processes.exit_code(copy) is not None or time.monotonic() > deadline:
+            is_gone = processes.group_of(copy) != group or processes.exit_code(copy) is not None
+            if is_gone or time.monotonic() > deadline:
                 return False
             processes.send_signal(copy, signal.SIGCONT)
             time.sleep(0.001)
@@ -253,9 +256,10 @@ class WorkerProcess:
     def _group(self) -> int:
         """0 if there is none, or if it has died out and a stranger has its id."""
         leader = self._leader
-        if not leader or (
-            leader.exit_code(wait=False) is not None and processes.group_of(leader.pid)
-        ):
+        if not leader:
+            return 0
+        is_reaped = leader.exit_code(wait=False) is not None
+        if is_reaped and processes.is_strangers_group(leader.pid, self._session):
             return 0
         return leader.pid
 
