@@ -51,6 +51,8 @@ class Description(NamedTuple):
     extra_names: list[str]
     spec: bytes
     """Env 0's, still pickled, because unpickling imports whatever it refers to."""
+    columns: list[tuple[list[str], str]]
+    """For each env, its names for the numbers that it observes, and advice if the envs differ."""
 
 
 class EnvReset(NamedTuple):
