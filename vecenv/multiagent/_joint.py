@@ -242,7 +242,8 @@ class JointEnv(gymnasium.Env[Any, Any]):
         """Some count an agent that waits for its turn as alive."""
         earlier = _shows_turns.set(False)
         try:
-            yield
+            with getattr(self._inner, "_as_in_old_checkpoints", contextlib.nullcontext)():
+                yield
         finally:
             _shows_turns.reset(earlier)
 
