@@ -52,6 +52,13 @@ class _Confined(gymnasium.Wrapper[Any, Any, Any, Any]):
         if has_audio and lengthen_audio(self.unwrapped.observation_space, outermost_space, frames):
             game.set_audio_buffer_size(game.get_audio_buffer_size() * frames)
 
+    def _observation_columns(self) -> tuple[list[str], str]:
+        names = [variable.name for variable in self._game.get_available_game_variables()]
+        return names, (
+            "Each scenario has its own game variables in 'gamevariables'. Give every env the same "
+            "list of available_game_variables."
+        )
+
     def get_game_variables(self) -> dict[str, float]:
         if not self._game.is_running():
             raise gymnasium.error.ResetNeeded("Call reset() before get_game_variables().")

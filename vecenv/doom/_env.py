@@ -64,6 +64,8 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         demo_dir: A folder for one .lmp file of each episode.
         resize: "area", or "fast" for cheaper frames with slightly other pixels.
         render_resolution: Have `render` show the game in colour on a screen such as "640x480".
+        scenario_variables: False leaves out the scenario's own game variables, so that unlike
+            scenarios have the same `variables` in the same order.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
@@ -101,6 +103,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         demo_dir: str | os.PathLike[str] | None = None,
         resize: str = "area",
         render_resolution: str | tuple[int, int] | None = None,
+        scenario_variables: bool = True,
     ) -> None:
         check_rendering(render_mode, render_resolution)
         self.render_mode, self.render_resolution = render_mode, render_resolution
@@ -119,7 +122,14 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         frames = FrameOptions(size, crop, color, channels_first, frame_stack, normalize, resize)
         buffers = as_list(buffers)
         options = PlayerOptions(
-            frames, resolution, buffers, actions, variables, log_variables, frame_skip
+            frames,
+            resolution,
+            buffers,
+            actions,
+            variables,
+            scenario_variables,
+            log_variables,
+            frame_skip,
         )
         self._player = player = DoomPlayer(scenario, options, bots)
         self.action_space = player.action_space
@@ -276,9 +286,13 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         """Some were saved with a frame in the stack for every skipped one."""
         self._stacks_agent_steps = False
         try:
-            yield
+            with self._player.as_in_old_checkpoints():
+                yield
         finally:
             self._stacks_agent_steps = True
+
+    def _observation_columns(self) -> tuple[list[str], str]:
+        return self._player.describe_columns()
 
     def _episode_extras(self) -> dict[str, float]:
         """Figures of the episode that just ended, for the logs."""

@@ -33,12 +33,17 @@ class Observer:
                 raise ValueError(f"buffers has the unknown name {name!r}. {hint(name, _BUFFERS)}")
         if "gamevariables" in buffers and not variables.names:
             raise ValueError(
-                "buffers asks for 'gamevariables', and this scenario lists none. "
+                "buffers asks for 'gamevariables', and this game has none. "
                 "Add some, as in variables=['HEALTH']."
             )
         self._buffers, self._resolution, self._options = buffers, resolution, options
-        self._variables, self.frame_stack = variables, options.frame_stack
+        self.variables, self.frame_stack = variables, options.frame_stack
         self._audio_tics = self._notification_tics = tics
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the numbers in "gamevariables"."""
+        return list(self.variables.names) if "gamevariables" in self._buffers else []
 
     def configure(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         """Have the engine make what the observation needs, and nothing else."""
@@ -69,7 +74,7 @@ class Observer:
         parts: dict[str, Any] = {name: frames.space for name, frames in self._frames.items()}
         if "gamevariables" in self._buffers:
             limit = float(np.finfo(np.float32).max) / 2
-            shape = (len(self._variables.names),)
+            shape = (len(self.variables.names),)
             parts["gamevariables"] = spaces.Box(-limit, limit, shape, np.float32)
         if "audio" in self._buffers:
             parts["audio"] = audio_space(game, self._audio_tics)
@@ -104,7 +109,7 @@ class Observer:
             for name, frames in self._frames.items()
         }
         if "gamevariables" in self._buffers:
-            values = list(self._variables.read().values())
+            values = list(self.variables.read().values())
             observation["gamevariables"] = np.array(values, np.float32)
         if "audio" in self._buffers:
             audio = state.audio_buffer

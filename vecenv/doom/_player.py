@@ -1,6 +1,7 @@
 """One player's side of a game: what it sees, presses and earns."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -28,6 +29,7 @@ class PlayerOptions(NamedTuple):
     buffers: Any
     actions: Any
     variables: Any
+    scenario_variables: bool
     log_variables: Any
     frame_skip: int
 
@@ -41,8 +43,15 @@ class DoomPlayer:
         controls = make_controls(options.actions, game)
         self.action_space, self.buttons = controls.space, controls.buttons
         self.rewards = Rewards(game, has_opponents=bool(opponents))
-        listed = [*game.get_available_game_variables(), *as_list(options.variables)]
-        self.variables = Variables(by_name(listed, "variables"))
+        if not isinstance(options.scenario_variables, bool | np.bool_):
+            raise ValueError(
+                f"scenario_variables is True or False, not {options.scenario_variables!r}. "
+                "Names go in variables."
+            )
+        chosen = by_name(as_list(options.variables), "variables")
+        with_scenarios = by_name(game.get_available_game_variables(), "variables") | chosen
+        self.variables = Variables(with_scenarios if options.scenario_variables else chosen)
+        self._old_variables = Variables(with_scenarios, keep_early_frags=True)
         self._logged = Variables(
             _KILLS
             | (_MATCH_FIGURES if opponents is not None else {})
@@ -68,7 +77,7 @@ class DoomPlayer:
                 "The Doom episode ended before its first frame. Lower episode_start_time."
             )
         self.state, self._steps_in_agent_step = state, None
-        for part in (self.variables, self._logged, self.rewards):
+        for part in (self.variables, self._old_variables, self._logged, self.rewards):
             part.begin_episode(game)
         self.observer.forget()
         return self.observer.observe(state)
@@ -91,6 +100,23 @@ class DoomPlayer:
         """The steps from here to the next call are one to the agent, and stack one frame."""
         self.observer.close_step(max_pool)
         self._steps_in_agent_step = 0
+
+    @contextlib.contextmanager
+    def as_in_old_checkpoints(self) -> Iterator[None]:
+        """They have the scenario's variables first, and count the frags before the first frame."""
+        if self._old_variables.names.keys() == self.variables.names.keys():
+            self.observer.variables = self._old_variables
+        try:
+            yield
+        finally:
+            self.observer.variables = self.variables
+
+    def describe_columns(self) -> tuple[list[str], str]:
+        """The names of the numbers in "gamevariables", and how to get the same in every env."""
+        return self.observer.columns, (
+            "Each scenario puts its own game variables first in 'gamevariables'. Give every env "
+            "scenario_variables=False and the same list of variables."
+        )
 
     def view(self) -> np.ndarray:
         """The whole screen as RGB."""

@@ -1,5 +1,6 @@
 """Building envs in workers, at first and again later, and checking that their spaces agree."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,6 +72,7 @@ class Builder:
         return parts[0]._replace(
             observation_spaces=[space for part in parts for space in part.observation_spaces],
             action_spaces=[space for part in parts for space in part.action_spaces],
+            columns=[columns for part in parts for columns in part.columns],
         )
 
     def attach_all(self, requests: Requests, layout: Layout, action_space: Space[Any]) -> None:
@@ -121,6 +123,7 @@ def agreed_spaces(description: Description, mode: Any) -> tuple[Space[Any], Spac
                 f"Env {env_id} has the action space {space}, but env 0 has {action}. "
                 "All envs need the same one: wrap them, or use a VecEnv for each kind."
             )
+    _check_columns(description.columns)
     for env_id, space in _distinct(description.observation_spaces):
         if space is observation or space == observation:
             continue
@@ -131,6 +134,17 @@ def agreed_spaces(description: Description, mode: Any) -> tuple[Space[Any], Spac
                 'observation_mode="different".'
             )
     return observation, action
+
+
+def _check_columns(columns: list[tuple[list[str], str]]) -> None:
+    """Equal spaces can still hold different things, as health and ammunition in Doom."""
+    named = [(env_id, names, advice) for env_id, (names, advice) in enumerate(columns) if names]
+    for (earlier_id, expected, _), (env_id, names, advice) in itertools.pairwise(named):
+        if names != expected:
+            raise ValueError(
+                f"Env {env_id} observes {names} in the columns where env {earlier_id} observes "
+                f"{expected}. {advice}"
+            )
 
 
 def _distinct(spaces: list[Space[Any]]) -> list[tuple[int, Space[Any]]]:

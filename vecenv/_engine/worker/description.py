@@ -30,7 +30,14 @@ def describe(envs: list[ManagedEnv], info_keywords: tuple[str, ...]) -> Descript
         title or name,
         [*extra_names, *info_keywords],
         _pickled_spec(first),
+        [_columns_of(env.wrapped) for env in envs],
     )
+
+
+def _columns_of(env: Any) -> tuple[list[str], str]:
+    if not env.has_wrapper_attr("_observation_columns"):
+        return [], ""
+    return env.get_wrapper_attr("_observation_columns")()
 
 
 def _shared_if_equal(spaces: list[Space[Any]]) -> list[Space[Any]]:
