@@ -48,6 +48,27 @@ def test_a_wrong_reset_option_leaves_the_episode_running(doom):
             env.set_wrapper_attr(name, None)
 
 
+def test_a_near_miss_of_a_reset_option_is_an_error(doom):
+    env = doom()
+    for key in ("skil", "skills", "sklil", "Skill", "doom_skill", "skill_level", "skill "):
+        with pytest.raises(ValueError, match=f"no option {key!r}. Did you mean 'skill'"):
+            env.reset(options={key: 1})
+    for key in ("MAP", "maps", "mpa", "mao", "doom_map", "map_name", "mapName"):
+        with pytest.raises(ValueError, match=f"no option {key!r}. Did you mean 'map'"):
+            env.reset(options={key: "MAP01"})
+    of_wrappers = {
+        "kills": 3,
+        "kill": 1,
+        "max": 5,
+        "mask": "left",
+        "mode": "a",
+        "map_seed": 1,
+        7: 1,
+    }
+    env.reset(options=of_wrappers)
+    env.reset(options={"map": "MAP01", "maps": ["MAP01"]})
+
+
 @pytest.mark.parametrize(
     ("options", "unfit", "message"),
     [({"bots": 1}, "MAP03", "not a deathmatch map"), ({"map": "MAP03"}, "MAP01", "pass bots=n")],

@@ -102,7 +102,10 @@ def test_a_refused_namespace_names_the_way_out(tmp_path, monkeypatch):
     (tmp_path / "unshare").write_text("#!/bin/sh\necho 'Operation not permitted' >&2; exit 1")
     (tmp_path / "unshare").chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    message = r"Linux refused one \(Operation not permitted\).*network='host'.*every interface"
+    message = (
+        r"Linux refused one \(Operation not permitted\).*"
+        r"sysctl kernel.apparmor_restrict_unprivileged_userns=0.*network='host'.*every interface"
+    )
     with pytest.raises(RuntimeError, match=message):
         DoomMatch("cig")
 

@@ -16,6 +16,7 @@ from vecenv.doom._lobby import MissedNapError
 from vecenv.doom._lockstep import Lockstep
 from vecenv.doom._network import Network, open_network
 from vecenv.doom._scenarios import DUELS, bundled_name, load_scenario
+from vecenv.doom._wads import Wads
 
 _TICS_IN_MINUTE = 60 * vizdoom.DEFAULT_TICRATE
 _DEFAULT_TICS = 2 * _TICS_IN_MINUTE
@@ -46,6 +47,7 @@ class Arena:
             self.tics = min(filter(None, own), default=_DEFAULT_TICS)
         else:
             self.tics = whole_number("episode_timeout", timeout, 0) or math.inf
+        self._wads: Wads | None = None
         self._network_name = network
         self._free_networks: list[Network] = [open_network(network)]
         self._matches: dict[Lockstep, Network] = {}
@@ -56,7 +58,9 @@ class Arena:
         if bundled_name(self._config) in DUELS and len(self._names) + self._bots > 2:
             # The engine crashes if it seeks the farthest start while someone stands on each.
             doom.add_game_args("+sv_spawnfarthest 0")
-        return Game(doom, self._config, configure, self._bots, None)
+        game = Game(doom, self._config, configure, self._bots, None, self._wads)
+        self._wads = game.launcher.wads
+        return game
 
     def begin(self, start: Start, buttons: list[vizdoom.Button], configure: Configure) -> Lockstep:
         """Start engines for a match, beside any that run. Only new ones are known to repeat."""

@@ -4,13 +4,17 @@ import functools
 import glob
 import os
 import re
+import shutil
+import subprocess
+import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import vizdoom
 
+from vecenv._base import processes
 from vecenv.doom._bots import BOTS_FILE
 from vecenv.doom._wads import Wads
 
@@ -22,6 +26,8 @@ _FLAGS_OF_PATHS = {
 }
 # ViZDoom splits arguments at spaces, and drops console commands that are too long.
 _HARMLESS_PATH = re.compile(r"[\w./+-]{1,80}", re.ASCII)
+_SUFFIXES_OF_PATCHES = {"-bex": ".bex", "-deh": ".deh"}
+_NAME_AN_UNREADABLE = 'for path; do [ -r "$path" ] || exec printf %s "$path"; done'
 
 
 class GameFiles:
@@ -35,11 +41,12 @@ class GameFiles:
         self._here = Path.cwd()
         self._folders = [self._here, home, vizdoom.install_path, os.environ.get("DOOMWADDIR")]
         self._descriptors: dict[Path, int] = {}
+        self._links: dict[Path, Path] = {}
         weakref.finalize(self, _close_all, self._descriptors)
 
         base = _find_game_wad(game.get_doom_game_path())
         game.set_doom_game_path(str(base))
-        additions = []
+        additions, self._patches = [], []
         if scenario := game.get_doom_scenario_path():
             additions.append(_find_scenario_wad(scenario))
             game.set_doom_scenario_path(str(additions[0]))
@@ -48,6 +55,8 @@ class GameFiles:
         for flag, argument in _flagged(game.get_game_args()):
             if flag == "-file":
                 additions += self._find(flag, argument)
+            elif flag in _SUFFIXES_OF_PATCHES:
+                self._patches.append(self._find_patch(flag, argument))
         self.wads = Wads(base, additions)
 
     def engine_arguments(self, arguments: str) -> str:
@@ -72,16 +81,33 @@ class GameFiles:
         return self._here / BOTS_FILE if os.path.isfile(self._here / BOTS_FILE) else None
 
     def engine_path(self, path: Path) -> str:
-        """The path itself if the engine can take it, or else a way there through a descriptor."""
+        """The path itself if the engine can take it, or else a short way there."""
         path = self._here / path
         if _HARMLESS_PATH.fullmatch(str(path)):
             return str(path)
         anchor = path if path.exists() and not _HARMLESS_PATH.fullmatch(path.name) else path.parent
-        if anchor not in self._descriptors:
-            self._descriptors[anchor] = os.open(anchor, os.O_RDONLY)
-        return str(
-            Path(f"/proc/{os.getpid()}/fd/{self._descriptors[anchor]}", path.relative_to(anchor))
-        )
+        return str(self._shortcut_to(anchor) / path.relative_to(anchor))
+
+    def check_readable(self, entrance: Sequence[str]) -> None:
+        """The engine skips a file that it cannot read, and then plays another map or game.
+
+        `entrance` is the command through which it starts.
+        """
+        paths = [*self.wads.paths, *self._patches]
+        paths += [inner for path in paths if os.path.isdir(path) for inner in path.rglob("*")]
+        for path in paths:
+            if not os.path.exists(path):
+                raise FileNotFoundError(f"{path} is gone, and a new engine needs it. Put it back.")
+            if not os.access(path, os.R_OK):
+                raise PermissionError(f"{path} cannot be read. Correct its permissions.")
+        if entrance:
+            command = [*entrance, "/bin/sh", "-c", _NAME_AN_UNREADABLE, "sh", *map(str, paths)]
+            if name := subprocess.run(command, capture_output=True, check=False).stdout:
+                raise PermissionError(
+                    f"The engines of a match cannot read {os.fsdecode(name)}. In their namespace, "
+                    "root has no rights over other users' files. Copy the scenario to a folder of "
+                    "your own, or let everyone read it and enter the folders above it."
+                )
 
     def with_links(self, arguments: str, folder: Path) -> str:
         """For an engine in `folder` whose user namespace keeps it from our descriptors."""
@@ -93,6 +119,30 @@ class GameFiles:
         """Have `game.new_episode("demo.lmp")` and its kin mean the owner's working directory."""
         _translate_path_arguments()
         _FILES_OF_GAMES[game] = self
+
+    def _shortcut_to(self, anchor: Path) -> Path:
+        """A descriptor where there is a /proc, since a link would outlive a killed owner."""
+        if processes.has_proc():
+            if anchor not in self._descriptors:
+                self._descriptors[anchor] = os.open(anchor, os.O_RDONLY)
+            return Path(f"/proc/{os.getpid()}/fd/{self._descriptors[anchor]}")
+        if anchor not in self._links:
+            # Not in TMPDIR, whose own path is too long on macOS.
+            folder = tempfile.mkdtemp(prefix="vecenv-doom-", dir="/tmp")
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            self._links[anchor] = Path(folder, "link")
+            self._links[anchor].symlink_to(anchor)
+        return self._links[anchor]
+
+    def _find_patch(self, flag: str, argument: str) -> Path:
+        path = self._here / argument.strip('"')
+        for candidate in (path, Path(f"{path}{_SUFFIXES_OF_PATCHES[flag]}")):
+            if os.path.isfile(candidate):
+                return candidate
+        raise FileNotFoundError(
+            f"The file {path}, which game_args gives after {flag}, is missing. Put it there, or "
+            "give its whole path. A path with spaces needs double quotes."
+        )
 
     def _find(self, flag: str, argument: str) -> list[Path]:
         name = os.path.expanduser(argument.strip('"').replace("\\", "/"))

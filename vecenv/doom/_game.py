@@ -1,6 +1,7 @@
 """A DoomGame whose engine begins any episode that is asked for, and is replaced if it dies."""
 
 import copy
+import difflib
 import re
 import signal
 from collections.abc import Callable, Mapping
@@ -13,13 +14,16 @@ import vizdoom
 from gymnasium.utils.seeding import np_random
 
 from vecenv.doom._demos import Demos
-from vecenv.doom._launch import ENGINE_ERRORS, EngineLauncher, signal_engine
-from vecenv.doom._scenarios import load_scenario
+from vecenv.doom._launch import ENGINE_ERRORS, EngineLauncher
+from vecenv.doom._scenarios import load_scenario, names_a_map
+from vecenv.doom._wads import Wads
 
 _MOST_BOTS = 15
 _DEATHMATCH = "-deathmatch +sv_forcerespawn 1 +sv_respawnprotect 1 +sv_spawnfarthest 1"
 # Without a number, -host waits for a second player.
 _NETWORK_GAME = re.compile(r"(?<!\S)(-join|-host(?!\s+1\b)(\s+\d+)?)(?!\S)", re.IGNORECASE)
+
+_AROUND_AN_OPTION = re.compile(r"^doom|(name|level|id)$")
 
 
 class Level(NamedTuple):
@@ -44,7 +48,10 @@ def coming_game_seed(generator: np.random.Generator, seed: int | None) -> int:
 
 
 class Game:
-    """`configure` readies a DoomGame for its start. `bots` is None unless this is a match."""
+    """`configure` readies a DoomGame for its start. `bots` is None unless this is a match.
+
+    `wads` are those of the env's first game, whose maps this one must still find.
+    """
 
     doom: vizdoom.DoomGame
     launcher: EngineLauncher
@@ -56,6 +63,7 @@ class Game:
         configure: Callable[[vizdoom.DoomGame, EngineLauncher], None],
         bots: int | None,
         demos: Demos | None,
+        wads: Wads | None = None,
     ) -> None:
         if bots is not None and not _is_whole(bots, 0, _MOST_BOTS):
             raise ValueError(f"bots is a whole number from 0 to {_MOST_BOTS}, not {bots!r}.")
@@ -71,7 +79,7 @@ class Game:
         self._config, self._configure, self._bots, self._demos = config, configure, bots, demos
         self._first_map: str | None = None
         """The scenario's own choice, which may be a map of the game beneath it."""
-        self._take(doom)
+        self._take(doom, wads)
         self.level = Level(doom.get_doom_skill(), doom.get_doom_map().upper())
         """What the engine is set to."""
 
@@ -81,12 +89,13 @@ class Game:
                 f"There is no skill {skill!r}. The choices are 1 (the easiest), 2, 3, 4 and 5."
             )
         if not (isinstance(map_name, str) and map_name.upper() == self._first_map):
-            map_name = self.launcher.files.wads.chosen_map(map_name)
+            map_name = self.launcher.wads.chosen_map(map_name)
         return Level(int(skill), map_name.upper())
 
     def level_for(self, options: Any, skill: int, map_name: str) -> Level:
         """The level that the options of a reset ask for, in place of this skill and map."""
         given = options if isinstance(options, Mapping) else {}
+        _refuse_near_misses(given)
         chosen = {name: value for name, value in given.items() if value is not None}
         return self.checked_level(chosen.get("skill", skill), chosen.get("map", map_name))
 
@@ -94,7 +103,7 @@ class Game:
         """None stands for the scenario's own skill or map."""
         if map_name is None:
             if not self.doom.is_running():
-                self.launcher.settle_map()
+                self.launcher.settle_map(is_named=not self._config or names_a_map(self._config))
             map_name = self._first_map = self.doom.get_doom_map().upper()
         return self.checked_level(self.level.skill if skill is None else skill, map_name)
 
@@ -120,14 +129,12 @@ class Game:
 
     def twin(self) -> "Game":
         """One with the same settings, which is not started."""
-        assert self._config
-        doom = load_scenario(self._config)
-        doom.set_available_buttons(self.doom.get_available_buttons())
-        return Game(doom, self._config, self._configure, self._bots, None)
+        wads = self.launcher.wads
+        return Game(self._reload(), self._config, self._configure, self._bots, None, wads)
 
     def begin_in_new_engine(self, start: Start) -> "Game":
         """A match with bots repeats from an engine's start, but not from `new_episode`."""
-        signal_engine(self.launcher.pid, signal.SIGKILL)  # Asked to quit, it would take its time.
+        self.launcher.signal_engine(signal.SIGKILL)  # Asked to quit, it would take its time.
         self.close()
         self.doom.set_seed(start.seed)
         self.launch(start.level)
@@ -179,7 +186,13 @@ class Game:
         if self._demos:
             self._demos.collect(still_recording=False)
 
-    def _take(self, doom: vizdoom.DoomGame) -> None:
+    def _reload(self) -> vizdoom.DoomGame:
+        assert self._config
+        doom = load_scenario(self._config)
+        doom.set_available_buttons(self.doom.get_available_buttons())
+        return doom
+
+    def _take(self, doom: vizdoom.DoomGame, wads: Wads | None) -> None:
         self.doom = doom
         # The engine's own timeout hides the last frame, so the env counts the tics.
         doom.set_episode_timeout(0)
@@ -197,14 +210,14 @@ class Game:
             doom.set_game_args(f"+movebob 0 {rules} {arguments}")
             doom.set_mode(vizdoom.Mode.PLAYER)
         self.launcher = EngineLauncher(doom, self._config and self._config.parent)
+        if wads:
+            self.launcher.wads = wads
         self._configure(doom, self.launcher)
 
     def _replace(self, level: Level) -> None:
         self.close()
         if self._config:  # The old object may be beyond repair.
-            buttons = self.doom.get_available_buttons()
-            self._take(load_scenario(self._config))
-            self.doom.set_available_buttons(buttons)
+            self._take(self._reload(), self.launcher.wads)
         self.launch(level)
 
     def _begin(self, start: Start) -> None:
@@ -229,6 +242,21 @@ class Game:
         self.level = start.level
         self.doom.set_seed(start.seed)
         self.doom.new_episode(self.launcher.files.engine_path(demo) if demo else "")
+
+
+def _refuse_near_misses(options: Mapping[Any, Any]) -> None:
+    """Other options may be a wrapper's, such as "kills" or "mask", and are ignored."""
+    for key, value in options.items():
+        word = _AROUND_AN_OPTION.sub("", re.sub(r"[\W_]", "", str(key).lower()))
+        for name in Level._fields:
+            # So short a word as "map" is close to many others, so its value must fit too.
+            cutoff = 0.66 if name == "map" and isinstance(value, str) else 0.8
+            is_close = word[:1] == name[0] and difflib.get_close_matches(word, [name], 1, cutoff)
+            if is_close and name not in options:
+                raise ValueError(
+                    f"reset has no option {key!r}. Did you mean {name!r}? If it is meant for a "
+                    "wrapper, have that take it out of the options."
+                )
 
 
 def _is_whole(value: Any, least: int, most: int) -> bool:

@@ -18,12 +18,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import vizdoom
 
 from vecenv.doom._bots import bots_copied
 from vecenv.doom._files import GameFiles
+from vecenv.doom._process import INSTANCE_FILE, LIFE_PIPE, EngineProcess
+from vecenv.doom._wads import Wads
 
 ENGINE_ERRORS = (
     vizdoom.MessageQueueException,
@@ -42,8 +44,9 @@ _SHARED_PREFIXES = ("/dev/shm/ViZDoomSM", "/dev/shm/ViZDoomMQCtr", "/dev/shm/ViZ
 # Left alone, an engine would outlive a killed owner; setpriv has Linux end it too.
 _LAUNCHER = """#!{shell}
 cd {folder} || exit
+exec 9<> {life_pipe}
 for argument; do
-    [ "$previous" = +viz_instance_id ] && echo "$argument $$" > instance
+    [ "$previous" = +viz_instance_id ] && echo "$argument $$" > {instance_file}
     previous=$argument
 done
 tie="setpriv --pdeathsig KILL"
@@ -56,15 +59,15 @@ _NO_TERMINAL = "< /dev/null > /dev/null 2>&1"
 
 # A line on standard input dismisses it. If the input ends first, the owner was killed. The second
 # sweep takes what the engine made in its last moment.
-_JANITOR = """
+_JANITOR = f"""
 read -r dismissed && exit
 folder=$1
 shift
-read -r id pid < "$folder/instance"
-sweep() {
+read -r id pid < "$folder/{INSTANCE_FILE}"
+sweep() {{
     rm -rf "$folder"
     [ -z "$id" ] || for prefix; do rm -f "$prefix$id"; done
-}
+}}
 sweep "$@"
 sleep 0.1
 sweep "$@"
@@ -77,9 +80,7 @@ class EngineLauncher:
     def __init__(self, game: vizdoom.DoomGame, home: Path | None = None) -> None:
         self._game, self._home = game, home
         self._executable = os.path.abspath(game.get_vizdoom_path() or vizdoom.exe_path)
-        self._pid: int | None = None
-        self._folder: Path | None = None
-        """Where the engine is starting."""
+        self._process: EngineProcess | None = None
         self._entrance: Sequence[str] | None = None
         self._spoilt = self._abandoned = False
         if game.is_running():
@@ -89,20 +90,29 @@ class EngineLauncher:
     def files(self) -> GameFiles:
         return GameFiles(self._game, self._home)
 
+    @functools.cached_property
+    def wads(self) -> Wads:
+        """As they were when the env was made. Its later launchers are given the first one's."""
+        return self.files.wads
+
     @property
     def pid(self) -> int | None:
         """Other threads can learn it while the engine is still starting."""
-        folder = self._folder
-        if self._pid is None and folder and (noted := _noted_in(folder)):
-            self._pid = noted.pid
-        return self._pid
+        process = self._process
+        instance = process.instance() if process else None
+        return instance.pid if instance else None
+
+    def signal_engine(self, number: signal.Signals) -> None:
+        if process := self._process:
+            process.send_signal(number)
 
     def join_network(self, entrance: Sequence[str]) -> None:
         """Start the engine as one of a match, through the command `entrance` if there is one."""
         self._entrance = entrance
 
-    def settle_map(self) -> None:
-        self._game.set_doom_map(self.files.wads.configured_map(self._game.get_doom_map()))
+    def settle_map(self, is_named: bool = True) -> None:
+        """`is_named` is False if the map is known to be only ViZDoom's default."""
+        self._game.set_doom_map(self.wads.configured_map(self._game.get_doom_map(), is_named))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -117,13 +127,16 @@ class EngineLauncher:
                 f"The engine {self._executable} is missing or cannot be run. Correct vizdoom_path, "
                 "or remove it to use the engine that comes with ViZDoom."
             )
+        self.files.check_readable(self._entrance or ())
+        self.wads.check_unchanged(self._game.get_doom_map())
         self.files.keep_relative_paths(self._game)
         bots = self.files.find_bots(self._game.get_game_args())
-        self._pid = None
-        self._folder = folder = Path(tempfile.gettempdir(), f"vecenv-doom-{secrets.token_hex(8)}")
+        process = self._process = None
+        folder = Path(tempfile.gettempdir(), f"vecenv-doom-{secrets.token_hex(8)}")
         with _janitor(folder):
             try:
                 folder.mkdir(mode=0o700)
+                process = self._process = EngineProcess(folder)
                 with (
                     bots_copied(bots, folder) if bots else contextlib.nullcontext(),
                     self._with_engine_arguments(folder),
@@ -136,9 +149,10 @@ class EngineLauncher:
                     "(Debian, Ubuntu: apt-get install libopenal1), or do without the audio buffer."
                 ) from error
             finally:
+                noted = process.instance() if process else None
                 if self._game.is_running():
                     _unlink_shared_files(self._game.get_instance_id())
-                elif noted := _noted_in(folder):  # It failed, and may have made them first.
+                elif noted:  # It failed, and may have made them first.
                     _unlink_shared_files(noted.instance_id)
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -175,6 +189,7 @@ class EngineLauncher:
             self._abandon()
         else:
             self._game.close()
+        self._process = None
 
     def _abandon(self) -> None:
         """Closing this game would never end, and its destructor closes it."""
@@ -183,12 +198,12 @@ class EngineLauncher:
 
     def engine_died(self) -> bool:
         """Whether the engine is known to be gone. ViZDoom itself notices only at its next tic."""
-        try:
-            if self._pid is not None:
-                os.kill(self._pid, 0)
-        except (ProcessLookupError, PermissionError):
-            return True
-        return self._spoilt or not self._game.is_running()
+        return self.process_has_ended() or self._spoilt or not self._game.is_running()
+
+    def process_has_ended(self) -> bool:
+        """Unlike `engine_died`, it does not touch the game, which another thread may be using."""
+        process = self._process
+        return process is not None and process.has_ended()
 
     @contextlib.contextmanager
     def _with_engine_arguments(self, folder: Path) -> Iterator[None]:
@@ -210,6 +225,8 @@ class EngineLauncher:
         source = _LAUNCHER.format(
             shell=_SHELL,
             folder=shlex.quote(str(folder)),
+            life_pipe=LIFE_PIPE,
+            instance_file=INSTANCE_FILE,
             entrance=shlex.join(self._entrance or ()),
             engine=shlex.quote(self._executable),
             redirections="" if self._entrance is None else _NO_TERMINAL,
@@ -219,8 +236,6 @@ class EngineLauncher:
         if os.path.exists(_SHELL) and os.access(script, os.X_OK):
             self._game.set_vizdoom_path(str(script))
             yield
-            noted = _noted_in(folder)
-            self._pid = noted.pid if noted else None
         elif self._entrance is not None:
             raise RuntimeError(
                 f"A match starts its engines with a {_SHELL} script in {folder.parent}, which "
@@ -230,32 +245,6 @@ class EngineLauncher:
             self._game.set_vizdoom_path(self._executable)
             with contextlib.chdir(folder):
                 yield
-
-
-def is_running_child(pid: int) -> bool:
-    """ViZDoom reaps an engine that exits, and its number may then go to a stranger."""
-    try:
-        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
-    except ChildProcessError:
-        return False
-
-
-def signal_engine(pid: int | None, number: signal.Signals) -> None:
-    if pid is not None and is_running_child(pid):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
-
-
-class _Instance(NamedTuple):
-    instance_id: str
-    pid: int
-
-
-def _noted_in(folder: Path) -> _Instance | None:
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        instance_id, pid = (folder / "instance").read_text().split()
-        return _Instance(instance_id, int(pid))
-    return None
 
 
 def _unlink_shared_files(instance_id: str) -> None:

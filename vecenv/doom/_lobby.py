@@ -14,7 +14,7 @@ import vizdoom
 
 from vecenv._base.processes import STATE, stat_of
 from vecenv.doom._game import Game, Start
-from vecenv.doom._launch import ENGINE_ERRORS, signal_engine
+from vecenv.doom._launch import ENGINE_ERRORS, EngineLauncher
 from vecenv.doom._network import Network
 
 JOIN_SECONDS = 30.0
@@ -54,23 +54,23 @@ def gather(
             if time.monotonic() > deadline:
                 raise _never_joined(games, names)
             for game in games:
-                _end_nap(game.launcher.pid)
+                _end_nap(game.launcher)
     except BaseException:
         all_ready.abort()
         while wait(launches, _NUDGE_SECONDS).not_done:
             for game in games:
-                signal_engine(game.launcher.pid, signal.SIGKILL)
+                game.launcher.signal_engine(signal.SIGKILL)
         raise
 
 
-def _end_nap(pid: int | None) -> None:
+def _end_nap(launcher: EngineLauncher) -> None:
     """An engine naps for 0.1 s before each of the eight or so rounds of its handshake.
 
     Its handler of SIGCHLD ends a nap, and does nothing else but overwrite `errno`.
     """
     with contextlib.suppress(OSError):
-        if "nanosleep" in Path(f"/proc/{pid}/wchan").read_text():
-            signal_engine(pid, signal.SIGCHLD)
+        if "nanosleep" in Path(f"/proc/{launcher.pid}/wchan").read_text():
+            launcher.signal_engine(signal.SIGCHLD)
 
 
 def _failed_start(name: str, error: BaseException) -> BaseException:

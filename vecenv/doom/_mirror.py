@@ -29,7 +29,8 @@ class Mirror:
         """None while no engine follows the original's episode."""
         self._game = None
         if config:  # A DoomGame that was given to us cannot be copied.
-            self._game = Game(load_scenario(config), config, self._configure, bots, None)
+            wads = original.launcher.wads
+            self._game = Game(load_scenario(config), config, self._configure, bots, None, wads)
             self._game.launch(original.level)
 
     def render(self, own_screen: np.ndarray) -> np.ndarray:

@@ -9,6 +9,11 @@ import weakref
 from typing import Any
 
 _DOOM_PORT = 5029
+_HOW_TO_ALLOW = (
+    "Allow user namespaces, so that `unshare -Urn true` works. On Ubuntu 24.04 and later, that "
+    "takes `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. In Docker, it takes a "
+    "seccomp profile that allows them."
+)
 
 # Runs in new namespaces. It brings the loopback up (SIOCSIFFLAGS, IFF_UP), and stays until its
 # input ends.
@@ -24,9 +29,11 @@ class PrivateNetwork:
     """A network namespace with nothing but a loopback. Descriptors keep it, so no process must."""
 
     def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise _refusal("only Linux has those.")
         for program in ("unshare", "nsenter"):
             if not shutil.which(program):
-                raise _refusal(f"util-linux's {program} is not installed")
+                raise _refusal(f"{program} is not installed. Install util-linux.")
         with subprocess.Popen(
             ["unshare", "-Urn", sys.executable, "-I", "-S", "-c", _FOUNDER],
             stdin=subprocess.PIPE,
@@ -37,7 +44,7 @@ class PrivateNetwork:
             assert founder.stdout and founder.stdin
             if founder.stdout.readline() != "up\n":
                 complaint = founder.communicate()[1].strip().rpartition("\n")[2]
-                raise _refusal(f"Linux refused one ({complaint})")
+                raise _refusal(f"Linux refused one ({complaint}). {_HOW_TO_ALLOW}")
             user, net = (
                 os.open(f"/proc/{founder.pid}/ns/{kind}", os.O_RDONLY) for kind in ("user", "net")
             )
@@ -82,10 +89,9 @@ def open_network(name: Any) -> Network:
 
 def _refusal(reason: str) -> RuntimeError:
     return RuntimeError(
-        f"A match keeps its engines in a network namespace of their own, and {reason}. Allow "
-        "user namespaces, so that `unshare -Urn true` works, or pass network='host'. The engines "
-        "then listen for UDP on every interface of this machine, where anyone who can reach it "
-        "can join or disturb the match."
+        f"A match keeps its engines in a network namespace of their own, and {reason} As a last "
+        "resort, pass network='host'. The engines then listen for UDP on every interface of this "
+        "machine, where anyone who can reach it can join or disturb the match."
     )
 
 

@@ -92,8 +92,7 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
     """
     game = vizdoom.DoomGame()
     for line_number, setting in _settings(decode(path.read_bytes())):
-        key, _, value = setting.partition("=")
-        key = key.strip().lower().replace("_", "")
+        key, value = _key_of(setting), setting.partition("=")[2]
         setter = _PATH_SETTERS.get(key)
         needs_value = not key.startswith("gameargs")
         value = value.strip().strip("\"'")
@@ -105,6 +104,14 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
                 f"{' '.join(setting.split())!r}. Correct or remove that setting."
             )
     return game
+
+
+def names_a_map(path: Path) -> bool:
+    return any(_key_of(line) == "doommap" for _, line in _settings(decode(path.read_bytes())))
+
+
+def _key_of(setting: str) -> str:
+    return setting.partition("=")[0].strip().lower().replace("_", "")
 
 
 def _settings(text: str) -> Iterator[tuple[int, str]]:

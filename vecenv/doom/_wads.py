@@ -28,7 +28,8 @@ class Wads:
     """The game's own WAD, and the scenario's files that are loaded over it."""
 
     def __init__(self, base: Path, additions: Sequence[Path]) -> None:
-        self._contents = [_read(path) for path in (base, *additions)]
+        self.paths = [base, *additions]
+        self._contents = [*map(_read, self.paths)]
         self._base_maps = self._contents[0].maps
         self._added_maps = [name for contents in self._contents[1:] for name in contents.maps]
         self._complete = all(contents.complete for contents in self._contents)
@@ -46,7 +47,7 @@ class Wads:
             raise ValueError(f"This scenario has no map {name!r}. {hint(name, choices)}")
         return name.upper()
 
-    def configured_map(self, name: str) -> str:
+    def configured_map(self, name: str, is_named: bool) -> str:
         """The map that `doom_map` stands for. The engine would wait for ever for a missing one."""
         maps, wanted = [*self._added_maps, *self._base_maps], name.upper()
         if not self._complete and wanted not in self._added_maps:
@@ -57,12 +58,27 @@ class Wads:
             listed = ", ".join(dict.fromkeys(maps))
             raise ValueError(f"The game has no map {name!r}. Set doom_map to one of {listed}.")
         if self._added_maps and wanted not in self._added_maps:
+            if not is_named:
+                raise ValueError(
+                    f"The .cfg file sets no doom_map, and its scenario has no {wanted}. Set "
+                    f"doom_map to one of {', '.join(self._added_maps)}, or to {wanted} to play "
+                    "that map of the game beneath it."
+                )
             warnings.warn(
                 f"The scenario has no map {name!r}, so that of the game beneath it is played. "
                 f"For one of its own, set doom_map to one of {', '.join(self._added_maps)}.",
                 stacklevel=2,
             )
         return wanted
+
+    def check_unchanged(self, name: str) -> None:
+        """If a file has lost its map, the engine plays that of the game beneath, or hangs."""
+        for path, contents in zip(self.paths, self._contents, strict=True):
+            if name.upper() in contents.maps and name.upper() not in _read(path).maps:
+                raise ValueError(
+                    f"{path} no longer holds the map {name.upper()}. Put the file back as it was, "
+                    "or make the env again."
+                )
 
 
 def _read(path: Path) -> _Contents:

@@ -3,7 +3,7 @@
 import signal
 import threading
 
-from vecenv.doom._launch import is_running_child, signal_engine
+from vecenv.doom._launch import EngineLauncher
 
 _LIFE_CHECK_SECONDS = 0.1
 
@@ -11,10 +11,10 @@ _LIFE_CHECK_SECONDS = 0.1
 class EngineWatchdog:
     """Kills all the engines of a match once one has died, so that every call to them fails."""
 
-    def __init__(self, pids: list[int]) -> None:
+    def __init__(self, launchers: list[EngineLauncher]) -> None:
         self.first_dead: int | None = None
-        """A position in `pids`."""
-        self._pids = pids
+        """A position in `launchers`."""
+        self._launchers = launchers
         self._dismissed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="vecenv-doom-match", daemon=True)
         self._thread.start()
@@ -27,7 +27,7 @@ class EngineWatchdog:
         while self.first_dead is None:
             if self._dismissed.wait(_LIFE_CHECK_SECONDS):
                 return
-            dead = (seat for seat, pid in enumerate(self._pids) if not is_running_child(pid))
+            dead = (seat for seat, each in enumerate(self._launchers) if each.process_has_ended())
             self.first_dead = next(dead, None)
-        for pid in self._pids:
-            signal_engine(pid, signal.SIGKILL)
+        for launcher in self._launchers:
+            launcher.signal_engine(signal.SIGKILL)
