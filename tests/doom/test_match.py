@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import vizdoom
 from gymnasium.error import ResetNeeded
 from pettingzoo import ParallelEnv
 from pettingzoo.test import parallel_api_test, parallel_seed_test
@@ -113,6 +114,32 @@ def test_kills_and_suicides_account_for_every_death(match, seed):
         assert suicides >= 0 and own["deaths"] == other["kills"] + suicides
 
 
+@cases("players,seed,steps", [(3, 2, 3)], [(3, 4, 50), (4, 2, 50), (4, 4, 50)])
+def test_a_kill_counts_even_if_a_suicide_cancels_its_frag(match, tmp_path, players, seed, steps):
+    """With `kill_reward`, the engine itself pays for each kill."""
+    rules = "kill_reward = 1\ngame_args = +sv_spawnfarthest 0 +sv_respawnprotect 0"
+    forward = ["MOVE_FORWARD"]
+    actions = [[*FIRE, *forward], [*forward, "SPEED"], [*FIRE, "MOVE_RIGHT", *forward]]
+    env = match(write_arena(tmp_path / "my.cfg", rules), players, actions=actions, frame_skip=30)
+    random_match(env, seed, steps)
+    figures = env._agent_extras().values()
+    assert [own["kills"] for own in figures] == [own["scenario_return"] for own in figures]
+    assert any(own["kills"] > max(own["frags"], 0) for own in figures)
+
+
+@cases("players,bots", [(3, 0)], [(2, 2), (5, 0)])
+def test_telefrags_before_the_first_frame_do_not_count(match, tmp_path, players, bots):
+    rules = "game_args = +fraglimit 1 +sv_spawnfarthest 0"
+    frags = ["FRAGCOUNT", *(f"PLAYER{number}_FRAGCOUNT" for number in (1, 2, 3, 4))]
+    env = match(write_arena(tmp_path / "my.cfg", rules), players, bots=bots, variables=frags)
+    env.reset(seed=0)
+    assert any(env._match.scoreboard.early_frags)
+    hold(env, [0] * players, 1)
+    assert env.agents
+    for by_agent in (env.get_game_variables(), env._agent_extras()):
+        assert not any(value for own in by_agent.values() for value in own.values())
+
+
 def test_a_suicide_costs_a_frag_but_no_kill(match):
     env = match("cig", actions=[[], OWN_FEET], frame_skip=4, episode_timeout=400)
     env.reset(seed=0)
@@ -153,6 +180,13 @@ def test_a_scenario_without_a_limit_lasts_two_minutes(match):
 
 
 @pytest.mark.matrix
+def test_a_crash_for_lack_of_starts_names_the_fix(match, tmp_path):
+    env = match(write_arena(tmp_path / "my.cfg", ""), 4)
+    with pytest.raises(vizdoom.ViZDoomErrorException, match="sv_spawnfarthest 0"):
+        env.reset(seed=0)
+
+
+@pytest.mark.matrix
 def test_a_duel_map_takes_more_players_than_it_has_starts(match):
     env = match("multi_duel", 4, frame_skip=10)
     env.reset(seed=0)
@@ -166,6 +200,8 @@ def test_maps_bots_and_buffers(match):
     assert first in env.observation_space(B) and first["gamevariables"] == [4]
     other = env.reset(seed=0, options={"map": "MAP02", "skill": 1})[0][B]
     assert (other["depth"] != first["depth"]).any() and env.map == "MAP01"
+    with pytest.raises(ValueError, match="Did you mean 'map'"):
+        env.reset(options={"doom_map": "MAP02"})
     for name, value, message in [
         ("map", "MAP03", "no map 'MAP03'"),
         ("skill", 6, "no skill 6"),

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,6 +85,16 @@ def test_a_checkpoint_goes_on_exactly_with_any_number_of_workers(tmp_path, num_e
     ) as envs:
         envs.load_state(tmp_path / "state")
         assert_same(play_batches(envs, 15 * num_envs, first=40), expected)
+
+
+def test_a_released_checkpoint_with_early_frags_loads():
+    """Version 0.1.0 saved it after one idle step, with a FRAGCOUNT of 2, 1 and 2."""
+    options = {"size": (8, 8), "buffers": ["gamevariables"], "variables": ["FRAGCOUNT"]}
+    factory = functools.partial(DoomMatch, "multi_duel", 3, **options)
+    with MultiAgentVecEnv([factory], journal=True, num_workers=0) as envs:
+        envs.load_state(Path(__file__).with_name("early-frags-format-3.checkpoint"))
+        [(observations, *_)] = play_batches(envs, 1)
+    assert [own["gamevariables"].item() for own in observations.values()] == [0, 0, 0]
 
 
 @pytest.mark.matrix

@@ -5,7 +5,6 @@ commands a tic ahead. So if one thread steps them a tic at a time, the host firs
 and timing decides nothing.
 """
 
-import operator
 import signal
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
@@ -15,7 +14,8 @@ import numpy as np
 import vizdoom
 
 from vecenv.doom._game import Game, Start
-from vecenv.doom._launch import ENGINE_ERRORS, signal_engine
+from vecenv.doom._kills import Scoreboard
+from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._lobby import gather
 from vecenv.doom._network import Network
 from vecenv.doom._watchdog import EngineWatchdog
@@ -26,6 +26,10 @@ _FIRST_FRAME_TIC = 16
 _TICS_TO_RESPAWN_AND_LOSE_PROTECTION = 5 * vizdoom.DEFAULT_TICRATE
 # Prediction shows a joiner its own next tic, and the dead's scoreboard shows network delays.
 _SAME_VIEW_FOR_ALL = "+cl_noprediction 1 +sb_deathmatch_enable 0 +sb_teamdeathmatch_enable 0"
+_LACK_OF_STARTS = (
+    " If the map has fewer deathmatch starts than players, a respawn may have crashed it. Then add "
+    "+sv_spawnfarthest 0 to game_args."
+)
 
 
 class Held(NamedTuple):
@@ -84,19 +88,16 @@ class Lockstep:
                     for name, engine in self.engines.items():
                         rewards[name] += engine.get_last_reward()
                 engine = host
+                self._note_deaths()
+                if draw:
+                    self.scoreboard.update()
                 if host.is_episode_finished():
                     return Held(rewards, map_ended=True)
-                were_dead, self._dead = self._dead, [each.is_player_dead() for each in engines]
-                self._just_died = any(map(operator.gt, self._dead, were_dead))
                 if tic == 1:
                     host.set_action(self._late_buttons)
         except ENGINE_ERRORS as error:
             raise self._death(engines.index(engine)) from error
         return Held(rewards, map_ended=False)
-
-    def frags(self) -> list[int]:
-        """Of the players in the order of `engines`, and then of the bots."""
-        return self._host.get_server_state().players_frags
 
     def is_alive(self) -> bool:
         return all(game.is_alive() for game in self._games)
@@ -105,9 +106,18 @@ class Lockstep:
         if self._watchdog:
             self._watchdog.dismiss()
         for game in self._games:  # Asked to quit, each would take its time to tell the others.
-            signal_engine(game.launcher.pid, signal.SIGKILL)
+            game.launcher.signal_engine(signal.SIGKILL)
         for game in self._games:
             game.close()
+
+    def _note_deaths(self) -> None:
+        were_dead, self._dead = self._dead, [engine.is_player_dead() for engine in self._engines]
+        self._just_died = False
+        if self._dead != were_dead:
+            for seat, is_dead in enumerate(self._dead):
+                if is_dead and not were_dead[seat]:
+                    self._just_died = True
+                    self.scoreboard.note_death(seat)
 
     def _take_seats(self) -> None:
         self._games.sort(key=_player_number)  # Joiners arrive in any order.
@@ -115,7 +125,8 @@ class Lockstep:
         self._host = self._engines[0]
         self.engines = dict(zip(self._names, self._engines, strict=True))
         """In the order of the players' numbers."""
-        self._watchdog = EngineWatchdog([game.launcher.pid or 0 for game in self._games])
+        self.scoreboard = Scoreboard(self._host, len(self._engines))
+        self._watchdog = EngineWatchdog([game.launcher for game in self._games])
 
     def _await_first_frame(self, tic: int, bots: int) -> None:
         idle = dict.fromkeys(self._names, self._late_buttons)
@@ -126,6 +137,7 @@ class Lockstep:
         for _ in range(bots):
             self._host.send_game_command("addbot")
         self.hold(idle, tic - 1 - _TICS_TO_FALL_IN)
+        self.scoreboard = Scoreboard(self._host, len(self._engines))
 
     def _fall_in(self, threads: Executor) -> None:
         """Play the first tics, in which the joiners get ahead.
@@ -162,6 +174,7 @@ class Lockstep:
         return vizdoom.ViZDoomErrorException(
             f"The Doom engine of {self._names[called if first is None else first]} died, which "
             "ends the match. reset() begins another, and MultiAgentVecEnv's max_restarts heals it."
+            + (_LACK_OF_STARTS if any(self._dead) else "")
         )
 
 

@@ -1,9 +1,11 @@
 """DoomMatch: its options, and the course of a match."""
 
+import contextlib
 import functools
 import inspect
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -17,7 +19,6 @@ from vecenv.doom._arena import Arena
 from vecenv.doom._env import DoomEnv
 from vecenv.doom._frames import FrameOptions
 from vecenv.doom._game import Start, coming_game_seed, draw_game_seed
-from vecenv.doom._kills import Kills
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._lockstep import Lockstep
 from vecenv.doom._names import hint
@@ -73,8 +74,8 @@ class DoomMatch(RewardSettings, ParallelEnv):
     _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("_arena", "_players", "_template", "observation_spaces", "action_spaces"),
-        *("_match", "_film", "_film_views", "_kills", "_tics_left", "agents"),
-        *("_spare", "_level"),
+        *("_match", "_film", "_film_views", "_tics_left", "agents"),
+        *("_spare", "_level", "_counts_early_frags"),
     )
 
     def __init__(
@@ -119,7 +120,7 @@ class DoomMatch(RewardSettings, ParallelEnv):
         self._film: Lockstep | None = None
         """More engines that play along at `render_resolution`, only to be looked at."""
         self._film_views: dict[str, np.ndarray] = {}
-        self._kills: dict[str, Kills] = {}
+        self._counts_early_frags = False
         self._tics_left: float = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -164,10 +165,6 @@ class DoomMatch(RewardSettings, ParallelEnv):
         observations = {
             agent: player.begin_episode(match.engines[agent])
             for agent, player in self._players.items()
-        }
-        self._kills = {
-            agent: Kills(engine, number, match.frags())
-            for number, (agent, engine) in enumerate(match.engines.items())
         }
         self._apply_reward_settings(player.rewards for player in self._players.values())
         self._rewards_changed = False
@@ -216,13 +213,14 @@ class DoomMatch(RewardSettings, ParallelEnv):
             raise
         self._tics_left -= tics
 
-        frags = match.frags()
         observations, rewards = {}, {}
         for agent, player in self._players.items():
             state = None if held.map_ended else match.engines[agent].get_state()
             rewards[agent] = player.rewards.pay(held.rewards[agent])
             observations[agent] = player.observe(state)
-            self._kills[agent].follow(frags)
+        frags = match.scoreboard.frags
+        if self._counts_early_frags:
+            frags = [*map(operator.add, frags, match.scoreboard.early_frags)]
         terminated = held.map_ended or max(frags) >= self._arena.frag_limit
         truncated = not (terminated or self._tics_left)
         if terminated or truncated:
@@ -245,17 +243,31 @@ class DoomMatch(RewardSettings, ParallelEnv):
         """The match that has just begun will likely be followed by `reset(seed=seed)`."""
         self._spare.expected = Start(coming_game_seed(self.np_random, seed), self._level)
 
+    @contextlib.contextmanager
+    def _as_in_old_checkpoints(self) -> Iterator[None]:
+        """They count the frags before the first frame, also towards a `+fraglimit`."""
+        with contextlib.ExitStack() as stack:
+            for player in self._players.values():
+                stack.enter_context(player.as_in_old_checkpoints())
+            self._counts_early_frags = True
+            stack.callback(setattr, self, "_counts_early_frags", False)
+            yield
+
+    def _observation_columns(self) -> tuple[list[str], str]:
+        return self._players["player_0"].describe_columns()
+
     def _agent_extras(self) -> dict[str, dict[str, float]]:
         """Each player's figures of the latest match, for the logs."""
-        kills = {agent: float(kills.count) for agent, kills in self._kills.items()}
+        match = self._match
+        kills = dict(zip(match.engines, match.scoreboard.kills, strict=True)) if match else {}
         return {
-            agent: player.figures() | {"kills": kills.get(agent, 0.0)}
+            agent: player.figures() | {"kills": float(kills.get(agent, 0))}
             for agent, player in self._players.items()
         }
 
     def _stop(self) -> None:
         matches, self._match, self._film = (self._match, self._film), None, None
-        self.agents, self._kills, self._film_views = [], {}, {}
+        self.agents, self._film_views = [], {}
         for player in self._players.values():
             player.end_episode()
         for match in filter(None, matches):
