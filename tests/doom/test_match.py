@@ -129,8 +129,8 @@ def test_a_kill_counts_even_if_a_suicide_cancels_its_frag(match, tmp_path, playe
 
 @cases("players,bots", [(3, 0)], [(2, 2), (5, 0)])
 def test_telefrags_before_the_first_frame_do_not_count(match, tmp_path, players, bots):
-    rules = "game_args = +fraglimit 1 +sv_spawnfarthest 0"
-    frags = ["FRAGCOUNT", *(f"PLAYER{number}_FRAGCOUNT" for number in (1, 2, 3, 4))]
+    rules = "game_args = +fraglimit 2 +sv_spawnfarthest 0"
+    frags = ["FRAGCOUNT", *(f"PLAYER{number}_FRAGCOUNT" for number in range(1, 6))]
     env = match(write_arena(tmp_path / "my.cfg", rules), players, bots=bots, variables=frags)
     env.reset(seed=0)
     assert any(env._match.scoreboard.early_frags)
@@ -138,6 +138,7 @@ def test_telefrags_before_the_first_frame_do_not_count(match, tmp_path, players,
     assert env.agents
     for by_agent in (env.get_game_variables(), env._agent_extras()):
         assert not any(value for own in by_agent.values() for value in own.values())
+    assert hold(env, [0] * players)[-1][2][A] and max(env.get_game_variables()[A].values()) >= 2
 
 
 def test_a_suicide_costs_a_frag_but_no_kill(match):
