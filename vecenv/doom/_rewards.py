@@ -111,8 +111,9 @@ class RewardSettings:
 
     def _apply_reward_settings(self, rewards: Iterable[Rewards]) -> None:
         """Call it before the engine moves."""
+        settings = self.__dict__  # Each step comes here, and the properties would cost more.
         for each in rewards:
-            if each.configure(self.reward_scale, self.shaping):
+            if each.configure(settings["reward_scale"], settings["shaping"]):
                 self._rewards_changed = True
 
 
