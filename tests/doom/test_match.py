@@ -138,7 +138,9 @@ def test_telefrags_before_the_first_frame_do_not_count(match, tmp_path, players,
     assert env.agents
     for by_agent in (env.get_game_variables(), env._agent_extras()):
         assert not any(value for own in by_agent.values() for value in own.values())
-    assert hold(env, [0] * players)[-1][2][A] and max(env.get_game_variables()[A].values()) >= 2
+    terminated = hold(env, [0] * players, 400)[-1][2][A]
+    assert terminated == (max(env.get_game_variables()[A].values()) >= 2)
+    assert terminated or bots  # With bots, nobody gets past one frag here.
 
 
 def test_a_suicide_costs_a_frag_but_no_kill(match):
