@@ -1,7 +1,6 @@
 """DoomEnv: its options, and the course of an episode."""
 
 import contextlib
-import copy
 import functools
 import inspect
 import math
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import vizdoom
 
-from vecenv._base.checks import finite, whole_number
+from vecenv._base.checks import whole_number
 from vecenv.doom._actions import DEFAULT_ACTIONS
 from vecenv.doom._demos import Demos
 from vecenv.doom._frames import FrameOptions
@@ -20,6 +19,7 @@ from vecenv.doom._game import Game, Start, coming_game_seed, draw_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._mirror import Mirror
 from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
+from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
 from vecenv.doom._screen import check_rendering, screen_size
 from vecenv.doom._spare import Spare
@@ -35,7 +35,7 @@ class _Ending(NamedTuple):
     extras: dict[str, float]
 
 
-class DoomEnv(gymnasium.Env[Any, Any]):
+class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     """One game of ViZDoom. docs/doom.md has the details.
 
     Args:
@@ -64,6 +64,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         demo_dir: A folder for one .lmp file of each episode.
         resize: "area", or "fast" for cheaper frames with slightly other pixels.
         render_resolution: Have `render` show the game in colour on a screen such as "640x480".
+        scenario_variables: False leaves out the scenario's own game variables, so that unlike
+            scenarios have the same `variables` in the same order.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
@@ -72,7 +74,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
-        *("_player", "_shaping", "_ending", "_tics_left", "_stacks_agent_steps", "_undrawn"),
+        *("_player", "_ending", "_tics_left", "_stacks_agent_steps", "_undrawn"),
         *("_spare", "_twin"),
     )
 
@@ -101,6 +103,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         demo_dir: str | os.PathLike[str] | None = None,
         resize: str = "area",
         render_resolution: str | tuple[int, int] | None = None,
+        scenario_variables: bool = True,
     ) -> None:
         check_rendering(render_mode, render_resolution)
         self.render_mode, self.render_resolution = render_mode, render_resolution
@@ -119,7 +122,14 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         frames = FrameOptions(size, crop, color, channels_first, frame_stack, normalize, resize)
         buffers = as_list(buffers)
         options = PlayerOptions(
-            frames, resolution, buffers, actions, variables, log_variables, frame_skip
+            frames,
+            resolution,
+            buffers,
+            actions,
+            variables,
+            scenario_variables,
+            log_variables,
+            frame_skip,
         )
         self._player = player = DoomPlayer(scenario, options, bots)
         self.action_space = player.action_space
@@ -154,23 +164,6 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     def _state(self) -> Any:
         return self._player.state
 
-    @property
-    def reward_scale(self) -> float:
-        return self._player.rewards.scale
-
-    @reward_scale.setter
-    def reward_scale(self, scale: float) -> None:
-        self._player.rewards.scale = finite(scale, "reward_scale")
-
-    @property
-    def shaping(self) -> Mapping[Any, Any] | None:
-        return copy.deepcopy(self._shaping)
-
-    @shaping.setter
-    def shaping(self, weights: Mapping[Any, Any] | None) -> None:
-        self._player.rewards.shape({} if weights is None else weights)
-        self._shaping = None if weights is None else dict(weights)
-
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """What `set_attr` calls. It refuses to set an option that would have no effect."""
         if name == "skill":
@@ -198,6 +191,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._begin_in_engine(start)
         self._begin_in_mirror(start)
         observation = self._player.begin_episode(self._game.doom)
+        self._apply_reward_settings([self._player.rewards])
+        self._rewards_changed = False
         self._ending, self._tics_left = None, self._timeout or math.inf
         return observation, {}
 
@@ -235,6 +230,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._spare.start()
         player = self._player
         buttons = player.buttons(action)
+        self._apply_reward_settings([player.rewards])
         if self._undrawn is not None:
             self._game.hold_undrawn(buttons, tics)
             self._tics_left -= tics
@@ -290,9 +286,13 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         """Some were saved with a frame in the stack for every skipped one."""
         self._stacks_agent_steps = False
         try:
-            yield
+            with self._player.as_in_old_checkpoints():
+                yield
         finally:
             self._stacks_agent_steps = True
+
+    def _observation_columns(self) -> tuple[list[str], str]:
+        return self._player.describe_columns()
 
     def _episode_extras(self) -> dict[str, float]:
         """Figures of the episode that just ended, for the logs."""

@@ -1,10 +1,11 @@
 """DoomMatch: its options, and the course of a match."""
 
-import copy
+import contextlib
 import functools
 import inspect
+import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -12,17 +13,17 @@ import numpy as np
 import vizdoom
 from gymnasium.utils import seeding
 
-from vecenv._base.checks import finite, whole_number
+from vecenv._base.checks import whole_number
 from vecenv._base.extras import require
 from vecenv.doom._arena import Arena
 from vecenv.doom._env import DoomEnv
 from vecenv.doom._frames import FrameOptions
 from vecenv.doom._game import Start, coming_game_seed, draw_game_seed
-from vecenv.doom._kills import Kills
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._lockstep import Lockstep
 from vecenv.doom._names import hint
 from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
+from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import find_scenario, load_scenario
 from vecenv.doom._screen import check_rendering, configure_screen
 from vecenv.doom._spare import Spare
@@ -47,7 +48,7 @@ _ByAgent = dict[str, Any]
 _Steps = tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]
 
 
-class DoomMatch(ParallelEnv):
+class DoomMatch(RewardSettings, ParallelEnv):
     """A deathmatch between agents, which repeats exactly. docs/matches.md has the details.
 
     Args:
@@ -72,9 +73,9 @@ class DoomMatch(ParallelEnv):
     _has_fixed_luck = True
     _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
-        *("_arena", "_players", "_template", "_shaping", "observation_spaces", "action_spaces"),
-        *("_match", "_film", "_film_views", "_kills", "_tics_left", "agents"),
-        *("_spare", "_level"),
+        *("_arena", "_players", "_template", "observation_spaces", "action_spaces"),
+        *("_match", "_film", "_film_views", "_tics_left", "agents"),
+        *("_spare", "_level", "_counts_early_frags"),
     )
 
     def __init__(
@@ -119,7 +120,7 @@ class DoomMatch(ParallelEnv):
         self._film: Lockstep | None = None
         """More engines that play along at `render_resolution`, only to be looked at."""
         self._film_views: dict[str, np.ndarray] = {}
-        self._kills: dict[str, Kills] = {}
+        self._counts_early_frags = False
         self._tics_left: float = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -138,25 +139,6 @@ class DoomMatch(ParallelEnv):
                 f"Only {', '.join(_SETTABLE)} can be set later."
             )
         super().__setattr__(name, value)
-
-    @property
-    def reward_scale(self) -> float:
-        return self._players["player_0"].rewards.scale
-
-    @reward_scale.setter
-    def reward_scale(self, scale: float) -> None:
-        for player in self._players.values():
-            player.rewards.scale = finite(scale, "reward_scale")
-
-    @property
-    def shaping(self) -> Mapping[Any, Any] | None:
-        return copy.deepcopy(self._shaping)
-
-    @shaping.setter
-    def shaping(self, weights: Mapping[Any, Any] | None) -> None:
-        for player in self._players.values():
-            player.rewards.shape({} if weights is None else weights)
-        self._shaping = None if weights is None else dict(weights)
 
     def observation_space(self, agent: str) -> gymnasium.Space[Any]:
         return self.observation_spaces[agent]
@@ -184,10 +166,8 @@ class DoomMatch(ParallelEnv):
             agent: player.begin_episode(match.engines[agent])
             for agent, player in self._players.items()
         }
-        self._kills = {
-            agent: Kills(engine, number, match.frags())
-            for number, (agent, engine) in enumerate(match.engines.items())
-        }
+        self._apply_reward_settings(player.rewards for player in self._players.values())
+        self._rewards_changed = False
         self._tics_left = self._arena.tics
         self.agents = list(self.possible_agents)
         return observations, {agent: {} for agent in self.agents}
@@ -221,6 +201,7 @@ class DoomMatch(ParallelEnv):
         if missing := [agent for agent in agents if agent not in actions]:
             raise ValueError(f"{missing[0]} has no action. Every player needs one, even if dead.")
         buttons = {agent: self._players[agent].buttons(actions[agent]) for agent in agents}
+        self._apply_reward_settings(player.rewards for player in self._players.values())
         tics = int(min(repeats * self._tics_per_step, self._tics_left))
         self._spare.start()
         try:
@@ -232,13 +213,14 @@ class DoomMatch(ParallelEnv):
             raise
         self._tics_left -= tics
 
-        frags = match.frags()
         observations, rewards = {}, {}
         for agent, player in self._players.items():
             state = None if held.map_ended else match.engines[agent].get_state()
             rewards[agent] = player.rewards.pay(held.rewards[agent])
             observations[agent] = player.observe(state)
-            self._kills[agent].follow(frags)
+        frags = match.scoreboard.frags
+        if self._counts_early_frags:
+            frags = [*map(operator.add, frags, match.scoreboard.early_frags)]
         terminated = held.map_ended or max(frags) >= self._arena.frag_limit
         truncated = not (terminated or self._tics_left)
         if terminated or truncated:
@@ -261,17 +243,31 @@ class DoomMatch(ParallelEnv):
         """The match that has just begun will likely be followed by `reset(seed=seed)`."""
         self._spare.expected = Start(coming_game_seed(self.np_random, seed), self._level)
 
+    @contextlib.contextmanager
+    def _as_in_old_checkpoints(self) -> Iterator[None]:
+        """They count the frags before the first frame, also towards a `+fraglimit`."""
+        with contextlib.ExitStack() as stack:
+            for player in self._players.values():
+                stack.enter_context(player.as_in_old_checkpoints())
+            self._counts_early_frags = True
+            stack.callback(setattr, self, "_counts_early_frags", False)
+            yield
+
+    def _observation_columns(self) -> tuple[list[str], str]:
+        return self._players["player_0"].describe_columns()
+
     def _agent_extras(self) -> dict[str, dict[str, float]]:
         """Each player's figures of the latest match, for the logs."""
-        kills = {agent: float(kills.count) for agent, kills in self._kills.items()}
+        match = self._match
+        kills = dict(zip(match.engines, match.scoreboard.kills, strict=True)) if match else {}
         return {
-            agent: player.figures() | {"kills": kills.get(agent, 0.0)}
+            agent: player.figures() | {"kills": float(kills.get(agent, 0))}
             for agent, player in self._players.items()
         }
 
     def _stop(self) -> None:
         matches, self._match, self._film = (self._match, self._film), None, None
-        self.agents, self._kills, self._film_views = [], {}, {}
+        self.agents, self._film_views = [], {}
         for player in self._players.values():
             player.end_episode()
         for match in filter(None, matches):
