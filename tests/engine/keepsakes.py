@@ -366,6 +366,7 @@ PLAIN = {
     "python_random": changed(lambda: random.Random(0), lambda own: own.gauss()),
     "remade_iterator": replaced(lambda: None, lambda _: iter(range(9)), next),
     "remade_generator": replaced(lambda: None, lambda _: levels(), next),
+    "on_its_class": Kind(int, on_its_class),
     "unused_lock": changed(threading.Lock, lambda lock: lock.locked()),
     "unused_iterator": changed(itertools.count, lambda _: 0),
 }
@@ -406,7 +407,6 @@ FOREIGN = {
         lambda: gymnasium.spaces.Box(0, 1, (1,)), lambda box: np.add(box.high, 1, out=box.high)[0]
     ),
     "drawn_by_the_constructor": changed(lambda: random.SystemRandom().random(), float),
-    "on_its_class": Kind(int, on_its_class),
 }
 """These may be lost, and must then be named."""
 

@@ -116,6 +116,8 @@ class EnvState(NamedTuple):
     """By label, what only a snapshot takes, and afterwards those that a restore has altered."""
     layers: tuple[str, ...] = ()
     """In a snapshot, the names of the env and its wrappers."""
+    hash_seed: int | None = None
+    """In a snapshot, stands for its process's, if the order of one of its sets depends on that."""
     variables: "EnvState | None" = None
     """The state of its worker's module and class variables, unless they are as they were built."""
     migration: StateMigration | None = None
@@ -130,8 +132,6 @@ class Taken(NamedTuple):
     """Whether `state` is all of the env, for all that a look shows."""
     doubts: Any
     """Equal for snapshots of which one trial says enough."""
-    hash_seed: int | None
-    """Stands for its process's, if the order of one of its sets depends on that."""
     stream: int
     info: dict[str, Any]
     obstacle: str

@@ -121,9 +121,10 @@ class GlobalGenerators:
 
     def noticing_draws(self, work: Callable[[bytes], bytes], message: bytes) -> bytes:
         """In the caller's process, only draws that happen during the envs' work are theirs."""
-        before = _raw_states()
+        before = raw_global_states()
         result = work(message)
-        self._drawn_in_callers |= any(a != b for a, b in zip(before, _raw_states(), strict=False))
+        after = raw_global_states()
+        self._drawn_in_callers |= any(after[name] != state for name, state in before.items())
         return result
 
     def adopt(self, states: Any, in_use: bool) -> None:
@@ -146,6 +147,7 @@ class GlobalGenerators:
 
 
 def _torch_generator() -> Any:
+    """None also while another thread is half way through importing torch."""
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
@@ -165,11 +167,17 @@ def _set_global_states(states: Sequence[Any], may_import: bool = False) -> None:
         torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))
 
 
-def _raw_states() -> list[Any]:
-    """Only for comparing, and many times as fast as `_global_states`."""
-    accesses = *_python_accesses(), *_numpy_accesses(np.random.get_bit_generator())  # type: ignore[attr-defined]
-    states = [bytes(a) if isinstance(a, memoryview) else marshal.dumps(a[0](), 2) for a in accesses]
-    return [*states, _torch_state(generator)] if (generator := _torch_generator()) else states
+def raw_global_states() -> dict[str, list[Any]]:
+    """By name. They are only for comparing, and many times as fast as `_global_states`."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    accesses = {"np.random": _numpy_accesses(bits), "random": _python_accesses()}
+    states: dict[str, list[Any]] = {
+        name: [bytes(a) if isinstance(a, memoryview) else marshal.dumps(a[0](), 2) for a in parts]
+        for name, parts in accesses.items()
+    }
+    if generator := _torch_generator():
+        states["torch"] = [_torch_state(generator)]
+    return states
 
 
 @contextlib.contextmanager

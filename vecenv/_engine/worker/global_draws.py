@@ -2,15 +2,11 @@
 
 import contextlib
 import logging
-import pickle
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from vecenv._base.errors import name_envs
-from vecenv._engine.worker.generators import _numpy_accesses, _python_accesses
+from vecenv._engine.worker.generators import raw_global_states
 
 logger = logging.getLogger("vecenv")
 
@@ -26,9 +22,9 @@ class GlobalDraws:
     @contextlib.contextmanager
     def noticed(self, env_ids: Sequence[int] = ()) -> Iterator[None]:
         """`env_ids` are the envs that run inside the block. By default any of them may."""
-        before = _states()
+        before = raw_global_states()
         yield
-        if (now := _states()) != before and len(self._env_ids) > 1:
+        if (now := raw_global_states()) != before and len(self._env_ids) > 1:
             some = env_ids if 0 < len(env_ids) < len(self._env_ids) else self._env_ids
             self._warn([name for name in before if before[name] != now[name]], some)
 
@@ -45,16 +41,3 @@ class GlobalDraws:
                 "at least one of " if len(env_ids) > 1 else "",
                 name_envs(env_ids),
             )
-
-
-def _states() -> dict[str, list[bytes]]:
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    accesses = {"np.random": _numpy_accesses(bits), "random": _python_accesses()}
-    states = {
-        name: [a.tobytes() if isinstance(a, memoryview) else pickle.dumps(a[0]()) for a in parts]
-        for name, parts in accesses.items()
-    }
-    # Another thread may be half way through importing torch.
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        states["torch"] = [generator.get_state().numpy().tobytes()]
-    return states

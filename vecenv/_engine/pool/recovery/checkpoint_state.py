@@ -43,7 +43,7 @@ def state_to_fields(
     if state is None:
         return None
     fields = state._asdict()
-    del fields["error"], fields["migration"]
+    del fields["error"], fields["hash_seed"], fields["migration"]
     return fields | {
         "state_dicts": {name: pickle.loads(each) for name, each in state.state_dicts.items()},
         "first_reset": state.first_reset and tuple(state.first_reset),

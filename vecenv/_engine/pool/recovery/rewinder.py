@@ -65,12 +65,10 @@ class Rewinder:
         found = _ask(self.requests, Command.TRY, dict(sorted(ways.items())), expendable=True)
         return dict(zip(sorted(ways), itertools.chain(*found), strict=True))
 
-    def check(self, records: list[EnvRecord], hash_seeds: dict[int, int | None]) -> dict[int, str]:
+    def check(self, records: list[EnvRecord]) -> dict[int, str]:
         """What stands against these snapshots' records, by env. It changes nothing."""
         present = self.journal.records
-        candidates = {
-            r.env_id: _candidate(r, present[r.env_id], hash_seeds[r.env_id]) for r in records
-        }
+        candidates = {r.env_id: _candidate(r, present[r.env_id]) for r in records}
         found = _ask(self.requests, Command.CHECK, candidates, expendable=True)
         return {env_id: why for obstacles in found for env_id, why in obstacles.items()}
 
@@ -160,7 +158,7 @@ def _names_set(record: EnvRecord) -> set[str]:
     return {attribute.name for attribute in record.all_attributes()}
 
 
-def _candidate(record: EnvRecord, present: EnvRecord, hash_seed: int | None) -> Candidate:
+def _candidate(record: EnvRecord, present: EnvRecord) -> Candidate:
     state, verdict = record.state, record.verdict
     assert state and verdict
     return Candidate(
@@ -171,7 +169,7 @@ def _candidate(record: EnvRecord, present: EnvRecord, hash_seed: int | None) -> 
         state.uses_globals,
         state.generators is not None,
         state.variables and state.variables._replace(attributes={}),
-        hash_seed,
+        state.hash_seed,
         verdict,
         record.reseed is not None,
         sorted(_names_set(present) - _names_set(record)) if verdict.is_replayed else [],

@@ -21,8 +21,6 @@ class Snapshot:
     """What envs must agree in to take it."""
     _record: EnvRecord
     """Without its state and its events."""
-    _events: "EventChain | None"
-    _hash_seed: int | None
     _state: "PackedState"
     _observation: Any
 
@@ -74,9 +72,11 @@ class EventChain:
 class PackedState:
     """An `EnvState` as bytes. Its larger values are kept once for all states that have them."""
 
-    __slots__ = ("_pieces", "_rest")
+    __slots__ = ("_pieces", "_rest", "events")
 
-    def __init__(self, state: EnvState) -> None:
+    def __init__(self, state: EnvState, events: EventChain | None) -> None:
+        self.events = events
+        """Those of a replay that leads to it."""
         parts = [part for taken in state.simulators.values() for part in taken]
         parts += [*state.attributes.values(), *state.state_dicts.values()]
         pickles = {

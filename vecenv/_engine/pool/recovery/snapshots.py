@@ -89,16 +89,15 @@ class Snapshots:
         number = next(self._numbers)
         for env_id, snapshot in by_env.items():
             self.restorations[env_id] = Restoration(number, not snapshot.episode_length)
-            if snapshot._events:
-                self._chains[env_id] = rewinder.journal.events_of(env_id), snapshot._events
+            if snapshot._state.events:
+                self._chains[env_id] = rewinder.journal.events_of(env_id), snapshot._state.events
         return InfoPack([], {env_id: outcomes[env_id].info for env_id in sorted(outcomes)})
 
     def _records_if_fit(self, snapshots: dict[int, Snapshot], seed: int | None) -> list[EnvRecord]:
         if refusals := {i: why for i, each in snapshots.items() if (why := _refusal_of(each))}:
             raise _refusal(refusals)
-        hash_seeds = {env_id: snapshot._hash_seed for env_id, snapshot in snapshots.items()}
         records = self._records(snapshots, seed)
-        if obstacles := self._rewinder.check(records, hash_seeds):
+        if obstacles := self._rewinder.check(records):
             # A variable may have changed for the first time, and so not have been tried.
             known = self._harmless_variables
             self._take_those_that_can_be(self._running(obstacles))
@@ -184,9 +183,7 @@ class Snapshots:
         return Snapshot(
             _kind=self._kind,
             _record=replace(record, attributes=attributes, history=history, verdict=verdict),
-            _events=events,
-            _hash_seed=taken.hash_seed,
-            _state=PackedState(taken.state),
+            _state=PackedState(taken.state, events),
             _observation=self._observations.join(history.observation),
         )
 
@@ -215,7 +212,7 @@ class Snapshots:
             record.attributes = [*map(copy.deepcopy, record.attributes)]
             events = [
                 copy.deepcopy(event) if isinstance(event, Attribute) else event
-                for event in (snapshot._events.listed() if snapshot._events else ())
+                for event in (snapshot._state.events.listed() if snapshot._state.events else ())
             ]
             record.history = history = replace(record.history, events=events)
             if record.is_replayed_snapshot:

@@ -26,7 +26,7 @@ from vecenv._engine.worker.recovery.replay import Replay, has_arrived
 from vecenv._engine.worker.recovery.restore_points import RestorePoints
 from vecenv._engine.worker.recovery.shared import SharedState, differing
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
-from vecenv._engine.worker.recovery.trial import InFork, Trial
+from vecenv._engine.worker.recovery.trial import InFork, SnapshotTrial
 from vecenv._engine.worker.recovery.trial_play import TrialPlayer
 from vecenv._engine.worker.status import RUNNING
 
@@ -70,7 +70,7 @@ class EnvRecovery:
             player = TrialPlayer(
                 self._group, targets, self._trackers, self._shared, self._actions, self.restore
             )
-            verdicts.append(Trial(player, self._shared, in_fork).verdict(records))
+            verdicts.append(SnapshotTrial(player, self._shared, in_fork).verdict(records))
         return verdicts
 
     def obstacles_to(self, candidates: list[Candidate]) -> dict[int, str]:
@@ -146,9 +146,9 @@ class EnvRecovery:
         # An engine may begin its first episode from the seed, and later ones from its own past.
         moment = env.finished, env.length > 0, not copy.is_whole and env.next_episode > 1
         doubts = tracker.kind, keys, moment, copy.is_possible, state.uses_globals
-        hash_seed = HASH_SEED if copy.hashes_text else None
+        state = state._replace(hash_seed=HASH_SEED if copy.hashes_text else None)
         ways = copy.is_possible, copy.is_whole
-        return Taken(state, *ways, doubts, hash_seed, env.stream, snapshot(env.info), obstacle)
+        return Taken(state, *ways, doubts, env.stream, snapshot(env.info), obstacle)
 
     def _puts_variables(self, of_snapshots: Sequence[tuple[EnvState | None, Any]]) -> bool:
         """Snapshots bring their variables along only if no other env counts on the present ones.

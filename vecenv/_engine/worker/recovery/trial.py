@@ -16,7 +16,7 @@ from vecenv._engine.worker.recovery.shared import SharedState, differing
 from vecenv._engine.worker.recovery.trial_play import (
     ANYTHING,
     Branches,
-    Original,
+    OriginalPlay,
     TrialPlayer,
     Values,
 )
@@ -55,7 +55,7 @@ class _Attempt(NamedTuple):
     moved_variables: frozenset[str] = frozenset()
 
 
-class Trial:
+class SnapshotTrial:
     """docs/architecture.md describes its course."""
 
     def __init__(self, player: TrialPlayer, shared: SharedState, in_fork: InFork) -> None:
@@ -67,7 +67,7 @@ class Trial:
     def verdict(self, ways: list[EnvRecord]) -> Verdict | None:
         """`ways` has the snapshot as a copy, and then as a replay. None if it cannot be tried."""
         try:
-            self._original: Original = self._in_fork(self._player.play_original)
+            self._original: OriginalPlay = self._in_fork(self._player.play_original)
             self._horizon = len(self._original.steps)
             return self._decide(ways) if self._horizon else None
         except ForkFailed:

@@ -42,7 +42,7 @@ Values = dict[str, str]
 """What a step gave, as text by name, such as "the reward" or "info['lives']"."""
 
 
-class Original(NamedTuple):
+class OriginalPlay(NamedTuple):
     """How the env plays on if it is not restored."""
 
     actions: list[Any]
@@ -97,7 +97,7 @@ class TrialPlayer:
         self._generator = np.random.default_rng(0)
         self.renders = self._source.wrapped.render_mode in ("rgb_array", "ansi")
 
-    def play_original(self) -> Original:
+    def play_original(self) -> OriginalPlay:
         """An env that raises, as on an action that no mask forbade, is played up to there."""
         env, tracker, shared = self._source, self._tracker, self._shared
         variables, before = shared.take_variables(thorough=True), self._unstored()
@@ -127,7 +127,7 @@ class TrialPlayer:
         after = self._unstored()
         opaque = {key for key, (seen, _) in (before | after).items() if seen == UNREADABLE}
         tracker.forget_assets()
-        return Original(
+        return OriginalPlay(
             actions,
             steps,
             starts,
@@ -140,11 +140,11 @@ class TrialPlayer:
             stays_copyable and tracker.structures() == structures,
         )
 
-    def play_again(self, original: Original) -> Branches:
+    def play_again(self, original: OriginalPlay) -> Branches:
         """With no restore, to learn what differs anyway, as readings of the clock do."""
         return Branches(self._follow(original, [self._source]))
 
-    def play_restored(self, original: Original, record: EnvRecord, unsettled: str) -> Branches:
+    def play_restored(self, original: OriginalPlay, record: EnvRecord, unsettled: str) -> Branches:
         """`unsettled` is a key that is moved far from its value, or nothing."""
         lacks = self._tracker.take_copy().lacks if not record.is_replayed_snapshot else frozenset()
         self._follow(original, [self._source])
@@ -185,7 +185,7 @@ class TrialPlayer:
             self._picture(env)
         return Pictures(are_equal, self._variables_moved_since(variables))
 
-    def last_picture(self, original: Original, draws_each_step: bool) -> Values:
+    def last_picture(self, original: OriginalPlay, draws_each_step: bool) -> Values:
         """The two differ if drawing leaves traces, as in a trail that fades."""
         with self._group.replaying():
             for action in itertools.takewhile(lambda each: each is not _RESET, original.actions):
@@ -209,7 +209,7 @@ class TrialPlayer:
         results |= {"the observation": env.observation, "info": info}
         return {name: text for each in results.items() for name, text in _as_text(*each)}
 
-    def _follow(self, original: Original, envs: list[ManagedEnv]) -> list[list[Values]]:
+    def _follow(self, original: OriginalPlay, envs: list[ManagedEnv]) -> list[list[Values]]:
         """The envs take turns, so that whatever they have in common shows."""
         played: list[list[Values]] = [[] for _ in envs]
         with self._group.replaying():

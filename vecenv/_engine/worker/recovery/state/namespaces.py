@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from vecenv._base.errors import ignoring
 from vecenv._engine.worker.recovery.state import plain
 from vecenv._engine.worker.recovery.state.layers import Layers, by_unique_name, layer_of
 
@@ -46,7 +47,8 @@ class Namespaces:
             value, depth = waiting.pop()
             if type(value) not in plain.SCALARS and id(value) not in self._visited:
                 self._visited[id(value)] = value
-                waiting += reversed([*self._reached_from(value, depth)])
+                with ignoring(Exception):  # An odd object must not end a run that never needs it.
+                    waiting += reversed([*self._reached_from(value, depth)])
         self._visited.clear()
         self._holders = by_unique_name(self._found.values())
         self.names = tuple(self._holders)
