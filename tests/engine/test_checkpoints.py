@@ -85,7 +85,7 @@ def saved_from(*arguments, **keywords):
         (lambda path: None, "No such file"),
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: path.write_bytes(FIXTURE.read_bytes()[:-40]), "cut short"),
-        (with_version(4), "newer format version 4"),
+        (with_version(5), "newer format version 5"),
         (with_version(1), "damaged"),
         (saved_from("CartPole-v1", 3), "num_envs is 3 there and 2 here"),
         (saved_from("Acrobot-v1", 2), "env is 'Acrobot-v1' there"),

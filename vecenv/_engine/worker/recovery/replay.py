@@ -263,7 +263,18 @@ def has_arrived(
     for leaf, part, expected in zip(observations.leaves, parts, history.observation, strict=True):
         if not (_same(part, expected) or (skips and skips(leaf))):
             return False
-    return _same(np.broadcast_to(env.total_reward, env.reward_shape), history.total_reward)
+    total = np.broadcast_to(env.total_reward, env.reward_shape)
+    if record.verdict and record.verdict.harmless and is_rounding(total, history.total_reward):
+        env.total_reward = snapshot(history.total_reward)
+        return True
+    return _same(total, history.total_reward)
+
+
+def is_rounding(ours: Any, theirs: Any) -> bool:
+    """An env that sums over a set of new objects, as PushT does, does so in an order of their
+    addresses. The last bit of its rewards then differs between any two plays from one seed.
+    """
+    return np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, rtol=1e-12, atol=0)
 
 
 def _parts_of(observation: Any, tree: Tree) -> list[Any]:

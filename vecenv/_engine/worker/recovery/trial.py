@@ -1,5 +1,7 @@
 """The trial: whether a snapshot's copy or its replay plays on as the env itself would."""
 
+import ast
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ from vecenv._engine.worker.recovery.diagnosis import (
     about_variables,
     shared_generators,
 )
+from vecenv._engine.worker.recovery.replay import is_rounding
 from vecenv._engine.worker.recovery.shared import SharedState, differing
 from vecenv._engine.worker.recovery.trial_play import (
     ANYTHING,
@@ -116,6 +119,8 @@ class SnapshotTrial:
 
     def _attempt(self, record: EnvRecord, unsettled: str = "") -> _Attempt:
         original, player = self._original, self._player
+        assert record.verdict
+        record.verdict = record.verdict._replace(harmless=original.remade)
         try:
             play = functools.partial(player.play_restored, original, record, unsettled)
             branches: Branches = self._in_fork(play)
@@ -123,7 +128,10 @@ class SnapshotTrial:
             if not failure.crashed:
                 raise
             return _Attempt(record, "the env crashed or hung after the restore")
-        difference, moved = branches.lost or self._difference(branches), branches.moved_variables
+        difference, moved = (
+            branches.lost or self._difference(branches, record),
+            branches.moved_variables,
+        )
         if player.renders and not difference:
             difference, in_drawing = self._compare_pictures(record, unsettled)
             moved |= in_drawing
@@ -162,10 +170,15 @@ class SnapshotTrial:
         except ForkFailed:
             return False
 
-    def _difference(self, branches: Branches) -> str:
+    def _difference(self, branches: Branches, record: EnvRecord) -> str:
+        has_new_objects = record.is_replayed_snapshot and self._original.remade
         if self._noise is None and any(self._differences(branches)):
             self._learn_noise()
         for step, name, ours, theirs in self._differences(branches):
+            if has_new_objects and name.startswith(("the reward", "info", "final_info")):
+                with contextlib.suppress(ValueError, SyntaxError, TypeError):
+                    if is_rounding(ast.literal_eval(ours), ast.literal_eval(theirs)):
+                        continue
             when = f"{step + 1} step{'s' * bool(step)} after the restore"
             if name == "the exception":
                 return f"{when}, the env raised {ours}"
@@ -208,6 +221,8 @@ class SnapshotTrial:
             or about_unstored(original.opaque)
             or UNSEEN_STATE
         )
-        if not differences or differences[0] == cause:
-            return cause
-        return f"in a trial, {differences[0]}. Most likely {cause}"
+        # A replay that has not arrived says less than a copy, which names a step and a value.
+        by_value = [each for each in differences if "after the restore" in each]
+        if not by_value:
+            return cause if suspects or self._never_repeats else next(iter(differences), cause)
+        return f"in a trial, {by_value[-1]}. Most likely {cause}"

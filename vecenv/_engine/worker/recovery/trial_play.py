@@ -153,7 +153,7 @@ class TrialPlayer:
             attributes = self._trackers[env.env_id].attributes
             _move_on(attributes.watched(attributes.look()).get(unsettled))
         targets = [env for env in self._targets if self._fits(env, record)]
-        if not targets:
+        if not targets or (targets != self._targets and not record.is_replayed_snapshot):
             return Branches([], "its simulator changes its structure, textures or meshes")
         outcomes = self._restored(record, targets)
         if lost := next((outcome.lost for outcome in outcomes if outcome.lost), ""):

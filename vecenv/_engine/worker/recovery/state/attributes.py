@@ -1,7 +1,7 @@
 """Taking the attributes of some objects as trees, and giving them back."""
 
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -137,6 +137,16 @@ class Attributes:
             flattener.start_over()
             _flatten(look, flattener)
         return look
+
+    def count_as_built(self, key: str, value: Any, accepts: Callable[[Flat], bool]) -> bool:
+        """Let trees refer to the objects of an attribute that was made later, if it `accepts`."""
+        try:
+            flat = Flattener(self.built, builds=True).attribute(key, value)
+        except Unstorable:
+            return False
+        if is_accepted := accepts(flat):
+            self.built.add(flat.objects | flat.foreign)
+        return is_accepted
 
     def has_changed(self, key: str, flat: Flat) -> bool:
         original = self.originals.get(key)

@@ -55,6 +55,7 @@ class AsBuilt:
         self.found = collections.ChainMap({}, self.classes)
         """With the admitted ones that a stored state has asked for."""
         self._packages = packages - sys.stdlib_module_names | plain.PLAIN_MODULES
+        self._admitted = set(self._packages)
 
     def add(self, objects: dict[str, Any]) -> None:
         owners = {
@@ -79,7 +80,12 @@ class AsBuilt:
         return package_of(kind) in self._packages
 
     def admits(self, kind: type) -> bool:
-        return self.is_own(kind) or class_name(kind) in self.classes
+        return package_of(kind) in self._admitted or class_name(kind) in self.classes
+
+    def admit(self, kind: type) -> None:
+        """With the rest of its package, as a card game's table will come to hold its cards."""
+        self.classes[class_name(kind)] = kind
+        self._admitted |= {package_of(kind)} - sys.stdlib_module_names - {"numpy"}
 
 
 @dataclass(slots=True)
@@ -254,7 +260,7 @@ class Flattener:
 
     def _admits(self, kind: type) -> bool:
         if self._builds:
-            self._built.classes[class_name(kind)] = kind
+            self._built.admit(kind)
         return self._built.admits(kind)
 
 

@@ -13,7 +13,7 @@ from vecenv._engine.worker.recovery.state import digests
 from vecenv._engine.worker.recovery.state.attributes import Attributes, Look, Unfit
 from vecenv._engine.worker.recovery.state.box2d import has_solid_ground, worlds_of
 from vecenv._engine.worker.recovery.state.emulator import hold_each_action, is_emulator
-from vecenv._engine.worker.recovery.state.flatten import serialized
+from vecenv._engine.worker.recovery.state.flatten import Flat, key_of, serialized
 from vecenv._engine.worker.recovery.state.foreign import (
     UNREADABLE,
     is_inert,
@@ -62,6 +62,8 @@ class StateTracker:
         self._digests = self._digests_of_originals()
         self._digests_as_built = dict(self._digests)
         self._addresses: dict[str, Any] = {}
+        self._late: set[str] = set()
+        """The keys for which the first reset has made a simulator that can be copied."""
         self._altered: set[str] = set()
         """The simulators whose settings a `put` has changed, which no replay would do again."""
         self._assets: dict[str, int] | None = None
@@ -70,19 +72,23 @@ class StateTracker:
     @functools.cached_property
     def kind(self) -> int:
         """Equal for envs that were built alike, whatever their generators' seeds."""
-        originals = self.attributes.originals
-        random = {key for key, original in originals.items() if original.flat.random}
-        own = [
-            (k, v) for k, v in self._digests_as_built.items() if not (k in random or "seed" in k)
-        ]
+        own = [each for each in self._digests_as_built.items() if "seed" not in each[0]]
         return zlib.crc32(serialized(own))
 
     def note_first_reset(self, seed: int | None) -> None:
         attributes = self.attributes
         look, as_built = attributes.look(), attributes.baseline
+        for key in sorted(look.unstorable.keys() - attributes.never_stored):
+            was_empty = key not in attributes.originals or attributes.originals[key].value is None
+            if was_empty and attributes.count_as_built(key, look.values[key], _is_of_a_simulator):
+                self._late.add(key)
+        if self._late:
+            vars(self).pop("_simulators", None)
+            self.forget_assets()
+            look = attributes.look()
         attributes.baseline = attributes.fingerprints(look, thorough=True)
         changed = any(as_built.get(key) != seen for key, seen in attributes.baseline.items())
-        self.first_reset = FirstReset(seed, matters=changed)
+        self.first_reset = FirstReset(seed, matters=changed or bool(self._late))
         # Numbers and names that come with a late resource may be its port, path or process id.
         late = look.unstorable.keys() - attributes.never_stored
         owners = {layer_of(key) for key in late if not is_simulator(look.unstorable[key])}
@@ -169,12 +175,11 @@ class StateTracker:
 
     def put(self, state: EnvState, after_a_replay: bool = False) -> None:
         """Attributes that are right already stay the objects that they are."""
+        if after_a_replay:
+            state = self._without_what_has_arrived(state)
         for label, taken in state.simulators.items():  # First, as this disturbs an emulator.
             try:
-                simulator = self._simulators[label]
-                if after_a_replay and any(map(is_emulator, simulator.parts)):
-                    continue  # It has arrived, and holds more than a copy could give it.
-                if simulator.put(taken[1:]):
+                if self._simulators[label].put(taken[1:]):
                     self._altered.add(label)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 raise Unfit(f"its stored {label} does not fit it ({error!r:.200})") from error
@@ -222,6 +227,19 @@ class StateTracker:
     def _simulators(self) -> dict[str, Simulator]:
         return simulators_of(self.attributes.built.objects, self._unwrapped)
 
+    def _without_what_has_arrived(self, state: EnvState) -> EnvState:
+        """An emulator holds more than a copy could give it, and a late simulator may be new."""
+        built = self.attributes.built.objects
+        return state._replace(
+            attributes={k: tree for k, tree in state.attributes.items() if k not in self._late},
+            left=[*state.left, *self._late],
+            simulators={
+                label: taken
+                for label, taken in state.simulators.items()
+                if not (key_of(label) in self._late or is_emulator(built.get(label)))
+            },
+        )
+
     def _simulators_states(self, labels: Iterable[str]) -> dict[str, list[Any]]:
         """Each begins with its structure."""
         return {x: [self.structures()[x], *self._simulators[x].take()] for x in labels}
@@ -258,7 +276,8 @@ class StateTracker:
     def _digests_of_originals(self) -> dict[str, int]:
         attributes = self.attributes
         trees = dict.fromkeys(sorted(attributes.never_stored), b"")
-        trees |= {key: original.serialized for key, original in attributes.originals.items()}
+        # A generator may be unseeded.
+        trees |= {k: x.serialized for k, x in attributes.originals.items() if not x.flat.random}
         return {
             key: digests.digest(tree, attributes.baseline.get(key, _NO_FOREIGN_PARTS))
             for key, tree in trees.items()
@@ -293,6 +312,13 @@ class StateTracker:
                 if self.first_reset:
                     return {}, f"{name}.state_dict() failed ({error!r:.200})"
         return pickles, None
+
+
+def _is_of_a_simulator(flat: Flat) -> bool:
+    """Whether it holds MuJoCo's model or data or an emulator, and nothing else that plays."""
+    others = {type(value).__name__ for value in flat.foreign.values() if may_hold_an_episode(value)}
+    has_one = others or any(map(is_emulator, flat.objects.values()))
+    return bool(has_one) and others <= {"MjModel", "MjData"}
 
 
 def _is_a_live_simulator(value: Any) -> bool:
