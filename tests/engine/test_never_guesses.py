@@ -236,7 +236,7 @@ class Picking(Short):
     ],
 )
 def test_the_order_of_a_set_is_named_as_the_cause(keep, steps, cause, caplog, monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
     with make(functools.partial(Picking, keep), journal=True, context=None) as envs:
         envs.reset(seed=0)
         rewards(envs, steps)

@@ -47,6 +47,10 @@ class Findings:
         self._unstored |= _differing(_changed_unseen(self._record), ours, latest)
         self._reordered = _reordered(ours, latest)
 
+    def acquit(self, keys: set[str]) -> None:
+        """These have been copied since."""
+        self._unstored -= keys
+
     def doubted(self) -> frozenset[str]:
         return frozenset(self._unstored | self._reordered)
 

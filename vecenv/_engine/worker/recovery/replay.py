@@ -112,6 +112,8 @@ class Replay:
         if latest:
             self._put(latest, after_a_replay=info is not None)
             findings.compare_at_the_end(tracker.take(thorough=True))
+            if findings.doubted() and self._record.verdict and tracker.has_structures_of(latest):
+                findings.acquit(tracker.keys_of_simulators(tracker.attributes.look()))
         if info is None:
             self._stand_at(self._history)
             self._env.next_episode = self._record.next_episode

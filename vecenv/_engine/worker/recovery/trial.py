@@ -213,12 +213,12 @@ class SnapshotTrial:
 
     def _refusal(self, differences: list[str], attempts: list[_Attempt]) -> str:
         original = self._original
-        suspects = {key for attempt in attempts for key in attempt.doubts}
+        suspects = attempts[-1].doubts
         cause = (
             _NEVER_REPEATS * self._never_repeats
-            or about_unstored(suspects | original.moved)
+            or about_unstored(suspects | (original.moved - original.remade))
             or about_variables(original.moved_variables)
-            or about_unstored(original.opaque)
+            or about_unstored(original.opaque | original.remade)
             or UNSEEN_STATE
         )
         # A replay that has not arrived says less than a copy, which names a step and a value.

@@ -242,8 +242,7 @@ class TrialPlayer:
         assert state
         if record.is_replayed_snapshot:
             return not any(tracker.made_differently(state.digests, before_a_replay=True))
-        tracker.forget_assets()
-        return tracker.structures() == {label: x[0] for label, x in state.simulators.items()}
+        return tracker.has_structures_of(state)
 
     def _restored(self, record: EnvRecord, envs: list[ManagedEnv]) -> list[Restored]:
         records = [dataclasses.replace(copy.deepcopy(record), env_id=env.env_id) for env in envs]

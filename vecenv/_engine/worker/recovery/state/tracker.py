@@ -144,7 +144,8 @@ class StateTracker:
         """Those that hold nothing else that is no plain data."""
         parts = {id(part) for simulator in self._simulators.values() for part in simulator.parts}
         flats = self.attributes.all_flats(look).items()
-        return {key for key, flat in flats if parts.issuperset(map(id, flat.foreign.values()))}
+        held = {key: {*map(id, flat.foreign.values())} for key, flat in flats}
+        return {key for key, ids in held.items() if ids and ids <= parts}
 
     def structures(self) -> dict[str, int]:
         """By label, a checksum of what no copy changes in a simulator."""
@@ -152,6 +153,10 @@ class StateTracker:
         if self._assets is None:
             self._assets = {label: each.assets() for label, each in simulators}
         return {label: each.structure() ^ self._assets[label] for label, each in simulators}
+
+    def has_structures_of(self, state: EnvState) -> bool:
+        self.forget_assets()
+        return self.structures() == {label: taken[0] for label, taken in state.simulators.items()}
 
     def forget_assets(self) -> None:
         """They are large, and so are read again only when something may have changed them."""
