@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import os
 import random
 import sys
 import threading
@@ -15,6 +16,7 @@ from gymnasium import spaces
 
 RNG, CALLS, STATS, CACHE = np.random.default_rng(0), 0, {"steps": 0}, {}
 TICKETS, TABLE, DIFFICULTY = itertools.count(), None, 1
+IS_READY, LOCK, OWNER = False, None, 0
 
 
 class Dealer:
@@ -115,6 +117,14 @@ def load_once(env):
     global TABLE
     TABLE = TABLE or [*range(5, 1005)]
     return TABLE[env.draw()]
+
+
+def use_a_resource(_):
+    global IS_READY, LOCK, OWNER
+    if not IS_READY:
+        IS_READY, LOCK, OWNER = True, threading.Lock(), os.getpid()
+    with LOCK:
+        return os.getpid() == OWNER
 
 
 def time_itself(env):

@@ -19,7 +19,16 @@ import pytest
 from gymnasium import spaces, wrappers
 
 import vecenv
-from tests.engine.hideouts import HARMLESS, KINDS, LOST, PLAIN, SHARED, Hiding, hiding
+from tests.engine.hideouts import (
+    HARMLESS,
+    KINDS,
+    LOST,
+    PLAIN,
+    SHARED,
+    Hiding,
+    hiding,
+    use_a_resource,
+)
 from tests.matrix import cases, sampled
 from tests.support import ROOT, assert_same, run_script
 from vecenv import VecEnv, VecEnvError
@@ -398,6 +407,40 @@ def test_a_counter_that_envs_share_resumes_and_is_named_with_other_workers(caplo
     with make(num_workers=1) as envs:
         envs.load_state("state")
     assert "hideouts.CALLS has changed" in caplog.text
+
+
+def test_a_new_process_sets_up_what_a_variable_says_is_there(caplog):
+    class Connected(Hiding):
+        def value(self):
+            return use_a_resource(self)
+
+    make = partial(VecEnv, [partial(Connected, (), at_reset=True)] * 2, journal=True)
+    with make(num_workers=1) as envs:
+        envs.reset(seed=0)
+        for steps in (3, 20):
+            play(envs, steps)
+            envs.save_state(f"after {steps}")
+    for steps, workers in [(3, 2), (20, 1)]:
+        with make(num_workers=workers) as envs:
+            envs.load_state(f"after {steps}")
+            assert [envs.step([0, 0])[1].tolist() for _ in range(10)].count([1, 1]) == 1
+    assert not caplog.messages
+
+
+def test_envs_that_were_made_with_other_seeds_each_take_their_own_snapshots():
+    class Seeded(Hiding):
+        def __init__(self, seed):
+            super().__init__(())
+            self.seed = seed
+
+        def value(self):
+            return self.seed
+
+    with VecEnv([partial(Seeded, 1), partial(Seeded, 2)], journal=True, num_workers=1) as envs:
+        envs.reset(seed=0)
+        envs.restore(roots := envs.snapshot())
+        with pytest.raises(VecEnvError, match=r"env 1: it was made with another Seeded\.seed"):
+            envs.restore(roots[0])
 
 
 def test_an_iterator_of_a_module_is_named_by_the_save_and_the_load(caplog):

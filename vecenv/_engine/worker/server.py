@@ -34,6 +34,7 @@ from vecenv._data.messages import (
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     CallResult,
+    Candidate,
     Description,
     EnvRecord,
     EnvReset,
@@ -116,7 +117,7 @@ class Server:
             Command.RESTORE: self._restore,
             Command.GET_STATE: self._get_state,
             Command.TRY: lambda ways: self._recovery.verdicts(ways, in_fork),
-            Command.CHECK: lambda *asked: self._recovery.obstacles_to(*asked),
+            Command.CHECK: self._check,
             Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
             Command.ECHO: lambda token: token,
@@ -346,6 +347,10 @@ class Server:
     def _get_state(self, env_ids: list[int], for_snapshots: bool) -> list[Any]:
         self._takes_snapshots |= for_snapshots
         return list(self._recovery.states_of(env_ids, for_snapshots))
+
+    def _check(self, candidates: list[Candidate]) -> dict[int, str]:
+        self._takes_snapshots = True
+        return dict(self._recovery.obstacles_to(candidates))
 
     def _restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
         # These steps were logged when they were first taken.

@@ -147,6 +147,9 @@ class Snapshots:
                 problems[record.env_id] = problem
             else:
                 snapshots[record.env_id] = self._snapshot(record, own, verdict)
+        for _, own in taken:  # The cause of a refusal may end with the episode.
+            if (known := self._verdicts.get(own.doubts)) and known.refusal:
+                del self._verdicts[own.doubts]
         return snapshots, problems
 
     def _try_new_doubts(self, taken: list[tuple[EnvRecord, Taken]]) -> None:

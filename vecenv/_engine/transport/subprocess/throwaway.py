@@ -6,7 +6,6 @@ import logging
 import os
 import pickle
 import select
-import signal
 import sys
 import time
 import warnings
@@ -26,7 +25,7 @@ _REACHING_OUT = frozenset(
     {"socket.__new__", "socket.getaddrinfo", "socket.gethostbyname", "subprocess.Popen"}
     | {"os.system", "os.fork", "os.forkpty", "os.posix_spawn", "os.exec", "os.kill", "os.killpg"}
     | {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.truncate"}
-    | {"os.chmod", "os.chown", "os.utime", "syslog.syslog", "sqlite3.connect"}
+    | {"os.chmod", "os.chown", "os.utime", "syslog.syslog"}
 )
 """Python's audit events that come before something is done outside the process."""
 
@@ -64,7 +63,7 @@ def in_throwaway_fork(
 
 
 def _read_to_the_end(reading: int, status: memoryview) -> bytes:
-    """Or nothing, if the fork gets stuck. Meanwhile the parent must not take us for stuck."""
+    """Meanwhile the parent must not take this worker for stuck."""
     parts, poller = [], select.poll()
     poller.register(reading, select.POLLIN)
     progress, deadline = status[PROGRESS], time.monotonic() + _STALL_SECONDS
@@ -76,7 +75,7 @@ def _read_to_the_end(reading: int, status: memoryview) -> bytes:
         if status[PROGRESS] != progress:
             deadline = time.monotonic() + _STALL_SECONDS
         status[PROGRESS] = progress = status[PROGRESS] + 1
-    return b""
+    raise TimeoutError
 
 
 def _work_and_exit(work: Callable[[], Any], files: list[OpenFile], writing: int) -> NoReturn:
@@ -90,7 +89,8 @@ def _work_and_exit(work: Callable[[], Any], files: list[OpenFile], writing: int)
 
     def watch(event: str, arguments: tuple[Any, ...]) -> None:
         writes = event == "open" and arguments[2] & _WRITES and arguments[0] != os.devnull
-        if writes or event in _REACHING_OUT:
+        opens_database = event == "sqlite3.connect" and arguments[0] != ":memory:"
+        if writes or opens_database or event in _REACHING_OUT:
             send_and_exit([])
 
     try:
@@ -98,7 +98,6 @@ def _work_and_exit(work: Callable[[], Any], files: list[OpenFile], writing: int)
         logging.disable(logging.CRITICAL)
         warnings.simplefilter("ignore")
         sys.dont_write_bytecode = True
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGSEGV, signal.SIGABRT])
         nowhere = os.open(os.devnull, os.O_RDWR)
         for descriptor in (0, 1, 2):
             os.dup2(nowhere, descriptor)

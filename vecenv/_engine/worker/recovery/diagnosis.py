@@ -89,10 +89,9 @@ class Findings:
 def obstacle_to(candidate: Candidate, env: ManagedEnv, tracker: StateTracker) -> str:
     """What can be told of a snapshot's restore before it has changed anything."""
     verdict, layers = candidate.verdict, tuple(tracker.layers.by_name)
-    made = tracker.made_differently(candidate.digests, before_a_replay=verdict.is_replayed)
-    # That seed is only a label, which a factory's own reset may have left.
-    made = made._replace(in_value=[key for key in made.in_value if "_np_random_seed" not in key])
-    if why := _about_the_factory(made):
+    if why := _about_the_factory(
+        _made_differently(candidate.digests, tracker, verdict.is_replayed)
+    ):
         return why
     if layers != candidate.layers:
         return (
@@ -117,6 +116,20 @@ def obstacle_to(candidate: Candidate, env: ManagedEnv, tracker: StateTracker) ->
             "before you take the snapshot too"
         )
     return ""
+
+
+def is_made_alike(state: EnvState, tracker: StateTracker) -> bool:
+    """Whether the tracker's env is made as the one that a snapshot's state is of."""
+    has_its_layers = state.layers == tuple(tracker.layers.by_name)
+    return has_its_layers and not any(_made_differently(state.digests, tracker, True))
+
+
+def _made_differently(
+    digests: dict[str, int], tracker: StateTracker, is_replayed: bool
+) -> Differences:
+    made = tracker.made_differently(digests, before_a_replay=is_replayed)
+    # That seed is only a label, which a factory's own reset may have left.
+    return made._replace(in_value=[key for key in made.in_value if "_np_random_seed" not in key])
 
 
 def shared_generators(shared: SharedState, drawn_variables: Collection[str] = ()) -> str:

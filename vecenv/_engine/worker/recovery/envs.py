@@ -1,5 +1,6 @@
 """What a worker does to go back in time: taking envs' state, and restoring them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from vecenv._engine.worker.recovery.diagnosis import (
     HASH_SEED,
     about_unstored,
     about_variables,
+    is_made_alike,
     obstacle_to,
     shared_generators,
 )
@@ -50,7 +52,8 @@ class EnvRecovery:
     def states_of(self, env_ids: list[int], for_snapshots: bool) -> list[Any]:
         envs = [self._envs[env_id] for env_id in env_ids]
         if for_snapshots:
-            return [*map(self._taken, envs)]
+            variables = self._shared.take_variables(thorough=True)
+            return [self._taken(env, variables) for env in envs]
         return [self._points.state_of(env, thorough=True) for env in envs]
 
     def note_call(self, env_id: int) -> None:
@@ -63,10 +66,14 @@ class EnvRecovery:
         """Try snapshots that have just been taken. Each comes as a record for each possible way."""
         verdicts = []
         for records in ways:
-            env = self._envs[records[0].env_id]
-            kind = self._trackers[env.env_id].kind
-            alike = [e for e in self._envs.values() if self._trackers[e.env_id].kind == kind]
-            targets = [env, *[other for other in alike if other is not env][:1]]
+            env, state = self._envs[records[0].env_id], records[0].state
+            assert state
+            alike = (
+                other
+                for other in self._envs.values()
+                if other is not env and is_made_alike(state, self._trackers[other.env_id])
+            )
+            targets = [env, *itertools.islice(alike, 1)]
             player = TrialPlayer(
                 self._group, targets, self._trackers, self._shared, self._actions, self.restore
             )
@@ -131,11 +138,11 @@ class EnvRecovery:
                     outcomes[record.env_id] = self._restore(record, puts_variables=True)
         return outcomes
 
-    def _taken(self, env: ManagedEnv) -> Taken:
+    def _taken(self, env: ManagedEnv, variables: EnvState | None) -> Taken:
         self._group.status[RUNNING] = env.env_id
         shared, tracker = self._shared, self._trackers[env.env_id]
         copy = tracker.take_copy()
-        state, obstacle = shared.added_to(copy.state, thorough=True), copy.state.error or ""
+        state, obstacle = shared.added_to(copy.state, variables), copy.state.error or ""
         if not shared.has_one_owner:
             state = state._replace(generators=None)
             obstacle = shared_generators(shared) if shared.is_drawn_from() else obstacle

@@ -233,14 +233,17 @@ class Replay:
                 pickle.loads(event.function)(self._env.wrapped)
 
     def _put(self, state: EnvState, after_a_replay: bool = False) -> None:
-        if state.first_reset and self._tracker.needs_a_reset_for(state):
-            self._reset(state.first_reset.seed, self._point.options)
+        sets_up = self._puts_variables and self._shared.needs_a_reset_for(state)
+        if sets_up or self._tracker.needs_a_reset_for(state):
+            first = state.first_reset or self._point
+            self._reset(first.seed, self._point.options)
         self._tracker.put(state, after_a_replay)
 
     def _reset(self, seed: int | None, options: Any) -> Info:
         info = self._env.reset(seed, options)
         if not self._tracker.first_reset:
             self._tracker.note_first_reset(seed)
+            self._shared.note_reset()
         return info
 
     def _stand_at(self, place: EnvHistory | Midway) -> None:

@@ -37,14 +37,27 @@ class SharedState:
         self.variables = Attributes(self._namespaces)
         self._undrawn: dict[str, Any] = {}
         """The trees that `put_variables` has given to generators from which nobody had drawn."""
+        self._addresses: dict[str, Any] | None = None
+        """Scalars that came with a resource at the first reset, and may be its port or path."""
         self._lock = threading.RLock()
+
+    def note_reset(self) -> None:
+        with self._lock:
+            if self._addresses is None:
+                look = self.variables.look()
+                has_resource = look.unstorable.keys() - self.variables.never_stored
+                trees = self.variables.changed(look).items() if has_resource else ()
+                self._addresses = {key: tree for key, tree in trees if type(tree) in (int, str)}
+
+    def needs_a_reset_for(self, state: EnvState) -> bool:
+        """A variable may say that something has been set up, which a new process must do itself."""
+        return self._addresses is None and bool(differing(state.variables, None))
 
     def is_drawn_from(self) -> bool:
         """Whether the envs have been seen to draw from a generator that they share."""
         return self.generators.were_drawn_from() or bool(self.drawn_variables)
 
-    def added_to(self, state: EnvState, thorough: bool = False) -> EnvState:
-        variables = self.take_variables(thorough)
+    def added_to(self, state: EnvState, variables: EnvState | None) -> EnvState:
         generators = self.generators.look()
         return state._replace(
             generators=generators, uses_globals=self.generators.in_use, variables=variables
@@ -58,6 +71,8 @@ class SharedState:
             look = variables.look()
             trees = variables.changed(look)
             fingerprints = variables.fingerprints(look, thorough)
+        addresses = {k for k, value in (self._addresses or {}).items() if trees.get(k) == value}
+        trees = {key: tree for key, tree in trees.items() if key not in addresses}
         random = {key for key, flat in look.flats.items() if flat.random}
         undrawn = {key for key in random if not variables.has_changed(key, look.flats[key])}
         undrawn |= {k for k in random if serialized(trees[k]) == serialized(self._undrawn.get(k))}
@@ -68,11 +83,11 @@ class SharedState:
             for key, seen in fingerprints.items()
             if seen not in (UNREADABLE, variables.baseline.get(key))
         }
-        if not (trees or unstored):
+        if not (trees or unstored or addresses):
             return None
         return AS_BUILT._replace(
             attributes=trees,
-            left=sorted(look.unstorable.keys() - variables.never_stored),
+            left=sorted(addresses | (look.unstorable.keys() - variables.never_stored)),
             sharing=sorted(look.sharing()),
             digests={k: zlib.crc32(serialized(v)) for k, v in trees.items() if k not in undrawn},
             unstored=unstored,

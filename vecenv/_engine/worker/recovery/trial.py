@@ -42,7 +42,7 @@ _NEVER_REPEATS = (
 
 
 class ForkFailed(Exception):
-    """`crashed` is False if the work was not done: a fork would not be whole, or not harmless."""
+    """`crashed` is False if a fork would not be whole or harmless, or if it got stuck."""
 
     def __init__(self, crashed: bool) -> None:
         self.crashed = crashed
@@ -127,11 +127,9 @@ class SnapshotTrial:
         except ForkFailed as failure:
             if not failure.crashed:
                 raise
-            return _Attempt(record, "the env crashed or hung after the restore")
-        difference, moved = (
-            branches.lost or self._difference(branches, record),
-            branches.moved_variables,
-        )
+            return _Attempt(record, "the env crashed after the restore")
+        difference = branches.lost or self._difference(branches, record)
+        moved = branches.moved_variables
         if player.renders and not difference:
             difference, in_drawing = self._compare_pictures(record, unsettled)
             moved |= in_drawing

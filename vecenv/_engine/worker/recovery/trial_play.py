@@ -148,19 +148,18 @@ class TrialPlayer:
         """`unsettled` is a key that is moved far from its value, or nothing."""
         lacks = self._tracker.take_copy().lacks if not record.is_replayed_snapshot else frozenset()
         self._follow(original, [self._source])
-        self._move_away(self._targets[-1])
+        self._move_away(self._targets[-1], _OTHER_SEED)
         for env in self._targets:
             attributes = self._trackers[env.env_id].attributes
             _move_on(attributes.watched(attributes.look()).get(unsettled))
-        targets = [env for env in self._targets if self._fits(env, record)]
-        if not targets or (targets != self._targets and not record.is_replayed_snapshot):
+        if not all(self._fits(env, record) for env in self._targets):
             return Branches([], "its simulator changes its structure, textures or meshes")
-        outcomes = self._restored(record, targets)
+        outcomes = self._restored(record, self._targets)
         if lost := next((outcome.lost for outcome in outcomes if outcome.lost), ""):
             return Branches([], lost)
         self._unsettle_variable(unsettled)
         variables = self._shared.take_variables(thorough=True)
-        steps = self._follow(original, targets)
+        steps = self._follow(original, self._targets)
         doubted = lacks.union(*(outcome.doubted for outcome in outcomes))
         return Branches(steps, "", doubted, self._variables_moved_since(variables))
 
@@ -226,23 +225,20 @@ class TrialPlayer:
                         steps[-1] |= self._attributes(env)
         return played
 
-    def _move_away(self, env: ManagedEnv) -> None:
-        """Into an episode that has nothing in common with the snapshot's."""
+    def _move_away(self, env: ManagedEnv, seed: int | None = None) -> None:
+        """Into another episode. A seed changes more, and can take far longer, as on Atari."""
         tracker = self._trackers[env.env_id]
         with contextlib.suppress(Exception), self._group.replaying():
-            self._group.begin_episode(env, _OTHER_SEED, self._source.task)
+            self._group.begin_episode(env, seed, self._source.task)
             if not tracker.first_reset:
-                tracker.note_first_reset(_OTHER_SEED)
+                tracker.note_first_reset(seed)
             for _ in range(_STEPS_TO_MOVE_AWAY):
                 self._step(env, self._legal_action(env))
 
     def _fits(self, env: ManagedEnv, record: EnvRecord) -> bool:
-        """A real restore would be refused for these reasons, which are none of the snapshot's."""
-        tracker, state = self._trackers[env.env_id], record.state
-        assert state
-        if record.is_replayed_snapshot:
-            return not any(tracker.made_differently(state.digests, before_a_replay=True))
-        return tracker.has_structures_of(state)
+        assert record.state
+        tracker = self._trackers[env.env_id]
+        return record.is_replayed_snapshot or tracker.has_structures_of(record.state)
 
     def _restored(self, record: EnvRecord, envs: list[ManagedEnv]) -> list[Restored]:
         records = [dataclasses.replace(copy.deepcopy(record), env_id=env.env_id) for env in envs]
