@@ -8,7 +8,7 @@ PYTEST = pytest $(PARALLEL) $(ARGS)
 # Many containers set this, and then every worker compiles vecenv anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint quick test floors chaos train bench clean
+.PHONY: demo lint quick test floors chaos third-party train bench clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -32,6 +32,9 @@ chaos: .venv-test/ready
 	.venv-test/bin/pytest $(PARALLEL) -m matrix
 	.venv-test/bin/python -m tests.chaos $(ARGS)
 
+third-party: .venv-third-party/ready
+	.venv-third-party/bin/pytest -m '' tests/engine/test_third_party.py
+
 train: .venv-train/ready
 	.venv-train/bin/vecenv train doom/basic --out out/basic $(ARGS)
 
@@ -39,10 +42,11 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS) --chart
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-floors .venv-train .venv-bench
+	rm -rf .venv-demo .venv-test .venv-floors .venv-third-party .venv-train .venv-bench
 	rm -rf build dist out vecenv.egg-info
 
 .venv-test/ready: EXTRAS = [dev]
+.venv-third-party/ready: EXTRAS = [third-party]
 .venv-train/ready: EXTRAS = [train]
 .venv-bench/ready: EXTRAS = [bench]
 .venv-floors/ready: EXTRAS = [quick]
