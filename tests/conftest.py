@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import inspect
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
@@ -193,8 +194,9 @@ def the_test_is_the_script(request, monkeypatch):
     here = Program.here
 
     def without_tests():
-        files = {name: file for name, file in here().files.items() if not name.startswith("tests")}
-        return Program([request.path.read_text()], files)
+        suite = str(ROOT / "tests")
+        files = {name: file for name, file in here().files.items() if not file.startswith(suite)}
+        return Program([inspect.getsource(request.function)], files)
 
     monkeypatch.setattr(Program, "here", without_tests)
 

@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import os
+import pickle
 import sys
 import textwrap
 import threading
@@ -60,6 +61,11 @@ def differences(mine, *expressions):
     with vecenv.make(mine.Mine, 1) as envs:
         theirs = {each: envs.call("read", f"repr({each})")[0] for each in expressions}
     return {each: got for each, got in theirs.items() if got != repr(mine.Mine().read(each))}
+
+
+def warned(caplog):
+    """The variables that warnings have named."""
+    return {record.getMessage().split()[0] for record in caplog.records}
 
 
 def test_every_way_of_changing_a_setting(write, caplog):
@@ -230,6 +236,103 @@ def test_what_belongs_to_a_process_stays_its_own(write):
         )
 
 
+ONCE = {
+    "flag": "def start():\n global _ready\n if not _ready: set_up(); _ready = True",
+    "early return": "def start():\n global _ready\n if _ready: return\n set_up(); _ready = True",
+    "helper": "def mark():\n global _ready; _ready = True\n"
+    "def start():\n if not _ready: set_up(); mark()",
+    "count": "def start():\n global _ready\n if _ready == 0: set_up()\n _ready += 1",
+    "entry": "def start():\n if not STATE.get('up'): set_up(); STATE['up'] = True",
+    "class": "class Engine:\n up = False\n def __init__(self):\n"
+    "  if not Engine.up: set_up(); type(self).up = True\nstart = Engine",
+    "object": "class Engine:\n up = False\n def start(self):\n"
+    "  if not self.up: set_up(); self.up = True\nENGINE = Engine(); start = ENGINE.start",
+    "other module": "def start():\n if not flags.up: set_up(); flags.up = True",
+}
+
+
+def test_a_worker_does_not_skip_the_set_up_that_the_scripts_own_env_has_done(write, caplog):
+    write("flags", "up = False")
+    common = "import flags, os\n_ready, STATE, LOG = False, {}, []\n"
+    common += "def set_up(): LOG.append(os.getpid())"
+    names = [write(f"once{n}", common, source).__name__ for n, source in enumerate(ONCE.values())]
+    build = f"""
+        import {", ".join(names)}
+        PAY, MODULES = 1, [{", ".join(names)}]
+        Mine.__init__ = lambda self: [module.start() for module in MODULES] and None
+        """
+    mine = write("mine", ENV, build)
+    mine.Mine()
+    mine.PAY = 5
+    with vecenv.make(mine.Mine, 1) as envs:
+        pay, logs = envs.call("read", "PAY, [module.LOG for module in MODULES]")[0]
+        assert dict(zip(ONCE, logs, strict=True)) == {key: [*envs.worker_pids] for key in ONCE}
+    assert pay == 5 and not caplog.records
+
+
+def test_a_setter_may_check_its_argument_or_choose_among_objects(write, caplog):
+    config = write(
+        "config",
+        """
+        import time
+        LEVELS = {"easy": {"walls": 1}, "hard": {"walls": 9}}
+        LEVEL, SETTINGS, SEED = LEVELS["easy"], {"lives": 3}, time.time_ns()
+
+        def set_level(name):
+            global LEVEL
+            LEVEL = LEVELS[name]
+
+        def set_seed(seed):
+            global SEED
+            SEED = seed
+
+        def configure(**settings):
+            for name, value in settings.items():
+                if name not in SETTINGS:
+                    raise KeyError(name)
+                SETTINGS[name] = value
+        """,
+    )
+    mine = write("mine", "from config import *; import config", ENV)
+    config.set_level("hard")
+    config.set_seed(4)
+    config.configure(lives=1)
+    assert not differences(mine, "LEVELS", "LEVEL", "config.LEVEL", "config.SEED", "SETTINGS")
+    assert not caplog.records
+
+
+def test_a_warning_names_what_the_rule_cannot_decide(write, caplog):
+    tools = write("tools", "def override(table, **entries): table.update(entries)")
+    config = write(
+        "config",
+        """
+        import threading, time
+        RUN, LEVELS, GUARD = {"seed": time.time_ns()}, {}, threading.Lock()
+        STARTED = time.time_ns()
+        def register(name, level):
+            if name in LEVELS:
+                raise KeyError(name)
+            LEVELS[name] = level
+        """,
+    )
+    defaulting = """
+        class Level:
+            size = None
+            def build(self):
+                if self.size is None:
+                    self.size = 3
+        """
+    mine = write("mine", "import config", defaulting, ENV)
+    for name, value in {"size": 5}.items():
+        setattr(mine.Level, name, value)
+    tools.override(config.RUN, seed=1)
+    config.register("hard", 9)
+    config.GUARD = threading.RLock()
+    assert differences(mine, "config.RUN", "config.LEVELS", "config.STARTED")
+    in_config = {"config.RUN.seed", "config.LEVELS.hard", "config.GUARD"}
+    assert warned(caplog) == {*in_config, "mine.Level.size"}
+
+
 def test_what_an_import_does_to_another_module_happens_once(write):
     write(
         "config",
@@ -274,12 +377,12 @@ def test_large_data_travels_only_if_it_is_changed(write, caplog):
     source = "import numpy as np; TERRAIN = np.ones(10**6); WORLD = {'map': TERRAIN, 'pay': 1}"
     mine = write("mine", source, "ROWS, LOADED = [[0] * 500] * 500, None", ENV)
     mine.WORLD["pay"] = 2
-    assert len(ModuleSettings.here().modules["mine"]) < 20_000
+    assert len(pickle.dumps(ModuleSettings.here().modules["mine"])) < 100_000
     mine.LOADED = np.arange(10**5)
     assert not differences(mine, "WORLD['pay']", "LOADED.sum()")
     assert not caplog.records
     np.negative(vars(mine)["TERRAIN"], out=vars(mine)["TERRAIN"])
-    assert differences(mine, "TERRAIN[0]") and "has changed mine.TERRAIN, but" in caplog.text
+    assert differences(mine, "TERRAIN[0]") and "mine.TERRAIN has another value" in caplog.text
 
 
 def test_a_forks_shared_memory_stays_shared(write):
@@ -298,7 +401,7 @@ def test_no_setting_makes_a_worker_import_a_module(write, caplog):
     mine.NETWORK, mine.GUARD = heavy.Network, threading.Lock()
     assert differences(mine, "'heavy' in sys.modules") == {"'heavy' in sys.modules": "False"}
     assert "mine.NETWORK" in caplog.text and "needs the module heavy" in caplog.text
-    assert "mine.GUARD, but the workers cannot take that over: it is no plain" in caplog.text
+    assert warned(caplog) == {"mine.NETWORK", "mine.GUARD"}
 
 
 SCRIPT = """

@@ -1,31 +1,30 @@
 """Carrying the settings that the script has changed in the user's own modules to the workers.
 
-The parent cannot know what a module held just after its import. So it describes the plain values
-of all the user's modules. A worker imports only what it needs, compares, and changes what differs.
-
-    parent:  ModuleSettings.here ── describes ──> a `_Parts` for each module
-    worker:  _ImportHook ── after an import ──> _Merger ── asks ──> `Program.has_changed`
+The parent pickles the plain data in each variable of those modules. When a worker has imported one,
+it compares and takes over what differs, except what is its own. `_Merger._takes` is that rule.
 """
 
 import argparse
-import collections
-import contextlib
 import copy
 import ctypes
 import dataclasses
 import datetime
 import enum
+import functools
 import io
+import itertools
 import logging
 import mmap
+import os
 import pathlib
 import pickle
 import random
 import sys
 import threading
-import types
+import zlib
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -33,214 +32,182 @@ import numpy as np
 
 from vecenv._base.errors import ignoring
 from vecenv._data.pickling import dumps_with_code
-from vecenv._engine.worker.module_sources import SCRIPT, Keys, Program, is_users
+from vecenv._engine.worker.module_sources import SCRIPT, Program, is_users, own_file, short_name
 
 logger = logging.getLogger("vecenv")
 
-_MOST_BYTES = 100_000
-"""A larger variable travels only if the user's code is seen to change it."""
-_BYTES_EACH = 100
-"""What an entry of a container counts as."""
-_SCALARS = frozenset(
-    [
-        *(type(None), bool, int, float, complex, str, bytes, range, slice, pathlib.PosixPath),
-        *(datetime.date, datetime.timedelta, *set(np.sctypeDict.values()) - {np.object_, np.void}),
-    ]
+_MOST_BYTES, _MOST_ENTRIES = 100_000, 1_000
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_CONTAINERS = (dict, list, tuple, argparse.Namespace, SimpleNamespace)
+_COMPARED_WHOLE = (
+    *(*_SCALARS, set, frozenset, range, slice, enum.Enum, pathlib.PurePath, datetime.date),
+    *(datetime.timedelta, np.ndarray, np.generic, np.ufunc, np.dtype, gymnasium.Space, type),
 )
-_NAMESPACES = (argparse.Namespace, types.SimpleNamespace, object)
-_PICKLED = (type, types.FunctionType, enum.Enum, np.ufunc, np.dtype, gymnasium.Space)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MISSING: Any = object()
 
 
-class _Unknown(enum.Enum):
-    """What stands for a value that does not travel."""
-
-    NOT_PLAIN = enum.auto()
-
-
-@dataclasses.dataclass
-class _TooLarge:
-    outline: Any
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pickled:
-    """A value that is compared and replaced whole. Unpickling it might import a package."""
-
+class _Variable(NamedTuple):
+    address: int
     data: bytes
 
 
-@dataclasses.dataclass(eq=False)
-class _Parts:
-    """A container, a config object, or a class or function where it is defined."""
-
-    kind: "_Pickled | None"
-    """None for a definition, which no worker can build."""
-    address: int
-    """In the parent, so that what is one object there is one in the worker."""
-    parts: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    is_plain: bool = True
-    """All the way down."""
-    is_config: bool = True
-    """Otherwise it is a simulator or the like, whose plain attributes are only half its state."""
+_Variables = dict[tuple[str, ...], _Variable]
+"""By keys such as ("PAY",) and ("MyEnv", "difficulty")."""
 
 
 class ModuleSettings(NamedTuple):
     program: Program
-    modules: dict[str, bytes]
-    """The description of each one's variables."""
+    modules: dict[str, _Variables]
+    environment: set[tuple[str, int]]
 
     @staticmethod
     def here() -> "ModuleSettings":
-        program, modules = Program.here(), {}
-        describer = _Describer(program)
-        for name in program.files:
-            with ignoring(Exception):
-                modules[name] = pickle.dumps(describer.variables(name))
-        return ModuleSettings(program, modules)
+        program = Program.here()
+        modules = {module: _pickle_variables(module, program) for module in program.files}
+        return ModuleSettings(program, modules, _environment())
 
     def adopt(self) -> None:
         hook = _ImportHook(self)
-        hook.merge([name for name in self.modules if name in sys.modules])
+        hook.merge([module for module in self.modules if module in sys.modules])
         sys.meta_path.insert(0, hook)
 
 
-class _Describer:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._references: dict[int, tuple[Any, _Pickled | _Unknown]] = {}
+class _Location(NamedTuple):
+    """The way from a module to one of its values: `holders[n]` has the entry `keys[n]`."""
 
-    def variables(self, module: str) -> dict[str, Any]:
-        self._module = module
-        return self._members(sys.modules[module], ())
+    module: str
+    keys: tuple[Any, ...] = ()
+    holders: tuple[Any, ...] = ()
 
-    def _members(self, holder: Any, keys: Keys) -> dict[str, Any]:
-        """Of a module or a class. Each has its own limit on size."""
-        return {name: self._member(value, (*keys, name)) for name, value in _parts(holder).items()}
+    def to(self, holder: Any, key: Any) -> "_Location":
+        return _Location(self.module, (*self.keys, key), (*self.holders, holder))
 
-    def _member(self, value: Any, keys: Keys) -> Any:
-        kind = type(value)
-        if issubclass(kind, type | types.FunctionType) and value.__module__ not in SCRIPT:
-            is_at_home = value.__module__ == self._module and value.__qualname__ == ".".join(keys)
-            if is_at_home and issubclass(kind, type) and not issubclass(value, enum.Enum):
-                return _Parts(None, id(value), self._members(value, keys))
-            if is_at_home and kind is types.FunctionType and _parts(value):
-                return _Parts(None, id(value), self._members(value, keys))
-            if value.__name__ == keys[-1]:
-                return _Unknown.NOT_PLAIN
-        if kind in _SCALARS and kind not in (str, bytes):
-            return value
-        self._bytes_left, self._described = _MOST_BYTES, dict[int, _Parts]()
-        with ignoring(Exception):  # A value that no env uses must not stop the start.
-            try:
-                return self._describe(value, keys)
-            except OverflowError:
-                self._described.clear()
-                return self._describe_large(value, keys)
-        return _Unknown.NOT_PLAIN
+    def names(self) -> set[str]:
+        """Its variable, "holder.entry" for each step, and "Class.attribute" for each attribute."""
+        steps = itertools.pairwise([short_name(self.module), *self.keys])
+        names = {f"{holder}.{entry}" for holder, entry in steps}
+        for holder, key in zip(self.holders[1:], self.keys[1:], strict=True):
+            bases = (holder if isinstance(holder, type) else type(holder)).__mro__
+            names |= {f"{base.__name__}.{key}" for base in bases}
+        return names if self.is_in_class() else {self.keys[0], *names}
 
-    def _describe_large(self, value: Any, keys: Keys) -> Any:
-        if not self._program.writes_to(self._module, keys):
-            return _TooLarge(_outline(value))
-        left, self._bytes_left = self._bytes_left, sys.maxsize
-        described = self._describe(value, keys)
-        self._bytes_left = left
-        return described
+    def is_in_class(self) -> bool:
+        return len(self.keys) > 1 and isinstance(self.holders[1], type)
 
-    def _describe(self, value: Any, keys: Keys) -> Any:
-        size = _size(value)
-        if type(value) is np.ndarray and not _is_plain_array(value):
-            return _Unknown.NOT_PLAIN
-        if size > max(self._bytes_left, _MOST_BYTES):
-            return self._describe_large(value, keys)
-        self._bytes_left -= size
-        if self._bytes_left < 0:
-            raise OverflowError
+    def __str__(self) -> str:
+        return ".".join(map(str, (self.module, *self.keys)))
+
+
+def _environment() -> set[tuple[str, int]]:
+    """With checksums for values, since one may be a secret."""
+    return {(name, zlib.crc32(os.fsencode(value))) for name, value in os.environ.items()}
+
+
+def _variables(holder: Any, outer: _Location) -> Iterator[tuple[_Location, Any]]:
+    """Those of a module, with the attributes of its classes and the defaults of its functions."""
+    for name, value in _parts(holder).items():
+        location = outer.to(holder, name)
+        is_code = issubclass(type(value), type | FunctionType)
+        is_defined_here = is_code and (value.__module__, value.__name__) == (outer.module, name)
+        if is_defined_here and not isinstance(value, enum.EnumType):
+            yield from _variables(value, location)
+        else:
+            yield location, value
+
+
+def _locate(module: str, keys: tuple[str, ...]) -> tuple[_Location, Any]:
+    location, value = _Location(module), sys.modules.get(module)
+    for name in keys:
+        location = location.to(value, name)
+        is_function = isinstance(value, FunctionType)
+        value = (_parts(value) if is_function else value.__dict__).get(name, _MISSING)
+    return location, value
+
+
+def _pickle_variables(module: str, program: Program) -> _Variables:
+    variables: _Variables = {}
+    found: list[tuple[_Location, Any]] = []
+    with ignoring(Exception):  # Nothing in a module that no env uses may stop the start.
+        found += _variables(sys.modules.get(module), _Location(module))
+    for location, value in found:
+        with ignoring(Exception):
+            file = io.BytesIO()
+            _PlainPickler(file, program, location, value).dump(value)
+            variables[location.keys] = _Variable(id(value), file.getvalue())
+    return variables
+
+
+@dataclasses.dataclass
+class _Withheld:
+    """What stands for a value that does not travel."""
+
+    outline: Any = None
+    """Of a large value, as much as costs nothing to compare."""
+
+
+class _PlainPickler(pickle.Pickler):
+    """Pickles one variable, without the parts that are no plain data or are large and unchanged."""
+
+    def __init__(self, file: io.BytesIO, program: Program, location: _Location, value: Any) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._program, self._location, self._value = program, location, value
+        self._written: dict[str, bool] = {}
+        self._entries_left = _MOST_ENTRIES
+
+    def persistent_id(self, value: Any) -> Any:
         kind = type(value)  # Not `isinstance`, which a proxy would answer by loading its object.
-        if kind in _SCALARS or kind is np.ndarray:
-            return value
-        if kind in (set, frozenset):
-            return value if all(map(_is_scalar, value)) else _Unknown.NOT_PLAIN
-        if issubclass(kind, _PICKLED) or kind in _GENERATORS:
-            return self._reference(value)
-        if id(value) in self._described:
-            return self._described[id(value)]
-        is_config = issubclass(kind, dict | list | tuple) or kind in _NAMESPACES
-        if not (is_config or (kind.__new__ is object.__new__ and is_users(kind))):
-            return _Unknown.NOT_PLAIN
-        if isinstance(reference := self._reference(kind), _Unknown):
-            return reference
-        described = self._described[id(value)] = _Parts(reference, id(value))
-        for key, part in _parts(value).items():
-            if not _is_scalar(key):
-                if not isinstance(key, enum.Enum) or isinstance(self._reference(key), _Unknown):
-                    return _Unknown.NOT_PLAIN
-                key = self._reference(key)
-            part = described.parts[key] = self._describe(part, (*keys, key))
-            described.is_plain &= part is not _Unknown.NOT_PLAIN and getattr(part, "is_plain", True)
-        described.is_config = is_config or described.is_plain or dataclasses.is_dataclass(kind)
-        return described
+        if kind in (int, float):
+            return None
+        if issubclass(kind, type | FunctionType) and value.__module__ in SCRIPT:
+            return dumps_with_code(value)  # It has no name that a worker could look up.
+        if kind in _GENERATORS:  # Unless the script says so, workers must not draw alike.
+            return pickle.dumps(value) if self._is_written(value) else pickle.dumps(_Withheld())
+        if not _is_plain(value):
+            return pickle.dumps(_Withheld())
+        entries, size = _size(value)
+        if (entries > max(self._entries_left, 0) or size > _MOST_BYTES) and not self._is_written(
+            value
+        ):
+            return pickle.dumps(_Withheld(_outline(value)))
+        self._entries_left -= entries
+        if issubclass(kind, _COMPARED_WHOLE) and kind not in _SCALARS:
+            return pickle.dumps(value)  # So that nothing inside it is withheld.
+        return None
 
-    def _reference(self, value: Any) -> _Pickled | _Unknown:
-        if id(value) not in self._references:
-            self._references[id(value)] = value, _Unknown.NOT_PLAIN
-            with ignoring(Exception):
-                # What only the script defines has no name that a worker could look up.
-                is_scripts = getattr(value, "__module__", None) in SCRIPT
-                data = dumps_with_code(value) if is_scripts else pickle.dumps(value)
-                self._references[id(value)] = value, _Pickled(data)
-        return self._references[id(value)][1]
+    def _is_written(self, part: Any) -> bool:
+        """Whether another file writes to the entry that is `part`, or else to the variable."""
+        module, name = self._location.module, self._location.keys[-1]
+        key = self._keys.get(id(part), "")
+        if key not in self._written:
+            names = {*self._location.names(), name, f"{name}.{key}"}
+            self._written[key] = self._program.assigns(module, names, or_an_entry=not key)
+        return self._written[key]
 
-
-def _is_scalar(value: Any) -> bool:
-    return type(value) in _SCALARS or (type(value) is tuple and all(map(_is_scalar, value)))
+    @functools.cached_property
+    def _keys(self) -> dict[int, str]:
+        is_small = _has_parts(self._value) and _size(self._value)[0] <= _MOST_ENTRIES
+        parts = _parts(self._value) if is_small else {}
+        return {id(part): key for key, part in parts.items() if isinstance(key, str)}
 
 
-def _is_plain_array(array: np.ndarray) -> bool:
-    """One in shared memory is not, as a copy would no longer be shared."""
-    memory: Any = array
-    while isinstance(memory, np.ndarray | memoryview):
-        memory = memory.base if isinstance(memory, np.ndarray) else memory.obj
-    return not (array.dtype.hasobject or isinstance(memory, mmap.mmap | ctypes.Array))
+class _Unpickler(pickle.Unpickler):
+    """A setting must not bring a package such as torch into a worker."""
+
+    def persistent_load(self, data: bytes) -> Any:
+        return _Unpickler(io.BytesIO(data)).load()
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(_check_loaded(module), name)
+        if name in ("subimport", "import_module"):  # So travel the modules that a function uses.
+            return lambda name: found(_check_loaded(name))
+        return found
 
 
-def _size(value: Any) -> int:
-    """Roughly, in bytes, and without what its entries hold."""
-    kind = type(value)
-    if kind in (str, bytes):
-        return len(value)
-    if kind is np.ndarray:
-        return int(value.nbytes)
-    if issubclass(kind, gymnasium.Space):
-        return sum(map(_size, vars(value).values()))
-    return _BYTES_EACH * (
-        len(value) if issubclass(kind, dict | list | tuple | set | frozenset) else 0
-    )
-
-
-def _outline(value: Any) -> Any:
-    """As much of a large value as costs nothing to compare."""
-    sample = value.flat[:: value.size // 256 + 1].tobytes() if type(value) is np.ndarray else None
-    return type(value).__name__, _size(value), sample
-
-
-def _parts(holder: Any) -> dict[Any, Any]:
-    kind = type(holder)
-    if issubclass(kind, dict):
-        # A subclass's own `items` may do anything.
-        return dict(holder.items() if kind is collections.OrderedDict else dict.items(holder))
-    if issubclass(kind, list | tuple):
-        return dict(enumerate(holder))
-    if kind is types.FunctionType:
-        defaults = {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
-        return {name: value for name, value in defaults.items() if value}
-    parts = dict(getattr(holder, "__dict__", {}))
-    for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is types.MemberDescriptorType and hasattr(holder, name):
-                parts[name] = getattr(holder, name)
-    return {name: part for name, part in parts.items() if name[:2] != "__" or name == "__init__"}
+def _check_loaded(module: str) -> str:
+    if module not in sys.modules and module.partition(".")[0] not in sys.stdlib_module_names:
+        raise ImportError(f"it needs the module {module}, which they have not imported")
+    return module
 
 
 class _ImportHook:
@@ -251,10 +218,9 @@ class _ImportHook:
     """
 
     def __init__(self, settings: ModuleSettings) -> None:
-        self._settings = settings
-        self._merger, self._lock = _Merger(settings.program), threading.RLock()
+        self._settings, self._merger = settings, _Merger(settings)
         self._merged: list[str] = []
-        self._imported: dict[int, list[str]] = {}
+        self._waiting: dict[int, list[str]] = {}
         """By thread, the modules that wait for its outermost import."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
@@ -262,234 +228,243 @@ class _ImportHook:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+                if hasattr(loader := spec.loader, "exec_module"):
+                    hooked: Any = copy.copy(loader)  # It may serve other modules too.
+                    hooked.exec_module = functools.partial(self._execute, loader)
+                    spec.loader = hooked
                 return spec
         return None
 
-    @contextlib.contextmanager
-    def importing(self, name: str) -> Iterator[None]:
-        thread = threading.get_ident()
-        if thread in self._imported:
-            yield
-            self._imported[thread].append(name)
+    def _execute(self, loader: Any, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = loader
+        thread, name = threading.get_ident(), module.__name__
+        if thread in self._waiting:
+            loader.exec_module(module)
+            self._waiting[thread].append(name)
             return
-        imported, before = self._imported.setdefault(thread, []), self._fingerprints()
+        imported, before = self._waiting.setdefault(thread, []), self._snapshot()
         try:
-            yield
+            loader.exec_module(module)
             imported.append(name)
         finally:
-            del self._imported[thread]
+            del self._waiting[thread]
             # The parent's values already hold whatever this import did to earlier modules.
-            touched = collections.defaultdict(set)
-            for (module, variable), _ in self._fingerprints().items() - before.items():
-                touched[module].add(variable)
-            for module, variables in touched.items():
-                self._merge(module, variables)
+            for earlier, keys, _ in self._snapshot() - before:
+                self._merger.merge(earlier, only=keys)
             self.merge(imported)
 
     def merge(self, modules: list[str]) -> None:
         for module in modules:
-            self._merge(module, None)
+            self._merger.merge(module)
         self._merged += modules
 
-    def _merge(self, module: str, only: set[str] | None) -> None:
-        if module in sys.modules:
-            with self._lock:
-                self._merger.merge_module(
-                    module, pickle.loads(self._settings.modules[module]), only
-                )
-
-    def _fingerprints(self) -> dict[tuple[str, str], bytes]:
-        describer, found = _Describer(self._settings.program), {}
-        for module in list(self._merged):
-            with ignoring(Exception):
-                for name, value in describer.variables(module).items():
-                    if value is not _Unknown.NOT_PLAIN:
-                        found[module, name] = pickle.dumps(value)
-        return found
-
-
-class _Loader:
-    def __init__(self, loader: Any, hook: _ImportHook) -> None:
-        self._loader, self._hook = loader, hook
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_loader"), name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        with self._hook.importing(module.__spec__.name):
-            self._loader.exec_module(module)
-
-
-class _CannotBuild(Exception):
-    """Its text says why a worker cannot have the parent's value."""
+    def _snapshot(self) -> set[tuple[str, tuple[str, ...], bytes]]:
+        return {
+            (module, keys, data)
+            for module in list(self._merged)
+            for keys, (_, data) in _pickle_variables(module, self._settings.program).items()
+        }
 
 
 class _Merger:
-    """Changes a worker's values to the parent's: in place, and only where they differ."""
+    """Changes a worker's variables to the parent's, and only where they differ."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, settings: ModuleSettings) -> None:
+        self._program, self._modules = settings.program, settings.modules
+        self._differing_environment = {
+            repr(name) for name, _ in settings.environment ^ _environment()
+        }
         self._objects: dict[int, Any] = {}
-        """The worker's object for each address in the parent."""
-        self._taken: set[int] = set()
-        """The ids of those objects."""
+        """By address in the parent, so that variables which share an object there do so here."""
 
-    def merge_module(self, module: str, variables: dict[str, Any], only: set[str] | None) -> None:
-        self._module, self._visited = module, set[int]()
-        self._in_config, self._is_first = True, only is None
-        holder = sys.modules[module]
-        mine = _parts(holder)
-        for name in {**variables, **mine}:
-            if only is None or name in only:
-                self._merge_part(holder, (name,), mine, variables)
-
-    def _merge_part(self, holder: Any, keys: Keys, mine: Any, theirs: Any) -> None:
-        key = keys[-1]
-        old, new = mine.get(key, _MISSING), theirs.get(key, _MISSING)
-        # In such an attribute, a base class notes what it has set up in its process.
-        is_note = old is _MISSING and isinstance(holder, type) and key.startswith("_")
-        if is_note and (new is _Unknown.NOT_PLAIN or not self._is_assigned(keys)):
-            return
-        try:
-            if new is not _MISSING:
-                if (value := self._merged(old, new, keys)) is not old:
-                    _put(holder, key, value)
-            elif self._may_delete(holder, old) and self._is_changed(keys):
-                _put(holder, key, _MISSING)
-        except Exception as error:
-            is_large = isinstance(new, _TooLarge)
-            if (self._is_changed if is_large else self._is_assigned)(keys):
-                logger.warning(
-                    "Your process has changed %s, but the workers cannot take that over: %s. "
-                    'Set it in the factory, or pass context="fork".',
-                    ".".join(map(str, (self._module, *keys))),
-                    error,
-                )
-
-    def _may_delete(self, holder: Any, value: Any) -> bool:
-        """After the first merge, what only the worker has may be the work of its envs."""
-        is_data = type(value) in _SCALARS or type(value) in (dict, list, tuple, set, np.ndarray)
-        return self._is_first and (is_data or not isinstance(holder, type | types.ModuleType))
-
-    def _is_changed(self, keys: Keys) -> bool:
-        if not self._in_config:
-            return self._is_assigned(keys)
-        return self._program.has_changed(self._module, keys)
-
-    def _is_assigned(self, keys: Keys) -> bool:
-        return self._program.assigns(self._module, keys)
-
-    def _merged(self, old: Any, new: Any, keys: Keys) -> Any:
-        """What to put in the place of `old`, which is `old` itself wherever that can be."""
-        if new is _Unknown.NOT_PLAIN:
-            if type(old) in _SCALARS:
-                raise _CannotBuild("it is no plain data")
-            return old
-        if isinstance(new, _TooLarge):
-            if new.outline != _outline(old):
-                raise _CannotBuild("it is large, and no assignment to it is in sight")
-            return old
-        if isinstance(new, _Parts):
-            return self._merged_parts(old, new, keys)
-        value = _load(new.data) if isinstance(new, _Pickled) else new
-        if _is_same(old, value) or not self._is_changed(keys):
-            return old
-        if type(old) is type(value) is set:
-            old.clear()
-            old.update(value)
-            return old
-        if type(old) is type(value) is np.ndarray and self._can_overwrite(old, value, keys):
-            old[...] = value
-            return old
-        return value
-
-    def _can_overwrite(self, old: np.ndarray, value: np.ndarray, keys: Keys) -> bool:
-        """An array that the script has replaced may still be in use under another name."""
-        fits = (old.shape, old.dtype) == (value.shape, value.dtype) and old.flags.writeable
-        return fits and not self._is_assigned(keys)
-
-    def _merged_parts(self, old: Any, new: _Parts, keys: Keys) -> Any:
-        if new.kind is None:
-            if isinstance(old, type | types.FunctionType) and old.__module__ == self._module:
-                self._merge_into(old, new, keys)
-            return old
-        target = self._objects.get(new.address, _MISSING)
-        if target is _MISSING or target is not old:
-            is_alike = type(old) is _load(new.kind.data)
-            if target is _MISSING and is_alike and id(old) not in self._taken:
-                target = old
-            elif not self._is_changed(keys):
-                return old
-            elif target is _MISSING:  # The script has put another object here.
-                target = copy.copy(old) if is_alike else self._built(new)
-        if isinstance(target, tuple):
-            return self._merged_tuple(target, new, keys)
-        self._pair(target, new)
-        if new.address not in self._visited:
-            self._visited.add(new.address)
-            self._merge_into(target, new, keys)
-        return target
-
-    def _merged_tuple(self, old: tuple[Any, ...], new: _Parts, keys: Keys) -> Any:
-        if len(old) != len(new.parts):
-            return self._built(new) if self._is_changed(keys) else old
-        items = [self._merged(old[at], part, (*keys, at)) for at, part in new.parts.items()]
-        is_same = all(item is earlier for item, earlier in zip(items, old, strict=True))
-        return old if is_same else tuple.__new__(type(old), items)
-
-    def _merge_into(self, target: Any, new: _Parts, keys: Keys) -> None:
-        if isinstance(target, list) and len(target) != len(new.parts):
-            if self._is_changed(keys):
-                target[:] = [
-                    self._merged(target[at], part, (*keys, at))
-                    if at < len(target)
-                    else self._built(part)
-                    for at, part in new.parts.items()
-                ]
-            return
-        mine, theirs = _parts(target), {_loaded_key(k): part for k, part in new.parts.items()}
-        outer, self._in_config = self._in_config, self._in_config and new.is_config
-        try:
-            for key in {**theirs, **mine}:
-                self._merge_part(target, (*keys, key), mine, theirs)
-        finally:
-            self._in_config = outer
-        is_reordered = isinstance(target, dict) and list(target) != list(theirs)
-        if is_reordered and target.keys() == theirs.keys() and self._is_changed(keys):
-            for key in theirs:
-                target[key] = target.pop(key)
-
-    def _built(self, new: Any) -> Any:
-        if isinstance(new, _Pickled):
-            return _load(new.data)
-        if isinstance(new, _Unknown | _TooLarge):
-            raise _CannotBuild("it holds more than plain data")
-        if not isinstance(new, _Parts):
-            return new
-        if new.address in self._objects:
-            return self._objects[new.address]
-        assert new.kind
-        kind = _load(new.kind.data)
-        if issubclass(kind, tuple):
-            return tuple.__new__(kind, map(self._built, new.parts.values()))
-        if issubclass(kind, collections.defaultdict):
-            raise _CannotBuild("it is a new defaultdict")
-        parts = {_loaded_key(key): self._built(part) for key, part in new.parts.items()}
-        value = kind() if issubclass(kind, dict) else kind.__new__(kind)
-        if isinstance(value, list):
-            value += parts.values()
+    def _takes(self, location: _Location) -> bool:
+        """Whether the worker takes the parent's value, which differs from its own."""
+        program, module, names = self._program, location.module, location.names()
+        if program.is_set_once(module, names) or _is_note(location):
+            assigned_as = names
+        elif self._is_per_process(location) or any(map(_is_resource, location.holders)):
+            assigned_as = {*names, short_name(module), location.keys[0]}
         else:
-            for key, part in parts.items():
-                _put(value, key, part)
-        self._pair(value, new)
-        return value
+            return True
+        if program.assigns(module, assigned_as):
+            return True
+        holders = set(location.keys[1:-1] if location.is_in_class() else location.keys[:-1])
+        if program.may_change(module, names, holders):
+            _warn(str(location), "it looks like something that each process sets up for itself")
+        return False
 
-    def _pair(self, value: Any, new: _Parts) -> None:
-        self._objects[new.address] = value
-        self._taken.add(id(value))
+    def _is_per_process(self, location: _Location) -> bool:
+        has_moved = own_file(location.holders[0]) != self._program.files[location.module]
+        marks = self._differing_environment | ({"__file__"} if has_moved else set())
+        variable = ".".join(location.keys[: 2 if location.is_in_class() else 1])
+        return self._program.is_per_process(location.module, variable, marks)
+
+    def merge(self, module: str, only: tuple[str, ...] | None = None) -> None:
+        theirs, mine = self._modules[module], _pickle_variables(module, self._program)
+        for keys in [only] if only else {**theirs, **mine}:
+            with ignoring(AttributeError):  # The worker may lack a variable's class.
+                location, old = _locate(module, keys)
+                if keys in theirs and keys in mine and theirs[keys].data == mine[keys].data:
+                    self._keep_variable(location, old, theirs[keys])
+                elif keys in theirs:
+                    self._merge_variable(location, old, theirs[keys])
+                elif not only and keys[:-1] not in theirs:
+                    self._delete_variable(location, old)
+
+    def _delete_variable(self, location: _Location, old: Any) -> None:
+        if _is_plain(old) and not callable(old) and self._takes(location):
+            _put(location.holders[-1], location.keys[-1], _MISSING)
+
+    def _keep_variable(self, location: _Location, old: Any, theirs: _Variable) -> None:
+        self._objects.setdefault(theirs.address, old)
+        if not _is_plain(old) and id(old) != theirs.address:  # The two may differ all the same.
+            assignment = f"{short_name(location.module)}.{location.keys[-1]} = "
+            if any(assignment in text for text in self._program.script):
+                _warn(str(location), "it is no plain data")
+
+    def _merge_variable(self, location: _Location, old: Any, theirs: _Variable) -> None:
+        (address, data), name = theirs, location.keys[-1]
+        try:
+            if self._objects.get(address, old) is not old and self._takes(location):
+                value = self._objects[address]
+            elif (value := self._merged(old, _Unpickler(io.BytesIO(data)).load(), location)) is old:
+                return
+            elif not self._program.may_rebind(location.module, name) and _overwrite(old, value):
+                value = old  # Other code may hold on to it.
+            self._objects[address] = value
+            _put(location.holders[-1], name, value)
+        except Exception as error:
+            if self._takes(location):
+                _warn(str(location), str(error))
+
+    def _merged(self, old: Any, new: Any, location: _Location) -> Any:
+        """`old` itself if it is to stay, or else `new`, with those parts of `old` that stay."""
+        if isinstance(new, _Withheld):
+            if new.outline and new.outline != _outline(old) and self._takes(location):
+                _warn(str(location), "it is large, and no assignment to it is in sight")
+            is_replaced = not new.outline and (old is _MISSING or _is_plain(old))
+            if is_replaced and self._program.assigns(location.module, location.names()):
+                _warn(str(location), "it is no plain data")
+            return old
+        if any(old is holder for holder in location.holders):
+            return old  # It refers to itself.
+        if not _have_same_shape(old, new):
+            if _is_same(old, new) or not self._takes(location):
+                return old
+            if _holds_withheld(new):
+                raise TypeError("it holds more than plain data")
+            return new
+        mine, theirs = _parts(old), _parts(new)
+        merged = {
+            key: self._merged(
+                mine.get(key, _MISSING), theirs.get(key, _MISSING), location.to(old, key)
+            )
+            for key in {**theirs, **mine}
+        }
+        kept = {key: part for key, part in merged.items() if part is not _MISSING}
+        if list(kept) == list(mine) and all(kept[key] is mine[key] for key in kept):
+            return old
+        if isinstance(new, tuple):
+            return tuple.__new__(type(new), kept.values())
+        for key, part in merged.items():
+            if part is not theirs.get(key, _MISSING):
+                _put(new, key, part)
+        return new
+
+
+@functools.cache
+def _warn(variable: str, reason: str) -> None:
+    logger.warning(
+        "%s has another value in your process, and the workers keep their own: %s. "
+        'If they need yours, set it in the factory, or pass context="fork".',
+        variable,
+        reason,
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it may travel. Its parts are asked in their turn."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray):  # A copy of shared memory would no longer be shared.
+        memory = value
+        while isinstance(memory, np.ndarray | memoryview):
+            memory = memory.base if isinstance(memory, np.ndarray) else memory.obj
+        return not (value.dtype.hasobject or isinstance(memory, mmap.mmap | ctypes.Array))
+    if kind is FunctionType:
+        return "<" not in value.__qualname__  # A lambda or a local function has no name.
+    if kind is BuiltinFunctionType:
+        return isinstance(value.__self__, ModuleType | None)
+    if issubclass(kind, _COMPARED_WHOLE + _CONTAINERS):
+        return True
+    return kind.__new__ is object.__new__ and is_users(kind) and not hasattr(kind, "__del__")
+
+
+def _is_resource(value: Any) -> bool:
+    """Whether it is a simulator or the like, whose plain attributes are only half its state."""
+    is_config = isinstance(value, (type, ModuleType, FunctionType, *_CONTAINERS))
+    if is_config or dataclasses.is_dataclass(value):
+        return False
+    return not all(map(_is_plain, _parts(value).values()))
+
+
+def _is_note(location: _Location) -> bool:
+    """In a new private attribute of a class, a base class notes what it has set up."""
+    holder, name = location.holders[-1], location.keys[-1]
+    return isinstance(holder, type) and name.startswith("_") and name not in vars(holder)
+
+
+def _size(value: Any) -> tuple[int, int]:
+    """Its entries and its bytes, without those of its parts."""
+    kind = type(value)
+    if issubclass(kind, dict | list | tuple | set | frozenset):
+        return len(value), 0
+    if issubclass(kind, np.ndarray):
+        return 0, value.nbytes
+    return 0, len(value) if kind in (str, bytes) else 0
+
+
+def _outline(value: Any) -> Any:
+    sample = value.flat[:: value.size // 256 + 1].tobytes() if type(value) is np.ndarray else None
+    return _size(value), sample
+
+
+def _parts(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, list | tuple):
+        return dict(enumerate(holder))
+    if isinstance(holder, FunctionType):
+        defaults = {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
+        return {name: value for name, value in defaults.items() if value}
+    slots = [name for base in type(holder).__mro__ for name in vars(base).get("__slots__", ())]
+    parts = {name: getattr(holder, name) for name in slots if hasattr(holder, name)}
+    parts |= getattr(holder, "__dict__", {})
+    return {name: part for name, part in parts.items() if name[:2] != "__" or name == "__init__"}
+
+
+def _has_parts(value: Any) -> bool:
+    is_whole = isinstance(value, (*_COMPARED_WHOLE, FunctionType, BuiltinFunctionType))
+    return not is_whole and _is_plain(value)
+
+
+def _have_same_shape(old: Any, new: Any) -> bool:
+    is_alike = type(old) is type(new) and _has_parts(new)
+    return is_alike and (not isinstance(new, list | tuple) or len(old) == len(new))
+
+
+def _holds_withheld(value: Any) -> bool:
+    parts = _parts(value).values() if _has_parts(value) else ()
+    return isinstance(value, _Withheld) or any(map(_holds_withheld, parts))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, FunctionType):  # A fork has the script's own, and needs no copy.
+        return old is new or (old.__module__ in SCRIPT and old.__code__ == new.__code__)
+    if isinstance(old, np.ndarray):
+        return (old.shape, old.dtype, old.tobytes()) == (new.shape, new.dtype, new.tobytes())
+    return not _has_parts(old) and (old == new or pickle.dumps(old) == pickle.dumps(new))
 
 
 def _put(holder: Any, key: Any, value: Any) -> None:
@@ -504,38 +479,22 @@ def _put(holder: Any, key: Any, value: Any) -> None:
         setter(holder, key, value)
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    if old is new or type(old) is not type(new):
-        return old is new
-    if isinstance(old, np.ndarray):
-        return (old.shape, old.dtype, old.tobytes()) == (new.shape, new.dtype, new.tobytes())
-    if isinstance(old, types.FunctionType):  # A fork has the script's own, and needs no copy.
-        return old.__module__ in SCRIPT and old.__code__ == new.__code__
-    if type(old).__eq__ is object.__eq__ and isinstance(old, (gymnasium.Space, *_GENERATORS)):
-        return pickle.dumps(old) == pickle.dumps(new)
-    return bool(old == new or (old != old and new != new))
-
-
-def _loaded_key(key: Any) -> Any:
-    return _load(key.data) if isinstance(key, _Pickled) else key
-
-
-def _load(data: bytes) -> Any:
-    return _NoImports(io.BytesIO(data)).load()
-
-
-class _NoImports(pickle.Unpickler):
-    """A setting must not bring a package such as torch into a worker."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        _check_loaded(module)
-        found = super().find_class(module, name)
-        if name in ("subimport", "import_module"):  # So travel the modules that a function uses.
-            return lambda name: found(_check_loaded(name))
-        return found
-
-
-def _check_loaded(module: str) -> str:
-    if module not in sys.modules and module.partition(".")[0] not in sys.stdlib_module_names:
-        raise _CannotBuild(f"it needs the module {module}, which they have not imported")
-    return module
+def _overwrite(old: Any, new: Any) -> bool:
+    """Give `old` the contents of `new`, and say whether that could be done."""
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, dict | set):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, list):
+        old[:] = new
+    elif isinstance(old, np.ndarray):
+        if not old.flags.writeable or (old.shape, old.dtype) != (new.shape, new.dtype):
+            return False
+        old[...] = new
+    elif _has_parts(old) and not isinstance(old, tuple):
+        for key, part in (dict.fromkeys(_parts(old), _MISSING) | _parts(new)).items():
+            _put(old, key, part)
+    else:
+        return False
+    return True
