@@ -29,6 +29,7 @@ class Command(enum.IntEnum):
     FREEZE = enum.auto()
     CATCH_UP = enum.auto()
     PROFILE = enum.auto()
+    LOCATE = enum.auto()
     ECHO = enum.auto()
     CLOSE = enum.auto()
 

@@ -112,6 +112,7 @@ class Server:
             Command.POLICY: self._set_policy,
             Command.WEIGHTS: self._policy.set_weights,
             Command.ROLLOUT: self._rollout,
+            Command.LOCATE: lambda: self._collector.position(),
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
             Command.GET_STATE: self._get_state,
