@@ -171,6 +171,33 @@ def test_agent_rows_mark_absent_agents_as_gymnasium_marks_fillers():
             rows.reset(options={"reset_mask": terminated})
 
 
+def test_a_sampler_leaves_out_the_first_step_of_an_agent_that_is_absent_at_reset():
+    with MultiAgentVecEnv([Arena], num_workers=0) as envs:
+        sampler = Sampler(AgentRows(envs), policy, seed=4)
+        with pytest.warns(match="absent at reset"):
+            rollout = sampler.steps(40)
+        envs.reset()
+        with pytest.raises(RuntimeError, match=r"AgentRows.*sampler\.resume"):
+            sampler.steps(1)
+    assert transitions(rollout, 2) == plain_transitions(4, 40, filler=True)["late"]
+
+
+def test_agent_rows_follow_the_envs_behind_them():
+    with MultiAgentVecEnv([partial(Arena, risk=0)], num_workers=0, journal=True) as envs:
+        rows = AgentRows(envs)
+
+        def rewards():
+            return rows.step([1, 1, 1])[1].tolist()
+
+        envs.reset(seed=0)
+        assert [rewards() for _ in range(3)] == [[2, 2, 0], [2, 2, 0], [2, 2, 2]]
+        with_all_three = envs.snapshot()
+        envs.reset()
+        assert rewards() == [2, 2, 0]
+        envs.restore(with_all_three)
+        assert rewards() == [2, 2, 2]
+
+
 def test_agent_rows_under_a_single_agent_sampler():
     with MultiAgentVecEnv([partial(Arena, joins_at=0)] * 2, num_workers=0) as envs:
         rollout = Sampler(AgentRows(envs), policy, seed=4).steps(40)

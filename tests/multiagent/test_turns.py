@@ -331,6 +331,30 @@ def test_rows_of_a_wrapped_game_can_be_sampled():
         assert Sampler(AgentRows(envs), policy, seed=0).steps(8).actions.shape == (8, 4)
 
 
+def test_rows_of_a_wrapped_game_follow_a_reset_behind_them_but_no_move():
+    with MultiAgentVecEnv([wrapped_tictactoe], num_workers=0) as envs:
+        rows = AgentRows(envs)
+        envs.reset(seed=0)
+        assert rows.step([0, 0])[2].tolist() == [False, False]
+        envs.step({"player_1": [1], "player_2": [1]})
+        with pytest.raises(RuntimeError, match="who waits for a turn"):
+            rows.step([2, 2])
+
+
+def test_an_agent_that_waits_is_told_at_its_turn_that_it_starts_anew():
+    class Listening:
+        def act(self, observations, env_ids, episode_starts):
+            return PolicyOutput(observations["action_mask"].argmax(1), {"anew": episode_starts})
+
+    with MultiAgentVecEnv([wrapped_tictactoe], num_workers=0, journal=True) as envs:
+        sampler = Sampler(envs.joint, TeamPolicy(envs, Listening()), seed=0)
+        sampler.steps(2)
+        envs.step({"player_1": [8], "player_2": [8]})
+        told = sampler.steps(3).extras
+    assert told["anew['player_2']"][:, 0].tolist() == [True, False, False]
+    assert told["anew['player_1']"][:, 0].tolist() == [False, True, False]
+
+
 def test_a_policy_that_waits_at_first_is_shown_a_legal_action():
     def first_legal(observations):
         return np.array([np.flatnonzero(mask)[0] for mask in observations["action_mask"]])

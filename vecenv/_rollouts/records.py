@@ -28,7 +28,7 @@ class RolloutOrder(NamedTuple):
     weights_entropy: tuple[int, ...]
     """For whatever the policy draws while it takes its weights."""
     restored: tuple[int, ...] = ()
-    """The envs that a snapshot has moved since the last rollout."""
+    """The envs that the user has reset, stepped or restored since the last rollout."""
     truncations: tuple[Truncation, ...] = ()
     for_journal: bool = False
     weights_number: int = 0

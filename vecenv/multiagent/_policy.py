@@ -163,6 +163,9 @@ class _SharedPolicy:
         moves = decide_for(moving) if len(moving) else None
         if self._form is None:
             _aside_from_the_generators(lambda: decide_for([0], is_trial=True))
+        if not memory and episode_starts.any():  # Those who wait are told at their next turn.
+            waiting = ~joint["alive"][:, self._positions] & episode_starts[:, None]
+            self.actor.restored += rows[waiting.ravel()].tolist()
         blank = map_leaves(lambda x: np.zeros((len(rows), *x.shape[1:]), x.dtype), self._form)
         decision = Decision(blank[0], blank[1], state, memory and copy_columns(state))
         if moves:

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 from vecenv._data.infos import batch_infos, info_of_row
 from vecenv._data.trees import Tree, interleave, map_leaves, to_batch
 from vecenv._rollouts.turns import TAKES_TURNS
-from vecenv._vector.restores import Restores
+from vecenv._vector.watcher import EnvWatcher
 from vecenv.multiagent._stacking import agents_of, common_spaces, deal
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
 
@@ -40,11 +40,11 @@ class RowLayout:
         self.count = envs.num_envs * len(self.agents)
         self.alive = self.present = np.zeros(self.count, bool)
         """The rows that are to act, and with them those that wait for their turn."""
-        self._restores = Restores(envs.joint)
+        self._watcher = EnvWatcher(envs.joint)
 
     def follow(self, infos: dict[Any, Any], ended: np.ndarray | None = None) -> None:
         """Note a step in which these rows have `ended`, or else a reset."""
-        self._restores.news()
+        self._watcher.mark_seen()
         self.alive = self.rows(infos["alive"])
         if not self._takes_turns:
             self.present = self.alive
@@ -55,6 +55,26 @@ class RowLayout:
         stays = False if ended is None else self.present & ~ended
         self.present = self.alive | stays | begins.repeat(len(self.agents))
 
+    def catch_up(self) -> None:
+        """Follow whatever the user has done to the envs behind the view."""
+        if not (moved := self._watcher.moved()):
+            return
+        assert self._watcher.pool
+        position = self._watcher.pool.position()
+        alive = position.observations["alive"]
+        present = alive.copy()
+        if self._takes_turns:
+            if not position.episode_starts[moved].all():
+                raise RuntimeError(
+                    "These envs were stepped or restored behind the view of their agents as rows, "
+                    "which cannot tell now who waits for a turn and who has left. Reset the view, "
+                    "or step the MultiAgentVecEnv or its `joint`."
+                )
+            present = self.present.reshape(alive.shape).copy()
+            present[moved] = True
+        self.alive, self.present = alive.ravel(), present.ravel()
+        self._watcher.mark_seen()
+
     def rows(self, by_agent: dict[Any, Any]) -> np.ndarray:
         return interleave([by_agent[agent] for agent in self.agents])
 
@@ -63,11 +83,7 @@ class RowLayout:
         return to_batch(interleave(parts))
 
     def actions(self, batch: Any) -> dict[Any, Any]:
-        if self._restores.have_news():
-            raise RuntimeError(
-                "A restore has moved these envs behind the view of their agents as rows, which "
-                "cannot follow it. Reset the view, or step the MultiAgentVecEnv or its `joint`."
-            )
+        self.catch_up()
         columns = self.action_tree.columns(batch)
         map_leaves(self._check_rows, columns)
         return {agent: to_batch(own) for agent, own in deal(columns, self.agents).items()}
@@ -102,7 +118,7 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
 
     def __init__(self, envs: MultiAgentVecEnv) -> None:
         self._layout = layout = RowLayout(envs, AutoresetMode.NEXT_STEP, "AgentRows")
-        self.envs = envs
+        self.envs, self._viewed_envs = envs, envs.joint
         self.num_envs = layout.count
         self.metadata, self.render_mode = envs.metadata, envs.render_mode
         self.single_observation_space = layout.observation_space
@@ -123,15 +139,16 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         if not self._layout.present.all():
             warnings.warn(
                 "Some agents are absent at reset, which cannot flag an end, so their first step "
-                'looks like a transition. Mask it with infos["alive"], or sample envs.joint and '
-                "use merge_agents, which does.",
+                "looks like a transition. Sampler.steps leaves it out. Elsewhere, mask it with "
+                'infos["alive"], or sample envs.joint and use merge_agents or by_agent.',
                 stacklevel=2,
             )
         return self._layout.observations(observations), infos
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        layout, was_present = self._layout, self._layout.present
+        layout = self._layout
         observations, *by_agent, infos = self.envs.step(layout.actions(actions))
+        was_present = layout.present
         rewards, terminated, truncated = map(layout.rows, by_agent)
         layout.follow(infos, terminated | truncated)
         return (
@@ -155,6 +172,11 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
 
     def close_extras(self, **keywords: Any) -> None:
         self.envs.close(**keywords)
+
+    def _absent_rows(self) -> np.ndarray:
+        """For a sampler: the rows whose next step is no transition, which `reset` cannot flag."""
+        self._layout.catch_up()
+        return ~self._layout.present
 
     def _infos(self, infos: dict[Any, Any]) -> dict[str, Any]:
         batched = batch_infos((), self._layout.infos(infos), self.num_envs)

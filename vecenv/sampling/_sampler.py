@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from vecenv._base.checks import check_count, check_seed
 from vecenv._base.errors import LogWriteError
@@ -16,7 +16,8 @@ from vecenv._rollouts.policy import ActionNoise, Actor, Policy
 from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
 from vecenv._rollouts.rollout import Rollout
 from vecenv._rollouts.turns import TurnFollower
-from vecenv._vector.restores import Restores
+from vecenv._vector.adapter import pool_of
+from vecenv._vector.watcher import EnvWatcher
 from vecenv.sampling._episode import Episode
 from vecenv.sampling._episodes import EpisodeCollector
 from vecenv.sampling._options import ResetOptions
@@ -37,7 +38,8 @@ class Sampler:
     """Collects rollouts or whole episodes from any Gymnasium vector env, in any autoreset mode.
 
     Args:
-        envs: The vector env. Leave its `reset` and `step` to the sampler.
+        envs: The vector env. If you reset or step it yourself, call `resume` afterwards. Only
+            vecenv's own envs, with no vector wrapper, are followed without that.
         policy: A function from a batch of observations to actions or a `PolicyOutput`, or a
             recurrent one with `initial_state(rows)`, or an object with
             `act(observations, env_ids, episode_starts)`.
@@ -77,7 +79,7 @@ class Sampler:
             policy, envs.single_action_space, range(envs.num_envs), action_noise, self._rng
         )
         self._position: Position | None = None
-        self._turns, self._restores = TurnFollower(envs), Restores(envs)
+        self._turns, self._watcher = TurnFollower(envs), EnvWatcher(envs)
         self._claim = object()
         self._reset_seed = self._seed
         self._episodes_begun = 0
@@ -97,6 +99,8 @@ class Sampler:
             except LogWriteError:
                 self._position, self._turns = collector.position(), TurnFollower(self.envs)
                 raise
+            finally:
+                self._watcher.mark_seen()
             self._position = collector.position()
             return self._turns.follow(collector.buffer.rollout())
 
@@ -155,7 +159,6 @@ class Sampler:
         count = self.envs.num_envs
         starts = np.array(state["episode_starts"] if state else [True] * count, bool)
         filler = np.array(state["filler_next"] if state else self._fillers_next(), bool)
-        self._restores.news()
         if len(starts) != count:
             raise ValueError(
                 f"This state was saved with {len(starts)} envs, and there are {count}. "
@@ -168,38 +171,41 @@ class Sampler:
             self._episodes_begun = state["episodes_begun"]
         self._position = Position(kept, starts, filler, policy_state)
         self._turns = TurnFollower(self.envs, state)
+        self._watcher.mark_seen()
         self._claim = claim(self.envs)
         self._reset_seed = None
 
     def _current_position(self) -> Position | None:
         if not (self._position and holds(self.envs, self._claim)):
             return None
-        if restored := self._restores.news():
-            self._follow_restore(self._position, restored)
+        if moved := self._watcher.moved():
+            self._follow(self._position, moved)
         return self._position
 
-    def _follow_restore(self, position: Position, at_start: dict[int, bool]) -> None:
-        if self.envs.unwrapped is not self.envs:
+    def _follow(self, position: Position, env_ids: list[int]) -> None:
+        """Go on from where the user has left these envs. The policy begins anew in them."""
+        if not (pool := pool_of(self.envs)):
             self._position = None
             raise RuntimeError(
-                "A restore has gone past the vector wrapper around these envs, which may change "
-                "their observations. Call sampler.resume(observations) after each restore."
+                "These envs were reset, stepped or restored since the sampler's last call, and it "
+                f"cannot know what the vector wrapper {type(self.envs).__name__} shows of them "
+                "now. Call sampler.resume(observations) after each such call of your own."
             )
-        env_ids, seen = [*at_start], checked_batch(self.envs, self.envs.observations)  # type: ignore[attr-defined]
-        put(position.observations, env_ids, take(seen, env_ids))
-        position.episode_starts[env_ids] = [*at_start.values()]
-        position.filler_next[env_ids] = self._fillers_next()[env_ids]
+        actual = pool.position()
+        put(position.observations, env_ids, take(actual.observations, env_ids))
+        position.episode_starts[env_ids] = actual.episode_starts[env_ids]
+        position.filler_next[env_ids] = actual.filler_next[env_ids]
         if self._actor.memory:
             position.state = self._actor.memory.restarted(position.state, env_ids)
         self._actor.restored += env_ids
         self._turns.forget(env_ids)
+        self._watcher.mark_seen()
 
-    def _fillers_next(self) -> np.ndarray:
-        has_fillers = autoreset_mode_of(self.envs) is AutoresetMode.NEXT_STEP
-        return (
-            np.array([*map(self._restores.awaits_autoreset, range(self.envs.num_envs))])
-            & has_fillers
-        )
+    def _fillers_next(self) -> Any:
+        if absent_rows := getattr(self.envs.unwrapped, "_absent_rows", None):
+            return absent_rows()
+        pool = self._watcher.pool
+        return pool.position().filler_next if pool else [False] * self.envs.num_envs
 
     def _reset(self) -> Position:
         began = perf_counter()

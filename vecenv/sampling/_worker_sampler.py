@@ -21,7 +21,7 @@ from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
 from vecenv._rollouts.rollout import Rollout
 from vecenv._rollouts.turns import TurnFollower
 from vecenv._vector.adapter import pool_of
-from vecenv._vector.restores import Restores
+from vecenv._vector.watcher import EnvWatcher
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import autoreset_mode_of, checked_batch, claim, holds
 
@@ -47,7 +47,7 @@ class WorkerSampler:
         self._entropy = secrets.randbits(52) if seed is None else seed
         self._rollouts = 0
         self._state: Any = None
-        self._turns, self._restores = TurnFollower(envs), Restores(envs)
+        self._turns, self._watcher = TurnFollower(envs), EnvWatcher(envs)
         self._restored: list[int] = []
         self._claim = object()
 
@@ -95,6 +95,7 @@ class WorkerSampler:
             if was_pending and state.phase is not ROLLOUT:
                 self._claim = object()
             raise
+        self._watcher.mark_seen()
         self._state = last_state(played.rollout)
         self._rollouts += 1
         self.times.policy += played.times.policy
@@ -107,7 +108,7 @@ class WorkerSampler:
         self._pool.state.check_idle("take a state_dict")
         if not holds(self.envs, self._claim):
             raise RuntimeError("The sampler has no place to save. Call steps() first.")
-        self._follow_restores()
+        self._follow_moves()
         return {
             "entropy": self._entropy,
             "rollouts": self._rollouts,
@@ -126,24 +127,29 @@ class WorkerSampler:
             self._entropy, self._rollouts = state["entropy"], state["rollouts"]
             self._pickled = self._pickled._replace(version=state["version"])
         self._turns = TurnFollower(self.envs, state)
+        self._restored = [] if state else [*range(self.envs.num_envs)]
         self._claim, self._reset_seed = claim(self.envs), None
-        self._restores.news()
+        self._watcher.mark_seen()
 
-    def _follow_restores(self) -> None:
-        if env_ids := [*self._restores.news()]:
+    def _follow_moves(self) -> None:
+        """The workers go on from where the user has left the envs. The policy begins anew."""
+        if env_ids := self._watcher.moved():
             self._state = self._memory and self._memory.restarted(self._state, env_ids)
             self._restored += env_ids
             self._turns.forget(env_ids)
+            self._watcher.mark_seen()
 
     def _start(self, steps: int, gives_way: bool) -> None:
         check_count("steps", steps)
         if self._pool.state.failed or not holds(self.envs, self._claim):
             self.resume(self.envs.reset(seed=self._reset_seed)[0])
-        self._follow_restores()
+        self._pool.state.check_idle("steps_async")  # A pending rollout is no move of the user's.
+        self._follow_moves()
         entropy = self._entropy, self._rollouts
         order = RolloutOrder(int(steps), entropy, self._state, (self._entropy, self.version, -1))
-        order, self._restored = order._replace(restored=tuple(self._restored)), []
+        order = order._replace(restored=tuple(self._restored))
         self._pool.steps_async(self._pickled, order, gives_way)
+        self._restored = []
 
 
 def _pool_of_bare(envs: VectorEnv) -> Pool:

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import pickle
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
@@ -19,7 +19,7 @@ from vecenv._data.layout import SCRATCH
 from vecenv._data.messages import TIMED, Command, command
 from vecenv._data.pickling import dumps_with_code
 from vecenv._data.records import Attribute
-from vecenv._data.trees import Tree, snapshot
+from vecenv._data.trees import Tree, map_leaves, snapshot
 from vecenv._engine.pool.actions import Actions
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
@@ -46,6 +46,7 @@ from vecenv._engine.pool.state import (
     noun_for,
 )
 from vecenv._engine.transport.base import Transport
+from vecenv._rollouts.buffer import Position
 from vecenv._rollouts.records import RolloutOrder
 
 Result = TypeVar("Result")
@@ -168,6 +169,16 @@ class Pool:
         self.state.check_open("read observations")
         return self._buffers.copy_rows(self._results.slot, np.arange(self.num_envs))
 
+    @exclusive
+    def position(self) -> Position:
+        """Where the envs stand. The workers are asked, since the caller may have edited a batch."""
+        self._settle("go on from where the envs stand", self._env_ids)
+        asked = [Request.to(w, command(Command.LOCATE), expendable=True) for w in self._workers]
+        self._requests.submit(asked, together=True)
+        self._requests.wait()
+        parts = [request.result for request in asked]
+        return Position(*map_leaves(lambda *rows: np.concatenate(rows), *parts))
+
     def _plan_step(self, actions: Any) -> tuple[list[bytes], OnAnswered]:
         if not (self.state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
             self._prepare_to_step("step", self._env_ids)
@@ -179,6 +190,7 @@ class Pool:
             messages = self._actions.for_all(slot, actions, self.recovery.before_step())
             accept = partial(self._results.accept_step, [*map(snapshot, columns)])
         self._results.slot = slot
+        self.state.moves_of_all += 1
         return messages, accept
 
     def _start_reset(
@@ -316,6 +328,7 @@ class Pool:
         plan = self.rollouts.plan(policy, order)
         self.state.moving = True
         self._results.slot = SCRATCH
+        self.state.moves_of_all += 1
         self.state.begin(ROLLOUT)
         self.recovery.before_command()
         if gives_way:
@@ -415,7 +428,7 @@ class Pool:
     @exclusive
     def load_state(self, path: Any, assemble: Assemble[Result]) -> Result:
         self._settle("load_state", self._env_ids)
-        return assemble(self._batch_after_going_back(self.recovery.load(path)))
+        return assemble(self._batch_after_going_back(self._env_ids, self.recovery.load(path)))
 
     @exclusive
     def snapshot(self, env_ids: list[int]) -> list[Snapshot]:
@@ -428,9 +441,10 @@ class Pool:
     ) -> Result:
         self._settle("restore", self._env_ids)
         infos = self.recovery.snapshots.restore(snapshots, env_ids, check_seed(seed))
-        return assemble(self._batch_after_going_back(infos))
+        return assemble(self._batch_after_going_back(env_ids, infos))
 
-    def _batch_after_going_back(self, infos: InfoPack) -> Batch:
+    def _batch_after_going_back(self, env_ids: Iterable[int], infos: InfoPack) -> Batch:
+        self.state.note_moved(env_ids)
         self._results.slot = SCRATCH
         self._results.clear()
         return self._results.take_all()._replace(infos=[infos])

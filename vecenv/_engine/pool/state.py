@@ -68,6 +68,9 @@ class PoolState:
         """Envs whose episode has ended, where autoreset is disabled."""
         self.in_flight: set[int] = set()
         """Envs that `send` has started, and `recv` has not returned."""
+        self.moves_of_all = 0
+        """The steps and rollouts of all envs. One number, so that `step` pays next to nothing."""
+        self._other_moves = [0] * num_envs
         self._on_abort = on_abort
         self._lock = threading.RLock()
         self._deferred: Callable[[], None] | None = None
@@ -109,16 +112,22 @@ class PoolState:
     def end(self) -> None:
         self.phase = IDLE
 
-    def begin_reset(self, env_ids: Iterable[int]) -> None:
+    def begin_reset(self, env_ids: Collection[int]) -> None:
         self.phase, self.failed = RESET, False
         self.unstarted.difference_update(env_ids)
         self.over.difference_update(env_ids)
+        self.note_moved(env_ids)
+
+    def note_moved(self, env_ids: Iterable[int]) -> None:
+        for env_id in env_ids:
+            self._other_moves[env_id] += 1
 
     def note_over(self, env_id: int) -> None:
         self.over.add(env_id)
 
-    def note_sent(self, env_ids: Iterable[int]) -> None:
+    def note_sent(self, env_ids: Collection[int]) -> None:
         self.in_flight.update(env_ids)
+        self.note_moved(env_ids)
 
     def note_returned(self, env_ids: Iterable[int]) -> None:
         self.in_flight.difference_update(env_ids)
@@ -149,6 +158,10 @@ class PoolState:
         return True
 
     # Checks
+
+    def move_counts(self) -> list[int]:
+        """For each env, a number that rises whenever a call steps, resets or restores it."""
+        return [self.moves_of_all + own for own in self._other_moves]
 
     def pending(self, env_ids: Iterable[int] = ()) -> str | None:
         """The call whose results have not been fetched: any `_async`, or a `send` to these envs."""

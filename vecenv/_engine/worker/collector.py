@@ -92,6 +92,18 @@ class Collector:
             ),
         )
 
+    def position(self) -> tuple[Any, np.ndarray, np.ndarray]:
+        """This worker's rows of a `Position`."""
+        envs, output = self._group.envs, self._group.output.private
+        for env in envs:
+            if env.observation is not None:
+                output.write(SCRATCH, env.row, env.observation)
+        return (
+            output.tree.join(output.slots[SCRATCH]),
+            np.array([not env.length for env in envs]),
+            np.array([env.finished and self._group.has_fillers for env in envs]),
+        )
+
     def _play(
         self,
         order: RolloutOrder,
