@@ -19,7 +19,7 @@ from tests.branching import check_branches
 from tests.matrix import cases, combinations
 from tests.support import assert_same
 from vecenv import VecEnv, VecEnvError
-from vecenv.multiagent import AgentRows, MultiAgentVecEnv
+from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.sampling import Sampler, WorkerSampler
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -459,16 +459,3 @@ def test_a_policy_with_its_own_memory_is_told_of_a_restore(kind):
         sampler.steps(2)
         envs.restore(envs.snapshot([0]), [1])
         assert sampler.steps(2).actions.tolist() == [[0, 1], [0, 0]]
-
-
-def test_rows_of_agents_say_that_they_cannot_follow():
-    from mpe2 import simple_spread_v4
-
-    with MultiAgentVecEnv([simple_spread_v4.parallel_env], journal=True, num_workers=0) as envs:
-        rows = AgentRows(envs)
-        rows.reset(seed=0)
-        envs.restore(envs.snapshot())
-        with pytest.raises(RuntimeError, match="cannot follow"):
-            play(rows, 1)
-        rows.reset()
-        assert len(play(rows, 1)[0][1]) == 3

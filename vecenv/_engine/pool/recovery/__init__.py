@@ -2,4 +2,3 @@
 
 from vecenv._engine.pool.recovery.recovery import Recovery as Recovery
 from vecenv._engine.pool.recovery.snapshot import Snapshot as Snapshot
-from vecenv._engine.pool.recovery.snapshots import Restoration as Restoration

@@ -61,11 +61,6 @@ class Recovery:
         """Each env's task and root seed are always up to date here."""
         return self._journal.records
 
-    @property
-    def finished(self) -> set[int]:
-        """With a journal, the envs whose episode has ended, and whose next one has not begun."""
-        return self._journal.finished
-
     # What the workers are about to do
 
     def before_command(self) -> None:

@@ -2,10 +2,9 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.error import ResetNeeded
@@ -32,13 +31,6 @@ from vecenv._engine.pool.state import PoolState
 _FREE_TO_DIFFER = ("num_envs", "env_index_offset")
 
 
-class Restoration(NamedTuple):
-    """What a sampler must know of an env's latest restore."""
-
-    number: int
-    at_start: bool
-
-
 class Snapshots:
     def __init__(
         self,
@@ -57,8 +49,6 @@ class Snapshots:
         self._harmless_variables = frozenset[str]()
         self._chains: dict[int, tuple[list[Event], EventChain]] = {}
         """For each env, the journal's list of events, and a chain of its beginning."""
-        self._numbers = itertools.count()
-        self.restorations: dict[int, Restoration] = {}
 
     def take(self, env_ids: list[int]) -> list[Snapshot]:
         self._rewinder.prepare("snapshot")
@@ -86,9 +76,7 @@ class Snapshots:
             if lost := lost_in(outcomes):
                 state.fail()
                 raise VecEnvError(f"Cannot restore {explain_by_env(lost)}. Call reset().", lost)
-        number = next(self._numbers)
         for env_id, snapshot in by_env.items():
-            self.restorations[env_id] = Restoration(number, not snapshot.episode_length)
             if snapshot._state.events:
                 self._chains[env_id] = rewinder.journal.events_of(env_id), snapshot._state.events
         return InfoPack([], {env_id: outcomes[env_id].info for env_id in sorted(outcomes)})
