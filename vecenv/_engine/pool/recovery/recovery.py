@@ -44,6 +44,7 @@ class Recovery:
         )
         self._restarts = Restarts(settings.max_restarts, transport.shares)
         self._healer = Healer(state, requests, builder, journal, copies, self._restarts)
+        self.policy_memory = self._healer.policy_memory
         rewinder = Rewinder(state, requests, builder, journal, copies, settings)
         sizes = [] if transport.in_process else [*map(len, transport.shares)]
         file = CheckpointFile(env_name, buffers.layout, actions.tree, settings, sizes)
