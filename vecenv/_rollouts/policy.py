@@ -60,6 +60,7 @@ class Actor:
         self._policy: Any = policy
         self._act_with_state = getattr(policy, "_act_with_state", None)
         """Of a recurrent policy that hands its rows to others, and so must know which they are."""
+        self.passes_episode_starts = bool(self._has_memory or self._act_with_state)
         self._tree = Tree(action_space)
         self._noise = noise if noise is None or callable(noise) else _gaussian(noise, action_space)
         self._rng = np.random.default_rng(rng)

@@ -29,6 +29,8 @@ class RolloutOrder(NamedTuple):
     """For whatever the policy draws while it takes its weights."""
     restored: tuple[int, ...] = ()
     """The envs that the user has reset, stepped or restored since the last rollout."""
+    keeps_memory: bool = False
+    """Whether earlier rollouts have changed the policy's attributes, so a new copy lacks that."""
     truncations: tuple[Truncation, ...] = ()
     for_journal: bool = False
     weights_number: int = 0
@@ -76,4 +78,6 @@ class RolloutPart(NamedTuple):
     """The envs whose episode a restart has truncated."""
     unreplayable: list[int]
     """Those of them whose last action would crash a replay."""
+    changed_attributes: set[str]
+    """Those of the policy that this rollout changed. They are looked for only with a journal."""
     times: RolloutTimes

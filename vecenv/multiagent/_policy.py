@@ -48,6 +48,8 @@ class TeamPolicy:
         self._weighted: list[Any] = []
         self._memory = RecurrentState(self._initial_state, range(envs.num_envs))
         """For whoever calls `act`. A sampler holds the state itself."""
+        if not any(shared.actor.memory for shared in self._shared):
+            self._memory.current()  # Made at the first step, it would look like a memory.
 
     def act(
         self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray
@@ -172,6 +174,9 @@ class _SharedPolicy:
             count = len(decision) if memory else len(blank)
             put(decision[:count], moving, moves[:count])
         return decision
+
+    def _inner_policy(self) -> Any:
+        return self.policy
 
     def _allowing_all(self, one_row: Any) -> Any:
         parts = [

@@ -1,5 +1,6 @@
 """The WorkerSampler: the policy plays inside the workers, and only whole rollouts come back."""
 
+import logging
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +26,8 @@ from vecenv._vector.watcher import EnvWatcher
 from vecenv.sampling._times import SamplerTimes
 from vecenv.sampling._vector_envs import autoreset_mode_of, checked_batch, claim, holds
 
+logger = logging.getLogger("vecenv")
+
 
 class WorkerSampler:
     """Collects rollouts with a copy of the policy in each worker, so that you can learn meanwhile.
@@ -49,6 +52,8 @@ class WorkerSampler:
         self._state: Any = None
         self._turns, self._watcher = TurnFollower(envs), EnvWatcher(envs)
         self._restored: list[int] = []
+        self._changed_attributes: set[str] = set()
+        """The policy's own memory, which only the workers have."""
         self._claim = object()
 
     @property
@@ -97,6 +102,7 @@ class WorkerSampler:
             raise
         self._watcher.mark_seen()
         self._state = last_state(played.rollout)
+        self._changed_attributes |= played.changed_attributes
         self._rollouts += 1
         self.times.policy += played.times.policy
         self.times.env += played.times.env
@@ -109,10 +115,12 @@ class WorkerSampler:
         if not holds(self.envs, self._claim):
             raise RuntimeError("The sampler has no place to save. Call steps() first.")
         self._follow_moves()
+        changed = sorted(self._changed_attributes)
         return {
             "entropy": self._entropy,
             "rollouts": self._rollouts,
             "version": self.version,
+            **({"changed_attributes": changed} if changed else {}),
             **saved_policy_state(self._state),
             **self._turns.state_dict(),
         }
@@ -126,6 +134,14 @@ class WorkerSampler:
         if state:
             self._entropy, self._rollouts = state["entropy"], state["rollouts"]
             self._pickled = self._pickled._replace(version=state["version"])
+            self._changed_attributes = set(state.get("changed_attributes", ()))
+            self._pool.rollouts.reload_policy()
+            if self._changed_attributes:
+                logger.warning(
+                    "This resume may not be exact: the policy has lost what it kept in %s. Keep "
+                    "memory in a recurrent state, which a state_dict holds.",
+                    ", ".join(sorted(self._changed_attributes)),
+                )
         self._turns = TurnFollower(self.envs, state)
         self._restored = [] if state else [*range(self.envs.num_envs)]
         self._claim, self._reset_seed = claim(self.envs), None
@@ -147,7 +163,9 @@ class WorkerSampler:
         self._follow_moves()
         entropy = self._entropy, self._rollouts
         order = RolloutOrder(int(steps), entropy, self._state, (self._entropy, self.version, -1))
-        order = order._replace(restored=tuple(self._restored))
+        order = order._replace(
+            restored=tuple(self._restored), keeps_memory=bool(self._changed_attributes)
+        )
         self._pool.steps_async(self._pickled, order, gives_way)
         self._restored = []
 

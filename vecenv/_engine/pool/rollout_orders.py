@@ -41,6 +41,7 @@ class Played(NamedTuple):
     rollout: Rollout
     times: RolloutTimes
     """The mean over the workers."""
+    changed_attributes: set[str]
 
 
 @dataclass(eq=False)
@@ -109,7 +110,13 @@ class RolloutOrders:
             self._pickled.version,
         )
         times = zip(*[part.times for part in parts], strict=True)
-        return Played(rollout, RolloutTimes(*[sum(each) / len(parts) for each in times]))
+        mean_times = RolloutTimes(*[sum(each) / len(parts) for each in times])
+        changed = {name for part in parts for name in part.changed_attributes}
+        return Played(rollout, mean_times, changed)
+
+    def reload_policy(self) -> None:
+        """The next rollout is played by new copies of the policy, which remember nothing."""
+        self._delivered = _NOTHING
 
     def release(self) -> None:
         self._timeline = None
@@ -140,6 +147,7 @@ class RolloutOrders:
         if pickled.policy is not delivered.policy or not self.builder.policy_set_up:
             messages.append(_command(Command.POLICY, pickled.policy))
             self.builder.policy_set_up, self._weights = messages.copy(), None
+            self.recovery.policy_memory.clear()
         if pickled.weights and (messages or pickled.weights is not delivered.weights):
             self._weights_number += 1
             if self._areas:
@@ -155,6 +163,7 @@ class RolloutOrders:
             self.recovery.note_weights(self._weights_number, self._pickled.weights)
         self._parts = parts = [result_of(reply) for reply in replies]
         for share, part in zip(self.transport.shares, parts, strict=True):
+            self.recovery.policy_memory[share] |= part.changed_attributes
             if part.latest:
                 self.buffers.store(SCRATCH, part.latest)
             self.recovery.note_rollout(share, part)

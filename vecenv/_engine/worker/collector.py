@@ -59,9 +59,15 @@ class Collector:
         self._ends: list[tuple[Any, ...]] = []
         self._kept_actions: list[list[np.ndarray]] = []
         error = None
+        changed: set[str] = set()
         try:
             with group.in_rollout():
-                self._play(order, self._load_actor(order), timeline, decisions, starts)
+                actor = self._load_actor(order)
+                # Without a journal there is no rebuild or checkpoint that could lose a memory.
+                checksums = self._policy.checksums if order.for_journal else dict
+                before = checksums()
+                self._play(order, actor, timeline, decisions, starts)
+                changed = {name for name, _ in before.items() ^ checksums().items()}
         except Exception as failure:
             if group.status[RUNNING] not in (IN_POLICY, LOADING_POLICY):
                 raise
@@ -85,6 +91,7 @@ class Collector:
                 for step, env_id in order.truncations
                 if step == order.steps - 1 and group.envs[env_id - first].finished
             ],
+            changed,
             RolloutTimes(
                 self.policy_seconds - policy_before,
                 group.busy_seconds - env_before,
@@ -161,10 +168,13 @@ class Collector:
             self._actions.tree.space,
             (*order.weights_entropy, self._group.envs[0].index),
         )
+        has_lost_memory = order.keeps_memory and not self._policy.is_loaded
         actor = self._policy.actor(space, self._env_ids, order.weights_number, weights, entropy)
         if actor.memory:
             actor.memory.columns = order.state
         actor.restored = [env_id for env_id in order.restored if env_id in self._env_ids]
+        if has_lost_memory and actor.passes_episode_starts:
+            actor.restored = [*self._env_ids]
         return actor
 
     def _timeline(self, order: RolloutOrder) -> list[np.ndarray]:

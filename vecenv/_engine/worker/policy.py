@@ -10,6 +10,7 @@ from gymnasium import Space
 from vecenv._data.layout import Region
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.policy_generators import PolicyGenerators, unpack
+from vecenv._engine.worker.policy_memory import attribute_checksums
 from vecenv._rollouts.policy import Actor
 from vecenv._rollouts.protocols import weight_setter
 
@@ -66,6 +67,15 @@ class WorkerPolicy:
                 weight_setter(self._policy)(values)
             self._loaded = number
         return self._actor
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._actor is not None
+
+    def checksums(self) -> dict[str, int]:
+        """Of its attributes. Its generators are no memory, as every rollout seeds them."""
+        own, shared = self._generators.joined(self._weights_generators)
+        return attribute_checksums(self._policy, [*own, *shared])
 
     def seed(self, entropy: tuple[int, ...]) -> Callable[[], None]:
         """Seed all that the policy draws from. Call the result before and after each use of it."""

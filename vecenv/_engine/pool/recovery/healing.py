@@ -63,6 +63,8 @@ class Healer:
         self._troubles: dict[int, _Trouble] = {}
         self._raised: set[int] = set()
         """Workers in which an env raised, and may be beyond a reset."""
+        self.policy_memory = collections.defaultdict[range, set[str]](set)
+        """For each worker's envs, the attributes that its policy has changed while it played."""
 
     def resync(self) -> None:
         state, requests, workers = self.state, self.requests, range(len(self._shares))
@@ -167,7 +169,12 @@ class Healer:
         lost = lost_in(outcomes)
         for env_id, why in lost.items():
             self.journal.drop_episode(env_id, why)
-        self.restarts.note_back(worker, why_rebuilt, trouble.truncated | lost, doubts_in(outcomes))
+        doubts, share = doubts_in(outcomes), self._shares[worker]
+        if why_rebuilt and (names := self.policy_memory.pop(share, None)):
+            forgotten = f"the policy has lost what it kept in {', '.join(sorted(names))}"
+            for env_id in share:
+                doubts[env_id] = "; ".join(filter(None, [doubts.get(env_id), forgotten]))
+        self.restarts.note_back(worker, why_rebuilt, trouble.truncated | lost, doubts)
         if trouble.request is None:
             self._troubles.pop(worker, None)
 
