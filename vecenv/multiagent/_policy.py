@@ -48,6 +48,8 @@ class TeamPolicy:
         self._weighted: list[Any] = []
         self._memory = RecurrentState(self._initial_state, range(envs.num_envs))
         """For whoever calls `act`. A sampler holds the state itself."""
+        if not any(shared.actor.memory for shared in self._shared):
+            self._memory.current()  # Made at the first step, it would look like a memory.
 
     def act(
         self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray
@@ -163,12 +165,18 @@ class _SharedPolicy:
         moves = decide_for(moving) if len(moving) else None
         if self._form is None:
             _aside_from_the_generators(lambda: decide_for([0], is_trial=True))
+        if not memory and episode_starts.any():  # Those who wait are told at their next turn.
+            waiting = ~joint["alive"][:, self._positions] & episode_starts[:, None]
+            self.actor.restored += rows[waiting.ravel()].tolist()
         blank = map_leaves(lambda x: np.zeros((len(rows), *x.shape[1:]), x.dtype), self._form)
         decision = Decision(blank[0], blank[1], state, memory and copy_columns(state))
         if moves:
             count = len(decision) if memory else len(blank)
             put(decision[:count], moving, moves[:count])
         return decision
+
+    def _inner_policy(self) -> Any:
+        return self.policy
 
     def _allowing_all(self, one_row: Any) -> Any:
         parts = [

@@ -44,6 +44,7 @@ class Recovery:
         )
         self._restarts = Restarts(settings.max_restarts, transport.shares)
         self._healer = Healer(state, requests, builder, journal, copies, self._restarts)
+        self.policy_memory = self._healer.policy_memory
         rewinder = Rewinder(state, requests, builder, journal, copies, settings)
         sizes = [] if transport.in_process else [*map(len, transport.shares)]
         file = CheckpointFile(env_name, buffers.layout, actions.tree, settings, sizes)
@@ -60,11 +61,6 @@ class Recovery:
     def records(self) -> list[EnvRecord]:
         """Each env's task and root seed are always up to date here."""
         return self._journal.records
-
-    @property
-    def finished(self) -> set[int]:
-        """With a journal, the envs whose episode has ended, and whose next one has not begun."""
-        return self._journal.finished
 
     # What the workers are about to do
 
