@@ -97,14 +97,14 @@ class GlobalGenerators:
         """Or one env's thread would take what another's sets for a draw."""
         self._as_set = _global_states()
 
-    def seed(self, entropy: Sequence[int], with_torch: bool = False) -> None:
+    def seed(self, entropy: Sequence[int]) -> None:
         if self._own_process:
             seeds = np.random.SeedSequence(entropy).generate_state(3).tolist()
             with self._lock:
                 self.look()
                 np.random.seed(seeds[0])
                 random.seed(seeds[1])
-                if with_torch and (generator := _torch_generator()):
+                if generator := _torch_generator():
                     generator.manual_seed(seeds[2])
                 self._as_set = _global_states()
 

@@ -116,7 +116,7 @@ class SharedState:
 
     def reseed(self, seed: int) -> None:
         if self.generators.in_use:
-            self.generators.seed([seed], with_torch=True)
+            self.generators.seed([seed])
             self.variables.reseed(self.variables.look(), np.random.SeedSequence([seed, 1]))
 
     @contextlib.contextmanager
