@@ -393,6 +393,16 @@ def test_variables_and_sets_resume_and_heal(at_reset, caplog):
     assert "rebuilt" in restart and "is exact" in restart
 
 
+def test_a_seeded_reset_seeds_torch_in_each_worker():
+    runs = []
+    for _ in range(2):
+        with VecEnv([hiding("torch")] * 2, num_workers=2) as envs:
+            envs.reset(seed=0)
+            runs.append(play(envs, 3))
+    assert_same(*runs)
+    assert not np.array_equal(*runs[0])
+
+
 def test_a_counter_that_envs_share_resumes_and_is_named_with_other_workers(caplog):
     make = partial(VecEnv, [hiding("module_counter", at_reset=True)] * 3, journal=True)
     with make(num_workers=2) as envs:
