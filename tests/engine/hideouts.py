@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 RNG, CALLS, STATS, CACHE = np.random.default_rng(0), 0, {"steps": 0}, {}
+HISTORY = []
 TICKETS, TABLE, DIFFICULTY = itertools.count(), None, 1
 IS_READY, LOCK, OWNER = False, None, 0
 
@@ -28,6 +29,7 @@ class Hiding(gymnasium.Env):
 
     observation_space, action_space = spaces.Discrete(200), spaces.Discrete(3)
     rival_moves, visits = spaces.Discrete(100, seed=0), 0
+    window: ClassVar = collections.deque(maxlen=300)
     seen: ClassVar = collections.Counter()
     _restore_point_every_episode = True
 
@@ -35,6 +37,8 @@ class Hiding(gymnasium.Env):
         self.kinds, self.at_reset, self.length = kinds, at_reset, length
         self.moves, self.kept = spaces.Discrete(100, seed=1), set(range(40))
         self.ticks, self.lock, self.last = itertools.count(), threading.Lock(), 0
+        if "tensor_that_shows_late" in kinds:
+            self.stock = sys.modules["torch"].tensor(200.0)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -109,6 +113,23 @@ def count_visits(env):
     return env.seen[env.t]
 
 
+def log_the_step(env):
+    global CALLS
+    CALLS += 1
+    HISTORY.append(f"step {next(env.ticks)} of {CALLS}")
+    return 0
+
+
+def fill_the_window(env):
+    env.window.append(env.t)
+    return len(env.window) == env.window.maxlen
+
+
+def use_up_the_stock(env):
+    env.stock -= 1
+    return env.stock > 0
+
+
 def look_up(env):
     return CACHE.setdefault(number := int(env.draw()), number**2)
 
@@ -146,8 +167,7 @@ HARMLESS = {
     "iterator_of_the_episode": lambda env: next(env.winds),
     "cache": look_up,
     "table_loaded_once": load_once,
-    "counter_for_logs": lambda env: 0 * count_calls(env),
-    "iterator_for_logs": lambda env: 0 * next(env.ticks),
+    "counters_for_logs": log_the_step,
     "clock_for_logs": time_itself,
     "setting": lambda _: DIFFICULTY,
 }
@@ -156,7 +176,10 @@ SHARED = {
     "module_generator": lambda _: RNG.random(),
     "module_counter": count_calls,
     "module_counter_that_shows_late": lambda env: count_calls(env) // 300,
+    "module_counter_that_shows_rarely": lambda env: count_calls(env) % 250 == 0,
     "module_dict": count_in_a_dict,
+    "module_dict_that_shows_late": lambda env: count_in_a_dict(env) > 300,
+    "class_window_that_shows_late": fill_the_window,
     "class_counter": count_on_the_class,
     "other_class_counter": count_on_another_class,
     "class_dict": count_visits,
@@ -169,6 +192,7 @@ SHARED = {
 LOST = {
     "lasting_iterator": lambda env: next(env.ticks),
     "lasting_iterator_that_shows_late": lambda env: next(env.ticks) // 300,
+    "tensor_that_shows_late": use_up_the_stock,
     "module_iterator": lambda _: next(TICKETS),
     "clock": lambda _: time.perf_counter(),
 }

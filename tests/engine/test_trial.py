@@ -12,7 +12,9 @@ import sqlite3
 import time
 import tracemalloc
 from functools import partial
+from typing import ClassVar
 
+import cv2
 import gymnasium
 import numpy as np
 import pytest
@@ -102,9 +104,13 @@ def test_what_a_worker_shares_comes_along_if_it_has_one_env():
         ("class_space", "draw from Hiding.rival_moves"),
         ("torch", "np.random, random or torch"),
         ("lasting_iterator_that_shows_late", "Hiding.ticks"),
+        ("class_window_that_shows_late", "Hiding.window has changed"),
+        ("tensor_that_shows_late", "Hiding.stock"),
         ("clock", "does not play the same twice"),
     ],
     [
+        ("module_counter_that_shows_rarely", "hideouts.CALLS has changed"),
+        ("module_dict_that_shows_late", "hideouts.STATS has changed"),
         ("module_dict", "hideouts.STATS has changed"),
         ("other_class_counter", "Dealer.dealt has changed"),
         ("numpy", "np.random, random or torch"),
@@ -240,6 +246,19 @@ def test_a_trial_writes_to_no_file(stays_open, tmp_path):
     assert (tmp_path / "steps").read_text().split() == ["1", "2", "3"]
 
 
+def test_a_trial_lets_no_library_write_a_file(tmp_path):
+    class Saving(Hiding):
+        def reset(self, **keywords):
+            self.episodes = getattr(self, "episodes", 0) + 1
+            cv2.imwrite(str(tmp_path / f"{self.episodes}.png"), np.zeros((2, 2), np.uint8))
+            return super().reset(**keywords)
+
+    with VecEnv([partial(Saving, ())], journal=True) as envs:
+        envs.reset(seed=0)
+        envs.restore(envs.snapshot())
+    assert [path.name for path in tmp_path.iterdir()] == ["1.png"]
+
+
 @pytest.mark.parametrize("stays_open", [True, False])
 def test_a_trial_sends_nothing_to_a_server(stays_open):
     class Remote(Hiding):
@@ -265,7 +284,7 @@ def test_a_trial_sends_nothing_to_a_server(stays_open):
 
 
 def test_a_trial_moves_no_file_that_the_env_reads_and_prints_nothing(tmp_path, capfd, caplog):
-    class Reading(Hiding):
+    class FromFile(Hiding):
         def __init__(self):
             super().__init__(())
             self.levels = (tmp_path / "levels").open("rb", buffering=0)
@@ -276,7 +295,7 @@ def test_a_trial_moves_no_file_that_the_env_reads_and_prints_nothing(tmp_path, c
             return self.levels.read(1)[0]
 
     (tmp_path / "levels").write_bytes(bytes(range(200)))
-    with VecEnv([Reading], journal=True, context="spawn") as envs:
+    with VecEnv([FromFile], journal=True, context="spawn") as envs:
         envs.reset(seed=0)
         envs.snapshot()
         assert envs.step([0])[1] == 0
@@ -323,7 +342,57 @@ def test_without_a_trial_a_look_still_refuses(kind, keywords, monkeypatch):
         assert "in a trial" not in str(refusal.value)
 
 
+def test_without_a_trial_a_cache_does_not_stand_in_the_way():
+    with VecEnv([hiding("cache")] * 2, journal=True, threads=2, num_workers=1) as envs:
+        assert branch(envs, 3, 9) == "replayed"  # It holds a lock.
+
+
+def test_a_large_table_is_only_watched(caplog):
+    with VecEnv([Reading] * 2, journal=True, num_workers=1) as envs:
+        assert branch(envs, 3, 9) == "copied"
+        envs.save_state("state")
+        assert not caplog.messages
+        envs.call("edit")
+        envs.save_state("state")
+    assert "changes in Reading.table are not stored" in caplog.text
+
+
+class Reading(Hiding):
+    table: ClassVar = {number: [number] for number in range(20_000)}
+
+    def __init__(self):
+        super().__init__(())
+
+    def value(self):
+        return self.table[self.draw()][0]
+
+    def edit(self):
+        self.table[7][0] += 1
+
+
 # Pictures
+
+
+class Animated(Hiding):
+    render_mode, frames_drawn, has_a_screen = "rgb_array", 0, False
+
+    def render(self):
+        Animated.frames_drawn += 1
+        Animated.has_a_screen = True
+        return np.full((2, 2, 3), self.t)
+
+
+def test_what_only_drawing_changes_is_no_state():
+    with VecEnv([partial(Animated, ())] * 2, journal=True, num_workers=1) as envs:
+        envs.reset(seed=0)
+        roots = envs.snapshot([0])
+        for _ in range(2):
+            envs.render(), envs.call("render")
+            envs.restore(roots, [1])
+        envs.save_state("state")
+    with VecEnv([partial(Animated, ())] * 2, journal=True, num_workers=1) as envs:
+        envs.load_state("state")
+        assert envs.get_attr("has_a_screen") == (False, False)
 
 
 class Drawing(Hiding):
@@ -414,9 +483,11 @@ def test_a_counter_that_envs_share_resumes_and_is_named_with_other_workers(caplo
         envs.load_state("state")
         assert_same(play(envs, 30), expected)
     assert not caplog.messages
-    with make(num_workers=1) as envs:
-        envs.load_state("state")
-    assert "hideouts.CALLS has changed" in caplog.text
+    for workers in (1, 3):
+        caplog.clear()
+        with make(num_workers=workers) as envs:
+            envs.load_state("state")
+        assert "hideouts.CALLS has changed" in caplog.text
 
 
 def test_a_new_process_sets_up_what_a_variable_says_is_there(caplog):

@@ -120,6 +120,8 @@ class EnvState(NamedTuple):
     """In a snapshot, stands for its process's, if the order of one of its sets depends on that."""
     variables: "EnvState | None" = None
     """The state of its worker's module and class variables, unless they are as they were built."""
+    caches: tuple[str, ...] = ()
+    """In a state of variables, the dicts that have only ever gained entries."""
     migration: StateMigration | None = None
 
 
@@ -394,6 +396,8 @@ class EnvRecord:
     latest: EnvState | None = None
     """In a checkpoint, or a snapshot that is replayed, the env's state when that was taken."""
     migration: ReplayMigration | None = None
+    has_other_neighbours: bool = False
+    """Whether it is from a checkpoint whose workers divided the envs in another way."""
     # Only a snapshot has these.
     verdict: Verdict | None = None
     reseed: Reseed | None = None

@@ -68,6 +68,7 @@ def _state_from_version_3(fields: dict[str, Any]) -> dict[str, Any]:
             for label, parts in simulators.items()
         },
         "layers": [],
+        "caches": [],
         "variables": None,
     }
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import io
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vecenv._base import system
@@ -134,8 +134,8 @@ class InProcessTransport(Transport):
         host = ThreadHost(lambda count: bytearray(ROW_BYTES * count), send, fail)
         status = status_of(bytearray(STACK_AT))
 
-        def in_fork(work: Callable[[], Any]) -> Any:
-            return in_throwaway_fork(Forkable(), status, None, work)
+        def in_fork(*work: Any) -> Any:
+            return in_throwaway_fork(Forkable(), status, None, *work)
 
         server = Server(status, self.memory_fd, factories, None, host, in_fork, self._in_use)
         return server

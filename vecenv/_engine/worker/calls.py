@@ -26,6 +26,10 @@ def render(env: Any) -> Any:
     return env.render()
 
 
+def is_render(function: Any) -> bool:
+    return function is render or getattr(function, "args", ())[:1] == ("render",)
+
+
 def get_attribute(name: str, env: Any) -> ReadValue:
     return ReadValue(env.get_wrapper_attr(name))
 

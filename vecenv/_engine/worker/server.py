@@ -43,7 +43,7 @@ from vecenv._data.records import (
     StepRules,
     WorkerTimes,
 )
-from vecenv._engine.worker.calls import ReadValue
+from vecenv._engine.worker.calls import ReadValue, is_render
 from vecenv._engine.worker.collector import Collector
 from vecenv._engine.worker.description import describe
 from vecenv._engine.worker.env import ManagedEnv
@@ -60,6 +60,7 @@ from vecenv._engine.worker.threads import EnvThreads, InOrder, OnError
 from vecenv._rollouts.records import RolloutOrder, RolloutPart
 
 _STEP_HEADER_BYTES = STEP_HEADER.size
+_AS_USUAL = contextlib.nullcontext()
 _REPORTED = (Command.RESET, Command.STEP_NESTED)
 
 
@@ -331,7 +332,9 @@ class Server:
         def call(position: int) -> CallResult:
             env = self.envs[env_ids[position]]
             try:
-                result = pickle.loads(functions[position])(env.wrapped)
+                function = pickle.loads(functions[position])
+                with self._shared.variables.drawing() if is_render(function) else _AS_USUAL:
+                    result = function(env.wrapped)
                 if type(result) is ReadValue:
                     return CallResult(dumps(result.value), only_read=True)
                 self._recovery.note_call(env.env_id)

@@ -93,6 +93,9 @@ class CheckpointFile:
                 records = self._records(content)
                 for record in records:
                     record.migration = replay_migration(version)
+                    record.has_other_neighbours = (
+                        len(records) > 1 and content["workers"] != self._workers
+                    )
         if differences:
             raise ValueError(
                 f"{path} was saved from other envs: {'; '.join(differences)}. "

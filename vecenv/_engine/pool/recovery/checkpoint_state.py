@@ -50,6 +50,7 @@ def state_to_fields(
         "generators": generators.row_of(state.generators),
         "variables": variables.row_of(state_to_fields(state.variables, generators, variables)),
         "layers": [*state.layers],
+        "caches": [*state.caches],
         "simulators": dict(state.simulators),
         "version": version_of(state.migration),
     }
@@ -77,6 +78,7 @@ def state_from_fields(
         uses_globals=typed("uses_globals", fields["uses_globals"], bool),
         simulators=names("simulators", fields["simulators"], dict),
         layers=tuple(names("layers", fields["layers"], list)),
+        caches=tuple(names("caches", fields["caches"], list)),
         variables=state_from_fields(_row("variables", fields, variables), [], [], adopts),
         migration=state_migration(fields["version"]),
     )

@@ -9,7 +9,6 @@ import random
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -120,8 +119,8 @@ def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> N
 
     host = ThreadHost(prepare_for_threads, connection.send_aside, fail_in_thread)
 
-    def in_fork(work: Callable[[], Any]) -> Any:
-        return in_throwaway_fork(forkable, status, freezer.copy, work)
+    def in_fork(*work: Any) -> Any:
+        return in_throwaway_fork(forkable, status, freezer.copy, *work)
 
     server = Server(status, descriptors.memory, inherited, connection.send_aside, host, in_fork)
     try:

@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from vecenv._base.errors import reraise_interrupt
+from vecenv._base.sandbox import REACHED_OUTSIDE, keep_inside
 from vecenv._data.messages import READ_BYTES
 from vecenv._engine.transport.subprocess.files import OpenFile, is_write_only
 from vecenv._engine.transport.subprocess.forkable import Forkable, NotForkable
@@ -20,20 +22,20 @@ from vecenv._engine.worker.recovery import ForkFailed
 from vecenv._engine.worker.status import PROGRESS
 
 _CHECK_SECONDS, _STALL_SECONDS = 0.01, 20.0
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_REACHING_OUT = frozenset(
-    {"socket.__new__", "socket.getaddrinfo", "socket.gethostbyname", "subprocess.Popen"}
-    | {"os.system", "os.fork", "os.forkpty", "os.posix_spawn", "os.exec", "os.kill", "os.killpg"}
-    | {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.truncate"}
-    | {"os.chmod", "os.chown", "os.utime", "syslog.syslog"}
-)
-"""Python's audit events that come before something is done outside the process."""
 
 
 def in_throwaway_fork(
-    forkable: Forkable, status: memoryview, frozen_copy: int | None, work: Callable[[], Any]
+    forkable: Forkable,
+    status: memoryview,
+    frozen_copy: int | None,
+    work: Callable[[], Any],
+    may_try_to_reach_out: bool = False,
 ) -> Any:
-    """The result of `work`, which raises `status[PROGRESS]` as it goes on."""
+    """The result of `work`, which raises `status[PROGRESS]` as it goes on.
+
+    It cannot write a file, connect or start a process. The first attempt ends it, unless it
+    `may_try_to_reach_out`, as a drawing library does that looks for a screen.
+    """
     pid = None
     try:
         with contextlib.ExitStack() as stack:
@@ -43,23 +45,21 @@ def in_throwaway_fork(
                 stack.callback(os.close, reading)
                 try:
                     if not (pid := fork()):
-                        _work_and_exit(work, files, writing)
+                        _work_and_exit(work, files, writing, not may_try_to_reach_out)
                 finally:
                     os.close(writing)
             forkable.check_threads()
             result = _read_to_the_end(reading, status)
+            ending, pid = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), None
     except (NotForkable, OSError) as error:
+        reraise_interrupt(error)
         raise ForkFailed(crashed=False) from error
     finally:
         if pid:
             end_child(pid)
-    try:
-        [value] = pickle.loads(result)
-    except (EOFError, pickle.UnpicklingError):
-        raise ForkFailed(crashed=True) from None
-    except ValueError:
-        raise ForkFailed(crashed=False) from None
-    return value
+    if ending:
+        raise ForkFailed(crashed=ending != REACHED_OUTSIDE)
+    return pickle.loads(result)
 
 
 def _read_to_the_end(reading: int, status: memoryview) -> bytes:
@@ -78,21 +78,10 @@ def _read_to_the_end(reading: int, status: memoryview) -> bytes:
     raise TimeoutError
 
 
-def _work_and_exit(work: Callable[[], Any], files: list[OpenFile], writing: int) -> NoReturn:
-    """It sends a list with the result, or an empty one if the envs would reach outside."""
-
-    def send_and_exit(result: list[Any]) -> NoReturn:
-        data = memoryview(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
-        while data:
-            data = data[os.write(writing, data) :]
-        os._exit(0)
-
-    def watch(event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and arguments[2] & _WRITES and arguments[0] != os.devnull
-        opens_database = event == "sqlite3.connect" and arguments[0] != ":memory:"
-        if writes or opens_database or event in _REACHING_OUT:
-            send_and_exit([])
-
+def _work_and_exit(
+    work: Callable[[], Any], files: list[OpenFile], writing: int, exits_on_reaching_out: bool
+) -> NoReturn:
+    ending: int = REACHED_OUTSIDE  # Also if it cannot be kept from that.
     try:
         faulthandler.disable()
         logging.disable(logging.CRITICAL)
@@ -106,7 +95,10 @@ def _work_and_exit(work: Callable[[], Any], files: list[OpenFile], writing: int)
                 file.replace_by(os.dup(nowhere))
             else:
                 file.reopen()
-        sys.addaudithook(watch)
-        send_and_exit([work()])
+        keep_inside(exits_on_reaching_out)
+        ending = 1
+        with open(writing, "wb") as pipe:
+            pickle.dump(work(), pipe, pickle.HIGHEST_PROTOCOL)
+        ending = 0
     finally:
-        os._exit(1)
+        os._exit(ending)

@@ -14,8 +14,8 @@ KEPT_WORLD = (
 )
 _STATE_DICT = "give the env state_dict() and load_state_dict(state)"
 UNSEEN_STATE = (
-    "it depends on something that is no attribute, such as a simulator's memory, a variable of "
-    f"another package, or the clock. To store that, {_STATE_DICT}"
+    "it depends on something that is no attribute, such as a simulator's memory, a function's "
+    f"own cache or default, another package's variable, or the clock. To store that, {_STATE_DICT}"
 )
 _MOST_NAMED = 8
 HASH_SEED = hash("vecenv")
@@ -65,7 +65,7 @@ class Findings:
         ]
         return ". Also, ".join(filter(None, doubts)) or None
 
-    def cause(self, shared_draws: str) -> str:
+    def cause(self, about_shared_state: str) -> str:
         """Why an env has not arrived, with the likeliest cause first."""
         record = self._record
         if made := _about_the_factory(self.made):
@@ -75,7 +75,7 @@ class Findings:
                 "a `call` may have changed it, and checkpoints repeat no calls. Use `set_attr`, or "
                 f"save once the episode has ended, or {_STATE_DICT}"
             )
-        if doubt := shared_draws or self.doubt():
+        if doubt := about_shared_state or self.doubt():
             return doubt
         seeding = '; for a generator, seeding="episode" helps' if record.root_seed is None else ""
         if self._history.restore_point.state is None:
@@ -133,7 +133,7 @@ def _made_differently(
 
 
 def shared_generators(shared: SharedState, drawn_variables: Collection[str] = ()) -> str:
-    names = _some({*shared.drawn_variables, *drawn_variables})
+    names = _some({*shared.variables.drawn, *drawn_variables})
     return (
         f"the envs of its worker draw from {names or 'np.random, random or torch'}, which they "
         f"share{'' if shared.own_process else ' with your own code'}. Draw from self.np_random "
@@ -165,7 +165,7 @@ def foreseen_doubt(record: EnvRecord) -> str:
     assert history
     variables = record.latest and record.latest.variables
     # One that is new is likely loaded at the first reset, and so comes back.
-    moved = variables.unstored.keys() - set(variables.left) if variables else ()
+    moved = variables.unstored.keys() - {*variables.left, *variables.caches} if variables else ()
     return about_unstored({*history.restore_point.at_risk(), *_changed_unseen(record), *moved})
 
 

@@ -26,8 +26,9 @@ from vecenv._engine.worker.recovery.diagnosis import (
 )
 from vecenv._engine.worker.recovery.replay import Replay, has_arrived
 from vecenv._engine.worker.recovery.restore_points import RestorePoints
-from vecenv._engine.worker.recovery.shared import SharedState, differing
+from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
+from vecenv._engine.worker.recovery.state.variables import caches_in, differing
 from vecenv._engine.worker.recovery.trial import InFork, SnapshotTrial
 from vecenv._engine.worker.recovery.trial_play import TrialPlayer
 from vecenv._engine.worker.status import RUNNING
@@ -42,6 +43,8 @@ class EnvRecovery:
         self._group, self._actions, self._shared = group, actions, shared
         self._envs = {env.env_id: env for env in group.envs}
         self._trackers: dict[int, StateTracker] = {}
+        self._harmless_variables: set[str] = set()
+        """As trials have found. Snapshots leave them out, since a cache can be slow to take."""
         for env in group.envs if rules.keeps_episodes else ():
             group.status[RUNNING] = env.env_id
             self._trackers[env.env_id] = StateTracker(env.wrapped)
@@ -52,7 +55,7 @@ class EnvRecovery:
     def states_of(self, env_ids: list[int], for_snapshots: bool) -> list[Any]:
         envs = [self._envs[env_id] for env_id in env_ids]
         if for_snapshots:
-            variables = self._shared.take_variables(thorough=True)
+            variables = self._shared.variables.take(without=self._harmless_variables)
             return [self._taken(env, variables) for env in envs]
         return [self._points.state_of(env, thorough=True) for env in envs]
 
@@ -83,7 +86,9 @@ class EnvRecovery:
     def obstacles_to(self, candidates: list[Candidate]) -> dict[int, str]:
         """Against snapshots, by env."""
         shared, obstacles = self._shared, {}
-        variables, draws = shared.take_variables(), shared.is_drawn_from()
+        self._harmless_variables.update(*(c.verdict.harmless_variables for c in candidates))
+        variables = shared.variables.take(without=self._harmless_variables)
+        draws = shared.is_drawn_from()
         puts_variables = self._puts_variables([(c.variables, c.verdict) for c in candidates])
         for candidate in candidates:
             env_id = self._group.status[RUNNING] = candidate.env_id
@@ -96,7 +101,11 @@ class EnvRecovery:
                 obstacles[env_id] = why
             elif variables or candidate.variables:
                 keys = differing(variables, candidate.variables, only_unstored=puts_variables)
-                if keys := keys - candidate.verdict.harmless_variables:
+                if not candidate.verdict.was_tried:
+                    keys -= caches_in(variables) | (
+                        caches_in(candidate.variables) - differing(variables, None)
+                    )
+                if keys := keys - self._harmless_variables:
                     obstacles[env_id] = (about_unstored if puts_variables else about_variables)(
                         keys
                     )
@@ -165,18 +174,24 @@ class EnvRecovery:
         shared, (first, _) = self._shared, of_snapshots[0]
         if not (shared.own_process and len(of_snapshots) == shared.env_count):
             return False
-        return shared.can_hold(first) and (
+        return shared.variables.can_hold(first) and (
             shared.has_one_owner
             or all(verdict.was_tried and not differing(own, first) for own, verdict in of_snapshots)
         )
 
     def _doubt_variables(self, records: list[EnvRecord], outcomes: dict[int, Restored]) -> None:
         """Several envs have brought their own, and only one state of them can be left."""
-        variables = self._shared.take_variables(thorough=True)
+        variables = self._shared.variables.take(thorough=True)
         for record in records:
             outcome, state = outcomes[record.env_id], record.state
             if state and not (outcome.lost or outcome.doubt):
                 keys = differing(variables, state.variables)
+                if record.has_other_neighbours and record.history:  # Now others move them too.
+                    earlier = record.history.restore_point.state
+                    moved = differing(state.variables, earlier and earlier.variables)
+                    trees = state.variables.attributes if state.variables else {}
+                    keys |= {key for key in moved if trees.get(key) is not True}  # A flag stays.
+                keys -= caches_in(variables, state.variables)
                 outcomes[record.env_id] = outcome._replace(doubt=about_variables(keys) or None)
 
     def _restore(self, record: EnvRecord, puts_variables: bool) -> Restored:

@@ -23,10 +23,16 @@ from vecenv._data.trees import Leaf, Tree, snapshot
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.output import conform
-from vecenv._engine.worker.recovery.diagnosis import KEPT_WORLD, Findings, shared_generators
-from vecenv._engine.worker.recovery.shared import SharedState, differing
+from vecenv._engine.worker.recovery.diagnosis import (
+    KEPT_WORLD,
+    Findings,
+    about_variables,
+    shared_generators,
+)
+from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.attributes import Unfit
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
+from vecenv._engine.worker.recovery.state.variables import caches_in, differing
 from vecenv._engine.worker.status import PROGRESS, RUNNING
 
 Info = dict[str, Any]
@@ -108,7 +114,9 @@ class Replay:
         if state and (state.first_reset or self._was_used) and tracker.keeps_its_world():
             return Restored({}, KEPT_WORLD)
         if info is None and not self._latest_state_stands_in():
-            return Restored({}, findings.cause(self._about_shared_draws()))
+            return Restored(
+                {}, findings.cause(self._about_shared_draws() or self._about_variables())
+            )
         if latest:
             self._put(latest, after_a_replay=info is not None)
             findings.compare_at_the_end(tracker.take(thorough=True))
@@ -132,6 +140,11 @@ class Replay:
         latest = self._record.latest
         drew = (latest and latest.uses_globals) or self._generators.drew_since_set()
         return shared_generators(self._shared) if drew else ""
+
+    def _about_variables(self) -> str:
+        variables = self._shared.variables.take()
+        changed = differing(variables, None) - caches_in(variables)
+        return "" if self._shared.has_one_owner else about_variables(changed)
 
     def _replay_somehow(self) -> Info | None:
         to_draw = getattr(self._env.unwrapped, "_steps_to_draw", 0) * bool(self._record.verdict)
@@ -203,8 +216,9 @@ class Replay:
         elif state and self._puts_variables:
             self._shared.put_variables(state.variables)
         if state and not point.midway:
-            ours = self._shared.take_variables(thorough=True)
-            self._findings.variables = differing(ours, state.variables, only_unstored=True)
+            ours = self._shared.variables.take(thorough=not self._record.verdict)
+            keys = differing(ours, state.variables, only_unstored=True)
+            self._findings.variables = keys - caches_in(ours, state.variables)
         if point.midway:
             self._stand_at(point.midway)
             env.info = snapshot(point.info)
@@ -243,7 +257,7 @@ class Replay:
         info = self._env.reset(seed, options)
         if not self._tracker.first_reset:
             self._tracker.note_first_reset(seed)
-            self._shared.note_reset()
+            self._shared.variables.note_reset()
         return info
 
     def _stand_at(self, place: EnvHistory | Midway) -> None:

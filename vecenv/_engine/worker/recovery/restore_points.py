@@ -50,14 +50,14 @@ class RestorePoints:
         tracker = self._trackers[env.env_id]
         if not tracker.first_reset:
             tracker.note_first_reset(seed)
-            self._shared.note_reset()
+            self._shared.variables.note_reset()
         if point.state and _needs_a_second_look(point.state):
             return point._replace(after_reset=tracker.take()._replace(digests={}))
         return point
 
     def state_of(self, env: ManagedEnv, thorough: bool = False) -> EnvState:
         state = self._trackers[env.env_id].take(thorough)
-        return self._shared.added_to(state, self._shared.take_variables(thorough))
+        return self._shared.added_to(state, self._shared.variables.take(thorough))
 
 
 def _needs_a_second_look(state: EnvState) -> bool:

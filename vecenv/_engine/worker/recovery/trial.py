@@ -15,7 +15,8 @@ from vecenv._engine.worker.recovery.diagnosis import (
     shared_generators,
 )
 from vecenv._engine.worker.recovery.replay import is_rounding
-from vecenv._engine.worker.recovery.shared import SharedState, differing
+from vecenv._engine.worker.recovery.shared import SharedState
+from vecenv._engine.worker.recovery.state.variables import caches_in
 from vecenv._engine.worker.recovery.trial_play import (
     ANYTHING,
     Branches,
@@ -24,8 +25,10 @@ from vecenv._engine.worker.recovery.trial_play import (
     Values,
 )
 
-InFork = Callable[[Callable[[], Any]], Any]
-"""Gives the result of some work that it does in a throwaway fork, or raises `ForkFailed`."""
+InFork = Callable[..., Any]
+"""Gives the result of some work that it does in a throwaway fork, or raises `ForkFailed`. A second
+argument says whether the work may try in vain to reach outside.
+"""
 _CONTROLS = 3
 _RESULTS = (
     "the observation",
@@ -55,7 +58,6 @@ class _Attempt(NamedTuple):
     difference: str
     doubts: frozenset[str] = frozenset()
     """The keys that are seen not to come back."""
-    moved_variables: frozenset[str] = frozenset()
 
 
 class SnapshotTrial:
@@ -88,92 +90,92 @@ class SnapshotTrial:
                 break
         # What a way loses counts against it even if it has not shown, and copies are faster.
         exact = sorted((a for a in attempts if not a.difference), key=lambda a: len(a.doubts))
-        differences = [attempt.difference for attempt in attempts if attempt.difference]
         for attempt in exact:
             is_replayed = attempt.record.is_replayed_snapshot
-            seen = {key: self._unsettle(attempt, key) for key in attempt.doubts}
-            differences += filter(None, seen.values())
+            # The other env has had its sets in an order of its own, so the play has tried those.
+            harmless = attempt.doubts & _sets_of(attempt.record)
             # Play says nothing of a key that it has left alone. A replay checks those itself.
-            harmless = attempt.doubts & (original.moved | self._of_sets(attempt))
-            if not any(seen.values()) and (is_replayed or harmless == attempt.doubts):
-                harmless |= original.opaque | (original.remade if is_replayed else frozenset())
-                return self._with_variables(attempt, Verdict(is_replayed, harmless=harmless), draws)
-        return Verdict(ways[-1].is_replayed_snapshot, refusal=self._refusal(differences, attempts))
+            moved = (attempt.doubts - harmless) & original.moved
+            if moved & original.remade or any(map(self._depends_on, moved)):
+                continue
+            if is_replayed or harmless | moved == attempt.doubts:
+                harmless |= moved | original.opaque | (original.remade if is_replayed else set())
+                return self._with_variables(Verdict(is_replayed, harmless=harmless), draws)
+        return Verdict(ways[-1].is_replayed_snapshot, refusal=self._refusal(attempts))
 
-    def _with_variables(self, attempt: _Attempt, verdict: Verdict, draws: str) -> Verdict:
-        """A variable is harmless if play changes it, and is the same whatever its value."""
-        assert attempt.record.state
-        moved = self._original.moved_variables | attempt.moved_variables
-        harmless, needed = set(), set()
-        for key in moved | differing(attempt.record.state.variables, None):
-            unsettled = self._attempt(attempt.record, key)
-            if not unsettled.difference and key in moved | unsettled.moved_variables:
-                harmless.add(key)
-            elif key in moved:
-                needed.add(key)
+    def _with_variables(self, verdict: Verdict, draws: str) -> Verdict:
+        """A variable is harmless if it is a cache, or if play changes it and never reads it."""
+        original = self._original
+        caches = caches_in(original.variables)
+        harmless = {
+            key for key in caches if not self._differs(self._player.play_with_empty_cache, key)
+        }
+        moved = original.moved_variables - caches
+        harmless |= {key for key in moved if not self._depends_on(key, is_variable=True)}
+        needed = original.moved_variables - harmless
         if_shared = draws or about_variables(needed)
-        refusal = "" if self._shared.has_one_owner else if_shared
+        refusal = about_unstored(needed & original.variables.unstored.keys())
         return verdict._replace(
-            refusal=refusal, refusal_if_shared=if_shared, harmless_variables=frozenset(harmless)
+            refusal=refusal if self._shared.has_one_owner else refusal or if_shared,
+            refusal_if_shared=if_shared,
+            harmless_variables=frozenset(harmless),
         )
 
-    def _attempt(self, record: EnvRecord, unsettled: str = "") -> _Attempt:
+    def _attempt(self, record: EnvRecord) -> _Attempt:
         original, player = self._original, self._player
         assert record.verdict
         record.verdict = record.verdict._replace(harmless=original.remade)
+        branches = self._played(player.play_restored, record)
+        has_new_objects = record.is_replayed_snapshot and bool(original.remade)
+        difference = self._difference(branches, forgives_rounding=has_new_objects)
+        if player.renders and not (difference or self._keeps_the_picture(record)):
+            difference = "render() gave another picture after the restore"
+        if record.is_replayed_snapshot:
+            doubts = branches.doubted - original.remade
+        else:
+            doubts = branches.doubted | original.moved
+        return _Attempt(record, difference, doubts - original.opaque)
+
+    def _depends_on(self, key: str, is_variable: bool = False) -> bool:
+        return self._differs(self._player.play_without, key, is_variable)
+
+    def _differs(self, play: Callable[..., Branches], *arguments: Any) -> bool:
+        return bool(self._difference(self._played(play, *arguments)))
+
+    def _played(self, play: Callable[..., Branches], *arguments: Any) -> Branches:
         try:
-            play = functools.partial(player.play_restored, original, record, unsettled)
-            branches: Branches = self._in_fork(play)
+            branches: Branches = self._in_fork(lambda: play(self._original, *arguments))
         except ForkFailed as failure:
             if not failure.crashed:
                 raise
-            return _Attempt(record, "the env crashed after the restore")
-        difference = branches.lost or self._difference(branches, record)
-        moved = branches.moved_variables
-        if player.renders and not difference:
-            difference, in_drawing = self._compare_pictures(record, unsettled)
-            moved |= in_drawing
-        doubts = branches.doubted - original.opaque
-        if record.is_replayed_snapshot:
-            return _Attempt(record, difference, doubts - original.remade, moved)
-        return _Attempt(record, difference, doubts | (original.moved - original.opaque), moved)
+            return Branches([], "the env crashed after the restore")
+        return branches
 
-    def _unsettle(self, attempt: _Attempt, key: str) -> str:
-        """What differs if this key is far from what it was. A copy needs what a reset remakes."""
-        if key in self._original.remade:
-            return about_unstored([key])
-        return self._attempt(attempt.record, key).difference
-
-    def _of_sets(self, attempt: _Attempt) -> frozenset[str]:
-        """The other env has had these in an order of its own, so that play has tried them."""
-        assert attempt.record.state
-        return frozenset(attempt.record.state.set_orders) - set(attempt.record.state.unstored)
-
-    def _compare_pictures(self, record: EnvRecord, unsettled: str) -> tuple[str, frozenset[str]]:
-        player, in_fork = self._player, self._in_fork
-        try:
-            are_equal, moved = in_fork(lambda: player.compare_pictures(record, unsettled))
-        except ForkFailed:
-            are_equal, moved = False, frozenset()
-        if are_equal or not self._draws_only_its_state:
-            return "", moved
-        return "render() gave another picture after the restore", moved
+    def _keeps_the_picture(self, record: EnvRecord) -> bool:
+        with contextlib.suppress(ForkFailed):
+            if self._in_fork(lambda: self._player.keeps_the_picture(record), True):
+                return True
+        return not self._draws_only_its_state
 
     @functools.cached_property
     def _draws_only_its_state(self) -> bool:
         """False if it cannot draw here, or if a picture depends on those that were drawn before."""
         draw = functools.partial(self._player.last_picture, self._original)
         try:
-            return bool(self._in_fork(lambda: draw(True)) == self._in_fork(lambda: draw(False)))
+            pictures = [
+                self._in_fork(functools.partial(draw, each), True) for each in (True, False)
+            ]
+            return bool(pictures[0] == pictures[1])
         except ForkFailed:
             return False
 
-    def _difference(self, branches: Branches, record: EnvRecord) -> str:
-        has_new_objects = record.is_replayed_snapshot and self._original.remade
+    def _difference(self, branches: Branches, forgives_rounding: bool = False) -> str:
+        if branches.lost:
+            return branches.lost
         if self._noise is None and any(self._differences(branches)):
             self._learn_noise()
         for step, name, ours, theirs in self._differences(branches):
-            if has_new_objects and name.startswith(("the reward", "info", "final_info")):
+            if forgives_rounding and name.startswith(("the reward", "info", "final_info")):
                 with contextlib.suppress(ValueError, SyntaxError, TypeError):
                     if is_rounding(ast.literal_eval(ours), ast.literal_eval(theirs)):
                         continue
@@ -209,8 +211,9 @@ class SnapshotTrial:
                 else:
                     self._never_repeats = True
 
-    def _refusal(self, differences: list[str], attempts: list[_Attempt]) -> str:
+    def _refusal(self, attempts: list[_Attempt]) -> str:
         original = self._original
+        differences = [attempt.difference for attempt in attempts if attempt.difference]
         suspects = attempts[-1].doubts
         cause = (
             _NEVER_REPEATS * self._never_repeats
@@ -224,3 +227,8 @@ class SnapshotTrial:
         if not by_value:
             return cause if suspects or self._never_repeats else next(iter(differences), cause)
         return f"in a trial, {by_value[-1]}. Most likely {cause}"
+
+
+def _sets_of(record: EnvRecord) -> set[str]:
+    assert record.state
+    return record.state.set_orders.keys() - record.state.unstored.keys()

@@ -1,39 +1,34 @@
 """The plays of a trial. Each wrecks the envs, and so runs in a throwaway fork of the worker."""
 
-import collections
 import contextlib
 import copy
 import dataclasses
-import functools
-import gc
 import itertools
+import os
 import time
-import types
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import gymnasium
 import numpy as np
 
 from vecenv._base.masks import MASK_METHOD, draw_legal, find_mask, flatten_mask
 from vecenv._data.layout import SCRATCH
-from vecenv._data.records import EnvRecord, Restored
+from vecenv._data.records import EnvRecord, EnvState, Restored
 from vecenv._data.trees import Tree, snapshot
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.group import EnvGroup
-from vecenv._engine.worker.recovery.shared import AS_BUILT, SharedState, differing
+from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.flatten import serialized
 from vecenv._engine.worker.recovery.state.foreign import UNREADABLE
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
+from vecenv._engine.worker.recovery.state.variables import AS_BUILT, differing
 from vecenv._engine.worker.status import PROGRESS
 
 _STEPS_BEFORE_RESET, _STEPS_AFTER_RESET, _STEPS_TO_MOVE_AWAY = 48, 24, 5
-_SECONDS_FOR_A_SLOW_ENV = 2.0
+_SECONDS_FOR_A_SLOW_ENV, _FEWEST_STEPS = 0.5, 6
 _OTHER_SEED = 20_011
-_FAR = 1_000_003
-"""How far a counter or an iterator is moved on, to see whether anything depends on it."""
-_SECONDS_TO_SKIP = 0.05
 _MOST_DEPTH, _MOST_SHOWN = 4, 8
 _RESET = object
 
@@ -55,6 +50,8 @@ class OriginalPlay(NamedTuple):
     """Those of them for which the reset has made new objects."""
     opaque: frozenset[str]
     moved_variables: frozenset[str]
+    variables: EnvState
+    """At the end, and without their trees."""
     drew: bool
     """Whether it drew from a generator that the envs of a process share."""
     drawn_variables: frozenset[str]
@@ -69,12 +66,6 @@ class Branches(NamedTuple):
     lost: str = ""
     """Why the restore itself has failed."""
     doubted: frozenset[str] = frozenset()
-    moved_variables: frozenset[str] = frozenset()
-
-
-class Pictures(NamedTuple):
-    are_equal: bool
-    moved_variables: frozenset[str]
 
 
 class TrialPlayer:
@@ -100,7 +91,7 @@ class TrialPlayer:
     def play_original(self) -> OriginalPlay:
         """An env that raises, as on an action that no mask forbade, is played up to there."""
         env, tracker, shared = self._source, self._tracker, self._shared
-        variables, before = shared.take_variables(thorough=True), self._unstored()
+        variables, before = shared.variables.take(thorough=True), self._unstored()
         structures, stays_copyable = tracker.structures(), True
         shared.generators.adopt(None, in_use=False)
         steps: list[Values] = []
@@ -115,17 +106,19 @@ class TrialPlayer:
                     starts.append(len(steps) - 1)
                     remade = _remade(earlier, self._unstored())
                 deadline = time.monotonic() + _SECONDS_FOR_A_SLOW_ENV
-                for _ in range(length):
+                for played in range(1, length + 1):
                     episode, action = env.next_episode, self._legal_action(env)
                     steps.append(self._step(env, action))
                     actions.append(action)
                     starts += [len(steps) - 1] * (env.next_episode > episode)
                     stays_copyable &= not env.length or tracker.can_copy_simulators()
-                    if time.monotonic() > deadline:
+                    shared.variables.take()  # It notices a dict whose entries change.
+                    if played >= _FEWEST_STEPS and time.monotonic() > deadline:
                         break
                 steps[-1] |= self._attributes(env)
         after = self._unstored()
         opaque = {key for key, (seen, _) in (before | after).items() if seen == UNREADABLE}
+        at_the_end = shared.variables.take(thorough=True) or AS_BUILT
         tracker.forget_assets()
         return OriginalPlay(
             actions,
@@ -134,9 +127,10 @@ class TrialPlayer:
             frozenset(moved | remade | _moved(before, after)),
             frozenset(remade),
             frozenset(opaque),
-            self._variables_moved_since(variables),
-            shared.generators.drew_since_set() or bool(shared.drawn_variables),
-            frozenset(shared.drawn_variables),
+            frozenset(differing(variables, at_the_end)),
+            at_the_end._replace(attributes={}),
+            shared.generators.drew_since_set() or bool(shared.variables.drawn),
+            frozenset(shared.variables.drawn),
             stays_copyable and tracker.structures() == structures,
         )
 
@@ -144,27 +138,30 @@ class TrialPlayer:
         """With no restore, to learn what differs anyway, as readings of the clock do."""
         return Branches(self._follow(original, [self._source]))
 
-    def play_restored(self, original: OriginalPlay, record: EnvRecord, unsettled: str) -> Branches:
-        """`unsettled` is a key that is moved far from its value, or nothing."""
+    def play_restored(self, original: OriginalPlay, record: EnvRecord) -> Branches:
         lacks = self._tracker.take_copy().lacks if not record.is_replayed_snapshot else frozenset()
         self._follow(original, [self._source])
         self._move_away(self._targets[-1], _OTHER_SEED)
-        for env in self._targets:
-            attributes = self._trackers[env.env_id].attributes
-            _move_on(attributes.watched(attributes.look()).get(unsettled))
         if not all(self._fits(env, record) for env in self._targets):
             return Branches([], "its simulator changes its structure, textures or meshes")
         outcomes = self._restored(record, self._targets)
         if lost := next((outcome.lost for outcome in outcomes if outcome.lost), ""):
             return Branches([], lost)
-        self._unsettle_variable(unsettled)
-        variables = self._shared.take_variables(thorough=True)
         steps = self._follow(original, self._targets)
         doubted = lacks.union(*(outcome.doubted for outcome in outcomes))
-        return Branches(steps, "", doubted, self._variables_moved_since(variables))
+        return Branches(steps, "", doubted)
 
-    def compare_pictures(self, record: EnvRecord, unsettled: str) -> Pictures:
-        variables = self._shared.take_variables(thorough=True)
+    def play_without(self, original: OriginalPlay, key: str, is_variable: bool) -> Branches:
+        """With something in the key's place that can be written to, and cannot be read."""
+        holders = self._shared.variables.namespaces if is_variable else self._tracker.layers
+        holders.set(key, _WriteOnly())
+        return self.play_again(original)
+
+    def play_with_empty_cache(self, original: OriginalPlay, key: str) -> Branches:
+        self._shared.variables.namespaces.variables()[key].clear()
+        return self.play_again(original)
+
+    def keeps_the_picture(self, record: EnvRecord) -> bool:
         expected, env = self._picture(self._source), self._targets[-1]
         if not record.is_replayed_snapshot:  # As an env that has never drawn, and so has no canvas.
             tracker = self._trackers[env.env_id]
@@ -176,13 +173,10 @@ class TrialPlayer:
             if not self._fits(env, record):
                 break
             self._restored(record, [env])
-            if unsettled:
-                self._unsettle_variable(unsettled)
-                variables = self._shared.take_variables(thorough=True)
             are_equal &= self._picture(env) == expected
             self._move_away(env)
             self._picture(env)
-        return Pictures(are_equal, self._variables_moved_since(variables))
+        return are_equal
 
     def last_picture(self, original: OriginalPlay, draws_each_step: bool) -> Values:
         """The two differ if drawing leaves traces, as in a trail that fades."""
@@ -285,20 +279,26 @@ class TrialPlayer:
         keys = (seen.keys() | look.unstorable.keys()) - self._tracker.keys_of_simulators(look)
         return {key: (seen.get(key, 0), look.unstorable.get(key)) for key in keys}
 
-    def _variables_moved_since(self, earlier: Any) -> frozenset[str]:
-        return frozenset(differing(self._shared.take_variables(thorough=True), earlier))
 
-    def _unsettle_variable(self, key: str) -> None:
-        """A counter gets far ahead. Anything else is as it was built, as a cache is empty."""
-        variables, taken = self._shared.variables, self._shared.take_variables() or AS_BUILT
-        look = variables.look()
-        value: Any = look.values.get(key)
-        if type(value) in (int, float):
-            variables.put(taken._replace(attributes=taken.attributes | {key: value * 2 + _FAR}))
-        elif key in taken.attributes:
-            others = {other: tree for other, tree in taken.attributes.items() if other != key}
-            variables.put(taken._replace(attributes=others))
-        _move_on(variables.watched(look).get(key))
+class _WriteOnly:
+    """Whatever is done with it gives itself. If anything comes to depend on it, the fork ends."""
+
+    def _itself(self, *_: Any, **__: Any) -> "_WriteOnly":
+        return self
+
+    def _is_read(self, *_: Any, **__: Any) -> NoReturn:
+        os._exit(1)  # An env could catch an exception.
+
+    def __getattr__(self, name: str) -> "_WriteOnly":
+        return self._is_read() if name.startswith("__array") else self
+
+    def __format__(self, _: str) -> str:
+        return ""
+
+    __call__ = __next__ = __getitem__ = __setitem__ = _itself
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _itself
+    __bool__ = __len__ = __iter__ = __contains__ = __hash__ = __index__ = __float__ = _is_read
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _is_read
 
 
 def _moved(before: dict[str, tuple[int, Any]], after: dict[str, tuple[int, Any]]) -> set[str]:
@@ -309,31 +309,6 @@ def _moved(before: dict[str, tuple[int, Any]], after: dict[str, tuple[int, Any]]
 def _remade(before: dict[str, tuple[int, Any]], after: dict[str, tuple[int, Any]]) -> set[str]:
     keys = before.keys() | after.keys()
     return {k for k in keys if before.get(k, (0, None))[1] is not after.get(k, (0, None))[1]}
-
-
-def _move_on(value: Any, depth: int = _MOST_DEPTH) -> None:
-    """Advance the iterators and the closures' counters that `value` holds."""
-    if isinstance(value, Iterator) and not hasattr(value, "write"):
-        deadline = time.monotonic() + _SECONDS_TO_SKIP
-        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, value)
-        with contextlib.suppress(Exception):
-            collections.deque(itertools.islice(in_time, _FAR), maxlen=0)
-    elif isinstance(value, types.CellType) and _are_numbers(gc.get_referents(value)):
-        value.cell_contents += _FAR
-    elif depth and isinstance(value, types.FunctionType):
-        _move_on(value.__closure__, depth - 1)
-    elif depth and isinstance(value, list) and _are_numbers(value):
-        value[:] = [number + _FAR for number in value]
-    elif depth and isinstance(value, _HOLDING):
-        for part in gc.get_referents(value):
-            _move_on(part, depth - 1)
-
-
-_HOLDING = (list, tuple, dict, functools.partial, types.CellType, types.MethodWrapperType)
-
-
-def _are_numbers(values: list[Any]) -> bool:
-    return bool(values) and all(type(value) in (int, float) for value in values)
 
 
 def _as_text(name: str, value: Any, depth: int = _MOST_DEPTH) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Taking the attributes of some objects as trees, and giving them back."""
 
+import sys
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -67,6 +68,7 @@ class Original:
     """None if it must be taken apart each time."""
     refers_to: set[str]
     """The keys in which objects of its own were met first."""
+    size: int
 
 
 @dataclass
@@ -109,7 +111,9 @@ class Attributes:
             self._plain_labels |= {id(part): label for label, part in flat.objects.items()}
             contents = None if flat.random else Contents(flat.objects.values())
             others = {key_of(label) for label in flat.refers_to} - {"", key}
-            self.originals[key] = Original(value, flat, serialized(flat.tree), contents, others)
+            self.originals[key] = Original(
+                value, flat, serialized(flat.tree), contents, others, sys.getsizeof(value, 0)
+            )
         self._compound = {key: flat for key, flat in look.flats.items() if type(flat.tree) is list}
         self._watched_since_built = {
             key: [*flat.foreign.values()]
@@ -120,14 +124,16 @@ class Attributes:
         self._watcher = Watcher(built.is_own)
         self.baseline = self.fingerprints(look, thorough=True)
 
-    def look(self, builds: bool = False) -> Look:
-        look = Look(self._holders.attributes())
+    def look(self, builds: bool = False, without: Collection[str] = ()) -> Look:
+        """The keys to go `without` count as unchanged."""
+        look = Look(self._holders.attributes(), unchanged=set(without))
         values, unchanged = look.values, look.unchanged
         for key, original in self.originals.items():
             if (
                 values.get(key, _DELETED) is original.value
                 and original.contents
                 and original.refers_to <= unchanged
+                and key not in unchanged
                 and (not original.flat.objects or original.contents.are_the_same())
             ):
                 unchanged.add(key)
@@ -147,6 +153,16 @@ class Attributes:
         if is_accepted := accepts(flat):
             self.built.add(flat.objects | flat.foreign)
         return is_accepted
+
+    def changed_keys(self, values: dict[str, Any]) -> set[str]:
+        """A first guess that costs nothing: those whose value is another object, or has grown."""
+        return {
+            key
+            for key, value in values.items()
+            if key not in self.originals
+            or value is not self.originals[key].value
+            or sys.getsizeof(value, 0) > self.originals[key].size
+        }
 
     def has_changed(self, key: str, flat: Flat) -> bool:
         original = self.originals.get(key)
@@ -221,12 +237,14 @@ class Attributes:
         for value, own in zip(objects, seeds.generate_state(len(objects), "u8"), strict=True):
             reseed(value, int(own))
 
-    def put(self, state: EnvState, instead: Mapping[str, Any] = {}) -> None:
+    def put(
+        self, state: EnvState, instead: Mapping[str, Any] = {}, without: Collection[str] = ()
+    ) -> None:
         """Attributes that are right already stay the objects that they are.
 
-        `instead` has trees for keys that the state has left out.
+        `instead` has trees for keys that the state has left out. `without` is as in `look`.
         """
-        look = self.look()
+        look = self.look(without=without)
         left = {*state.left, *self.never_stored}
         of_originals = of_state = Unflattener(self.built, self.built.objects)
         if state.migration:

@@ -110,7 +110,7 @@ class _Fingerprinter(pickle.Pickler):
     """A checksum of a pickle that is never kept, with stand-ins for what pickle refuses."""
 
     def __init__(self, stored: LabelOf, is_own: Callable[[type], bool]) -> None:
-        self._checksum = checksum = _Checksum()
+        self._checksum = checksum = Checksum()
         super().__init__(checksum, 5, buffer_callback=lambda buffer: checksum.write(buffer.raw()))
         self.fast = True  # Its memo would tell equal strings from the very same one.
         self._stored, self._is_own = stored, is_own
@@ -145,7 +145,7 @@ class _Fingerprinter(pickle.Pickler):
         return stand_in
 
 
-class _Checksum:
+class Checksum:
     value = size = 0
 
     def write(self, data: Any) -> None:

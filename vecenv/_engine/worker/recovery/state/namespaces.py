@@ -34,6 +34,8 @@ class Namespaces:
 
     def __init__(self, envs: list[Layers]) -> None:
         self.packages = set().union(*(layers.packages for layers in envs))
+        self.hidden: set[str] = set()
+        """The variables that are not among its `attributes`."""
         self._found: dict[int, tuple[str, Any]] = {}
         self._named: dict[int, set[str]] = {}
         self._visited: dict[int, Any] = {}
@@ -55,6 +57,9 @@ class Namespaces:
         self.by_name = self._holders | layers
 
     def attributes(self) -> dict[str, Any]:
+        return {key: value for key, value in self.variables().items() if key not in self.hidden}
+
+    def variables(self) -> dict[str, Any]:
         return {
             f"{holder_name}.{name}": value
             for holder_name, holder in self._holders.items()
@@ -63,7 +68,7 @@ class Namespaces:
         }
 
     def has(self, key: str) -> bool:
-        return layer_of(key) in self._holders
+        return layer_of(key) in self._holders and key not in self.hidden
 
     def set(self, key: str, value: Any) -> None:
         holder, name = self._holders[layer_of(key)], key.partition(".")[2]
