@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 
 from vecenv._engine.worker.recovery.state.emulator import (
+    PROCESSOR,
     emulator_state,
+    finish_frame,
     is_emulator,
+    is_half_drawn,
     set_emulator_state,
 )
 from vecenv._engine.worker.recovery.state.screens import hold_screen, take_screen
@@ -24,8 +27,6 @@ _NEVER_STICKS, _ALWAYS_STICKS = 0x12DD9BB3, 0
 """Words from which the twister draws its largest and its smallest number."""
 _FRAMES_AHEAD = 200
 _STRING_AT = 28
-_PROCESSOR, _STATUS_AT = b"M6502Low", 60
-_FIRST_FRAMES = 2
 _NEVER_COPIED = (b"0db4f4150fecf77e4ce72ca4d04c052f", b"c5930d0e8cdae3e037349bfa08e871be")
 """The checksums of 3D Tic-Tac-Toe and Yars' Revenge, whose frames build on the ones before."""
 
@@ -35,7 +36,7 @@ def atari_for(value: Any) -> "Atari | None":
     if not is_emulator(value):
         return None
     state = emulator_state(value)
-    is_known = len(_GENERATOR.findall(state)) == 2 and _PROCESSOR in state
+    is_known = len(_GENERATOR.findall(state)) == 2 and PROCESSOR in state
     is_known = is_known and _with_generator(state, *_generator_in(state)) == state
     return Atari(value) if is_known else None
 
@@ -51,7 +52,7 @@ class Atari:
     def can_copy(self) -> bool:
         """Not while a frame is half drawn, as Qbert's is after a reset."""
         state = emulator_state(self._emulator)
-        return not (_is_half_drawn(state) or state.startswith(_NEVER_COPIED, _STRING_AT + 4))
+        return not (is_half_drawn(state) or state.startswith(_NEVER_COPIED, _STRING_AT + 4))
 
     def take(self) -> list[Any]:
         screen = take_screen(self._emulator)
@@ -68,7 +69,8 @@ class Atari:
     def put(self, taken: list[Any]) -> None:
         """It leaves the emulator in some other state. Older checkpoints have no screen."""
         held, screen = taken
-        if self._probability or _is_half_drawn(emulator_state(self._emulator)):
+        finish_frame(self._emulator)
+        if self._probability:
             self._hold(held)
         if screen:
             hold_screen(self._emulator, screen)
@@ -88,8 +90,6 @@ class Atari:
         for held in self._actions:
             self._hold(held)
             if self._play(sticking, some, frames) == seen:
-                if _is_half_drawn(seen[-1]):
-                    self._hold(held)
                 set_emulator_state(self._emulator, state)
                 return held
         raise ValueError("no action explains what Atari's emulator does")
@@ -103,8 +103,7 @@ class Atari:
     def _before_a_whole_frame(self) -> bytes:
         """An early state of a new game, with a generator that lets nothing stick."""
         self._emulator.reset_game()
-        for _ in range(_FIRST_FRAMES):
-            self._emulator.act(self._actions[0])
+        finish_frame(self._emulator)
         return _with_generator(emulator_state(self._emulator), [_NEVER_STICKS] * _WORDS, 0)
 
     def reseed(self, seed: int) -> None:
@@ -118,12 +117,11 @@ class Atari:
         for _ in range(frames):
             self._emulator.act(self._actions[action])
             played.append(emulator_state(self._emulator))
+        if is_half_drawn(played[-1]):
+            finish_frame(
+                self._emulator
+            )  # This state lets every action stick, so the held one stays.
         return played
-
-
-def _is_half_drawn(state: bytes) -> bool:
-    """The processor then ran out of instructions, and was not stopped by the frame's end."""
-    return not state[state.index(_PROCESSOR) + _STATUS_AT]
 
 
 def _last_generator(state: bytes) -> re.Match[bytes]:

@@ -12,7 +12,11 @@ from vecenv._data.records import EnvState, FirstReset
 from vecenv._engine.worker.recovery.state import digests
 from vecenv._engine.worker.recovery.state.attributes import Attributes, Look, Unfit
 from vecenv._engine.worker.recovery.state.box2d import has_solid_ground, worlds_of
-from vecenv._engine.worker.recovery.state.emulator import hold_each_action, is_emulator
+from vecenv._engine.worker.recovery.state.emulator import (
+    finish_frame,
+    hold_each_action,
+    is_emulator,
+)
 from vecenv._engine.worker.recovery.state.flatten import Flat, key_of, serialized
 from vecenv._engine.worker.recovery.state.foreign import (
     UNREADABLE,
@@ -182,6 +186,10 @@ class StateTracker:
         """Attributes that are right already stay the objects that they are."""
         if after_a_replay:
             state = self._without_what_has_arrived(state)
+        emulators = [] if after_a_replay else [*self._emulators_in(state)]
+        for _, label, _ in emulators:
+            if label not in state.simulators:
+                finish_frame(self.attributes.built.objects[label])
         for label, taken in state.simulators.items():  # First, as this disturbs an emulator.
             try:
                 if self._simulators[label].put(taken[1:]):
@@ -193,7 +201,7 @@ class StateTracker:
             for key in self._addresses.keys() & state.left
             if self._present_digest(key) != state.digests.get(key)
         }
-        self.attributes.put(state, instead=addresses)
+        self.attributes.put(state, addresses, without=[key for key, *_ in emulators])
         for name, pickled in state.state_dicts.items():
             if name not in self.layers.with_state_dict:
                 raise Unfit(f"it has no {name} with a load_state_dict, as the saved env had")
@@ -223,10 +231,17 @@ class StateTracker:
         return any(map(has_solid_ground, kept))
 
     def try_held_actions(self, state: EnvState) -> Iterator[None]:
-        for tree in state.attributes.values():
+        for _, label, saved in self._emulators_in(state):
+            yield from hold_each_action(self.attributes.built.objects[label], saved)
+
+    def _emulators_in(self, state: EnvState) -> Iterator[tuple[str, str, bytes]]:
+        """The key, label and state of each attribute that is one."""
+        for key, tree in state.attributes.items():
             match tree:
-                case ["emulator", label, saved]:
-                    yield from hold_each_action(self.attributes.built.objects[label], saved)
+                case ["emulator", str(label), saved] if is_emulator(
+                    self.attributes.built.objects.get(label)
+                ):
+                    yield key, label, saved
 
     @functools.cached_property
     def _simulators(self) -> dict[str, Simulator]:
