@@ -35,6 +35,8 @@ LONGEST_FILES = [
     "doom/test_vector.py",
     "train/test_several_agents.py",
     "engine/test_snapshots.py",
+    "engine/test_trial.py",
+    "engine/test_simulator_snapshots.py",
     "engine/test_checkpoints.py",
     "engine/test_never_guesses.py",
     "engine/test_failures.py",

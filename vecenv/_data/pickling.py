@@ -28,7 +28,7 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _empty: weakref.WeakSet[type] = weakref.WeakSet()
 """Classes that have just been unpickled, and still lack their attributes."""
 _importable = {"__main__"}
-_KNOWN_EVERYWHERE = ("vecenv._data.records",)
+_KNOWN_EVERYWHERE = ("vecenv._data.records", "numpy", "numpy.dtypes")
 """Asking cloudpickle about these would take longer than pickling them."""
 _GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 Note = Callable[[Any], None]

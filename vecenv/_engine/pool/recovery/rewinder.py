@@ -11,7 +11,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import VecEnvError, reraise_interrupt
 from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import Command, command, result_of
+from vecenv._data.messages import Command, frame, result_of
+from vecenv._data.pickling import dumps, dumps_with_code
 from vecenv._data.records import Candidate, EnvRecord, Restored, Taken, Verdict
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.recovery.copies import FrozenCopies
@@ -189,9 +190,14 @@ def _ask(
     expendable: bool = False,
 ) -> list[Any]:
     """Give each worker the values of its own envs, and wait for the result of each that has any."""
+    # Only records can hold the user's own objects, which need the slower pickler.
+    pickled = dumps_with_code if code in (Command.RESTORE, Command.TRY) else dumps
     asked = [
         Request.to(
-            worker, command(code, own, *arguments), partial(accept, own), expendable=expendable
+            worker,
+            frame(code, pickled((own, *arguments))),
+            partial(accept, own),
+            expendable=expendable,
         )
         for worker, share in enumerate(requests.transport.shares)
         if (own := [value for env_id, value in by_env.items() if env_id in share])

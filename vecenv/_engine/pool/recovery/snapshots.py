@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,9 @@ from vecenv._engine.pool.recovery.snapshot import EventChain, PackedState, Snaps
 from vecenv._engine.pool.state import PoolState
 
 _FREE_TO_DIFFER = ("num_envs", "env_index_offset")
+# `dataclasses.replace` would take a twentieth of a cheap env's restore.
+_fields_of_record = operator.attrgetter(*EnvRecord.__match_args__)
+_fields_of_history = operator.attrgetter(*EnvHistory.__match_args__)
 
 
 class Snapshots:
@@ -194,7 +198,8 @@ class Snapshots:
         states = {snapshot: snapshot._state.unpacked(shared) for snapshot in {*snapshots.values()}}
         records = []
         for env_id, snapshot in sorted(snapshots.items()):
-            record, state = replace(snapshot._record, env_id=env_id), states[snapshot]
+            record, state = EnvRecord(*_fields_of_record(snapshot._record)), states[snapshot]
+            record.env_id = env_id
             assert record.history and record.verdict
             if not self._harmless_variables <= (own := record.verdict.harmless_variables):
                 harmless = own | self._harmless_variables
@@ -205,7 +210,8 @@ class Snapshots:
                 copy.deepcopy(event) if isinstance(event, Attribute) else event
                 for event in (snapshot._state.events.listed() if snapshot._state.events else ())
             ]
-            record.history = history = replace(record.history, events=events)
+            record.history = history = EnvHistory(*_fields_of_history(record.history))
+            history.events = events
             if record.is_replayed_snapshot:
                 record.latest = state
             else:

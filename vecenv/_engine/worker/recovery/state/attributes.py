@@ -24,6 +24,7 @@ from vecenv._engine.worker.recovery.state.foreign import (
     is_simulator,
 )
 from vecenv._engine.worker.recovery.state.layers import layer_of
+from vecenv._engine.worker.recovery.state.plain import SCALARS
 from vecenv._engine.worker.recovery.state.unflatten import Unflattener
 
 _DELETED = ["deleted"]
@@ -104,6 +105,9 @@ class Attributes:
         self.built = built = AsBuilt(holders.by_name, holders.packages)
         self.originals: dict[str, Original] = {}
         self._plain_labels = dict(built.layers)
+        self._scalars: list[tuple[str, Any]] = []
+        """Most originals are these, and the quickest look at them pays."""
+        self._others: list[tuple[str, Original]] = []
         look = self.look(builds=True)
         for key, flat in look.flats.items():
             built.add(flat.objects | flat.foreign)
@@ -114,6 +118,11 @@ class Attributes:
             self.originals[key] = Original(
                 value, flat, serialized(flat.tree), contents, others, sys.getsizeof(value, 0)
             )
+        for key, original in self.originals.items():
+            if type(original.value) in SCALARS:
+                self._scalars.append((key, original.value))
+            else:
+                self._others.append((key, original))
         self._compound = {key: flat for key, flat in look.flats.items() if type(flat.tree) is list}
         self._watched_since_built = {
             key: [*flat.foreign.values()]
@@ -128,7 +137,10 @@ class Attributes:
         """The keys to go `without` count as unchanged."""
         look = Look(self._holders.attributes(), unchanged=set(without))
         values, unchanged = look.values, look.unchanged
-        for key, original in self.originals.items():
+        unchanged.update(
+            [key for key, value in self._scalars if values.get(key, _DELETED) is value]
+        )
+        for key, original in self._others:
             if (
                 values.get(key, _DELETED) is original.value
                 and original.contents
@@ -254,11 +266,14 @@ class Attributes:
             key: tree
             for key, tree in state.attributes.items()
             if tree != _DELETED and self._holders.has(key)
-        } | {
-            key: original.flat.stored
-            for key, original in self.originals.items()
-            if not (key in state.attributes or key in untouched or key in look.unchanged)
         }
+        if (
+            changed_since := self.originals.keys()
+            - look.unchanged
+            - untouched
+            - state.attributes.keys()
+        ):
+            wanted |= {k: x.flat.stored for k, x in self.originals.items() if k in changed_since}
         wanted |= instead
         stale = {
             key
@@ -291,6 +306,8 @@ def _flatten(look: Look, flattener: Flattener) -> None:
 
 
 def _is_as_wanted(tree: Any, wanted: Any) -> bool:
+    if type(wanted) is not list:
+        return tree is wanted  # To set a scalar is cheaper than to compare it.
     match tree, wanted:
         case ["generator", label, state, _], ["generator", _, _, None]:  # Any seeds will do.
             tree = ["generator", label, state, None]

@@ -59,6 +59,8 @@ class Contents:
         return not (issubclass(kind, _CONTAINERS + _BUFFERS) or plain.slots_of(kind))
 
     def _read(self) -> tuple[list[Any], list[Any], list[bytes]]:
+        if not (self._containers or self._instances):  # As for an array, which most are.
+            return [*map(form_of, self._formed)], [], [*map(_bytes_of, self._buffers)]
         attributes = [*map(vars, self._instances)]
         containers = self._containers + attributes
         values = map(dict.values, self._mappings + attributes)

@@ -1,6 +1,7 @@
 """The layers of an env: itself and its wrappers. A *key* is "Layer.attribute"."""
 
 import collections
+import functools
 import pickle
 import sys
 from collections.abc import Iterable
@@ -28,11 +29,11 @@ class Layers:
             _keep_attributes_fast(layer)
 
     def attributes(self) -> dict[str, Any]:
-        return {
-            f"{layer_name}.{name}": value
-            for layer_name, layer in self.by_name.items()
-            for name, value in plain.attributes_of(layer).items()
-        }
+        found: dict[str, Any] = {}
+        for layer_name, layer in self.by_name.items():
+            own = plain.attributes_of(layer)
+            found.update(zip(_keys(layer_name, *own), own.values(), strict=True))
+        return found
 
     def has(self, key: str) -> bool:
         return layer_of(key) in self.by_name
@@ -52,6 +53,12 @@ class Layers:
 
 def layer_of(key: str) -> str:
     return key.partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _keys(layer_name: str, *names: str) -> list[str]:
+    """Kept, since every restore asks, and strings that are kept have their hashes ready."""
+    return [f"{layer_name}.{name}" for name in names]
 
 
 def by_unique_name(holders: Iterable[tuple[str, Any]]) -> dict[str, Any]:

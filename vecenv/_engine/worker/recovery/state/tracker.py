@@ -1,6 +1,7 @@
 """Taking one env's state, and giving it back."""
 
 import functools
+import sys
 import zlib
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -227,7 +228,8 @@ class StateTracker:
 
     def keeps_its_world(self) -> bool:
         """Whether its episodes share a Box2D world, whose past can show long after a replay."""
-        kept = [w for w in worlds_of(self._unwrapped) if any(w is f for f in self._first_worlds)]
+        worlds = worlds_of(self._unwrapped) if self._first_worlds else ()
+        kept = [world for world in worlds if any(world is first for first in self._first_worlds)]
         return any(map(has_solid_ground, kept))
 
     def try_held_actions(self, state: EnvState) -> Iterator[None]:
@@ -236,7 +238,7 @@ class StateTracker:
 
     def _emulators_in(self, state: EnvState) -> Iterator[tuple[str, str, bytes]]:
         """The key, label and state of each attribute that is one."""
-        for key, tree in state.attributes.items():
+        for key, tree in state.attributes.items() if "ale_py" in sys.modules else ():
             match tree:
                 case ["emulator", str(label), saved] if is_emulator(
                     self.attributes.built.objects.get(label)

@@ -1,7 +1,6 @@
 """Making values of `flatten`'s trees. They may come from a file, so nothing in them is trusted."""
 
 import array
-import collections
 import enum
 from collections.abc import Callable, Collection
 from typing import Any
@@ -16,6 +15,19 @@ from vecenv._engine.worker.recovery.state.flatten import AsBuilt
 from vecenv._engine.worker.recovery.state.plain import SCALARS, Parts, class_name
 
 
+class _Overlay(dict[Any, Any]):
+    """A `ChainMap` of two, which is several times as fast."""
+
+    def __init__(self, beneath: dict[str, Any]) -> None:
+        self._beneath = beneath
+
+    def __missing__(self, label: Any) -> Any:
+        return self._beneath[label]
+
+    def get(self, label: Any, default: Any = None) -> Any:
+        return self[label] if label in self else self._beneath.get(label, default)
+
+
 class Unflattener:
     def __init__(
         self,
@@ -25,7 +37,7 @@ class Unflattener:
     ) -> None:
         """`objects` are filled in place. They keep their `kept_names`, though a tree lacks them."""
         self._built, self._kept_names = built, kept_names
-        self._objects: collections.ChainMap[Any, Any] = collections.ChainMap({}, objects)
+        self._objects = _Overlay(objects)
         self._set_items: dict[str | None, tuple[Any, ...]] = {}
 
     def value(self, tree: Any) -> Any:
@@ -46,14 +58,14 @@ class Unflattener:
                 return self._generator(label, state, seeds)
             case ["view", str(label), owner, dtype, list(shape), int(offset), list(strides)]:
                 view = arrays.view_of(self.value(owner), dtype, shape, offset, strides)
-                return self._objects.setdefault(label, view)
+                return self._known_or(label, view)
             case ["sets", inner, dict(layouts)]:
                 whole = self.value(inner)  # First, as an item's hash may need all of it.
                 for label, layout in layouts.items() if sets.has_known_layout() else ():
                     sets.arrange(self._objects[label], self._set_items[label], layout)
                 return whole
             case ["dtype", str(label), dtype]:
-                return self._objects.setdefault(label, arrays.checked_dtype(dtype))
+                return self._known_or(label, arrays.checked_dtype(dtype))
             case ["enum", str(name), value]:
                 kind = self._class(name, lambda kind: issubclass(kind, enum.Enum))
                 return kind(self.value(value))
@@ -67,6 +79,10 @@ class Unflattener:
                     vars(space).update(zip(names, self._values(items), strict=True))
                     return space
         raise ValueError(f"{tree!r:.60} is malformed")
+
+    def _known_or(self, label: str, new: Any) -> Any:
+        self._objects[label] = value = self._objects.get(label, new)
+        return value
 
     def _values(self, trees: list[Any]) -> list[Any]:
         return [tree if type(tree) in SCALARS else self.value(tree) for tree in trees]
