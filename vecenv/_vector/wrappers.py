@@ -1,5 +1,6 @@
 """Knowing of the vector wrappers around envs, whose own state a restore would not bring back."""
 
+import functools
 import gc
 import sys
 import traceback
@@ -52,7 +53,10 @@ class VectorWrappers:
 
     def _note(self, objects: Iterable[Any]) -> None:
         bases = VectorWrapper, getattr(sys.modules.get(_SB3), "VecEnvWrapper", VectorWrapper)
-        self._known.update({id(each): each for each in objects if issubclass(type(each), bases)})
+        # Not `issubclass`, with which SB3's abstract class would hash and cache every type.
+        is_gymnasiums, is_sb3s = (functools.partial(type.__subclasscheck__, x) for x in bases)
+        wrappers = (each for each in objects if is_gymnasiums(type(each)) or is_sb3s(type(each)))
+        self._known.update({id(each): each for each in wrappers})
 
     def _names_around(self, envs: Any) -> list[str]:
         kinds = {type(each) for each in self._known.values() if _wraps(each, envs)}

@@ -9,7 +9,7 @@ from vecenv._data.records import EnvState
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
 from vecenv._engine.worker.recovery.state.layers import Layers
-from vecenv._engine.worker.recovery.state.variables import Variables, differing
+from vecenv._engine.worker.recovery.state.variables import SharedVariables, differing
 
 
 class SharedState:
@@ -17,7 +17,7 @@ class SharedState:
 
     def __init__(self, envs: list[ManagedEnv], own_process: bool, keeps_episodes: bool) -> None:
         self.generators = GlobalGenerators(own_process)
-        self.variables = Variables([Layers(env.wrapped) for env in envs if keeps_episodes])
+        self.variables = SharedVariables([Layers(env.wrapped) for env in envs if keeps_episodes])
         self.own_process, self.env_count = own_process, len(envs)
         self.has_one_owner = own_process and len(envs) == 1
 

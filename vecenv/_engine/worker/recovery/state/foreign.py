@@ -37,6 +37,7 @@ _HANDLES = frozenset(
 )
 """They hold nothing of an env's: at most, they lead to something outside the process."""
 _CANVASES = frozenset({"pygame.surface.Surface", "pygame.time.Clock", "pygame.font.Font"})
+_SIGNALS = frozenset(f"threading.{x}" for x in ("Barrier", "Condition", "Event", "Semaphore"))
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 _LARGE_BYTES = 4 << 20
 _BYTES_PER_OBJECT = 100
@@ -72,7 +73,7 @@ def is_inert(value: Any) -> bool:
     if type(value) in (dict, list, tuple):
         return all(map(is_inert, value.values() if type(value) is dict else value))
     names = set(map(class_name, type(value).__mro__))
-    return value is None or not names.isdisjoint(_HANDLES | _CANVASES)
+    return value is None or not names.isdisjoint(_HANDLES | _CANVASES | _SIGNALS)
 
 
 def is_large(fingerprint: int) -> bool:

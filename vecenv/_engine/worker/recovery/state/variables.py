@@ -44,7 +44,7 @@ class _Large:
     due_at: float
 
 
-class Variables:
+class SharedVariables:
     def __init__(self, envs: list[Layers]) -> None:
         self.drawn: set[str] = set()
         """Those that hold a generator, from which the envs have been seen to draw."""
