@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import time
 
 import gymnasium
@@ -181,3 +182,31 @@ class Stalls(gymnasium.Wrapper):
             os.kill(trainers_pid(), signal.SIGTERM)
             time.sleep(1000)
         return self.env.step(action)
+
+
+class Robot(gymnasium.Env):
+    """Sends each move, named by its episode and step, and waits until it is carried out."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, port, line, dies_at):
+        self.address, self.line, self.dies_at = ("127.0.0.1", port), line, dies_at
+        self.kept = socket.create_connection(self.address) if line == "kept" else None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.steps = self.np_random.integers(2**62), 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.line != "late" or self.steps > self.dies_at - 3:
+            line = self.kept or socket.create_connection(self.address)
+            line.sendall(f"{self.episode} {self.steps}\n".encode())
+            line.recv(1)
+            if not self.kept:
+                line.close()
+        if self.steps == self.dies_at and not os.path.exists("died"):
+            open("died", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 0, 1.0, False, self.steps == 100, {}

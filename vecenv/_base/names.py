@@ -6,12 +6,14 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
 ENV_HELP = "a Gymnasium id, module:Id-v0, doom/<scenario>, a .cfg file or module:factory"
 _REGISTRARS = {
+    "ALE/": "ale_py",
     "Vizdoom": "vizdoom.gymnasium_wrapper",
     "MiniGrid-": "minigrid",
     "BabyAI-": "minigrid",
@@ -51,7 +53,10 @@ def resolve_env(text: str) -> str | Callable[..., Any]:
         return text
     module_name, colon, name = text.partition(":")
     if not colon:
-        return _with_registering_module(text)
+        env_id = with_registering_module(text)
+        if env_id != text:
+            importlib.import_module(env_id.partition(":")[0])
+        return env_id if _registered_as(text) else text
     if not module_name or not name or module_name.startswith("."):
         raise ValueError(f"Cannot read {text!r}: ENV is {ENV_HELP}.")
     module = _import_from_working_directory(module_name)
@@ -97,18 +102,36 @@ def _resolve(text: str, noun: str, example: str, duty: str) -> Callable[[Any], A
     return found
 
 
-def _with_registering_module(env_id: str) -> str:
-    """Atari's ids, and these others, exist only once their package is imported."""
+def with_registering_module(env_id: str) -> str:
+    """Atari's ids, and those of `_REGISTRARS`, exist only once their package is imported."""
     if _registered_as(env_id):
         return env_id
-    module = next((m for prefix, m in _REGISTRARS.items() if env_id.startswith(prefix)), "ale_py")
-    if importlib.util.find_spec(module):
-        importlib.import_module(module)
-        if _registered_as(env_id):
-            return f"{module}:{env_id}"
+    if env_id in _bundled_scenarios():
+        raise ValueError(f"No env has the id {env_id!r}. For Doom's scenario, write doom/{env_id}.")
+    module = next((m for prefix, m in _REGISTRARS.items() if env_id.startswith(prefix)), None)
+    if module and importlib.util.find_spec(module.partition(".")[0]):
+        return f"{module}:{env_id}"
+    if importlib.util.find_spec("ale_py"):  # Its older ids, such as Pong-v4, have no prefix.
+        importlib.import_module("ale_py")
     elif env_id.startswith("ALE/") or "NoFrameskip" in env_id:
         raise ModuleNotFoundError(f"{env_id} needs Atari. Install it with: pip install ale-py")
-    return env_id
+    return f"ale_py:{env_id}" if _registered_as(env_id) else env_id
+
+
+def names_a_factory(text: str) -> bool:
+    """Whether it is "module:factory", and not "module:Id-v0"."""
+    name = text.partition(":")[2]
+    if not all(part.isidentifier() for part in name.split(".")):
+        return False
+    _import_from_working_directory(text.partition(":")[0])
+    return not _registered_as(name)
+
+
+def _bundled_scenarios() -> list[str]:
+    """Without the import of ViZDoom, which is slow."""
+    spec = importlib.util.find_spec("vizdoom")
+    folders = (spec and spec.submodule_search_locations) or []
+    return [path.stem for folder in folders for path in Path(folder, "scenarios").glob("*.cfg")]
 
 
 def _registered_as(env_id: str) -> list[str]:

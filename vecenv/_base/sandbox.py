@@ -1,22 +1,32 @@
 """Keeping a process from reaching outside itself, with Linux's seccomp. It holds for C code too."""
 
 import ctypes
+import enum
 import errno
 import os
 import signal
 import struct
 import sys
+from typing import Any
 
 REACHED_OUTSIDE = signal.SIGSYS
 """The exit code of a process that has tried."""
+STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 """Each one's column in the tables of system calls, and the kernel's name for it."""
-_FORBIDDEN = {
-    "socket": (41, 198),
+_NETWORK = {"socket": (41, 198), "io_uring_setup": (425, 425)}
+_PROCESSES = {
     "execve": (59, 221),
     "execveat": (322, 281),
+    "fork": (57, None),
+    "vfork": (58, None),
     "kill": (62, 129),
+    "shmget": (29, 194),
+    "msgget": (68, 186),
+    "mq_open": (240, 180),
+}
+_FILES = {
     "creat": (85, None),
     "openat2": (437, 437),
     "truncate": (76, 45),
@@ -36,12 +46,6 @@ _FORBIDDEN = {
     "symlinkat": (266, 36),
     "chmod": (90, None),
     "fchmodat": (268, 53),
-    "io_uring_setup": (425, 425),
-    "shmget": (29, 194),
-    "msgget": (68, 186),
-    "mq_open": (240, 180),
-    "fork": (57, None),
-    "vfork": (58, None),
 }
 _OPENS = {(2, None): 1, (257, 56): 2}
 """`open` and `openat`, each with the position of its flags."""
@@ -57,17 +61,27 @@ _Instruction = tuple[int, int, int, int]
 """An operation, how many to skip if its test holds and if not, and its operand."""
 
 
-def keep_inside(exits: bool) -> None:
+class Reach(enum.Flag):
+    """The ways out of a process."""
+
+    NOTHING = 0
+    FILES = enum.auto()
+    NETWORK = enum.auto()
+    PROCESSES = enum.auto()
+    ANY = FILES | NETWORK | PROCESSES
+
+
+def keep_inside(fatal: Reach) -> None:
     """From now on this process can read files, but not write one, connect or start a process.
 
-    An attempt `exits` the process with `REACHED_OUTSIDE`, or else fails as not permitted.
+    A `fatal` attempt ends it with `REACHED_OUTSIDE`, and any other fails as not permitted.
 
     Raises:
         OSError: This system has no such filter.
     """
     if sys.platform != "linux" or os.uname().machine not in _MACHINES:
         raise OSError("seccomp is not known here")
-    instructions = _filter(_TRAP if exits else _FAIL | errno.EACCES)
+    instructions = _filter(fatal)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *x) for x in instructions))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
     libc, zero = ctypes.CDLL(None, use_errno=True), ctypes.c_ulong(0)
@@ -79,8 +93,11 @@ def keep_inside(exits: bool) -> None:
         raise OSError(ctypes.get_errno(), "seccomp is refused")
 
 
-def _filter(refusal: int) -> list[_Instruction]:
+def _filter(fatal: Reach) -> list[_Instruction]:
     column, machine = _MACHINES[os.uname().machine]
+
+    def refusal(reach: Reach) -> int:
+        return _TRAP if reach in fatal else _FAIL | errno.EACCES
 
     def answer(number: int | None, result: int) -> list[_Instruction]:
         return [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, result)] if number else []
@@ -92,13 +109,15 @@ def _filter(refusal: int) -> list[_Instruction]:
         results = [(_RETURN, 0, 0, if_set), (_RETURN, 0, 0, if_not)]
         return [(_IF_EQUAL, 0, 4, number), *test, *results] if number else []
 
-    program = [(_LOAD, 0, 0, _MACHINE_AT), (_IF_EQUAL, 1, 0, machine), (_RETURN, 0, 0, refusal)]
+    program = [(_LOAD, 0, 0, _MACHINE_AT), (_IF_EQUAL, 1, 0, machine), (_RETURN, 0, 0, _TRAP)]
     program.append((_LOAD, 0, 0, _NUMBER_AT))
-    for numbers in _FORBIDDEN.values():
-        program += answer(numbers[column], refusal)
+    tables: Any = {Reach.FILES: _FILES, Reach.NETWORK: _NETWORK, Reach.PROCESSES: _PROCESSES}
+    for reach, table in tables.items():
+        for numbers in table.values():
+            program += answer(numbers[column], refusal(reach))
     for numbers, flags_at in _OPENS.items():
-        program += by_flags(numbers[column], flags_at, _WRITES, refusal, _ALLOW)
+        program += by_flags(numbers[column], flags_at, _WRITES, refusal(Reach.FILES), _ALLOW)
     # A thread may be started. The flags of clone3 cannot be seen, so libc is made to use clone.
     program += answer(_CLONE3, _FAIL | errno.ENOSYS)
-    program += by_flags(_CLONE[column], 0, _CLONE_THREAD, _ALLOW, refusal)
+    program += by_flags(_CLONE[column], 0, _CLONE_THREAD, _ALLOW, refusal(Reach.PROCESSES))
     return [*program, (_RETURN, 0, 0, _ALLOW)]

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import gymnasium
 
+from vecenv import __version__
+
 _SUBCOMMANDS = ("train", "eval", "watch", "bench", "tune", "plot", "export")
 _USER_ERRORS = (ValueError, TypeError, RuntimeError, OSError, ImportError, gymnasium.error.Error)
 _INTERRUPTED = 130
@@ -36,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vecenv", description="Train, score and watch agents, and measure vector envs."
     )
+    parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in _SUBCOMMANDS:

@@ -26,6 +26,7 @@ class Command(enum.IntEnum):
     GET_STATE = enum.auto()
     TRY = enum.auto()
     CHECK = enum.auto()
+    WHY_NO_REPLAY = enum.auto()
     FREEZE = enum.auto()
     CATCH_UP = enum.auto()
     PROFILE = enum.auto()

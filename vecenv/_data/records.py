@@ -33,6 +33,7 @@ class StepRules(NamedTuple):
     keeps_episodes: bool
     reset_ahead: bool
     info_keywords: tuple[str, ...]
+    replay: bool | str
 
 
 class Description(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.trees import Tree, copy_columns, map_leaves, put, take, to_batch
-from vecenv._rollouts.policy import Decision
+from vecenv._rollouts.policy import Decision, unequal_extra
 from vecenv._rollouts.rollout import Rollout
 
 Rows = slice | np.ndarray
@@ -69,6 +69,9 @@ class Decisions:
                     f"The policy returned the extras {list(known)} and then {list(extras)}. "
                     "Return the same ones at every step."
                 )
+            for name, earlier in (known or {}).items():
+                if extras[name].shape[1:] != earlier.shape[2:]:
+                    raise unequal_extra(name, earlier.shape[2:], extras[name].shape[1:])
             self._extras.write(t, rows, extras)
         if state is not None:
             self._states.write(t, rows, state)

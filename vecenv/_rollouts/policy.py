@@ -92,10 +92,8 @@ class Actor:
             output = self._policy(observations)
         extras = {}
         if isinstance(output, PolicyOutput):
-            extras = {name: as_array(value) for name, value in output.extras.items()}
+            extras = {name: _extra(name, value, env_ids) for name, value in output.extras.items()}
             output = output.actions
-            for name, value in extras.items():
-                _check_rows(value, env_ids, f"the extra {name!r}")
         if not (
             type(output) is np.ndarray
             and output.dtype.kind == "i"
@@ -136,6 +134,23 @@ class CountingFrom:
 
     def _inner_policy(self) -> Any:
         return self._policy
+
+
+def unequal_extra(name: str, *shapes: tuple[int, ...]) -> ValueError:
+    which = f", {' and '.join(map(str, shapes))}" if shapes else ""
+    return ValueError(
+        f"The policy's extra {name!r} has rows of unequal shapes{which}. Pad them to one shape, "
+        "or return an array of dtype object with one item for each row."
+    )
+
+
+def _extra(name: str, value: Any, env_ids: np.ndarray) -> np.ndarray:
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        raise unequal_extra(name) from error
+    _check_rows(array, env_ids, f"the extra {name!r}")
+    return array
 
 
 def _check_rows(array: np.ndarray, env_ids: np.ndarray, what: str) -> None:

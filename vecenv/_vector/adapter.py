@@ -80,6 +80,10 @@ class PoolAdapter:
         """How many of `max_restarts` have been used."""
         return self._pool.recovery.restart_count
 
+    def why_no_replay(self) -> str:
+        """Why a heal or a checkpoint would not play actions again, or "" if it would."""
+        return self._pool.why_no_replay()
+
     def log(self) -> EpisodeStats:
         """The episodes that have finished since the last call."""
         return self._pool.log.take()

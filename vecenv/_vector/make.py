@@ -1,8 +1,6 @@
 """`vecenv.make`: a VecEnv from a name."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
 import os
 from collections.abc import Callable, Iterable
@@ -12,10 +10,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv._base.checks import whole_number
+from vecenv._base.names import names_a_factory, resolve_env, with_registering_module
 from vecenv._vector.factories import Recipe, doom_env
 from vecenv._vector.vec_env import VecEnv
-
-_REGISTRARS = {"ALE/": "ale_py", "Vizdoom": "vizdoom.gymnasium_wrapper"}
 
 
 def make(
@@ -112,7 +109,6 @@ def _constructor(env: Any) -> Callable[..., Any]:
         return functools.partial(
             doom_env, find_scenario(name.removeprefix("doom/") if bundled else name)
         )
-    for prefix, module in _REGISTRARS.items():
-        if name.startswith(prefix) and importlib.util.find_spec(module.partition(".")[0]):
-            name = f"{module}:{name}"
-    return functools.partial(gymnasium.make, name)
+    if names_a_factory(name):
+        return _constructor(resolve_env(name))
+    return functools.partial(gymnasium.make, name if ":" in name else with_registering_module(name))

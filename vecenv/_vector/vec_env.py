@@ -68,6 +68,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         journal: bool = False,
         info_keywords: Sequence[str] = (),
         threads: int = 1,
+        replay: bool | str = True,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -93,6 +94,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
             journal=journal,
             info_keywords=info_keywords,
             threads=threads,
+            replay=replay,
         )
         pool = self._make_pool(env_fns, settings)
         self._own(pool)

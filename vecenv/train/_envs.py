@@ -35,6 +35,7 @@ class EnvPlan:
 
     def for_training(self, **keywords: Any) -> Envs:
         own = [TASK_RETURN, TASK_LENGTH] * self.keeps_score
+        keywords["journal"] = self.settings.replay is True  # For checkpoints without restarts.
         keywords["info_keywords"] = [*own, *self.settings.info_keywords]
         outer = [*self._time_limit(), *[_wrappers.ReportsTheTask] * self.keeps_score]
         return self._make(self.settings.num_envs, outer, False, keywords)
@@ -50,6 +51,7 @@ class EnvPlan:
 
     def _make(self, count: int, outer: list[Any], frozen: bool, keywords: dict[str, Any]) -> Envs:
         keywords.setdefault("worker_timeout", self.settings.worker_timeout or None)
+        keywords.setdefault("replay", self.settings.replay)
         keywords.setdefault("threads", self.settings.env_threads)
         keywords.setdefault("frame_skip", self.settings.frame_skip)
         keywords["env_kwargs"] = self.settings.env_kwargs | self.source.kwargs

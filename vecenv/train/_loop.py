@@ -44,8 +44,7 @@ class TrainingLoop:
         self._learners = [
             Learner(each.to(settings.device), settings) for each in self._team.members
         ]
-        replays, known = settings.max_restarts > 0, run.request.is_bundled_doom
-        self._place = Place(self._envs, self._sampler, replays, known_to_load=known)
+        self.place = Place(self._envs, self._sampler, settings, run.request.is_bundled_doom)
         self.history = History(settings.num_envs, run.agent_counts)
         self.steps, self._seconds_before = 0, 0.0
         self.statistics = pooled([*envs.call("running_statistics")]) if keeps_score else {}
@@ -90,7 +89,7 @@ class TrainingLoop:
         self.history.load_state_dict(state["history"])
         self._unlearned = [*map(rollout_from_tensors, state["rollout"] or ())]
         say(f"Resuming at step {self.steps:,}")
-        if not self._place.go_back_to(state["place"]):
+        if not self.place.go_back_to(state["place"]):
             seeds = env_seeds(settings.seed, settings.num_envs, self.steps)
             self._sampler.resume(self._envs.reset(seed=seeds)[0])
 
@@ -104,7 +103,7 @@ class TrainingLoop:
                 lessons, self._unlearned = self._unlearned or self._receive_rollout(), []
                 is_last = self._steps_after_rollout >= settings.steps or bool(signals)
                 is_due = is_last or time.monotonic() - saved_at >= settings.save_seconds
-                place = self._place.take() if is_due else None  # Only now are the envs at rest.
+                place = self.place.take() if is_due else None  # Only now are the envs at rest.
                 self._playing = self._weights()
                 if not is_last:
                     self._ask_for_rollout()
@@ -172,7 +171,7 @@ class TrainingLoop:
         """The rollout that the workers have begun is saved too, and is the first after a resume."""
         if isinstance(self._sampler, WorkerSampler):
             self._unlearned = self._receive_rollout()
-        self._save(self._place.take())
+        self._save(self.place.take())
 
     def _save(self, place: dict[str, Any]) -> None:
         weights = {"latest": self._weights(), "playing": self._playing, "best": self._best}

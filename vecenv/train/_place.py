@@ -11,23 +11,41 @@ import torch
 from vecenv import VecEnv
 from vecenv.sampling import Rollout, Sampler, WorkerSampler
 from vecenv.train._report import say
-
-_NO_REPLAYS = "with max_restarts=0, no action is played twice"
+from vecenv.train._settings import TrainSettings
 
 
 class Place:
-    """A checkpoint is loaded by a replay, so without `replays` there is none."""
+    """A checkpoint is loaded by a replay, so envs that must not be replayed have none."""
 
     def __init__(
-        self, envs: VecEnv, sampler: Sampler | WorkerSampler, replays: bool, known_to_load: bool
+        self,
+        envs: VecEnv,
+        sampler: Sampler | WorkerSampler,
+        settings: TrainSettings,
+        known_to_load: bool,
     ) -> None:
-        self._envs, self._sampler, self._replays = envs, sampler, replays
+        self._envs, self._sampler = envs, sampler
         self._verifies = not known_to_load
         """The first checkpoint only: verifying takes a second set of envs."""
+        self._why_no_replay = ""
+        if settings.replay is False:
+            self._why_no_replay = "replay is false"
+        elif settings.replay == "auto" and not settings.max_restarts:
+            self._why_no_replay = "max_restarts is 0"
+
+    def say_if_it_never_replays(self) -> str:
+        """Once, as soon as that is known. The result is the cause, or nothing."""
+        if not self._why_no_replay and (why := self._envs.why_no_replay()):
+            self._why_no_replay = f"an env reaches outside its process: {why}"
+            say(
+                f"No action is played twice, since {self._why_no_replay}. After a crash or a "
+                "resume, the envs begin new episodes. If a replay does no harm, set replay=true."
+            )
+        return self._why_no_replay and f"no action is played twice, since {self._why_no_replay}"
 
     def take(self) -> dict[str, Any]:
-        if not self._replays:
-            return {"why_not": _NO_REPLAYS}
+        if why_not := self.say_if_it_never_replays():
+            return {"why_not": why_not}
         verifies, self._verifies = self._verifies, False
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "envs.checkpoint")
@@ -46,7 +64,7 @@ class Place:
     def go_back_to(self, place: dict[str, Any]) -> bool:
         """False if the envs need a reset instead."""
         self._verifies = False
-        why_not = place.get("why_not") if self._replays else _NO_REPLAYS
+        why_not = self.say_if_it_never_replays() or place.get("why_not")
         if why_not is None:
             with tempfile.TemporaryDirectory() as folder:
                 place["envs"].numpy().tofile(path := Path(folder, "envs.checkpoint"))

@@ -59,6 +59,7 @@ class TrainSettings:
     masks: bool = True
     info_keywords: list[str] = field(default_factory=list)
     max_restarts: int = 100
+    replay: bool | str = "auto"
     worker_timeout: float = 0.0
     env_threads: int = 1
 
@@ -182,6 +183,8 @@ def _checked(name: str, value: Any) -> Any:
         )
     if name in _CHOICES:
         wanted, fits = " or ".join(_CHOICES[name]), value in _CHOICES[name]
+    elif name == "replay":
+        wanted, fits = "true, false or auto", type(value) is bool or value == "auto"
     elif name == "info_keywords":
         value = [*value] if isinstance(value, list | tuple) else [value]
         wanted, fits = "a name or a list of names", all(type(each) is str for each in value)

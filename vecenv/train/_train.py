@@ -26,7 +26,7 @@ from vecenv.train._settings import checked_overrides, choose_settings, presets_f
 from vecenv.train._signals import deferred_signals
 from vecenv.train._team import Envs, sampled
 
-_MAY_CHANGE = ("worker_timeout", "save_seconds")
+_MAY_CHANGE = ("worker_timeout", "save_seconds", "replay")
 """Settings that a resume may give anew, as no result depends on them."""
 _OF_THE_NETWORK = ("recurrent", "hidden_size", "activation", "channels", "normalize_observations")
 _SECONDS_TO_CLOSE = 5
@@ -207,6 +207,7 @@ class _Training:
         torch.set_num_threads(run.settings.threads)
         loop = TrainingLoop(run, envs, self.network, plan.keeps_score)
         describe(run, presets, loop.statistics, loop.how_it_plays)
+        loop.place.say_if_it_never_replays()
         return loop
 
 

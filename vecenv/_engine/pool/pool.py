@@ -420,6 +420,11 @@ class Pool:
     # Checkpoints, snapshots, and the end
 
     @exclusive
+    def why_no_replay(self) -> str:
+        self._settle("why_no_replay", self._env_ids)
+        return self.recovery.why_no_replay() if self.settings.journal else "there is no journal"
+
+    @exclusive
     def save_state(self, path: Any, verify: bool) -> None:
         self._settle("save_state", self._env_ids)
         self._monitor.try_to_write()

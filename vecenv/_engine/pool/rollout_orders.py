@@ -18,7 +18,7 @@ from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.requests import Request
 from vecenv._engine.transport.base import Transport
 from vecenv._rollouts.buffer import Boundaries
-from vecenv._rollouts.policy import Decision
+from vecenv._rollouts.policy import Decision, unequal_extra
 from vecenv._rollouts.records import RolloutOrder, RolloutPart, RolloutTimes
 from vecenv._rollouts.rollout import Rollout
 
@@ -186,6 +186,10 @@ def _side_by_side(*parts: np.ndarray) -> np.ndarray:
 
 
 def _joined(parts: list[Any]) -> Decision:
+    for name in parts[0].extras:
+        shapes = {part.extras[name].shape[2:] for part in parts if name in part.extras}
+        if len(shapes) > 1:
+            raise unequal_extra(name, *sorted(shapes))
     try:
         if any(part.extras.keys() != parts[0].extras.keys() for part in parts):
             raise ValueError("their extras have other names")

@@ -42,6 +42,7 @@ class Settings:
     journal: bool = False
     info_keywords: Any = ()
     threads: int = 1
+    replay: bool | str = True
 
     def __post_init__(self) -> None:
         self.frame_skip = whole_number("frame_skip", self.frame_skip, 1)
@@ -53,6 +54,7 @@ class Settings:
         if self.max_concurrency is not None:
             self.max_concurrency = whole_number("max_concurrency", self.max_concurrency, 1)
         _check_choice("seeding", self.seeding, ["gymnasium", "episode"])
+        _check_choice("replay", self.replay, [True, False, "auto"])
         _check_choice("context", self.context, [None, "fork", "spawn", "forkserver"])
         if not isinstance(self.autoreset_mode, AutoresetMode):
             modes = [mode.value for mode in AutoresetMode]
@@ -84,6 +86,7 @@ class Settings:
             keeps_episodes=self.journal,
             reset_ahead=self.max_concurrency is None,
             info_keywords=self.info_keywords,
+            replay=self.replay,
         )
 
     def envs_at_once(self, worker: int, workers: int) -> int | None:
@@ -151,5 +154,5 @@ def _checked_keywords(keywords: Any) -> tuple[str, ...]:
 
 
 def _check_choice(name: str, value: Any, choices: list[Any]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
+    if not isinstance(value, str | bool | None) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}.")

@@ -15,6 +15,7 @@ from vecenv._engine.transport.subprocess.forkable import Forkable
 from vecenv._engine.transport.subprocess.throwaway import in_throwaway_fork
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import globals_kept
+from vecenv._engine.worker.recovery import ProcessHost
 from vecenv._engine.worker.server import Server, ThreadHost
 from vecenv._engine.worker.status import (
     CANCELLED,
@@ -133,9 +134,9 @@ class InProcessTransport(Transport):
 
         host = ThreadHost(lambda count: bytearray(ROW_BYTES * count), send, fail)
         status = status_of(bytearray(STACK_AT))
-
-        def in_fork(*work: Any) -> Any:
-            return in_throwaway_fork(Forkable(), status, None, *work)
-
-        server = Server(status, self.memory_fd, factories, None, host, in_fork, self._in_use)
+        process = ProcessHost(
+            lambda work, fatal: in_throwaway_fork(Forkable(), status, None, work, fatal),
+            lambda _: "it runs in your own process, where what it holds cannot be told from yours",
+        )
+        server = Server(status, self.memory_fd, factories, None, host, process, self._in_use)
         return server

@@ -53,7 +53,7 @@ from vecenv._engine.worker.inheritance import Inheritance
 from vecenv._engine.worker.logs import SendLog, logs_muted
 from vecenv._engine.worker.output import BatchWriter
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
-from vecenv._engine.worker.recovery import EnvRecovery, InFork, SharedState
+from vecenv._engine.worker.recovery import EnvRecovery, Outside, ProcessHost, SharedState
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 from vecenv._engine.worker.threaded import ThreadedGroup, ThreadedRecovery
 from vecenv._engine.worker.threads import EnvThreads, InOrder, OnError
@@ -88,7 +88,7 @@ class Server:
         inherited: Any,
         send_log: SendLog | None,
         host: ThreadHost,
-        in_fork: InFork,
+        process: ProcessHost,
         in_use: Iterable[ManagedEnv] = (),
     ) -> None:
         self.status = status
@@ -97,7 +97,7 @@ class Server:
         self.attached = self.closed = False
         self._memory_fd = memory_fd
         self._inherited = inherited
-        self._send_log, self._host = send_log, host
+        self._send_log, self._host, self._process = send_log, host, process
         self.threads: EnvThreads | None = None
         self._runner: InOrder | EnvThreads = InOrder(status)
         self._own_process = send_log is not None
@@ -118,7 +118,8 @@ class Server:
             Command.CALL: self._call,
             Command.RESTORE: self._restore,
             Command.GET_STATE: self._get_state,
-            Command.TRY: lambda ways: self._recovery.verdicts(ways, in_fork),
+            Command.TRY: lambda ways: self._recovery.verdicts(ways, process.in_fork),
+            Command.WHY_NO_REPLAY: self.why_no_replay,
             Command.CHECK: self._check,
             Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
@@ -179,6 +180,9 @@ class Server:
         if env_id >= 0:
             error.add_note(f"Raised in env {env_id}.")
 
+    def why_no_replay(self) -> str:
+        return self._shared.outside.look() if self.attached else ""
+
     def recover(self) -> None:
         if self.attached:
             self.group.discard_report()
@@ -237,7 +241,9 @@ class Server:
         checker = ActionChecker(action_space)
         self._actions = checker.tree
         self._action_shape = action_space.shape or ()
-        self._shared = SharedState(envs, self._own_process, self._rules.keeps_episodes)
+        replay = self._rules.replay if self._rules.keeps_episodes else False
+        outside = Outside(replay, envs, self._process, self.status)
+        self._shared = SharedState(envs, self._own_process, self._rules.keeps_episodes, outside)
         self.group: EnvGroup
         self._recovery: Any
         for_recovery = self._rules, self._actions, self._shared
@@ -366,12 +372,13 @@ class Server:
         output, layout = self.group.output, self._layout
         self.group.write_to(BatchWriter.in_private(layout, len(self.envs), layout.slots, True))
         with logs_muted():
-            for message in commands:
-                if message[CODE_AT] == Command.ROLLOUT:
-                    (order,) = result_of(message)
-                    self._rollout(order._replace(weights=None, timeline=None))
-                else:
-                    self.answer(message)
+            with self._shared.outside.forbidden():  # If it stops this, the worker is rebuilt.
+                for message in commands:
+                    if message[CODE_AT] == Command.ROLLOUT:
+                        (order,) = result_of(message)
+                        self._rollout(order._replace(weights=None, timeline=None))
+                    else:
+                        self.answer(message)
             self.group.write_to(output)
             return self._recovery.verify(records)
 

@@ -21,9 +21,11 @@ SUCCESSOR = 6
 """Index of that new worker's process id."""
 HAS_THREADS = 7
 """Index of a flag that the worker sets if each env has a thread, and a row in the table."""
+REACHED_OUTSIDE = 8
+"""Index of a flag that an env has acted outside the process. A worker's successors inherit it."""
 NO_ENV, IN_POLICY, LOADING_POLICY, ONE_OF_SEVERAL = -1, -2, -3, -4
 
-STACK_AT = 64
+STACK_AT = 128
 """faulthandler writes the worker's last stack from this byte on."""
 PAGE_BYTES = 1 << 16
 """The table of threads follows."""

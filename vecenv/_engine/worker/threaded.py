@@ -8,7 +8,7 @@ from vecenv._data.trees import Tree
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.output import BatchWriter
-from vecenv._engine.worker.recovery import EnvRecovery, InFork, SharedState
+from vecenv._engine.worker.recovery import EnvRecovery, SharedState
 from vecenv._engine.worker.threads import EnvThreads
 
 
@@ -92,7 +92,7 @@ class ThreadedRecovery:
     def note_call(self, env_id: int) -> None:
         self._of_env[env_id].note_call(env_id)
 
-    def verdicts(self, ways: list[list[EnvRecord]], in_fork: InFork) -> list[None]:
+    def verdicts(self, ways: list[list[EnvRecord]], in_fork: Any) -> list[None]:
         """A fork would lack the threads."""
         return [None] * len(ways)
 

@@ -37,6 +37,7 @@ class Checkpoints:
         self._state.check_intact("save_state")
         if self._state.unstarted:
             raise ResetNeeded("Cannot save_state before reset(): there is no episode to save.")
+        self._check_replays(f"save {path}")
         records = self._rewinder.take()
         doubts = {r.env_id: doubt for r in records if (doubt := foreseen_doubt(r))}
 
@@ -50,6 +51,7 @@ class Checkpoints:
     def load(self, path: Any) -> InfoPack:
         rewinder = self._rewinder
         rewinder.prepare("load_state")
+        self._check_replays(f"load {path}")
         records, earlier = self._file.read(path), rewinder.take()
         may_rebuild = any(record.next_episode for record in earlier)
         if any(map(_has_played, earlier)):
@@ -73,6 +75,13 @@ class Checkpoints:
             raise
         self._warn(f"The envs of {path} may not go on exactly", doubts_in(outcomes))
         return InfoPack([], {env_id: outcome.info for env_id, outcome in outcomes.items()})
+
+    def _check_replays(self, doing: str) -> None:
+        if why := self._rewinder.why_no_replay():
+            raise VecEnvError(
+                f"Cannot {doing}: loading plays actions again, and an env must not see one twice, "
+                f"as {why}. If that does no harm, pass replay=True."
+            )
 
     def _verify(self, path: Any, draft: Path) -> Outcomes:
         try:

@@ -46,6 +46,7 @@ class Recovery:
         self._healer = Healer(state, requests, builder, journal, copies, self._restarts)
         self.policy_memory = self._healer.policy_memory
         rewinder = Rewinder(state, requests, builder, journal, copies, settings)
+        self.why_no_replay = rewinder.why_no_replay
         sizes = [] if transport.in_process else [*map(len, transport.shares)]
         file = CheckpointFile(env_name, buffers.layout, actions.tree, settings, sizes)
         self._checkpoints = Checkpoints(state, rewinder, self._healer, file)

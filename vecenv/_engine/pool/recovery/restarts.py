@@ -45,7 +45,8 @@ class Restarts:
         if restart := self._finish(worker, lost, doubts):
             way = "is back from its frozen copy"
             if why_rebuilt:
-                way = f"was rebuilt and replayed, as {why_rebuilt}"
+                replayed = any(env_id not in lost for env_id in self._shares[worker])
+                way = f"was rebuilt{' and replayed' * replayed}, as {why_rebuilt}"
             result = "may not be exact" if restart.doubts else "is exact"
             if lost := restart.lost:
                 result = f"is not exact. Truncated, with info['restarted']: {explain_by_env(lost)}"

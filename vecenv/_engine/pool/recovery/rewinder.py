@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import VecEnvError, reraise_interrupt
 from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import Command, frame, result_of
+from vecenv._data.messages import Command, command, frame, result_of
 from vecenv._data.pickling import dumps, dumps_with_code
 from vecenv._data.records import Candidate, EnvRecord, Restored, Taken, Verdict
 from vecenv._engine.pool.builder import Builder
@@ -60,6 +60,15 @@ class Rewinder:
         chosen = sorted(set(env_ids))
         taken = self._states_of(chosen, for_snapshots=True)
         return [*zip(self.journal.export(chosen), taken, strict=True)]
+
+    def why_no_replay(self) -> str:
+        if self.settings.replay is True:
+            return ""
+        workers = range(len(self.requests.transport.shares))
+        asked = [Request.to(w, command(Command.WHY_NO_REPLAY), expendable=True) for w in workers]
+        self.requests.submit(asked, together=True)
+        self.requests.wait()
+        return next(filter(None, (request.result for request in asked)), "")
 
     def try_out(self, ways: dict[int, list[EnvRecord]]) -> dict[int, Verdict | None]:
         """Have the workers try snapshots that they have just taken, each in every possible way."""

@@ -9,6 +9,7 @@ import time
 
 from vecenv._base import processes
 from vecenv._base.errors import ignoring
+from vecenv._base.sandbox import STATELESS_DEVICES
 from vecenv._engine.transport.subprocess.files import (
     OpenFile,
     flags_of,
@@ -18,7 +19,6 @@ from vecenv._engine.transport.subprocess.files import (
 )
 
 _THREADS = "it runs threads"
-_STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _VECENVS_MEMORY = "/memfd:vecenv (deleted)"
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
@@ -39,7 +39,7 @@ class Forkable:
         self._lasting_threads: set[int] = set()
         with ignoring(OSError):
             self._inherited = processes.own_descriptors()
-            self._streams = list(map(os.stat, _STATELESS_DEVICES))
+            self._streams = list(map(os.stat, STATELESS_DEVICES))
         for descriptor, file in self._inherited.items():
             is_output = stat.S_ISFIFO(file.st_mode) and is_write_only(flags_of(descriptor))
             if descriptor <= 2 or is_output:
@@ -73,6 +73,27 @@ class Forkable:
             if mappings.include(file.path):
                 file.reopen()
         return files
+
+    def way_out(self, copy: int | None, allows_engines: bool) -> str:
+        """Something that the envs hold and that leads out of this process, or nothing.
+
+        Doom's engines are child processes with pipes, and do nothing outside.
+        """
+        try:
+            if not allows_engines and processes.own_children() - {copy}:
+                return "it has a child process"
+            for descriptor, file in processes.own_descriptors().items():
+                if descriptor in self._vecenvs or self._is_stream(descriptor, file):
+                    continue
+                if stat.S_ISSOCK(file.st_mode):
+                    return "it holds a socket"
+                if stat.S_ISFIFO(file.st_mode) and not allows_engines:
+                    return "it holds a pipe"
+                if stat.S_ISCHR(file.st_mode) or stat.S_ISBLK(file.st_mode):
+                    return f"it holds the device {path_of(descriptor)}"
+        except OSError:
+            return "this system does not tell what it holds"
+        return ""
 
     def check_threads(self) -> None:
         """Ask just after a fork, for which OpenBLAS ends its threads, to start them again later."""

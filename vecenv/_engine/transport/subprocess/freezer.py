@@ -40,13 +40,15 @@ class Freezer:
         self.copy: int | None = None
         self._seconds_to_end = 0.0
 
-    def answer(self, message: bytes) -> None:
+    def answer(self, message: bytes, why_no_replay: str) -> None:
         """Carry out FREEZE. This returns a second time in the worker that the copy starts."""
         (parent_counts_on_a_copy,) = result_of(message)
         if self.spoiled and parent_counts_on_a_copy:
             return self._reply(EARLIER_COPY_STAYS)
         self.spoiled, began, pid, obstacle = False, perf_counter(), None, ""
         try:
+            if why_no_replay:  # A copy would repeat the steps since.
+                raise NotForkable(why_no_replay)
             if not (pid := self._freeze()):
                 return None
             self._forkable.check_threads()

@@ -23,6 +23,7 @@ from vecenv._engine.transport.subprocess.connection import Connection
 from vecenv._engine.transport.subprocess.forkable import Forkable
 from vecenv._engine.transport.subprocess.freezer import Freezer
 from vecenv._engine.transport.subprocess.throwaway import in_throwaway_fork
+from vecenv._engine.worker.recovery import ProcessHost
 from vecenv._engine.worker.server import Server, ThreadHost
 from vecenv._engine.worker.status import (
     PAGE_BYTES,
@@ -119,10 +120,11 @@ def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> N
 
     host = ThreadHost(prepare_for_threads, connection.send_aside, fail_in_thread)
 
-    def in_fork(*work: Any) -> Any:
-        return in_throwaway_fork(forkable, status, freezer.copy, *work)
-
-    server = Server(status, descriptors.memory, inherited, connection.send_aside, host, in_fork)
+    process = ProcessHost(
+        lambda work, fatal: in_throwaway_fork(forkable, status, freezer.copy, work, fatal),
+        lambda allows_engines: forkable.way_out(freezer.copy, allows_engines),
+    )
+    server = Server(status, descriptors.memory, inherited, connection.send_aside, host, process)
     try:
         _serve(server, connection, freezer)
     except SystemExit as request:
@@ -156,7 +158,7 @@ def _serve(server: Server, connection: Connection, freezer: Freezer) -> None:
                 server.group.prepare_one_reset()
             message = message or connection.receive()
             if message[CODE_AT] == _FREEZE:
-                freezer.answer(message)
+                freezer.answer(message, server.why_no_replay())
                 continue
             reply = server.answer(message)
         except SystemExit:

@@ -41,8 +41,9 @@ _LOOKS_FOR_THE_GIL = 10
 
 
 class WorkerProcess:
-    def __init__(self, number: int, env_ids: range, replaces: bool) -> None:
-        self.number, self.env_ids, self.replaces = number, env_ids, replaces
+    def __init__(self, number: int, env_ids: range, earlier: "WorkerProcess | None") -> None:
+        self.number, self.env_ids, self.replaces = number, env_ids, earlier is not None
+        self._reached_outside: int = earlier._reached_outside if earlier else 0
         self.inbox = bytearray()
         self.outbox = bytearray()
         """What did not fit into the command pipe yet."""
@@ -93,6 +94,7 @@ class WorkerProcess:
             os.ftruncate(page, status.PAGE_BYTES + status.ROW_BYTES * len(self.env_ids))
             self._page = mmap.mmap(page, 0)
             status.set_in(self._page, status.RUNNING, status.NO_ENV)
+            status.set_in(self._page, status.REACHED_OUTSIDE, self._reached_outside)
             descriptors = Descriptors(commands, replies, lifeline, page, memory, board)
             self._process = self._leader = launcher.launch(descriptors, options, factories)
             self.pid = self._process.pid
@@ -234,6 +236,8 @@ class WorkerProcess:
         if group and (processes.reap_group(group) or self._has_copy()):
             processes.empty_group(group)
         self._leader = None
+        if self._page is not None and not self._page.closed:
+            self._reached_outside = status.read_in(self._page, status.REACHED_OUTSIDE)
         for resource in (*self._pipes, self._page):
             if resource is not None:
                 resource.close()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vecenv._base.errors import reraise_interrupt
-from vecenv._base.sandbox import REACHED_OUTSIDE, keep_inside
+from vecenv._base.sandbox import REACHED_OUTSIDE, Reach, keep_inside
 from vecenv._data.messages import READ_BYTES
 from vecenv._engine.transport.subprocess.files import OpenFile, is_write_only
 from vecenv._engine.transport.subprocess.forkable import Forkable, NotForkable
@@ -22,6 +22,7 @@ from vecenv._engine.worker.recovery import ForkFailed
 from vecenv._engine.worker.status import PROGRESS
 
 _CHECK_SECONDS, _STALL_SECONDS = 0.01, 20.0
+_NO_SANDBOX = 125
 
 
 def in_throwaway_fork(
@@ -29,12 +30,11 @@ def in_throwaway_fork(
     status: memoryview,
     frozen_copy: int | None,
     work: Callable[[], Any],
-    may_try_to_reach_out: bool = False,
+    fatal: Reach,
 ) -> Any:
     """The result of `work`, which raises `status[PROGRESS]` as it goes on.
 
-    It cannot write a file, connect or start a process. The first attempt ends it, unless it
-    `may_try_to_reach_out`, as a drawing library does that looks for a screen.
+    It cannot write a file, connect or start a process. A `fatal` attempt ends it, and others fail.
     """
     pid = None
     try:
@@ -45,7 +45,7 @@ def in_throwaway_fork(
                 stack.callback(os.close, reading)
                 try:
                     if not (pid := fork()):
-                        _work_and_exit(work, files, writing, not may_try_to_reach_out)
+                        _work_and_exit(work, files, writing, fatal)
                 finally:
                     os.close(writing)
             forkable.check_threads()
@@ -53,12 +53,15 @@ def in_throwaway_fork(
             ending, pid = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), None
     except (NotForkable, OSError) as error:
         reraise_interrupt(error)
-        raise ForkFailed(crashed=False) from error
+        raise ForkFailed from error
     finally:
         if pid:
             end_child(pid)
     if ending:
-        raise ForkFailed(crashed=ending != REACHED_OUTSIDE)
+        raise ForkFailed(
+            crashed=ending not in (REACHED_OUTSIDE, _NO_SANDBOX),
+            reached_out=ending == REACHED_OUTSIDE,
+        )
     return pickle.loads(result)
 
 
@@ -79,9 +82,9 @@ def _read_to_the_end(reading: int, status: memoryview) -> bytes:
 
 
 def _work_and_exit(
-    work: Callable[[], Any], files: list[OpenFile], writing: int, exits_on_reaching_out: bool
+    work: Callable[[], Any], files: list[OpenFile], writing: int, fatal: Reach
 ) -> NoReturn:
-    ending: int = REACHED_OUTSIDE  # Also if it cannot be kept from that.
+    ending = _NO_SANDBOX
     try:
         faulthandler.disable()
         logging.disable(logging.CRITICAL)
@@ -95,7 +98,7 @@ def _work_and_exit(
                 file.replace_by(os.dup(nowhere))
             else:
                 file.reopen()
-        keep_inside(exits_on_reaching_out)
+        keep_inside(fatal)
         ending = 1
         with open(writing, "wb") as pipe:
             pickle.dump(work(), pipe, pickle.HIGHEST_PROTOCOL)

@@ -86,7 +86,7 @@ class SubprocessTransport(Transport):
             self._board.excuse(worker)
         cores = self._cores
         options = WorkerOptions(worker, cores.core_of(worker), cores.spins, cores.threads)
-        process = WorkerProcess(worker, self.shares[worker], replaces=old is not None)
+        process = WorkerProcess(worker, self.shares[worker], old)
         try:
             board = self._board and self._board.files
             process.launch(self._launcher, self.memory_fd, board, options, factories)

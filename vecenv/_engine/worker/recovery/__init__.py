@@ -2,6 +2,9 @@
 
 from vecenv._engine.worker.recovery.diagnosis import foreseen_doubt as foreseen_doubt
 from vecenv._engine.worker.recovery.envs import EnvRecovery as EnvRecovery
+from vecenv._engine.worker.recovery.outside import ForkFailed as ForkFailed
+from vecenv._engine.worker.recovery.outside import Outside as Outside
+from vecenv._engine.worker.recovery.outside import ProcessHost as ProcessHost
 from vecenv._engine.worker.recovery.shared import SharedState as SharedState
 
 # For migrations.
@@ -9,5 +12,3 @@ from vecenv._engine.worker.recovery.state import digests as digests
 from vecenv._engine.worker.recovery.state import plain as plain
 from vecenv._engine.worker.recovery.state.attributes import Attributes as Attributes
 from vecenv._engine.worker.recovery.state.unflatten import Unflattener as Unflattener
-from vecenv._engine.worker.recovery.trial import ForkFailed as ForkFailed
-from vecenv._engine.worker.recovery.trial import InFork as InFork

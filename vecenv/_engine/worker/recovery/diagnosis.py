@@ -150,6 +150,10 @@ def about_variables(keys: Collection[str]) -> str:
     )
 
 
+def about_the_outside(reason: str) -> str:
+    return f"no action is played twice, as {reason}"
+
+
 def about_sets(keys: Collection[str]) -> str:
     if not keys:
         return ""

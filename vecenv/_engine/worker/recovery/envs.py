@@ -18,18 +18,20 @@ from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.recovery.diagnosis import (
     HASH_SEED,
+    about_the_outside,
     about_unstored,
     about_variables,
     is_made_alike,
     obstacle_to,
     shared_generators,
 )
+from vecenv._engine.worker.recovery.outside import InFork
 from vecenv._engine.worker.recovery.replay import Replay, has_arrived
 from vecenv._engine.worker.recovery.restore_points import RestorePoints
 from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
 from vecenv._engine.worker.recovery.state.variables import caches_in, differing
-from vecenv._engine.worker.recovery.trial import InFork, SnapshotTrial
+from vecenv._engine.worker.recovery.trial import SnapshotTrial
 from vecenv._engine.worker.recovery.trial_play import TrialPlayer
 from vecenv._engine.worker.status import RUNNING
 
@@ -93,7 +95,9 @@ class EnvRecovery:
         for candidate in candidates:
             env_id = self._group.status[RUNNING] = candidate.env_id
             owns_generators = candidate.has_globals and shared.has_one_owner
-            if candidate.verdict.refusal_if_shared and not shared.has_one_owner:
+            if candidate.verdict.is_replayed and (why := shared.outside.look()):
+                obstacles[env_id] = about_the_outside(why)
+            elif candidate.verdict.refusal_if_shared and not shared.has_one_owner:
                 obstacles[env_id] = candidate.verdict.refusal_if_shared
             elif (draws or candidate.uses_globals) and not owns_generators:
                 obstacles[env_id] = shared_generators(shared)

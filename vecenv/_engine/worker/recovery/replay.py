@@ -26,9 +26,11 @@ from vecenv._engine.worker.output import conform
 from vecenv._engine.worker.recovery.diagnosis import (
     KEPT_WORLD,
     Findings,
+    about_the_outside,
     about_variables,
     shared_generators,
 )
+from vecenv._engine.worker.recovery.outside import ReplayStopped
 from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.attributes import Unfit
 from vecenv._engine.worker.recovery.state.tracker import StateTracker
@@ -91,7 +93,12 @@ class Replay:
     def _bring_back(self) -> Restored:
         tracker, findings = self._tracker, self._findings
         state, latest = self._point.state, self._record.latest
-        if why := self._history.lost or (state and state.error):
+        outside = self._shared.outside
+        if (
+            why := self._history.lost
+            or (state and state.error)
+            or (outside.look() and about_the_outside(outside.reason))
+        ):
             if state:  # It is out of date, but nearer than a new env's.
                 self._put(state)
                 for attribute in self._record.attributes:
@@ -99,7 +106,10 @@ class Replay:
             return Restored({}, why)
         info = failure = None
         try:
-            info = self._replay_somehow()
+            with outside.forbidden():
+                info = self._replay_somehow()
+        except ReplayStopped:
+            return Restored({}, about_the_outside(outside.reason))
         except Exception as error:  # In another episode, the actions may not even be allowed.
             reraise_interrupt(error)
             failure = error

@@ -8,6 +8,7 @@ import numpy as np
 from vecenv._data.records import EnvState
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import GlobalGenerators, globals_kept
+from vecenv._engine.worker.recovery.outside import Outside
 from vecenv._engine.worker.recovery.state.layers import Layers
 from vecenv._engine.worker.recovery.state.variables import SharedVariables, differing
 
@@ -15,7 +16,10 @@ from vecenv._engine.worker.recovery.state.variables import SharedVariables, diff
 class SharedState:
     """In the caller's own process all of this is the caller's, and is only watched."""
 
-    def __init__(self, envs: list[ManagedEnv], own_process: bool, keeps_episodes: bool) -> None:
+    def __init__(
+        self, envs: list[ManagedEnv], own_process: bool, keeps_episodes: bool, outside: Outside
+    ) -> None:
+        self.outside = outside
         self.generators = GlobalGenerators(own_process)
         self.variables = SharedVariables([Layers(env.wrapped) for env in envs if keeps_episodes])
         self.own_process, self.env_count = own_process, len(envs)

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from vecenv._base.sandbox import Reach
 from vecenv._data.records import EnvRecord, Verdict
 from vecenv._engine.worker.recovery.diagnosis import (
     UNSEEN_STATE,
@@ -14,6 +15,7 @@ from vecenv._engine.worker.recovery.diagnosis import (
     about_variables,
     shared_generators,
 )
+from vecenv._engine.worker.recovery.outside import ForkFailed, InFork
 from vecenv._engine.worker.recovery.replay import is_rounding
 from vecenv._engine.worker.recovery.shared import SharedState
 from vecenv._engine.worker.recovery.state.variables import caches_in
@@ -25,11 +27,9 @@ from vecenv._engine.worker.recovery.trial_play import (
     Values,
 )
 
-InFork = Callable[..., Any]
-"""Gives the result of some work that it does in a throwaway fork, or raises `ForkFailed`. A second
-argument says whether the work may try in vain to reach outside.
-"""
 _CONTROLS = 3
+_IN_DRAWING = Reach.NOTHING
+"""No attempt to reach outside is fatal there, as a library may just look for a screen."""
 _RESULTS = (
     "the observation",
     "the reward",
@@ -42,13 +42,6 @@ _NEVER_REPEATS = (
     "it does not play the same twice even without a restore. Seed every generator that it draws "
     "from, its spaces' too, and keep the clock out of its results"
 )
-
-
-class ForkFailed(Exception):
-    """`crashed` is False if a fork would not be whole or harmless, or if it got stuck."""
-
-    def __init__(self, crashed: bool) -> None:
-        self.crashed = crashed
 
 
 class _Attempt(NamedTuple):
@@ -72,7 +65,7 @@ class SnapshotTrial:
     def verdict(self, ways: list[EnvRecord]) -> Verdict | None:
         """`ways` has the snapshot as a copy, and then as a replay. None if it cannot be tried."""
         try:
-            self._original: OriginalPlay = self._in_fork(self._player.play_original)
+            self._original: OriginalPlay = self._in_fork(self._player.play_original, Reach.ANY)
             self._horizon = len(self._original.steps)
             return self._decide(ways) if self._horizon else None
         except ForkFailed:
@@ -144,7 +137,7 @@ class SnapshotTrial:
 
     def _played(self, play: Callable[..., Branches], *arguments: Any) -> Branches:
         try:
-            branches: Branches = self._in_fork(lambda: play(self._original, *arguments))
+            branches: Branches = self._in_fork(lambda: play(self._original, *arguments), Reach.ANY)
         except ForkFailed as failure:
             if not failure.crashed:
                 raise
@@ -153,7 +146,7 @@ class SnapshotTrial:
 
     def _keeps_the_picture(self, record: EnvRecord) -> bool:
         with contextlib.suppress(ForkFailed):
-            if self._in_fork(lambda: self._player.keeps_the_picture(record), True):
+            if self._in_fork(lambda: self._player.keeps_the_picture(record), _IN_DRAWING):
                 return True
         return not self._draws_only_its_state
 
@@ -163,7 +156,7 @@ class SnapshotTrial:
         draw = functools.partial(self._player.last_picture, self._original)
         try:
             pictures = [
-                self._in_fork(functools.partial(draw, each), True) for each in (True, False)
+                self._in_fork(functools.partial(draw, each), _IN_DRAWING) for each in (True, False)
             ]
             return bool(pictures[0] == pictures[1])
         except ForkFailed:
@@ -202,7 +195,7 @@ class SnapshotTrial:
         """An episode that is seeded anew from the system is not compared, nor any after it."""
         original, self._noise = self._original, set()
         for _ in range(_CONTROLS):
-            control = self._in_fork(lambda: self._player.play_again(original))
+            control = self._in_fork(lambda: self._player.play_again(original), Reach.ANY)
             for step, name, *_ in [*self._differences(control)]:
                 if not name.startswith(_RESULTS):
                     self._noise.add(name)
