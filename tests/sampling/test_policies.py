@@ -50,6 +50,22 @@ def test_extras_must_not_change(names):
         Sampler(sync(counters(5)), policy).steps(2)
 
 
+@pytest.mark.parametrize(
+    "moves", [[[[1], [1, 2]]], [[[1, 2], [1, 2]], [[3], [3]]], [[[3], [3]], [[1, 2], [1, 2]]]]
+)
+def test_extras_of_unequal_lengths_are_refused_by_their_key(moves):
+    steps = iter(moves)
+    sampler = Sampler(sync(counters(5, 5)), lambda _: PolicyOutput([0, 0], {"moves": next(steps)}))
+    with pytest.raises(ValueError, match=r"extra 'moves' has rows of unequal shapes.*dtype object"):
+        sampler.steps(2)
+
+
+def test_extras_of_unequal_lengths_are_recorded_as_objects():
+    moves = np.array([[1], [1, 2]], object)
+    sampler = Sampler(sync(counters(5, 5)), lambda _: PolicyOutput([0, 0], {"moves": moves}))
+    assert sampler.steps(2).extras["moves"].tolist() == [[[1], [1, 2]]] * 2
+
+
 def test_a_callable_whose_act_means_something_else_is_called():
     class Agent:
         def __call__(self, observations):

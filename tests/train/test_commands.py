@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import vecenv
 from tests.doom.support import UNLIKE_SCENARIOS, write_config
 from tests.matrix import sampled
 from tests.media.support import read_video
@@ -76,6 +77,16 @@ def test_minigrid_trains_as_it_comes_and_is_scored_though_no_episode_ended(comma
     printed = command(f"train MiniGrid-Empty-5x5-v0 --out run --steps 4 {brief}")
     assert "observation.mission is read as text" in printed and "over 2 episodes" in printed
     assert json.loads(Path("run/curve.json").read_text()) == []
+
+
+def test_a_scenario_without_its_prefix_is_suggested(command):
+    assert "write doom/basic" in command("train basic --out run", status=1)
+
+
+def test_the_version(command, capfd):
+    with pytest.raises(SystemExit, match="0"):
+        command("--version")
+    assert capfd.readouterr().out == f"vecenv {vecenv.__version__}\n"
 
 
 def test_an_episode_that_never_ends_is_cut_off(command, monkeypatch):
