@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vecenv._base.recent import recent_count
+
 _MOST_MEANS = 2000
-_PATIENCE = 4
-"""How many windows one env may play while the mean waits for a slower one's first."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,9 @@ class RecentMeans(NamedTuple):
 
 
 def recent_means(episodes: Points, env_ids: np.ndarray, window: int) -> RecentMeans:
-    """Means of about `window` episodes, in which every env counts equally, as in training.
+    """Means of about `window` episodes at most, chosen as in training.
 
-    Short episodes end first. So the means begin when each env has ended one, and take only as many
-    of each env's first episodes as all have, until all have their share of the window.
+    They begin when each env has ended an episode.
     """
     rows_of_envs = [np.flatnonzero(env_ids == env_id) for env_id in np.unique(env_ids)]
     if not rows_of_envs:
@@ -42,13 +41,14 @@ def recent_means(episodes: Points, env_ids: np.ndarray, window: int) -> RecentMe
     first, last = max(rows[0] for rows in rows_of_envs), len(env_ids) - 1
     places = np.unique(np.linspace(first, last, _MOST_MEANS).round().astype(int))
     ended = np.array([np.searchsorted(rows, places, side="right") for rows in rows_of_envs])
-    is_waiting = (ended.min(0) < share) & (ended.max(0) < _PATIENCE * share)
-    ends = np.where(is_waiting, ended.min(0), ended)
-    starts = np.maximum(ends - share, 0)
-    means = []
-    for rows, start, end in zip(rows_of_envs, starts, ends, strict=True):
-        totals = np.concatenate([[0.0], np.cumsum(episodes.values[rows])])
-        means.append((totals[end] - totals[start]) / (end - start))
+    rows_by_env = np.concatenate(rows_of_envs)
+    offsets = np.cumsum([0, *map(len, rows_of_envs[:-1])])
+    lengths, means = np.diff(episodes.steps, prepend=0), []
+    for place, counts in zip(places, ended.T, strict=True):
+        ages = np.arange(min(share, counts.min()))
+        latest = rows_by_env[(offsets + counts - 1)[:, None] - ages]
+        counted = latest[:, : recent_count(lengths[latest], episodes.steps[place])]
+        means.append(episodes.values[counted].mean())
     there = episodes.at(places)
-    points = Points(np.mean(means, 0), there.episodes, there.steps, there.seconds)
-    return RecentMeans(points, int((ends - starts)[:, -1].sum()))
+    points = Points(np.array(means), there.episodes, there.steps, there.seconds)
+    return RecentMeans(points, counted.size)

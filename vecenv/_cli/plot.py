@@ -45,7 +45,7 @@ def add_parser(subparsers: Any) -> None:
         "--window",
         type=int,
         metavar="N",
-        help=f"episodes per mean, from the monitor files (default: {DEFAULT_WINDOW})",
+        help=f"the most episodes in a mean, from the monitor files (default: {DEFAULT_WINDOW})",
     )
     parser.set_defaults(run=run)
 
@@ -99,7 +99,7 @@ def _draw(curves: list[Curve], x: str, y: str, window: int) -> Any:
         else:
             legend |= {curve.label: _draw_run(axes, curve, x) for curve in group}
     axes.set_xlabel(_X_LABELS[x])
-    axes.set_ylabel(_literal(f"{_Y_LABELS.get(y, y)} (line: mean of about {window} episodes)"))
+    axes.set_ylabel(_literal(f"{_Y_LABELS.get(y, y)} (line: mean of up to {window} episodes)"))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend([*legend.values()], [*map(_literal, legend)], fontsize="small")

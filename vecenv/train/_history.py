@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import EpisodeStats
+from vecenv._base.recent import recent_count
 from vecenv.train._figures import task_figures
 from vecenv.train._score import mean_of
 
@@ -16,25 +17,27 @@ _POINTS_ON_CURVE = 1000
 
 
 class History:
-    """Every env counts with equally many episodes. Short ones end first and most often, so a mean
-    over whatever has ended would rise by itself as the long ones come in.
-    """
+    """The means are of each env's latest episodes, and of about `RECENT_EPISODES` at most."""
 
     def __init__(self, num_envs: int, agent_counts: Sequence[int] = (0,)) -> None:
         self._agent_counts = [*agent_counts]
         self._depth = math.ceil(RECENT_EPISODES / num_envs)
         self._episodes: list[list[dict[str, float]]] = [[] for _ in range(num_envs)]
-        """Each env's first ones, and once all have enough, its latest."""
+        """Each env's latest, with the oldest first."""
+        self._steps = 0.0
+        """Of all episodes that have ended."""
         self.ended = 0
         self.means: dict[str, float] = {}
         self.curve: list[dict[str, Any]] = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes": self._episodes, "ended": self.ended, "curve": self.curve}
+        totals = {"ended": self.ended, "steps": self._steps}
+        return {"episodes": self._episodes, "curve": self.curve} | totals
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._episodes = state["episodes"] or self._episodes
         self.ended, self.curve = state["ended"], state["curve"]
+        self._steps = state.get("steps", self.curve[-1]["steps"] if self.curve else 0)
         self.means = self._means()
 
     @property
@@ -52,9 +55,9 @@ class History:
         for row in rows:
             episode = {name: column[row] for name, column in columns.items()}
             self._episodes[stats.env_ids[row]].append(episode)
-        is_settled = self.is_settled
-        for episodes in self._episodes:  # Until then, the first ones count.
-            del episodes[0 if is_settled else self._depth : -self._depth]
+            self._steps += episode["length"]
+        for episodes in self._episodes:
+            del episodes[: -self._depth]
         self.ended += len(rows) + stats.episodes - len(stats.returns)  # The log keeps only so many.
         self.means = self._means() if rows else self.means
         return bool(rows)
@@ -69,8 +72,11 @@ class History:
             self.curve.append(place | {"means": self.means})
 
     def _means(self) -> dict[str, float]:
-        depth = min(self._depth, *map(len, self._episodes))
-        counted = [episode for episodes in self._episodes for episode in episodes[:depth]]
+        available = min(map(len, self._episodes))
+        latest = [episodes[::-1][:available] for episodes in self._episodes]
+        lengths = np.array([[episode["length"] for episode in own] for own in latest])
+        count = recent_count(lengths, self._steps)
+        counted = [episode for own in latest for episode in own[:count]]
         names = dict.fromkeys(name for episode in counted for name in episode)
         means = {name: mean_of([each.get(name, math.nan) for each in counted]) for name in names}
         return {name: mean for name, mean in means.items() if math.isfinite(mean)}
