@@ -14,6 +14,7 @@ from vecenv.train._folder import RESULTS
 from vecenv.train._history import RATING, History
 from vecenv.train._learner import Learner
 from vecenv.train._lineup import Lineup
+from vecenv.train._logs import log_ends
 from vecenv.train._machine import seed_generators
 from vecenv.train._network import Network
 from vecenv.train._place import Place, rollout_from_tensors, rollout_to_tensors
@@ -109,10 +110,11 @@ class TrainingLoop:
                 if not is_last:
                     self._ask_for_rollout()
                 losses = self._learn(lessons)
+                # Before the save, as a resume keeps only the events that came before it.
+                figures = progress.show(self.steps, self.history.means, losses)
                 if place is not None:
                     self._save(place)
                     saved_at = time.monotonic()
-                figures = progress.show(self.steps, self.history.means, losses)
                 if on_update and _is_true(on_update(figures)) and not is_last:
                     return self._save_now()
 
@@ -185,6 +187,7 @@ class TrainingLoop:
             "other_learners": [learner.state_dict() for learner in self._learners[1:]],
             "league": self._lineup.league and self._lineup.league.state_dict(),
             "history": self.history.state_dict(),
+            "logs": log_ends(self._run.folder.path),
             "place": place,
             "rollout": [*map(rollout_to_tensors, self._unlearned)],
         }

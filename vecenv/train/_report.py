@@ -76,7 +76,7 @@ class Progress:
         self._events = f"tensorboard/events.out.tfevents.{time.time():017.6f}.vecenv"
         self._is_terminal = sys.stderr.isatty()
         self._line, self._shown_at, self._is_shown = "", -math.inf, True
-        # With this, TensorBoard drops the events that a kill has left after the last save.
+        # With this, a running TensorBoard drops what it has read beyond the last save.
         restart = Event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._write(Event(file_version=_EVENTS_VERSION), restart)
 
