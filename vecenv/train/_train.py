@@ -15,6 +15,7 @@ from vecenv.train import _format_1, _machine
 from vecenv.train._blueprint import blueprints_of, kinds_of
 from vecenv.train._envs import EnvPlan
 from vecenv.train._folder import RunFolder
+from vecenv.train._logs import rewind_logs
 from vecenv.train._loop import OnUpdate, TrainingLoop, env_seeds, publish
 from vecenv.train._network import Network
 from vecenv.train._play import AT_RANDOM, TrainedAgent
@@ -130,6 +131,7 @@ class _Training:
         # If the checkpoint loads, it gives each env its own statistics.
         has_agents = bool(run.blueprint.agents)
         plan = EnvPlan(self.source, run.settings, has_agents, run.blueprints, statistics)
+        rewind_logs(self.folder.path, state.get("logs"))
         envs = stack.enter_context(self._envs(plan))
         run.check_spaces(envs)
         loop = self._loop(run, envs, plan, ["as in run.json"])
