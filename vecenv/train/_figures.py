@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vecenv.train._wrappers import TASK_LENGTH, TASK_RETURN
+from vecenv.train._wrappers import SCENARIO_RETURN, TASK_LENGTH, TASK_RETURN
 
 Figures = dict[str, np.ndarray]
 """Each has a row for each episode."""
-_SCENARIO_RETURN = "scenario_return"
 _DRAW = 1e-9
 
 
@@ -28,7 +27,7 @@ def task_figures(
         others = {name: table.mean(1) for name, table in tables.items()}
         others |= {name: values for name, values in extras.items() if name not in taken}
     returns, lengths = others.pop(TASK_RETURN, returns), others.pop(TASK_LENGTH, lengths)
-    return {"return": others.pop(_SCENARIO_RETURN, returns), "length": lengths} | {
+    return {"return": others.pop(SCENARIO_RETURN, returns), "length": lengths} | {
         f"info {name}" if name in ("return", "length") else name: values
         for name, values in others.items()
     }
@@ -40,7 +39,7 @@ def agent_figures(extras: Mapping[str, np.ndarray], agents: int) -> Figures:
         name: np.column_stack([extras[column] for column in columns])
         for name, columns in _columns_by_figure(extras, agents).items()
     }
-    tables["return"] = tables.pop(_SCENARIO_RETURN, tables["return"])
+    tables["return"] = tables.pop(SCENARIO_RETURN, tables["return"])
     return tables
 
 

@@ -11,6 +11,7 @@ from gymnasium import spaces, wrappers
 from vecenv._base.masks import MASK, MASK_METHOD, ORIGINS, flatten_mask
 
 TASK_RETURN, TASK_LENGTH = "task_return", "task_length"
+SCENARIO_RETURN = "scenario_return"
 OBSERVATION = "unmasked_observation"
 """This and `MASK` are the keys of a `Masked` env's observations."""
 WITHOUT_MASKS = "To train without masks, set masks=false."
@@ -54,6 +55,8 @@ class Scorekeeper(Wrapper):
     def step(self, action: Any) -> Any:
         result: Any = self.env.step(action)
         self.points += float(result[1] if isinstance(result[1], float | int) else np.sum(result[1]))
+        if extras := getattr(self.unwrapped, "_episode_extras", None):  # Doom shapes its own.
+            self.points = extras().get(SCENARIO_RETURN, self.points)
         if self.is_atari:
             self._observation = result[0]
         return result
