@@ -30,6 +30,7 @@ from vecenv.train._wrappers import Statistics
 _FORMAT, _VERSION = "vecenv run", 2
 _PACKAGES = ("gymnasium", "numpy", "torch", "vizdoom", "ale-py", "mujoco", "minigrid", "pettingzoo")
 _AS_IN_EARLIER_RUNS = {"compile": False, "precision": "float32", "optimizer": "adam"}
+_AS_IN_EARLIER_RUNS |= {"teams": "spaces"}
 _OF_WRAPPERS = "wrappers."
 _OPPONENT = re.compile(rf"{OPPONENTS}/\d+")
 

@@ -11,6 +11,7 @@ from importlib import resources
 from typing import Any
 
 from vecenv.train._request import RunRequest
+from vecenv.train._sides import Sides, checked_teams
 
 READINGS = ("vector", "image", "channels_first", "channels_last")
 _CHOICES = {
@@ -48,6 +49,7 @@ class TrainSettings:
     opponents: int = 10
     opponent_share: float = 0.5
     opponent_steps: int = 10_000
+    teams: str | Sides = "auto"
 
     num_envs: int = 16
     frame_skip: int = 1
@@ -180,6 +182,8 @@ def _checked(name: str, value: Any) -> Any:
         return _checked_number(
             name, 0 if name == "worker_timeout" and value is None else value, kind
         )
+    if name == "teams":
+        return checked_teams(value)
     if name in _CHOICES:
         wanted, fits = " or ".join(_CHOICES[name]), value in _CHOICES[name]
     elif name == "info_keywords":
