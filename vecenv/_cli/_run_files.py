@@ -38,6 +38,8 @@ def read_identity(folder: Path) -> RunIdentity | None:
         if saved["version"] <= _VERSION:
             request = saved["request"] | {"overrides": None}  # The settings hold them too.
             settings = saved["settings"] | dict.fromkeys(_NO_PART_OF_THE_EXPERIMENT)
+            if not settings.get("self_play"):  # Only then do they change what is learned.
+                settings["teams"] = None
             experiment = json.dumps([request, settings, saved.get("inputs")], sort_keys=True)
             return RunIdentity(experiment, int(saved["settings"]["seed"]))
     raise ValueError(

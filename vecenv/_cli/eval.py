@@ -35,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
         if trained.run.settings.self_play and not arguments.against:
             arguments.against = "random"
             trained = trained.against(arguments.against)
+        if arguments.against and not arguments.json:
+            trained.say_teams()
         score = trained.score(arguments.episodes, arguments.seed)
     against = f" against {arguments.against}" if arguments.against else ""
     line = f"{trained.run.request.env}{against}: {score}"

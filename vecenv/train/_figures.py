@@ -47,13 +47,30 @@ def mean_over(table: np.ndarray, seats: np.ndarray) -> np.ndarray:
     return (table * seats).sum(1) / seats.sum(-1)
 
 
-def outcomes(figures: Figures, ours: np.ndarray) -> np.ndarray:
-    """1 where the seats that are `ours` have done better on average than the others, 0.5 for a
-    draw and 0 for a loss. A Doom match goes by frags, and any other game by the return.
+def leads(figures: Figures, sides: np.ndarray) -> np.ndarray:
+    """Of (episodes, sides, sides): 1 where a side is ahead of another, 0 if level, -1 if behind.
+
+    `sides` is of (sides, agents). A side's result is the mean over its agents: of the frags in a
+    Doom match, and of the return in any other game.
     """
     table = figures.get("frags", figures["return"])
-    lead = mean_over(table, ours) - mean_over(table, ~ours)
-    return (np.sign(lead) * (np.abs(lead) > _DRAW) + 1) / 2
+    results = np.column_stack([mean_over(table, side) for side in sides])
+    differences = results[:, :, None] - results[:, None, :]
+    return np.sign(differences) * (np.abs(differences) > _DRAW)
+
+
+def outcomes(figures: Figures, sides: np.ndarray) -> np.ndarray:
+    """Of (episodes, sides): 1 for the sole winner, 0.5 for a shared first place, and else 0."""
+    others = ~np.eye(len(sides), dtype=bool)
+    return (np.where(others, leads(figures, sides), 1).min(2) + 1) / 2
+
+
+def elo_scores(figures: Figures, sides: np.ndarray) -> np.ndarray:
+    """Of (episodes, sides): the share of the other sides that it has beaten, with half for a draw.
+
+    Equal players get 0.5 on average, as Elo expects, however many they are. Their wins would not.
+    """
+    return (leads(figures, sides).sum(2) / (len(sides) - 1) + 1) / 2
 
 
 def _columns_by_figure(extras: Mapping[str, np.ndarray], agents: int) -> dict[str, list[str]]:

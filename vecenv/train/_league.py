@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv import EpisodeStats
-from vecenv.train._figures import agent_figures, outcomes
+from vecenv.train._figures import agent_figures, elo_scores
 from vecenv.train._settings import TrainSettings
 from vecenv.train._team import Tensors
 
@@ -14,6 +14,7 @@ _GAMES_TO_HALVE = 4
 """The step shrinks within a round, or its one opponent would decide the rating alone."""
 _LONGEST_ROUND = 10
 """Times `opponent_steps`. Until then a round waits for a whole game."""
+_GAMES_IN_PAR = 100
 
 
 class Version(NamedTuple):
@@ -24,15 +25,25 @@ class Version(NamedTuple):
 
 class League:
     """One version at a time is the opponent, for a round. Then the latest weights join the
-    versions, and the next opponent is drawn. `seats` says where the learner plays.
+    versions, and the next opponent is drawn. `sides` is of (sides, agents).
     """
 
-    def __init__(self, settings: TrainSettings, seats: np.ndarray) -> None:
-        self._settings, self._seats = settings, seats
+    def __init__(self, settings: TrainSettings, sides: np.ndarray) -> None:
+        self._settings, self._sides = settings, sides
+        # Spread evenly, so that every worker has as much to do.
+        counts = np.ceil(np.arange(settings.num_envs + 1) * settings.opponent_share)
+        env_ids = np.flatnonzero(np.diff(counts)).tolist()
+        self._learner_side = {env_id: number % len(sides) for number, env_id in enumerate(env_ids)}
+        """For each env in which an earlier version plays."""
+        self.seats = np.ones((settings.num_envs, sides.shape[1]), bool)
+        """Of (envs, agents): where the learner plays."""
+        self.seats[env_ids] = sides[[*self._learner_side.values()]]
+        self._par, self._par_games = np.full(len(sides), 0.5), 1
+        """What each side scores when the learner plays them all. A first move may be worth much."""
         self.rating = 0.0
         self._versions: list[Version] = []
         self._opponent, self._games = 0, 0
-        self._is_fair = [True] * len(seats)
+        self._is_fair = [True] * settings.num_envs
         """Whether an env's episode has begun against the present opponent."""
 
     @property
@@ -47,29 +58,40 @@ class League:
             "rating": self.rating,
             "versions": [version._asdict() for version in self._versions],
             "round": [self._opponent, self._games, [*self._is_fair]],
+            "par": [self._par.tolist(), self._par_games],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rating = state["rating"]
         self._versions = [Version(**fields) for fields in state["versions"]]
         self._opponent, self._games, self._is_fair = state["round"]
+        if "par" in state:
+            self._par, self._par_games = np.array(state["par"][0]), state["par"][1]
+
+    def can_compare_with(self, state: dict[str, Any]) -> bool:
+        """False for a save of an earlier release whose rating fell with more than two sides."""
+        return "par" in state or len(self._sides) == 2
 
     def rate(self, stats: EpisodeStats) -> None:
-        seats = self._seats[stats.env_ids]
-        games = np.flatnonzero(~seats.all(1))
-        if not len(games):
+        if not len(stats.env_ids):
             return
-        figures = agent_figures(stats.extras, seats.shape[1])
-        results = outcomes({name: table[games] for name, table in figures.items()}, seats[games])
-        # By env, since the order between workers is chance.
-        for game in np.argsort(stats.env_ids[games], kind="stable"):
-            env_id = stats.env_ids[games[game]]
-            if self._is_fair[env_id] and not np.isnan(results[game]):
-                expected = 1 / (1 + 10 ** ((self.opponent.rating - self.rating) / _ELO_SCALE))
-                step = _ELO_STEP / (1 + self._games / _GAMES_TO_HALVE)
-                self.rating += step * (float(results[game]) - expected)
-                self._games += 1
+        scores = elo_scores(agent_figures(stats.extras, self._sides.shape[1]), self._sides)
+        is_whole = ~np.isnan(scores).any(1)
+        games = [(game, int(stats.env_ids[game])) for game in _env_after_env(stats.env_ids)]
+        for game, env_id in games:
+            if env_id not in self._learner_side and is_whole[game]:
+                self._par_games = min(self._par_games + 1, _GAMES_IN_PAR)
+                self._par += (scores[game] - self._par) / self._par_games
+        for game, env_id in games:
+            side = self._learner_side.get(env_id)
+            if side is not None and self._is_fair[env_id] and is_whole[game]:
+                self._count(float(scores[game, side] - (self._par[side] - 0.5)))
             self._is_fair[env_id] = True
+
+    def _count(self, score: float) -> None:
+        expected = 1 / (1 + 10 ** ((self.opponent.rating - self.rating) / _ELO_SCALE))
+        self.rating += _ELO_STEP / (1 + self._games / _GAMES_TO_HALVE) * (score - expected)
+        self._games += 1
 
     def advance(self, steps: int, latest: Tensors) -> None:
         versions, settings = self._versions, self._settings
@@ -80,7 +102,17 @@ class League:
         if len(versions) > settings.opponents:
             del versions[_most_spare([version.steps for version in versions])]
         self._opponent = int(np.random.default_rng([settings.seed, steps]).integers(len(versions)))
-        self._games, self._is_fair = 0, [False] * len(self._seats)
+        self._games, self._is_fair = 0, [False] * len(self.seats)
+
+
+def _env_after_env(env_ids: np.ndarray) -> np.ndarray:
+    """The order of the games: each env's first, then each env's second, and so on.
+
+    The order between workers is chance, and no one side should get all of a round's large steps.
+    """
+    by_env = np.argsort(env_ids, kind="stable")
+    numbers = np.arange(len(env_ids)) - np.searchsorted(env_ids[by_env], env_ids[by_env])
+    return by_env[np.argsort(numbers, kind="stable")]
 
 
 def _most_spare(steps: list[int]) -> int:

@@ -12,6 +12,7 @@ from vecenv.torch import to_numpy
 from vecenv.train._league import League
 from vecenv.train._seats import Seats
 from vecenv.train._settings import TrainSettings
+from vecenv.train._sides import check_has_opponents, seats_of, sides_of
 from vecenv.train._team import Envs, Team, Tensors
 
 
@@ -24,11 +25,14 @@ class Lineup:
         self.league: League | None = None
         self._learning: list[np.ndarray] = []
         """For each member, which of its columns the latest weights play."""
+        sides = sides_of([member.blueprint.agents for member in team.members], settings.teams)
         if settings.self_play:
             assert isinstance(envs, MultiAgentVecEnv)
-            agents, seats = envs.possible_agents, _learning_seats(envs, team, settings)
+            check_has_opponents(sides)
+            agents = envs.possible_agents
+            self.league = League(settings, seats_of(sides, agents))
+            seats = self.league.seats
             self._learning = [seats[:, [*map(agents.index, own)]].ravel() for own in self._agents]
-            self.league = League(settings, seats)
         device = "cpu" if settings.sampling == "workers" else settings.device
         policies, self.how_it_plays = team.players(envs, device)
         if self.league:
@@ -53,13 +57,3 @@ class Lineup:
             pairs = zip(merged, self._learning, strict=True)
             return [replace(own, valid=own.valid & learning) for own, learning in pairs]
         return merged or [rollout]
-
-
-def _learning_seats(envs: MultiAgentVecEnv, team: Team, settings: TrainSettings) -> np.ndarray:
-    """Of (envs, agents). Where an earlier version plays, the learner takes each side in turn."""
-    sides, seats = team.sides_in(envs), np.ones((envs.num_envs, len(envs.possible_agents)), bool)
-    # Spread evenly, so that every worker has as much to do.
-    counts = np.ceil(np.arange(envs.num_envs + 1) * settings.opponent_share)
-    for number, env_id in enumerate(np.flatnonzero(np.diff(counts))):
-        seats[env_id] = [agent in sides[number % len(sides)] for agent in envs.possible_agents]
-    return seats

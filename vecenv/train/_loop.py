@@ -88,6 +88,8 @@ class TrainingLoop:
             learner.load_state_dict(own)
         if self._lineup.league:
             self._lineup.league.load_state_dict(state["league"])
+            if not self._lineup.league.can_compare_with(state["league"]):
+                self._best_return = -math.inf
         self.history.load_state_dict(state["history"])
         self._unlearned = [*map(rollout_from_tensors, state["rollout"] or ())]
         say(f"Resuming at step {self.steps:,}")
@@ -141,9 +143,10 @@ class TrainingLoop:
             league.advance(self._steps_after_rollout, self._playing.network)
             self.history.rate(league.rating)
         recent = self.history.means.get(RATING if league else "return", -math.inf)
-        if not self.history.is_settled or (has_news and recent >= self._best_return):
+        is_settled = self.history.is_settled and not (league and self._is_in_first_round)
+        if not is_settled or (has_news and recent >= self._best_return):
             self._best = self._playing._replace(statistics=self.statistics)
-            self._best_return = recent if self.history.is_settled else self._best_return
+            self._best_return = recent if is_settled else self._best_return
         return self._lineup.lessons(rollout)
 
     def _learn(self, lessons: list[Rollout]) -> dict[str, float]:
@@ -159,6 +162,14 @@ class TrainingLoop:
     @property
     def _steps_after_rollout(self) -> int:
         return self.steps + self._run.settings.rollout_steps * self._run.settings.num_envs
+
+    @property
+    def _is_in_first_round(self) -> bool:
+        """Then the first weights, or nearly those, play themselves, and a high rating is luck."""
+        settings = self._run.settings
+        return self.steps <= max(
+            settings.opponent_steps, settings.rollout_steps * settings.num_envs
+        )
 
     @property
     def _seconds(self) -> float:

@@ -29,6 +29,14 @@ from vecenv.train._report import say
 from vecenv.train._request import EnvSource
 from vecenv.train._run import Run
 from vecenv.train._score import Score, score_against, score_of, score_to_json
+from vecenv.train._sides import (
+    Sides,
+    check_has_opponents,
+    has_teams,
+    seats_of,
+    sides_in_words,
+    sides_of,
+)
 from vecenv.train._team import Envs, Team, sampled
 
 AT_RANDOM = "random"
@@ -118,6 +126,7 @@ class TrainedAgent:
         """`opponent` is `AT_RANDOM`, a run's folder, or a file of weights in one."""
         if sum(self.run.agent_counts) < 2:
             raise ValueError(f"The run in {self.run.folder} has one agent, so leave out --against.")
+        check_has_opponents(self.sides)
         if opponent == AT_RANDOM:
             return replace(self, opponent=AT_RANDOM)
         folder, weights = Path(opponent), "latest"
@@ -131,6 +140,14 @@ class TrainedAgent:
         run = Run.open(folder)
         team = _named_team(run, weights, self.team.members[0].greedy)
         return replace(self, opponent=Rival(run, team))
+
+    @property
+    def sides(self) -> Sides:
+        return sides_of([each.agents for each in self.run.blueprints], self.run.settings.teams)
+
+    def say_teams(self) -> None:
+        if has_teams(self.sides):
+            say(f"Teams: {sides_in_words(self.sides)}")
 
     def score(self, episodes: int, seed: int | None = None) -> Score:
         with self.scoring(episodes) as score:
@@ -170,22 +187,23 @@ class TrainedAgent:
         self, envs: MultiAgentVecEnv, episodes: int, seed: int, at_random: bool
     ) -> Score:
         """Every side gets the same seeds, so that the luck of a deal cancels."""
-        sides = self.team.sides_in(envs)[:episodes]
+        sides, seats = self.sides[:episodes], seats_of(self.sides, envs.possible_agents)
         played = [
             evaluate(envs.joint, self._on_side(envs, side, at_random), len(numbers), seed)
             for side, numbers in zip(
                 sides, np.array_split(range(episodes), len(sides)), strict=True
             )
         ]
-        seats = [np.array([agent in side for agent in envs.possible_agents]) for side in sides]
         return score_against(played, seats)
 
-    def _on_side(self, envs: MultiAgentVecEnv, side: list[Any], at_random: bool) -> TeamPolicy:
+    def _on_side(self, envs: MultiAgentVecEnv, side: list[str], at_random: bool) -> TeamPolicy:
         rival = self.opponent if isinstance(self.opponent, Rival) else Rival(self.run, self.team)
         rival.run.check_spaces(envs)
         theirs = rival.team.by_agent(envs, rival.team.policies(envs, self.opponent == AT_RANDOM))
         ours = self.team.by_agent(envs, self.team.policies(envs, at_random))
-        return TeamPolicy(envs, theirs | {agent: ours[agent] for agent in side})
+        return TeamPolicy(
+            envs, theirs | {agent: ours[agent] for agent in ours if str(agent) in side}
+        )
 
     def never_ends(self) -> Score | None:
         """The score of a few episodes, if all of them had to be cut off."""
@@ -212,7 +230,7 @@ class TrainedAgent:
         """It has reset `stepped`, which is `sampled(envs)` or a wrapper around that."""
         seed_generators(secrets.randbits(32) if seed is None else seed)
         if self.opponent and isinstance(envs, MultiAgentVecEnv):
-            policy = self._on_side(envs, self.team.sides_in(envs)[0], at_random=False)
+            policy = self._on_side(envs, self.sides[0], at_random=False)
         else:
             policy = self.team.policy_for(envs, self.team.policies(envs))
         sampler = Sampler(stepped, policy)

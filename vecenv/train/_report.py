@@ -17,6 +17,7 @@ from vecenv.train._history import RATING
 from vecenv.train._run import Run
 from vecenv.train._score import in_digits
 from vecenv.train._settings import preset_caveat
+from vecenv.train._sides import has_teams, sides_in_words, sides_of
 
 _EVENTS_VERSION = "brain.Event:2"
 
@@ -45,7 +46,9 @@ def describe(run: Run, presets: list[str], statistics: Iterable[str], how_it_pla
         f"in {settings.opponent_share:.0%} of the envs against one of up to {settings.opponents} "
         f"earlier versions; {'frags decide' if request.is_match else 'the return decides'} who wins"
     )
+    sides = sides_of([blueprint.agents for blueprint in run.blueprints], settings.teams)
     lines = {
+        "Teams": [sides_in_words(sides)] * (settings.self_play or has_teams(sides)),
         "Self-play": [opponents] * settings.self_play,
         "Presets": [", ".join(presets) or "none", *filter(None, [preset_caveat(request)])],
         "Saved too": [f"the running statistics of {name}" for name in wrappers],

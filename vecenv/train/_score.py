@@ -47,15 +47,16 @@ def score_of(played: Evaluation, agent_counts: list[int]) -> Score:
     return _score(figures, played.lengths)
 
 
-def score_against(played: list[Evaluation], seats: list[np.ndarray]) -> Score:
-    """`seats` has the agents that were ours in each of `played`."""
-    parts = [agent_figures(each.extras, len(seats[0])) for each in played]
+def score_against(played: list[Evaluation], sides: np.ndarray) -> Score:
+    """`sides` is of (sides, agents). Ours was the first in the first of `played`, and so on."""
+    parts = [agent_figures(each.extras, sides.shape[1]) for each in played]
     tables = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     lengths = np.concatenate([each.lengths for each in played])
-    ours = np.repeat(seats, [len(each.lengths) for each in played], axis=0)
+    our_side = np.repeat(range(len(played)), [len(each.lengths) for each in played])
+    ours = sides[our_side]
     figures = {name: mean_over(table, ours) for name, table in tables.items()}
     figures |= {f"opponent_{name}": mean_over(table, ~ours) for name, table in tables.items()}
-    results = outcomes(tables, ours)
+    results = outcomes(tables, sides)[range(len(lengths)), our_side]
     rates: Any = {name: float(np.mean(results == result)) for name, result in _RATES.items()}
     return replace(_score(figures | {"length": lengths}, lengths), **rates)
 
