@@ -53,11 +53,6 @@ class Team:
         by_name = {str(agent): agent for agent in envs.possible_agents}
         return [[by_name[name] for name in member.blueprint.agents] for member in self.members]
 
-    def sides_in(self, envs: MultiAgentVecEnv) -> list[list[Any]]:
-        """Who plays against whom: the kinds of agent, or each agent if all are of one kind."""
-        kinds = self.agents_in(envs)
-        return kinds if len(kinds) > 1 else [[agent] for agent in kinds[0]]
-
     def players(self, envs: Envs, device: str = "cpu") -> Players:
         policies = [member.policy(device) for member in self.members]
         if not self._compiles or device != "cpu":
