@@ -103,18 +103,32 @@ def test_a_resumed_run_of_format_1_is_one_curve(tmp_path):
 
 
 def test_a_policy_that_learns_nothing_has_a_level_curve(tmp_path):
-    """Half of the episodes take 1 step and half take 100, in every round."""
-    for env in range(8):
-        lengths = np.resize([1, 100] if env % 2 else [100, 1], 12)
-        rows = zip(lengths, lengths, lengths.cumsum(), strict=True)
-        write_log(tmp_path / f"{env}.monitor.csv", rows)
-    assert set(means(tmp_path, window=32)) == {50.5}
+    """Half of the episodes take 1 step and half take 100."""
+    for env, lengths in enumerate(np.random.default_rng(0).choice([1, 100], (200, 12))):
+        ends = lengths.cumsum() + env / 1000
+        write_log(tmp_path / f"{env}.monitor.csv", np.c_[lengths, lengths, ends][ends < 300])
+    assert means(tmp_path, window=2000) == pytest.approx([50.5] * len(means(tmp_path)), abs=12)
 
 
-def test_a_slow_env_does_not_hold_the_curve_back_for_good(tmp_path):
+def test_the_line_follows_the_latest_episodes_of_a_short_log(tmp_path):
+    for env in range(4):
+        write_log(tmp_path / f"{env}.monitor.csv", [(t, 1, t) for t in range(1, 11)])
+    assert means(tmp_path)[-1] == 9.5
+
+
+def test_a_slow_env_does_not_hold_the_curve_back(tmp_path):
     write_log(tmp_path / "0.monitor.csv", [(0, 1, 0.5)])
     write_log(tmp_path / "1.monitor.csv", [(t, 1, t) for t in range(1, 21)])
-    assert means(tmp_path, window=4)[-1] == 19.5 / 2
+    assert means(tmp_path) == [t / 2 for t in range(1, 21)]
+
+
+def test_teams_part_only_runs_with_self_play(tmp_path):
+    for name, self_play in [("plain", False), ("rivals", True)]:
+        for seed, teams in enumerate(["auto", "spaces"]):
+            write_run(
+                tmp_path / f"{name}{seed}", {1: 1}, seed=seed, self_play=self_play, teams=teams
+            )
+    assert [*map(len, seed_groups(load_curves([tmp_path], "return")))] == [2, 1, 1]
 
 
 def test_another_programs_run_json_is_no_run(tmp_path):

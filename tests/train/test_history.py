@@ -43,12 +43,39 @@ def test_the_curve_does_not_rise_because_short_episodes_end_first():
     assert {point["means"]["return"] for point in history.curve} == {10}
 
 
-def test_the_first_episodes_count_until_every_env_has_enough_and_then_the_latest():
+@pytest.mark.parametrize("lengths", [(5, 200), (5, 5, 5, 5, 5, 5, 5, 200), range(1, 200)])
+def test_a_policy_that_learns_nothing_has_a_level_curve(lengths):
+    drawn = np.random.default_rng(0).choice(lengths, (50, 40, 100))
+    curves = []
+    for run in drawn:
+        history, ends = History(40), run.cumsum(1)
+        for step in range(200, 1001, 200):
+            env_ids, numbers = np.nonzero((step - 200 < ends) & (ends <= step))
+            history.add(ended(env_ids, run[env_ids, numbers]))
+            curves.append(history.means["return"])
+    assert np.reshape(curves, (50, -1)).mean(0) == pytest.approx(np.mean(lengths), rel=0.2)
+
+
+def test_the_mean_is_of_equally_many_of_each_envs_latest_episodes():
     history = History(2)
     history.add(ended([0] * 200 + [1] * 2, [*range(200), 10, 20]))
-    assert history.means["return"] == (0 + 1 + 10 + 20) / 4
-    history.add(ended([1] * 48, [0] * 48))
-    assert history.means["return"] == (sum(range(150, 200)) + 30) / 100
+    assert history.means["return"] == (198 + 199 + 10 + 20) / 4
+    history.add(ended([1] * 500, [150] * 500))
+    assert history.means["return"] == (sum(range(150, 200)) + 50 * 150) / 100
+
+
+def test_the_mean_of_a_short_run_covers_only_its_last_fifth():
+    history = History(4)
+    history.add(ended([0, 1, 2, 3] * 20, [10] * 64 + [20] * 8 + [30] * 8))
+    assert history.means["return"] == 30
+
+
+def test_the_history_of_an_earlier_release_goes_on():
+    history, first = History(4), [{"return": 1, "length": 1}] * 10
+    curve = [{"steps": 100, "episodes": 40, "seconds": 1, "means": {"return": 1}}]
+    history.load_state_dict({"episodes": [[*first] for _ in range(4)], "ended": 40, "curve": curve})
+    history.add(ended([0, 1, 2, 3], [5] * 4))
+    assert history.means["return"] == (1 + 5) / 2
 
 
 def test_a_lost_life_is_no_episode():
@@ -161,6 +188,16 @@ def test_the_score_is_counted_beneath_reshaped_rewards(build):
         assert max(rewards) == 1
         assert info == {TASK_RETURN: 15, TASK_LENGTH: 3}
         assert episode(playing)[0] == [5, 5, 5]
+
+
+def test_the_task_of_a_doom_env_is_its_scenario_without_shaping():
+    from vecenv.doom import DoomEnv
+
+    with DoomEnv("basic", reward_scale=0.01) as doom:
+        task = keeping_score(wrappers.TimeLimit(doom, 5))
+        rewards, info = episode(ReportsTheTask(task), seed=0)
+        assert (rewards, info[TASK_RETURN]) == ([-0.01] * 5, -5)
+        assert episode(PlaysTheTask(task), seed=0)[0] == [-1] * 5
 
 
 def test_an_abandoned_episode_adds_nothing_to_the_next():

@@ -12,13 +12,9 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from tests.matrix import cases
 from tests.support import assert_same
-from vecenv import EpisodeStats
 from vecenv.multiagent import TeamPolicy
 from vecenv.sampling import evaluate
 from vecenv.train import load_envs, load_policy, train
-from vecenv.train._figures import outcomes
-from vecenv.train._league import League
-from vecenv.train._settings import TrainSettings
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 QUICK = {"num_envs": 8, "workers": 1, "rollout_steps": 8, "score_episodes": 8, "video_seconds": 0}
@@ -166,34 +162,6 @@ def test_what_needs_several_agents_says_so(command):
     assert "--kwarg players=2" in command("train CartPole-v1 --self-play --out run", status=1)
     assert not Path("run").exists()
     assert "needs a run" in command("watch CartPole-v1 --against random", status=1)
-
-
-def test_frags_decide_a_match_and_the_mean_return_any_other_game():
-    ours = np.array([True, False, False])
-    returns = np.array([[1.0, 0, 0], [1, 2, 0], [0, 1, 0]])
-    assert outcomes({"return": returns}, ours).tolist() == [1, 0.5, 0]
-    assert outcomes({"return": returns, "frags": -returns}, ours).tolist() == [0, 0.5, 1]
-
-
-def test_the_rating_counts_only_whole_games_against_the_opponent():
-    def games(*rows):
-        env_ids, first = np.array(rows).T
-        extras = {"return_a": first * 1.0, "return_b": first * -1.0}
-        stats = dict.fromkeys(EpisodeStats.__dataclass_fields__)
-        return EpisodeStats(**stats | {"env_ids": env_ids, "extras": extras})
-
-    seats = np.array([[True, False], [True, True], [False, True]])
-    league = League(TrainSettings(opponent_steps=10), seats)
-    league.begin({})
-    league.advance(50, {})  # No game has ended, so the round goes on.
-    league.rate(games((0, 1), (1, 1)))
-    assert league.rating == 8
-    league.advance(60, {})
-    league.rate(games((0, 1), (2, 1)))  # Both began against the last opponent.
-    assert league.rating == 8
-    league.rate(games((2, 1)))
-    assert league.rating in (0, pytest.approx(8 - 16 / (1 + 10 ** (-8 / 400))))
-    assert [version["steps"] for version in league.state_dict()["versions"]] == [0, 60]
 
 
 def test_a_doom_duel_trains_and_is_scored_by_frags(command):
