@@ -191,7 +191,10 @@ def test_team_mates_play_together_unless_the_run_was_stored_without_teams(comman
     saved = json.loads(Path("run/run.json").read_text())
     del saved["settings"]["teams"]
     Path("run/run.json").write_text(json.dumps(saved))
-    assert json.loads(command(f"{against_random} --json"))["loss_rate"] > 0
+    score = json.loads(command(f"{against_random} --json"))
+    assert (
+        score["loss_rate"] > 0 and score["win_rate"] == np.mean(np.equal(score["returns"], 1)) > 0
+    )
 
 
 @pytest.mark.matrix

@@ -194,7 +194,8 @@ class TrainedAgent:
                 sides, np.array_split(range(episodes), len(sides)), strict=True
             )
         ]
-        return score_against(played, seats)
+        # Sides by spaces may part team mates, who always tie, so that none would ever win.
+        return score_against(played, seats, pools_rivals=self.run.settings.teams == "spaces")
 
     def _on_side(self, envs: MultiAgentVecEnv, side: list[str], at_random: bool) -> TeamPolicy:
         rival = self.opponent if isinstance(self.opponent, Rival) else Rival(self.run, self.team)

@@ -47,8 +47,11 @@ def score_of(played: Evaluation, agent_counts: list[int]) -> Score:
     return _score(figures, played.lengths)
 
 
-def score_against(played: list[Evaluation], sides: np.ndarray) -> Score:
-    """`sides` is of (sides, agents). Ours was the first in the first of `played`, and so on."""
+def score_against(played: list[Evaluation], sides: np.ndarray, pools_rivals: bool) -> Score:
+    """`sides` is of (sides, agents). Ours was the first in the first of `played`, and so on.
+
+    With `pools_rivals`, ours wins if it is ahead of the mean of all other agents.
+    """
     parts = [agent_figures(each.extras, sides.shape[1]) for each in played]
     tables = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     lengths = np.concatenate([each.lengths for each in played])
@@ -57,6 +60,9 @@ def score_against(played: list[Evaluation], sides: np.ndarray) -> Score:
     figures = {name: mean_over(table, ours) for name, table in tables.items()}
     figures |= {f"opponent_{name}": mean_over(table, ~ours) for name, table in tables.items()}
     results = outcomes(tables, sides)[range(len(lengths)), our_side]
+    if pools_rivals:
+        of_each = [outcomes(tables, np.array([side, ~side]))[:, 0] for side in sides]
+        results = np.array(of_each)[our_side, range(len(lengths))]
     rates: Any = {name: float(np.mean(results == result)) for name, result in _RATES.items()}
     return replace(_score(figures | {"length": lengths}, lengths), **rates)
 
