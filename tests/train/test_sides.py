@@ -165,6 +165,7 @@ def test_a_rating_that_fell_with_three_players_is_not_compared_with_later_ones()
     assert league_of(2).can_compare_with(state) and not league_of(3).can_compare_with(state)
 
 
+@pytest.mark.matrix
 def test_with_three_players_the_rating_rises_and_the_best_weights_are_trained():
     seen = []
     train(Lottery, "run", steps=1280, opponent_steps=640, on_update=seen.append, **QUICK)
