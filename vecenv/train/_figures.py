@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vecenv.train._wrappers import TASK_LENGTH, TASK_RETURN
+from vecenv.train._wrappers import SCENARIO_RETURN, TASK_LENGTH, TASK_RETURN
 
 Figures = dict[str, np.ndarray]
 """Each has a row for each episode."""
-_SCENARIO_RETURN = "scenario_return"
 _DRAW = 1e-9
 
 
@@ -28,7 +27,7 @@ def task_figures(
         others = {name: table.mean(1) for name, table in tables.items()}
         others |= {name: values for name, values in extras.items() if name not in taken}
     returns, lengths = others.pop(TASK_RETURN, returns), others.pop(TASK_LENGTH, lengths)
-    return {"return": others.pop(_SCENARIO_RETURN, returns), "length": lengths} | {
+    return {"return": others.pop(SCENARIO_RETURN, returns), "length": lengths} | {
         f"info {name}" if name in ("return", "length") else name: values
         for name, values in others.items()
     }
@@ -40,7 +39,7 @@ def agent_figures(extras: Mapping[str, np.ndarray], agents: int) -> Figures:
         name: np.column_stack([extras[column] for column in columns])
         for name, columns in _columns_by_figure(extras, agents).items()
     }
-    tables["return"] = tables.pop(_SCENARIO_RETURN, tables["return"])
+    tables["return"] = tables.pop(SCENARIO_RETURN, tables["return"])
     return tables
 
 
@@ -48,13 +47,30 @@ def mean_over(table: np.ndarray, seats: np.ndarray) -> np.ndarray:
     return (table * seats).sum(1) / seats.sum(-1)
 
 
-def outcomes(figures: Figures, ours: np.ndarray) -> np.ndarray:
-    """1 where the seats that are `ours` have done better on average than the others, 0.5 for a
-    draw and 0 for a loss. A Doom match goes by frags, and any other game by the return.
+def leads(figures: Figures, sides: np.ndarray) -> np.ndarray:
+    """Of (episodes, sides, sides): 1 where a side is ahead of another, 0 if level, -1 if behind.
+
+    `sides` is of (sides, agents). A side's result is the mean over its agents: of the frags in a
+    Doom match, and of the return in any other game.
     """
     table = figures.get("frags", figures["return"])
-    lead = mean_over(table, ours) - mean_over(table, ~ours)
-    return (np.sign(lead) * (np.abs(lead) > _DRAW) + 1) / 2
+    results = np.column_stack([mean_over(table, side) for side in sides])
+    differences = results[:, :, None] - results[:, None, :]
+    return np.sign(differences) * (np.abs(differences) > _DRAW)
+
+
+def outcomes(figures: Figures, sides: np.ndarray) -> np.ndarray:
+    """Of (episodes, sides): 1 for the sole winner, 0.5 for a shared first place, and else 0."""
+    others = ~np.eye(len(sides), dtype=bool)
+    return (np.where(others, leads(figures, sides), 1).min(2) + 1) / 2
+
+
+def elo_scores(figures: Figures, sides: np.ndarray) -> np.ndarray:
+    """Of (episodes, sides): the share of the other sides that it has beaten, with half for a draw.
+
+    Equal players get 0.5 on average, as Elo expects, however many they are. Their wins would not.
+    """
+    return (leads(figures, sides).sum(2) / (len(sides) - 1) + 1) / 2
 
 
 def _columns_by_figure(extras: Mapping[str, np.ndarray], agents: int) -> dict[str, list[str]]:

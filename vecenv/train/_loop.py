@@ -14,6 +14,7 @@ from vecenv.train._folder import RESULTS
 from vecenv.train._history import RATING, History
 from vecenv.train._learner import Learner
 from vecenv.train._lineup import Lineup
+from vecenv.train._logs import log_ends
 from vecenv.train._machine import seed_generators
 from vecenv.train._network import Network
 from vecenv.train._place import Place, rollout_from_tensors, rollout_to_tensors
@@ -86,6 +87,8 @@ class TrainingLoop:
             learner.load_state_dict(own)
         if self._lineup.league:
             self._lineup.league.load_state_dict(state["league"])
+            if not self._lineup.league.can_compare_with(state["league"]):
+                self._best_return = -math.inf
         self.history.load_state_dict(state["history"])
         self._unlearned = [*map(rollout_from_tensors, state["rollout"] or ())]
         say(f"Resuming at step {self.steps:,}")
@@ -108,10 +111,11 @@ class TrainingLoop:
                 if not is_last:
                     self._ask_for_rollout()
                 losses = self._learn(lessons)
+                # Before the save, as a resume keeps only the events that came before it.
+                figures = progress.show(self.steps, self.history.means, losses)
                 if place is not None:
                     self._save(place)
                     saved_at = time.monotonic()
-                figures = progress.show(self.steps, self.history.means, losses)
                 if on_update and _is_true(on_update(figures)) and not is_last:
                     return self._save_now()
 
@@ -138,9 +142,10 @@ class TrainingLoop:
             league.advance(self._steps_after_rollout, self._playing.network)
             self.history.rate(league.rating)
         recent = self.history.means.get(RATING if league else "return", -math.inf)
-        if not self.history.is_settled or (has_news and recent >= self._best_return):
+        is_settled = self.history.is_settled and not (league and self._is_in_first_round)
+        if not is_settled or (has_news and recent >= self._best_return):
             self._best = self._playing._replace(statistics=self.statistics)
-            self._best_return = recent if self.history.is_settled else self._best_return
+            self._best_return = recent if is_settled else self._best_return
         return self._lineup.lessons(rollout)
 
     def _learn(self, lessons: list[Rollout]) -> dict[str, float]:
@@ -156,6 +161,14 @@ class TrainingLoop:
     @property
     def _steps_after_rollout(self) -> int:
         return self.steps + self._run.settings.rollout_steps * self._run.settings.num_envs
+
+    @property
+    def _is_in_first_round(self) -> bool:
+        """Then the first weights, or nearly those, play themselves, and a high rating is luck."""
+        settings = self._run.settings
+        return self.steps <= max(
+            settings.opponent_steps, settings.rollout_steps * settings.num_envs
+        )
 
     @property
     def _seconds(self) -> float:
@@ -184,6 +197,7 @@ class TrainingLoop:
             "other_learners": [learner.state_dict() for learner in self._learners[1:]],
             "league": self._lineup.league and self._lineup.league.state_dict(),
             "history": self.history.state_dict(),
+            "logs": log_ends(self._run.folder.path),
             "place": place,
             "rollout": [*map(rollout_to_tensors, self._unlearned)],
         }

@@ -17,6 +17,7 @@ from vecenv.train._history import RATING
 from vecenv.train._run import Run
 from vecenv.train._score import in_digits
 from vecenv.train._settings import preset_caveat
+from vecenv.train._sides import has_teams, sides_in_words, sides_of
 
 _EVENTS_VERSION = "brain.Event:2"
 
@@ -45,7 +46,9 @@ def describe(run: Run, presets: list[str], statistics: Iterable[str], how_it_pla
         f"in {settings.opponent_share:.0%} of the envs against one of up to {settings.opponents} "
         f"earlier versions; {'frags decide' if request.is_match else 'the return decides'} who wins"
     )
+    sides = sides_of([blueprint.agents for blueprint in run.blueprints], settings.teams)
     lines = {
+        "Teams": [sides_in_words(sides)] * (settings.self_play or has_teams(sides)),
         "Self-play": [opponents] * settings.self_play,
         "Presets": [", ".join(presets) or "none", *filter(None, [preset_caveat(request)])],
         "Saved too": [f"the running statistics of {name}" for name in wrappers],
@@ -76,7 +79,7 @@ class Progress:
         self._events = f"tensorboard/events.out.tfevents.{time.time():017.6f}.vecenv"
         self._is_terminal = sys.stderr.isatty()
         self._line, self._shown_at, self._is_shown = "", -math.inf, True
-        # With this, TensorBoard drops the events that a kill has left after the last save.
+        # With this, a running TensorBoard drops what it has read beyond the last save.
         restart = Event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._write(Event(file_version=_EVENTS_VERSION), restart)
 
