@@ -174,3 +174,12 @@ class Branching(Reader):
 def test_a_run_says_how_its_policy_plays(options, how, capfd):
     assert train("CartPole-v1", "run", steps=256, **QUICK, **options).steps == 256
     assert re.search(f"Policy: +{how}", capfd.readouterr().err)
+
+
+def test_images_with_their_channels_last_are_compiled(capfd):
+    def in_colour(env):
+        space = gymnasium.spaces.Box(0, 255, (40, 48, 3), np.uint8)
+        return gymnasium.wrappers.TransformObservation(env, lambda _: space.low, space)
+
+    train("CartPole-v1", "run", wrappers=[in_colour], steps=128, **QUICK)
+    assert re.search("Policy: +compiled", capfd.readouterr().err)

@@ -30,7 +30,7 @@ from vecenv.train._wrappers import Statistics
 _FORMAT, _VERSION = "vecenv run", 2
 _PACKAGES = ("gymnasium", "numpy", "torch", "vizdoom", "ale-py", "mujoco", "minigrid", "pettingzoo")
 _AS_IN_EARLIER_RUNS = {"compile": False, "precision": "float32", "optimizer": "adam"}
-_AS_IN_EARLIER_RUNS |= {"teams": "spaces"}
+_AS_IN_EARLIER_RUNS |= {"teams": "spaces", "replay": "auto"}
 _OF_WRAPPERS = "wrappers."
 _OPPONENT = re.compile(rf"{OPPONENTS}/\d+")
 
@@ -176,7 +176,7 @@ def _run_from(folder: RunFolder, saved: dict[str, Any]) -> Run:
     if not all(isinstance(text, str) for text in (*texts, *request.kwargs.values())):
         raise ValueError("the request's env, kwargs, wrappers, network and init must be text")
     request = dataclasses.replace(request, overrides=checked_overrides(request.overrides))
-    settings = {"replay": "auto"} | _AS_IN_EARLIER_RUNS | saved["settings"]
+    settings = _AS_IN_EARLIER_RUNS | saved["settings"]
     if missing := vars(TrainSettings()).keys() - settings.keys():
         raise KeyError(min(missing))
     blueprint, *others = map(_blueprint_from, [saved, *saved["other_networks"]])
