@@ -1,6 +1,7 @@
 """Sharing the machine between the workers and the learner, and leaving it as it was found."""
 
 import contextlib
+import contextvars
 import math
 import random
 from collections.abc import Iterator
@@ -12,11 +13,13 @@ import torch
 from vecenv._base.system import usable_cores
 from vecenv.train._blueprint import Blueprint
 from vecenv.train._settings import TrainSettings
+from vecenv.train._torch_settings import trainer_settings
 
 _MOST_THREADS = 8
-_DENORMAL = 1e-40
 _NUMBERS_FOR_BFLOAT16 = 4000
 _LARGEST_KEPT_BLOCK = 31 << 20
+_accelerators = contextvars.ContextVar[tuple[Any, ...]]("accelerators", default=())
+"""Modules such as `torch.cuda` whose generators will be put back, and so may be seeded."""
 
 
 def worker_keywords(settings: TrainSettings) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def precision(settings: TrainSettings, blueprints: list[Blueprint], has_own_netw
 def check_device(name: str) -> None:
     try:
         torch.zeros(1, device=name).item()
-    except (AssertionError, RuntimeError) as error:
+    except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(
             f"torch cannot use the device {name!r}: {reason}. Try the device cpu."
@@ -56,30 +59,38 @@ def check_device(name: str) -> None:
 def seed_generators(*entropy: int) -> None:
     """The global ones, from which an agent draws, and a user's network may."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    # Without CUDA in use, `manual_seed` would leave a seed waiting for the caller's first use.
-    (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reach every device.
+    for module in _accelerators.get():
+        getattr(module, "manual_seed_all", module.manual_seed)(seed)
     np.random.seed(seed)
     random.seed(seed)
 
 
 @contextlib.contextmanager
-def borrowed_torch() -> Iterator[None]:
+def kept_generators(device: str = "cpu") -> Iterator[None]:
+    """Afterwards all that `seed_generators` seeds are as they were."""
+    modules = {*_accelerators.get(), *[torch.cuda] * torch.cuda.is_initialized()}
+    if hasattr(module := getattr(torch, torch.device(device).type, None), "get_rng_state"):
+        modules.add(module)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_accelerators.reset, _accelerators.set(tuple(modules)))
+        for module in modules:
+            for index in range(module.device_count()):
+                stack.callback(module.set_rng_state, module.get_rng_state(index), index)
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        yield
+
+
+@contextlib.contextmanager
+def borrowed_torch(device: str = "cpu") -> Iterator[None]:
     """Set torch up for the trainer. Afterwards its settings and all generators are as they were."""
-    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
-    flushed = not torch.tensor(_DENORMAL, dtype=torch.float32).mul(1).item()
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        check_device(device)
+    except ValueError:  # A finished run needs none, and any other reports it.
+        device = "cpu"
     # Once it has freed such a block, glibc reuses smaller ones, and stops mapping fresh pages.
     np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
-    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
-        try:
-            torch.set_num_threads(1)
-            torch.set_default_dtype(torch.float32)
-            torch.set_flush_denormal(True)  # Adam's moments decay to these, which are slow.
-            yield
-        finally:
-            torch.set_flush_denormal(flushed)
-            torch.set_default_dtype(dtype)
-            torch.set_num_threads(threads)
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
+    with kept_generators(device), trainer_settings():
+        yield
