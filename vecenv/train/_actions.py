@@ -29,10 +29,6 @@ class ActionDistribution(nn.Module):
     padding: Tensor
     choice_at: Tensor
     first: Tensor
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    radius: Tensor
 
     def __init__(self, outputs: list[Output], initial_std: float) -> None:
         super().__init__()
@@ -45,18 +41,17 @@ class ActionDistribution(nn.Module):
         self.width = self._logits + self._means
         dtype = np.result_type(np.float32, *[output.dtype for output in numbers])
 
-        def joined(name: str, if_open: float = 0) -> np.ndarray:
+        def joined(name: str, if_open: float = 0) -> Tensor:
             values = [value for output in numbers for value in getattr(output, name)]
-            return np.array([if_open if value is None else value for value in values], dtype)
+            return torch.from_numpy(np.array([if_open if x is None else x for x in values], dtype))
 
+        # No buffers, so that they stay on the CPU: they may be float64, which MPS lacks.
+        self.low, self.high = joined("low", -math.inf), joined("high", math.inf)
+        self.centre, self.radius = joined("centre"), joined("radius")
         buffers = {
             "padding": np.where(exists, 0, _NO_SUCH_CHOICE).astype(np.float32),
             "choice_at": (exists.cumsum() - 1).astype(np.int64),
             "first": np.array([low for o in outputs if o.sizes for low in o.low], np.int64),
-            "low": joined("low", -math.inf),
-            "high": joined("high", math.inf),
-            "centre": joined("centre"),
-            "radius": joined("radius"),
         }
         for name, values in buffers.items():
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
@@ -107,7 +102,7 @@ class ActionDistribution(nn.Module):
         if self._groups:
             columns["categories"] = draws[:, : self._groups].long() + self.first
         if self._means:
-            units = draws[:, self._groups :].to(self.radius.dtype)
+            units = draws[:, self._groups :].cpu().to(self.radius.dtype)
             columns["continuous"] = (self.centre + self.radius * units).clamp(self.low, self.high)
         batches = []
         for output in self._outputs:
