@@ -27,7 +27,8 @@ def to_torch(value: Any, device: Device = "cpu") -> Any:
     """Turn the numeric arrays in `value`, and in its dicts, tuples and lists, into tensors.
 
     Everything else stays as it is. On the CPU a tensor shares its array's memory, unless the
-    array is read-only or runs backwards, which torch cannot express.
+    array is read-only or runs backwards, which torch cannot express. MPS has no float64, and
+    gets float32.
     """
 
     def convert(leaf: Any) -> Any:
@@ -40,6 +41,8 @@ def to_torch(value: Any, device: Device = "cpu") -> Any:
             return leaf
         if not array.flags.writeable or min(array.strides, default=0) < 0:
             array = array.copy()
+        if array.dtype == np.float64 and str(device).startswith("mps"):
+            array = array.astype(np.float32)
         return torch.from_numpy(array).to(device)
 
     return _map(convert, value)
