@@ -23,7 +23,7 @@ from vecenv.torch import TorchPolicy
 from vecenv.train._blueprint import envs_have
 from vecenv.train._envs import EnvPlan
 from vecenv.train._folder import OPPONENTS
-from vecenv.train._machine import seed_generators
+from vecenv.train._machine import check_device, seed_generators
 from vecenv.train._network import Network
 from vecenv.train._report import say
 from vecenv.train._request import EnvSource
@@ -45,6 +45,7 @@ def load_policy(
     greedy: bool = False,
     network: Network | None = None,
     agent: Any = None,
+    device: str = "cpu",
 ) -> TorchPolicy:
     """The agent that training left in the folder `run`, as a policy for the samplers.
 
@@ -55,11 +56,13 @@ def load_policy(
         greedy: Take the likeliest action, and draw none.
         network: The run's own, unless that is a class of a module which you have imported.
         agent: Whose policy, where a run's agents have several. It serves in a `TeamPolicy`.
+        device: Where it plays, whichever device it was trained on.
     """
     saved = Run.open(run)
     played = saved.agent(weights, network or _imported_network(saved), agent)
     played.greedy = greedy
-    return played.policy()
+    check_device(device)
+    return played.to(device).policy(device)
 
 
 def load_envs(
