@@ -18,6 +18,7 @@ from vecenv._base.masks import (
 from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.train._inputs import Input, inputs_of
 from vecenv.train._outputs import Output, outputs_of
+from vecenv.train._request import BuiltDoom
 from vecenv.train._settings import TrainSettings
 from vecenv.train._spaces import space_to_json
 from vecenv.train._wrappers import OBSERVATION, WITHOUT_MASKS
@@ -148,6 +149,18 @@ def kinds_of(envs: VecEnv | MultiAgentVecEnv, blueprints: list[Blueprint]) -> li
         "mpe": bool(blueprints[0].agents) and envs_have(envs, "local_ratio"),
     }
     return [kind for kind, does in suits.items() if does]
+
+
+def doom_in(envs: VecEnv | MultiAgentVecEnv) -> BuiltDoom | None:
+    def attribute(name: str) -> Any:
+        return envs.call_envs(0, "get_wrapper_attr", name)[0] if envs_have(envs, name) else None
+
+    if not (name := attribute("_log_title")):
+        return None
+    # Gymnasium's and Stable-Baselines3's wrappers call it `_skip`.
+    skips = [attribute(each) for each in ("_tics_per_step", "_skip", "skip")]
+    skips_frames = any(isinstance(skip, int) and skip > 1 for skip in skips)
+    return BuiltDoom(name, isinstance(envs, MultiAgentVecEnv), skips_frames)
 
 
 def envs_have(envs: VecEnv | MultiAgentVecEnv, attribute: str) -> bool:

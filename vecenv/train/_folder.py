@@ -1,7 +1,6 @@
 """The files of a run: writing them whole, reading them checked, and keeping other trainers out."""
 
 import contextlib
-import fcntl
 import io
 import os
 import shutil
@@ -12,11 +11,16 @@ from typing import Any
 
 import torch
 
+from vecenv.train._lock import locked
+
 RESULTS = ("score.json", "curve.png", "agent.mp4")
 """They describe the weights at the end, and go when training goes on."""
 OPPONENTS = "opponents"
+STARTING = ".starting"
+"""Marks a folder as a trainer's until it has a run.json, so that its logs are known to be ours."""
+_LOGS = ("logs", "tensorboard")
 _CONTENTS = (
-    *("latest.pt", "best.pt", "resume.pt", "curve.json", "logs", "tensorboard"),
+    *("latest.pt", "best.pt", "resume.pt", "curve.json", *_LOGS),
     *(OPPONENTS, *RESULTS),
 )
 
@@ -24,6 +28,7 @@ _CONTENTS = (
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
+        self._lease: Path | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -69,6 +74,11 @@ class RunFolder:
 
     def replace(self, name: str, data: bytes) -> None:
         """A kill or a full disk leaves the earlier file whole."""
+        if self._has_lost_its_lease():
+            raise RuntimeError(
+                f"Another vecenv train has taken {self} over while this one stood still, or the "
+                "folder was removed. This one stops, and saves nothing more there."
+            )
         draft = (self.path / name).with_name(f".{Path(name).name}.draft")
         try:
             with self._naming(name), draft.open("wb") as file:
@@ -89,40 +99,40 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Keep other trainers out. A new run that fails before it has saved leaves it free."""
         was_there, had_lock = self.path.exists(), self.has(".lock")
-        if not self.has("run.json") and (taken := [*filter(self.has, _CONTENTS)]):
+        ours = _LOGS if self.has(STARTING) else ()
+        taken = [name for name in _CONTENTS if name not in ours and self.has(name)]
+        if taken and not self.has("run.json"):
             raise FileExistsError(
                 f"{self} is no run, but holds {', '.join(taken)}, which a run would overwrite. "
                 "Choose another folder."
             )
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
-            self._lock(file)
-            is_new = not self.has("run.json")
-            try:
-                yield
-            except BaseException:
-                if not had_lock:
-                    self.remove(".lock")
-                if is_new and not self.has("resume.pt"):
-                    self.forget_logs()
-                    self.remove("run.json")
-                    if not was_there and not any(self.path.iterdir()):
-                        self.path.rmdir()
-                raise
+        try:
+            with locked(self.path) as self._lease:
+                if is_new := not self.has("run.json"):
+                    (self.path / STARTING).touch()
+                try:
+                    yield
+                except BaseException:
+                    if not self._has_lost_its_lease():
+                        if is_new and not self.has("resume.pt"):
+                            self.forget_logs()
+                            self.remove("run.json", STARTING)
+                        if not had_lock:
+                            self.remove(".lock")
+                    raise
+        finally:
+            self._lease = None
+            if not was_there:
+                with contextlib.suppress(OSError):  # Only an empty folder goes.
+                    self.path.rmdir()
 
     def forget_logs(self) -> None:
-        for name in ("logs", "tensorboard"):
+        for name in _LOGS:
             shutil.rmtree(self.path / name, ignore_errors=True)
 
-    def _lock(self, file: Any) -> None:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise RuntimeError(
-                f"Another vecenv train is running in {self}. Stop it, or choose another folder."
-            ) from None
-        except OSError:
-            pass  # Some cluster file systems have no locks, which is no reason not to train.
+    def _has_lost_its_lease(self) -> bool:
+        return self._lease is not None and not self._lease.exists()
 
     @contextlib.contextmanager
     def _naming(self, name: str) -> Iterator[None]:

@@ -3,11 +3,21 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vecenv._base import literals, names
+from vecenv.train._fingerprint import fingerprint
 
 _STANDARD_ATARI = {"frameskip": 1, "obs_type": "grayscale"}
+
+
+class BuiltDoom(NamedTuple):
+    """The Doom game that a factory has turned out to build."""
+
+    name: str
+    """As "doom/<scenario>"."""
+    is_match: bool
+    skips_frames: bool
 
 
 @dataclass(frozen=True)
@@ -21,10 +31,14 @@ class RunRequest:
     overrides: dict[str, Any] = field(default_factory=dict)
     network: str = ""
     init: str = ""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of what is described in angle brackets. Earlier runs have none."""
+    built_doom: BuiltDoom | None = None
+    """It only chooses the presets of a new run, and is not stored."""
 
     @property
     def is_doom(self) -> bool:
-        return names.is_doom(self.env) or "vecenv/Doom" in self.env
+        return names.is_doom(self.env) or "vecenv/Doom" in self.env or bool(self.built_doom)
 
     @property
     def is_bundled_doom(self) -> bool:
@@ -34,6 +48,8 @@ class RunRequest:
 
     @property
     def is_match(self) -> bool:
+        if self.built_doom:
+            return self.built_doom.is_match
         return self.is_doom and "players" in self.kwargs
 
     @property
@@ -50,6 +66,11 @@ class RunRequest:
             for name in there | here
             if there.get(name) != here.get(name)
         }
+
+    def changed_contents(self, other: "RunRequest") -> list[str]:
+        """The arguments that are described alike, but hold other code or values."""
+        theirs = other.fingerprints
+        return [name for name, own in self.fingerprints.items() if theirs.get(name, own) != own]
 
     def _flat(self) -> dict[str, Any]:
         kwargs = {f"the env's {name}": value for name, value in self.kwargs.items()}
@@ -113,6 +134,19 @@ def name_of(value: Any) -> str:
     inner = getattr(value, "func", value)
     described = getattr(inner, "__name__", getattr(inner, "id", type(inner).__name__))
     return names.importable_name(value) or f"<{described.strip('<>')}>"
+
+
+def fingerprints_of(
+    env: Any, kwargs: Mapping[str, Any], wrappers: Iterable[Any], network: Any
+) -> dict[str, str]:
+    named = {"env": env, **{f"wrappers[{at}]": each for at, each in enumerate(wrappers)}}
+    named |= {} if network is None else {"network": network}
+    nameless = {key: value for key, value in named.items() if name_of(value).startswith("<")}
+    for key, text in texts_of(kwargs).items():
+        if text.startswith("<"):
+            nameless[f"env_kwargs[{key!r}]"] = kwargs[key]
+    # A network's first weights may be chance, and a resume replaces them.
+    return {key: fingerprint(value, weights=key != "network") for key, value in nameless.items()}
 
 
 def texts_of(kwargs: Mapping[str, Any]) -> dict[str, str]:

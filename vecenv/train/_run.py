@@ -18,7 +18,7 @@ from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.train import _format_1
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import MASK_SOURCES, Blueprint, spaces_of
-from vecenv.train._folder import OPPONENTS, RunFolder
+from vecenv.train._folder import OPPONENTS, STARTING, RunFolder
 from vecenv.train._inputs import Input
 from vecenv.train._network import Network
 from vecenv.train._outputs import Output
@@ -96,16 +96,21 @@ class Run:
         for name in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[name] = importlib.metadata.version(name)
+        request = dataclasses.asdict(self.request)
+        del request["built_doom"]
+        fingerprints = request.pop("fingerprints")  # Earlier releases refuse them in the request.
         saved = {
             "format": _FORMAT,
             "version": _VERSION,
             "versions": versions,
-            "request": dataclasses.asdict(self.request),
+            "request": request,
+            "fingerprints": fingerprints,
             "settings": dataclasses.asdict(self.settings),
             **dataclasses.asdict(self.blueprint),
             "other_networks": [*map(dataclasses.asdict, self.other_networks)],
         }
         self.folder.replace("run.json", json.dumps(saved, indent=1).encode())
+        self.folder.remove(STARTING)
 
     def check_spaces(self, envs: Envs) -> None:
         ours = [name for blueprint in self.blueprints for name in blueprint.agents]
@@ -170,7 +175,7 @@ class Run:
 
 
 def _run_from(folder: RunFolder, saved: dict[str, Any]) -> Run:
-    request = RunRequest(**saved["request"])
+    request = RunRequest(**saved["request"], fingerprints=_fingerprints_from(saved))
     texts = [request.env, request.network, request.init, *request.wrappers]
     if not all(isinstance(text, str) for text in (*texts, *request.kwargs.values())):
         raise ValueError("the request's env, kwargs, wrappers, network and init must be text")
@@ -180,6 +185,13 @@ def _run_from(folder: RunFolder, saved: dict[str, Any]) -> Run:
         raise KeyError(min(missing))
     blueprint, *others = map(_blueprint_from, [saved, *saved["other_networks"]])
     return Run(folder, request, checked_settings(settings), blueprint, others)
+
+
+def _fingerprints_from(saved: dict[str, Any]) -> dict[str, str]:
+    """They hold bytecode, and so say nothing to another version of Python."""
+    python = saved.get("versions", {}).get("python", "").split(".")[:2]
+    is_ours = python == platform.python_version().split(".")[:2]
+    return dict(saved.get("fingerprints", {})) if is_ours else {}
 
 
 def _blueprint_from(saved: dict[str, Any]) -> Blueprint:

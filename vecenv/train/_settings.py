@@ -124,6 +124,10 @@ def choose_settings(request: RunRequest, kinds: Collection[str] = ()) -> TrainSe
         chosen.update({name: table[name] for name in table.keys() - {"like"}}, env_kwargs=kwargs)
     if request.is_doom and "frame_skip" in request.kwargs:  # The two skips would multiply.
         chosen["frame_skip"] = 1
+    if request.built_doom:  # The factory has chosen the env's options.
+        chosen["env_kwargs"] = {}
+        if request.built_doom.skips_frames:
+            chosen["frame_skip"] = 1
     if "resolution" in request.kwargs:  # A crop is in the preset's pixels.
         chosen["env_kwargs"].pop("crop", None)
     if overrides.get("device", "cpu") != "cpu":
@@ -154,7 +158,8 @@ def _tables(request: RunRequest, kinds: Collection[str]) -> dict[str, Any]:
     presets, overrides = _presets(), request.overrides
     tables = {kind: presets[kind] for kind in kinds}
     if request.is_doom:
-        scenarios, lineage = presets["scenarios"], [request.env.removeprefix("doom/")]
+        game = request.built_doom.name if request.built_doom else request.env
+        scenarios, lineage = presets["scenarios"], [game.removeprefix("doom/")]
         while like := scenarios.get(lineage[0], {}).get("like"):
             lineage.insert(0, like)
         tables["doom"] = presets["doom"]

@@ -12,22 +12,22 @@ import torch
 from vecenv._base import names
 from vecenv._base.errors import SeveralAgents
 from vecenv.train import _format_1, _machine
-from vecenv.train._blueprint import blueprints_of, kinds_of
+from vecenv.train._blueprint import blueprints_of, doom_in, kinds_of
 from vecenv.train._envs import EnvPlan
 from vecenv.train._folder import RunFolder
 from vecenv.train._loop import OnUpdate, TrainingLoop, env_seeds, publish
 from vecenv.train._network import Network
 from vecenv.train._play import AT_RANDOM, TrainedAgent
 from vecenv.train._report import describe, draw_curve, say
-from vecenv.train._request import EnvSource, RunRequest, name_of, texts_of
+from vecenv.train._request import EnvSource, RunRequest, fingerprints_of, name_of, texts_of
 from vecenv.train._run import Run, Weights
 from vecenv.train._score import Score, score_to_json
 from vecenv.train._settings import checked_overrides, choose_settings, presets_for
 from vecenv.train._signals import deferred_signals
 from vecenv.train._team import Envs, sampled
 
-_MAY_CHANGE = ("worker_timeout", "save_seconds")
-"""Settings that a resume may give anew, as no result depends on them."""
+_MAY_CHANGE = ("worker_timeout", "save_seconds", "device")
+"""Settings that a resume may give anew, as it is the same run with any of their values."""
 _OF_THE_NETWORK = ("recurrent", "hidden_size", "activation", "channels", "normalize_observations")
 _SECONDS_TO_CLOSE = 5
 
@@ -75,12 +75,15 @@ def train(
         overrides,
         name_of(network) if network is not None else "",
         os.path.abspath(init) if init else "",
+        fingerprints_of(env, source.kwargs, wrappers, network),
     )
     built = names.resolve_network(network) if isinstance(network, str) else network
     folder = RunFolder(out)
-    with folder.claimed(), _machine.borrowed_torch():
-        _Training(folder, request, source, built).carry_out(on_update)
-        return _result(Run.open(out), source, built)
+    with folder.claimed():
+        with _machine.borrowed_torch(overrides.get("device", "cpu")):
+            _Training(folder, request, source, built).carry_out(on_update)
+        with _machine.borrowed_torch():
+            return _result(replace(Run.open(out), folder=folder), source, built)
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,7 @@ class _Training:
             return None
         run, overrides = Run.open(self.folder.path), self.request.overrides
         changes = {name: overrides[name] for name in _MAY_CHANGE if name in overrides}
+        changes.setdefault("device", "cpu")
         if overrides.get("steps", 0) >= run.settings.steps:
             changes["steps"] = overrides["steps"]
         differences = self.request.differences_from(run.request)
@@ -120,7 +124,14 @@ class _Training:
                 "repeat its command, with more steps if you like. For a new run, choose another "
                 "folder."
             )
-        return replace(run, request=self.request, settings=replace(run.settings, **changes))
+        if changed := self.request.changed_contents(run.request):
+            raise FileExistsError(
+                f"{self.folder} holds another run: its {' and '.join(changed)} had other code or "
+                "values. For a new run, choose another folder. If this is meant to be the same "
+                f'run, delete "fingerprints" from {self.folder.path / "run.json"}.'
+            )
+        settings = replace(run.settings, **changes)
+        return replace(run, folder=self.folder, request=self.request, settings=settings)
 
     def _resumed(
         self, run: Run, state: dict[str, Any], stack: contextlib.ExitStack
@@ -144,6 +155,10 @@ class _Training:
             request = replace(request, overrides=kept | request.overrides)
         statistics = earlier.weights("latest").statistics if earlier else {}
         plan, envs = self._first_envs(request, statistics, stack)
+        if not request.is_doom and (doom := doom_in(envs)):  # Its presets shape the envs.
+            stack.close()
+            request = replace(request, built_doom=doom)
+            plan, envs = self._first_envs(request, statistics, stack)
         settings, seeds = plan.settings, env_seeds(plan.settings.seed, plan.settings.num_envs)
         infos = envs.reset(seed=seeds)[1]
         blueprints = blueprints_of(envs, infos, settings)
@@ -167,7 +182,8 @@ class _Training:
         threads = _machine.learner_threads(settings, workers, "pixels" in kinds)
         precision = _machine.precision(settings, blueprints, self.network is not None)
         settings = replace(settings, workers=workers, threads=threads, precision=precision)
-        run = Run(self.folder, self.request, settings, blueprints[0], blueprints[1:])
+        given = replace(request, overrides=self.request.overrides)
+        run = Run(self.folder, given, settings, blueprints[0], blueprints[1:])
         loop = self._loop(run, envs, plan, presets_for(request, kinds))
         if earlier:
             loop.begin_from(earlier)
@@ -234,7 +250,6 @@ def _result(run: Run, source: EnvSource, network: Network | None) -> TrainResult
         say(f"Trained: {saved}")
         return TrainResult(state["steps"], saved)
     say(f"Trained to step {state['steps']:,} in {state['seconds']:.0f} s. Scoring it.")
-    torch.set_num_threads(1)
     opponent = AT_RANDOM if settings.self_play else None
     trained = TrainedAgent(run, source, run.team("latest", network), opponent=opponent)
     history, against = state["history"], " against random play" * settings.self_play
