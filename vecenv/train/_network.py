@@ -21,6 +21,7 @@ class OwnNetwork(nn.Module):
 
     def __init__(self, network: Network, space: Space[Any], inputs: list[Input]) -> None:
         super().__init__()
+        self.space, self.inputs = space, inputs
         self._shapes = {tuple(leaf.path): leaf.shape for leaf in inputs}
         if isinstance(network, nn.Module):
             raise TypeError(

@@ -36,7 +36,9 @@ class Team:
         self.members = [Agent(blueprint, settings, network) for blueprint in blueprints]
         self.module = self.members[0] if len(blueprints) == 1 else nn.ModuleList(self.members)
         """Its `state_dict` is what the files of weights hold."""
-        self._compiles = settings.compile
+        # A compiled policy would never pass such state to the module's `set_extra_state`.
+        has_extra_state = any(name.endswith("_extra_state") for name in self.module.state_dict())
+        self._compiles = settings.compile and not has_extra_state
         self._trained: list[Any] = []
 
     def parts_of(self, weights: Tensors) -> list[Tensors]:
