@@ -16,6 +16,7 @@ from vecenv.train._learner import Learner
 from vecenv.train._lineup import Lineup
 from vecenv.train._machine import seed_generators
 from vecenv.train._network import Network
+from vecenv.train._network_state import NetworkCheck
 from vecenv.train._place import Place, rollout_from_tensors, rollout_to_tensors
 from vecenv.train._report import Progress, say
 from vecenv.train._run import Run, Weights
@@ -37,6 +38,7 @@ class TrainingLoop:
         self._run, self._envs, settings = run, sampled(envs), run.settings
         seed_generators(settings.seed, 0, _BUILDING)
         self._team = Team(run.blueprints, settings, network)
+        self._network_check = NetworkCheck(self._team, network, settings.device)
         self._lineup = lineup = Lineup(self._team, envs, settings)
         self.how_it_plays = lineup.how_it_plays
         kind = WorkerSampler if settings.sampling == "workers" else Sampler
@@ -175,6 +177,7 @@ class TrainingLoop:
         self._save(self._place.take())
 
     def _save(self, place: dict[str, Any]) -> None:
+        self._network_check.verify()
         weights = {"latest": self._weights(), "playing": self._playing, "best": self._best}
         state = {
             "steps": self.steps,
