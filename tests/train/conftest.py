@@ -16,3 +16,9 @@ def command(capfd):
         return printed
 
     return run
+
+
+@pytest.fixture
+def unscored(monkeypatch):
+    """`train` ends after its last save, which spares a second set of envs."""
+    monkeypatch.setattr("vecenv.train._train._result", lambda *_: None)
