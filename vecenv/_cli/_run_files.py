@@ -37,6 +37,7 @@ def read_identity(folder: Path) -> RunIdentity | None:
             return None  # Sacred, for one, also writes a run.json.
         if saved["version"] <= _VERSION:
             request = saved["request"] | {"overrides": None}  # The settings hold them too.
+            request["fingerprints"] = saved.get("fingerprints", {})
             settings = saved["settings"] | dict.fromkeys(_NO_PART_OF_THE_EXPERIMENT)
             experiment = json.dumps([request, settings, saved.get("inputs")], sort_keys=True)
             return RunIdentity(experiment, int(saved["settings"]["seed"]))
