@@ -21,6 +21,7 @@ from tests.media.support import environment
 from tests.support import run_python
 from tests.train.test_devices import BRIEF
 from tests.train.test_runs import contents
+from vecenv._cli._run_files import read_identity
 from vecenv.train import _lock, train
 from vecenv.train._fingerprint import fingerprint
 from vecenv.train._folder import RunFolder
@@ -148,8 +149,9 @@ def test_another_nameless_argument_is_another_run_and_earlier_runs_still_resume(
 
     saved = json.loads(Path("run/run.json").read_text())
     assert [*saved["request"]] == ["env", "kwargs", "wrappers", "overrides", "network", "init"]
-    fingerprints = saved.pop("fingerprints")
+    fingerprints, plotted_as = saved.pop("fingerprints"), read_identity(Path("run"))
     Path("run/run.json").write_text(json.dumps(saved))
+    assert read_identity(Path("run")) != plotted_as
     assert learn(steps=32) == [32]
     assert json.loads(Path("run/run.json").read_text())["fingerprints"] == fingerprints
 
@@ -183,7 +185,7 @@ def quick_heart(monkeypatch):
 
 
 @pytest.mark.parametrize("flock", [unsupported, lambda *_: None])
-@pytest.mark.parametrize("machine", [_lock._machine(), "another"])
+@pytest.mark.parametrize("machine", [_lock._machine(), "another"], ids=["here", "elsewhere"])
 def test_a_second_trainer_is_kept_out_without_flock(monkeypatch, quick_heart, flock, machine):
     monkeypatch.setattr(fcntl, "flock", flock)
     with RunFolder("run").claimed():
