@@ -37,6 +37,7 @@ def read_identity(folder: Path) -> RunIdentity | None:
             return None  # Sacred, for one, also writes a run.json.
         if saved["version"] <= _VERSION:
             request = saved["request"] | {"overrides": None}  # The settings hold them too.
+            request["fingerprints"] = saved.get("fingerprints", {})
             settings = saved["settings"] | dict.fromkeys(_NO_PART_OF_THE_EXPERIMENT)
             if not settings.get("self_play"):  # Only then do they change what is learned.
                 settings["teams"] = None
