@@ -167,6 +167,8 @@ class Agent(nn.Module):
 
 def _legal_choices(observations: Any, leaf: MaskLeaf) -> Tensor:
     entries = _pick(observations, leaf.path).reshape(-1, leaf.size)
+    if not entries.is_floating_point():
+        entries = entries.long()  # Older versions of ONNX Runtime cannot compare int8.
     if leaf.is_binary:
         return torch.stack(binary_choices(entries), 2).reshape(-1, 2 * leaf.size)
     return entries != 0
