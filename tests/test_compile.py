@@ -1,17 +1,24 @@
 """A compiled policy does what its module does, or says why it cannot be compiled."""
 
+import cProfile
+import itertools
 import pickle
 import random
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Categorical, Normal
+from torch.distributions import Bernoulli, Categorical, Normal
 
 import vecenv
+from tests.matrix import sampled
 from tests.support import assert_same
+from tests.test_compile_operators import clamped_through_a_view
+from vecenv._compile.runtime import Noise
 from vecenv.sampling import PolicyOutput, Sampler, WorkerSampler
 from vecenv.torch import TorchPolicy, compile_policy, to_numpy
 
@@ -115,6 +122,17 @@ LOST_IN_A_TRACE = {
     "batch statistics": lambda player, x: player.norm(x),
     "a counter": counting,
     "more than tensors": lambda _, x: PolicyOutput(x, {"guess": x.numpy()}),
+    "tensor or its size into Python": lambda _, x: x * torch.allclose(x, x.clamp(-9, 9)),
+    "its size into Python": lambda _, x: x * torch.tensor([x.max() > 9]),
+    "size into Python": lambda _, x: torch.stack([x[row] for row in range(x.shape[0])]),
+    "calls atan2": lambda _, x: x.atan2(x),
+    "with out=": lambda _, x: torch.add(x, 1, out=torch.empty_like(x)),
+    "a generator of its own": lambda _, x: torch.rand(x.shape, generator=torch.Generator()),
+    "half precision": lambda _, x: torch.rand(x.shape, dtype=torch.float16),
+    "65,536 choices": lambda _, x: torch.randint(1 << 30, x.shape),
+    "it draws in": lambda _, x: (np.random.seed(0), x)[1],
+    r"calls time\(\)": lambda _, x: x * (time.time() > 0),
+    r"calls urandom\(\)": lambda _, x: x * (np.random.default_rng().random() < 2),
 }
 
 
@@ -124,10 +142,154 @@ def test_what_a_trace_would_lose_is_refused_with_its_cause(cause):
         compile_policy(Player(LOST_IN_A_TRACE[cause]), OBSERVATIONS, required=True)
 
 
-def test_the_same_program_runs_where_it_cannot_be_compiled():
-    def branching(player, x):
-        return player.scores(x if x.sum() > 0 else -x)
+STEPS, RNG, HISTORY, TICKS = (
+    0,
+    np.random.default_rng(0),
+    {"seen": []},
+    (n for n in itertools.count()),
+)
 
+
+class Settings:
+    epsilon = 1.0
+
+
+def count_in_a_global():
+    global STEPS
+    STEPS += 1
+
+
+def decay_in_a_class():
+    Settings.epsilon *= 0.999
+
+
+def counter_in_a_closure():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+
+    return count
+
+
+CHANGES = {
+    "STEPS": count_in_a_global,
+    "Settings": decay_in_a_class,
+    "RNG": lambda: RNG.random(),
+    "HISTORY": lambda: HISTORY["seen"].append(0),
+    "TICKS": lambda: next(TICKS),
+    "calls": counter_in_a_closure(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_outside_the_module_is_refused_by_its_name(name, monkeypatch):
+    class Changing(nn.Linear):
+        def forward(self, x):
+            sys.change()  # Out of sight, so that only the function that runs can show it.
+            return x
+
+    monkeypatch.setattr(sys, "change", CHANGES[name], raising=False)
+    with pytest.raises(ValueError, match=f"a call changes '{name}'"):
+        compile_policy(Changing(1, 1), OBSERVATIONS, required=True)
+
+
+def test_globals_that_are_only_read_compile_and_a_profiler_goes_on():
+    with cProfile.Profile() as profile:
+        player = Player(lambda _, x: x * Settings.epsilon * len(HISTORY))
+        policy = compile_policy(player, OBSERVATIONS, required=True)
+        counter_in_a_closure()
+    assert "counter_in_a_closure" in str([entry.code for entry in profile.getstats()])
+    np.testing.assert_allclose(policy(OBSERVATIONS), OBSERVATIONS * Settings.epsilon)
+
+
+def test_a_trace_that_differs_only_far_away_is_refused():
+    far = Player(lambda _, x: clamped_through_a_view(x, 500))
+    with pytest.raises(ValueError, match=r"other results .* with large observations"):
+        compile_policy(far, OBSERVATIONS, required=True)
+    small = Player(lambda own, x: x[:, :1] * 0 + clamped_through_a_view(own.bias[None], 0.05))
+    nn.init.zeros_(small.bias)
+    with pytest.raises(ValueError, match=r"other results .* with other weights"):
+        compile_policy(small, OBSERVATIONS, required=True)
+
+
+def squashed(player, x):
+    normal = Normal(player.scores(x), 1.0)
+    actions = (draws := normal.rsample()).tanh()
+    return actions, normal.log_prob(draws) - torch.log(1 - actions**2 + 1e-6)
+
+
+def buttons(player, x):
+    pressed = Bernoulli(logits=player.scores(x))
+    return (actions := pressed.sample()), pressed.log_prob(actions)
+
+
+def test_rounding_that_the_module_magnifies_is_no_disagreement():
+    actions, log_probs = compile_policy(Player(squashed), OBSERVATIONS, required=True)(OBSERVATIONS)
+    assert abs(actions).max() < 1 and np.isfinite(log_probs).all()
+
+
+def test_tanh_and_sigmoid_keep_to_their_ranges():
+    policy = compile_policy(Player(lambda _, x: (x.tanh(), x.sigmoid())), OBSERVATIONS)
+    tanh, sigmoid = policy(np.linspace(-20, 20, 400_000).reshape(-1, 4))
+    assert (tanh.min(), tanh.max(), sigmoid.max()) == (-1, 1, 1) and sigmoid.min() >= 0
+
+
+def test_a_sure_button_has_a_log_probability_of_zero():
+    policy = compile_policy(Player(buttons), OBSERVATIONS, required=True)
+    np.testing.assert_allclose(policy(1e5 * OBSERVATIONS)[1], 0, atol=1e-6)
+
+
+def branching(player, x):
+    return player.scores(x if x.sum() > 0 else -x)
+
+
+@pytest.mark.filterwarnings("ignore:The policy cannot be compiled")
+@pytest.mark.parametrize("how", [lambda player, x: player.scores(x).argmax(1), branching])
+def test_nan_weights_are_an_error_and_the_old_ones_stay(how):
+    policy = compile_policy(player := Player(how), OBSERVATIONS)
+    before = policy(OBSERVATIONS)
+    with pytest.raises(ValueError, match="'bias' holds NaN"):
+        policy.set_weights(player.state_dict() | {"bias": np.array([0, np.nan])})
+    assert_same(policy(OBSERVATIONS), before)
+
+
+@sampled("how", [explore, buttons], [explore])
+def test_a_draw_from_nan_is_an_error(how):
+    policy = compile_policy(Player(how), OBSERVATIONS, required=True)
+    with pytest.raises(ValueError, match="probabilities that are NaN"):
+        policy(np.float32([[0, 0, 0, 0], [0, np.nan, 0, 0]]))
+
+
+def test_uniform_noise_is_never_rounded_up_to_one():
+    class Highest:
+        def random(self, shape):
+            return np.full(shape, 1 - 2.0**-53)
+
+    assert Noise("random", 1).draw(1, Highest()).item() == 1 - 2.0**-24
+
+
+@pytest.mark.parametrize("extra", [None, threading.Lock()], ids=["plain", "with a lock"])
+def test_a_policy_that_plays_in_torch_has_its_own_weights(extra):
+    player = Player(branching)
+    player.norm.extra = extra
+    before = TorchPolicy(player)(OBSERVATIONS)
+    with pytest.warns(UserWarning, match="It plays in torch"):
+        policy = compile_policy(player.forward, OBSERVATIONS)
+    policy.set_weights({name: 0 * each for name, each in player.state_dict().items()})
+    assert not policy(OBSERVATIONS).any()
+    assert_same(TorchPolicy(player)(OBSERVATIONS), before)
+
+
+def test_an_exporter_that_fails_prints_nothing(capfd):
+    with pytest.raises(ValueError, match="cannot be compiled"):
+        compile_policy(Player(lambda _, x: x.float()), np.ones((2, 4), np.uint16), required=True)
+    print("heard")
+    assert capfd.readouterr() == ("heard\n", "")
+
+
+def test_the_same_program_runs_where_it_cannot_be_compiled():
     with pytest.warns(UserWarning, match=r"test_compile.py, line \d+, .* It plays in torch"):
         policy = compile_policy(Player(branching), OBSERVATIONS)
     other = Player(branching)

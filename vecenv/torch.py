@@ -1,14 +1,17 @@
 """Tensors in and out of vector envs and policies. On the CPU they share the arrays' memory."""
 
+import copy
+import pickle
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from vecenv._base.extras import require
-from vecenv._compile.runtime import onnxruntime
+from vecenv._compile.runtime import onnxruntime, refuse_nan
+from vecenv._data.pickling import dumps_for_cpu
 from vecenv._data.trees import map_leaves, object_column
 from vecenv._rollouts.policy import Policy
 from vecenv._rollouts.protocols import has_memory, initial_state_of, weight_setter
@@ -150,7 +153,7 @@ def compile_policy(policy: Any, observations: Any, *, required: bool = False) ->
         policy: A torch module, or a method of one.
         observations: A batch to trace and check it on, such as `envs.reset()[0]`.
         required: Raise `ValueError` if it cannot be compiled. Otherwise a warning says why, and
-            a `TorchPolicy` takes its place.
+            a `TorchPolicy` of a copy of the module takes its place.
     """
     onnxruntime()
     require("onnx", "compile")
@@ -164,11 +167,38 @@ def compile_policy(policy: Any, observations: Any, *, required: bool = False) ->
         if required:
             raise ValueError(message) from error
     warnings.warn(f"{message} It plays in torch.", stacklevel=2)
-    return _UncompiledPolicy(policy)
+    return _UncompiledPolicy(_with_own_weights(policy))
 
 
 class _UncompiledPolicy(TorchPolicy):
     """Takes weights as a compiled policy does, so that the same program runs with either."""
 
     def set_weights(self, weights: Any) -> None:
-        weight_setter(self.policy)(to_torch(weights))
+        setter = weight_setter(self.policy)
+        module = getattr(setter, "__self__", None)
+        if isinstance(module, torch.nn.Module) and isinstance(weights, Mapping):
+            refuse_nan(to_numpy(dict(weights)), dict(module.named_parameters()))
+        setter(to_torch(weights))
+
+
+def _with_own_weights(policy: Any) -> Any:
+    try:
+        weight_setter(policy)
+    except TypeError:  # It takes no weights, so a copy could never be brought up to date.
+        return policy
+    if (pickled := _pickled(policy)) is not None:
+        return pickle.loads(pickled)
+    # What cannot be copied, such as a lock or an open file, is shared.
+    owner = getattr(policy, "__self__", policy)
+    parts = owner.modules() if isinstance(owner, torch.nn.Module) else [owner]
+    attributes = [
+        value for part in parts for name, value in vars(part).items() if name != "_modules"
+    ]
+    return copy.deepcopy(policy, {id(each): each for each in attributes if _pickled(each) is None})
+
+
+def _pickled(value: Any) -> bytes | None:
+    try:
+        return dumps_for_cpu(value)
+    except Exception:  # Pickling may raise anything.
+        return None

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from vecenv._compile.runtime import Noise
 
 _UNIFORM, _NORMAL, _EXPONENTIAL = "random", "standard_normal", "standard_exponential"
+_MOST_CHOICES = 1 << 16
+"""Among more, the 24 bits of the noise would favour some."""
 
 
 def _as_it_is(noise: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -34,10 +36,12 @@ def _multinomial(
 
 def _randint(noise: Tensor, *bounds_and_size: Any, size: Any = None, **_: Any) -> Tensor:
     low, high = (0, *bounds_and_size[: -1 if size is None else None])[-2:]
+    if isinstance(high - low, int) and high - low > _MOST_CHOICES:
+        raise ValueError(f"it calls randint with more than {_MOST_CHOICES:,} choices")
     return (noise * (high - low)).long().clamp(max=high - low - 1) + low
 
 
-_WAYS: dict[str, tuple[str, Callable[..., Tensor]]] = {
+RANDOM_FUNCTIONS: dict[str, tuple[str, Callable[..., Tensor]]] = {
     "rand": (_UNIFORM, _as_it_is),
     "rand_like": (_UNIFORM, _as_it_is),
     "randint": (_UNIFORM, _randint),
@@ -50,6 +54,11 @@ _WAYS: dict[str, tuple[str, Callable[..., Tensor]]] = {
     "exponential_": (_EXPONENTIAL, lambda noise, x, lambd=1: _fill(x, noise / lambd)),
     "multinomial": (_EXPONENTIAL, _multinomial),
 }
+_CHECKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "multinomial": lambda chances: chances.sqrt().sum(-1).log().sum(),
+    "bernoulli": lambda chances: (chances * (1 - chances)).sqrt().sum(),
+}
+"""Each is finite just if torch would take the probabilities. A graph itself cannot raise."""
 
 
 class Draw(NamedTuple):
@@ -68,8 +77,12 @@ class NoteDraws(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if way := _WAYS.get(func.__name__):
-            like = result if way[1] is not _multinomial else [*args, *(kwargs or {}).values()][0]
+        if way := RANDOM_FUNCTIONS.get(func.__name__):
+            if (kwargs or {}).get("generator") is not None:
+                raise ValueError(f"its call of {func.__name__} has a generator of its own")
+            if result.dtype in (torch.float16, torch.bfloat16):  # Rounding would give `rand` a 1.
+                raise ValueError(f"its call of {func.__name__} draws in half precision")
+            like = _first(args, kwargs) if way[1] is _multinomial else result
             if not like.ndim or len(like) % self._rows:
                 raise ValueError(f"its call of {func.__name__} does not draw for each row")
             noise = Noise(way[0], like.numel() // self._rows)
@@ -81,11 +94,19 @@ class GiveDraws(TorchFunctionMode):
     def __init__(self, draws: list[Draw], noises: Iterable[Tensor]) -> None:
         super().__init__()
         self._coming = zip(draws, noises, strict=True)
+        self.checks: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (way := _WAYS.get(func.__name__)):
+        if not (way := RANDOM_FUNCTIONS.get(func.__name__)):
             return func(*args, **kwargs or {})
         if not (given := next(self._coming, None)):
             raise ValueError("it draws more often in some calls than in others")
         draw, noise = given
-        return way[1](noise.reshape(draw.shape), *args, **kwargs or {}).to(draw.dtype)
+        if check := _CHECKS.get(func.__name__):
+            self.checks.append(check(_first(args, kwargs)))
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
+        return way[1](noise.reshape(draw.shape), *args, **kwargs).to(draw.dtype)
+
+
+def _first(args: Any, kwargs: Any) -> Tensor:
+    return args[0] if args else kwargs["input"]

@@ -1,8 +1,9 @@
 """Playing a compiled policy. This module imports no torch, so neither do the workers."""
 
 import functools
+import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ import numpy as np
 from vecenv._base.extras import require
 from vecenv._data.trees import as_array, map_leaves
 
-_ERRORS_ONLY = 3
+_FATAL_ONLY = 4
+"""An error is raised, and need not be printed as well."""
+_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
 
 class Noise(NamedTuple):
@@ -22,7 +25,8 @@ class Noise(NamedTuple):
     per_row: int
 
     def draw(self, rows: int, generator: Any = np.random) -> np.ndarray:
-        return getattr(generator, self.source)((rows, self.per_row)).astype(np.float32)
+        noise = getattr(generator, self.source)((rows, self.per_row)).astype(np.float32)
+        return np.minimum(noise, _BELOW_ONE) if self.source == "random" else noise  # It rounds up.
 
 
 class Graph(NamedTuple):
@@ -36,12 +40,21 @@ class Graph(NamedTuple):
     """Nested as the observations and the state are, with the dtype of each leaf."""
     result: Any
     """Nested as the policy's result is, with the number of each leaf's output."""
+    checks: int = 0
+    """How many more outputs follow, which are finite unless a draw's probabilities are invalid."""
 
 
 def leaves_in(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(leaves.append, tree)
     return leaves
+
+
+def refuse_nan(weights: Mapping[str, Any], names: Iterable[str]) -> None:
+    """An argmax of NaN is 0, so such weights would play on as if nothing were wrong."""
+    for name in names:
+        if name in weights and np.isnan(as_array(weights[name])).any():
+            raise ValueError(f"The weight {name!r} holds NaN. The training may have diverged.")
 
 
 @functools.cache
@@ -67,11 +80,18 @@ class CompiledPolicy:
 
     def run(self, inputs: list[np.ndarray]) -> Any:
         feed = {name: inputs[place] for name, place in self._graph.used_inputs.items()}
-        return map_leaves(self._session.run(None, feed).__getitem__, self._graph.result)
+        outputs = self._session.run(None, feed)
+        if self._graph.checks and not all(map(math.isfinite, outputs[-self._graph.checks :])):
+            raise ValueError(
+                "The policy draws from probabilities that are NaN, infinite, negative or all zero. "
+                "Look for diverged weights or non-finite observations."
+            )
+        return map_leaves(outputs.__getitem__, self._graph.result)
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Take a copy of the module's `state_dict`, in tensors or arrays."""
         self._check_weights(weights)
+        refuse_nan(weights, self._graph.used_weights)
         self._weights = {
             name: np.array(as_array(weights[name]), own.dtype, order="C")
             for name, own in self._weights.items()
@@ -97,7 +117,7 @@ class CompiledPolicy:
         """Made anew for new weights: as constants they get a layout that runs twice as fast."""
         runtime, names = onnxruntime(), self._graph.used_weights
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, _ERRORS_ONLY
+        options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
         values = [runtime.OrtValue.ortvalue_from_numpy(self._weights[name]) for name in names]
         if names:
             options.add_external_initializers(names, values)
