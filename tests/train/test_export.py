@@ -13,7 +13,9 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch import nn
 
+from tests.matrix import sampled
 from vecenv._base.masks import MASK
+from vecenv.torch import compile_policy
 from vecenv.train import load_envs, load_policy
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import Blueprint
@@ -110,7 +112,8 @@ def assert_gives(session, feed, expected, tolerance=1e-4):
     results = dict(zip(names, session.run(None, feed), strict=True))
     assert results.keys() == expected.keys()
     for name, result in results.items():
-        np.testing.assert_allclose(result, expected[name], 0, tolerance, err_msg=name, strict=True)
+        assert (result.shape, result.dtype) == (expected[name].shape, expected[name].dtype), name
+        np.testing.assert_allclose(result, expected[name], 0, tolerance, err_msg=name)
     return results
 
 
@@ -266,6 +269,52 @@ def test_normalize_observation_is_folded_in_if_nothing_changes_observations_afte
     policy = load_policy(run, greedy=True)
     assert_gives(session, {"observation": raw}, {"action": policy(normalized).actions})
     assert (policy(raw).actions != policy(normalized).actions).any()
+
+
+class Gauge(gymnasium.Env):
+    action_space = CHOICE
+
+    def __init__(self, dtype):
+        self.observation_space = spaces.Box(0, 100, (4,), dtype)
+
+
+@sampled("dtype", ["float64", "uint8", "int8", "uint16", "int64"], ["float64"])
+def test_a_folded_graph_takes_the_dtype_of_the_env_itself(export, tmp_path, monkeypatch, dtype):
+    spec = gymnasium.envs.registration.EnvSpec("Gauge-v0", lambda: Gauge(dtype))
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    statistics = moments("NormalizeObservation.obs_rms", [50] * 4, [400] * 4)
+    run = Run.open(write_run(tmp_path / "run", statistics=statistics))
+    replace(run, request=RunRequest(spec.id, wrappers=[NORMALIZE])).write()
+    session, printed = export(tmp_path / "run")
+    assert f"observation: {dtype} [batch, 4]" in printed
+    raw = sample(Gauge(dtype).observation_space, 33)
+    actions = load_policy(tmp_path / "run", greedy=True)(np.float32((raw - 50.0) / 20)).actions
+    assert len(set(assert_gives(session, {"observation": raw}, {"action": actions})["action"])) > 1
+
+
+def test_an_env_that_cannot_be_made_is_exported_with_a_note(command, out, tmp_path, no_graph):
+    statistics = moments("NormalizeObservation.obs_rms", [0] * 4, [1] * 4)
+    run = Run.open(write_run(tmp_path / "run", statistics=statistics))
+    replace(run, request=RunRequest("<lambda>", wrappers=[NORMALIZE])).write()
+    printed = command(f"export {run.folder} --out {out}")
+    assert "observation: float32" in printed and "cast its observations" in printed
+
+
+@sampled("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "float16", "bool"], ["int8"])
+def test_an_int8_mask_and_any_dtype_compile_and_export(export, tmp_path, dtype):
+    """PettingZoo's spaces. `make floors` runs this in the oldest ONNX Runtime."""
+    board = spaces.Box(0, 1, (3, 3, 2), dtype)
+    observed = spaces.Dict(observation=board, action_mask=spaces.Box(0, 1, (5,), np.int8))
+    run, seen = write_run(tmp_path / "run", observed, masks="observation"), sample(observed, 33)
+    seen[MASK][:, 0] |= ~seen[MASK].any(1)
+    agent = Run.open(run).agent("latest", None, None)
+    agent.greedy = True
+    actions = agent.policy()(seen).actions
+    assert len(set(actions)) > 1 and seen[MASK][range(33), actions].all()
+    assert_gives(export(run)[0], by_name("observation", seen), {"action": actions})
+    if dtype not in ("uint16", "uint32"):  # The exporter for compiled policies lacks those.
+        compiled = compile_policy(agent.play, seen, required=True)
+        assert compiled(seen).actions.tolist() == actions.tolist()
 
 
 def test_what_the_graph_lacks_is_said(export, tmp_path):

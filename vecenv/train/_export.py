@@ -22,7 +22,7 @@ from vecenv.train._actions import nested
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import MASK_SOURCES, Blueprint
 from vecenv.train._folder import RunFolder
-from vecenv.train._play import named_network
+from vecenv.train._play import load_envs, named_network
 from vecenv.train._request import texts_of
 from vecenv.train._run import Run
 from vecenv.train._spaces import leaves_of, name_of_leaf, space_from_json
@@ -62,6 +62,8 @@ class _Folded(NamedTuple):
     """Its name in the statistics."""
     mean: np.ndarray
     deviation: np.ndarray
+    dtype: str | None
+    """Of the observations that it takes, if the env could be asked."""
 
 
 class _GreedyPolicy(nn.Module):
@@ -71,15 +73,15 @@ class _GreedyPolicy(nn.Module):
         super().__init__()
         self.agent, self._folds = agent, folded is not None
         if folded:
-            self.mean = nn.Parameter(torch.tensor(folded.mean, dtype=torch.float32))
-            self.deviation = nn.Parameter(torch.tensor(folded.deviation, dtype=torch.float32))
+            self.mean = nn.Parameter(torch.tensor(folded.mean, dtype=torch.float64))
+            self.deviation = nn.Parameter(torch.tensor(folded.deviation, dtype=torch.float64))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         blueprint, distribution = self.agent.blueprint, self.agent.distribution
         paths = [leaf.path for leaf in blueprint.inputs]
         observations = nested(paths, inputs[: len(paths)])
         if self._folds:
-            observations = (observations - self.mean) / self.deviation
+            observations = ((observations.double() - self.mean) / self.deviation).float()
         if blueprint.moves_masks:
             observations = {OBSERVATION: observations, MASK: inputs[len(paths)]}
         outputs, _, state = self.agent(observations, inputs[-1] if self.agent.gru else None)
@@ -103,7 +105,7 @@ def export_policy(
     agent, statistics = _agent(run, weights, network, name), run.weights(weights).statistics
     _refuse_text(agent.blueprint)
     folded = _foldable(run, statistics)
-    inputs, outputs = _input_ports(agent), _output_ports(agent)
+    inputs, outputs = _input_ports(agent, folded), _output_ports(agent)
     lines = [
         *(f"  input   {port}" for port in inputs),
         *(f"  output  {port}" for port in outputs),
@@ -154,7 +156,19 @@ def _foldable(run: Run, statistics: Statistics) -> _Folded | None:
         return None
     holder = max(holders, key=len)  # Each further one of a class has one more prime in its name.
     deviation = np.sqrt(statistics[f"{holder}.var"] + _GYMNASIUM_EPSILON)
-    return _Folded(changing[-1][0], holder, statistics[f"{holder}.mean"], deviation)
+    position, mean = changing[-1][0], statistics[f"{holder}.mean"]
+    return _Folded(position, holder, mean, deviation, _dtype_beneath(run, position))
+
+
+def _dtype_beneath(run: Run, position: int) -> str | None:
+    """The run stores only the space above its wrappers, so an env is made. It takes no step."""
+    inner = run.request.wrappers[:position]
+    try:
+        with _quietly(), load_envs(run.folder.path, wrappers=inner, num_workers=0) as envs:
+            space = envs.single_observation_space
+    except Exception:  # The env has no importable name, or is not installed here.
+        return None
+    return str((space[OBSERVATION] if run.blueprint.moves_masks else space).dtype)
 
 
 def _holders(statistics: Statistics) -> list[str]:
@@ -165,9 +179,11 @@ def _layer(holder: str) -> str:
     return holder.partition(".")[0].rstrip("'")
 
 
-def _input_ports(agent: Agent) -> list[_Port]:
+def _input_ports(agent: Agent, folded: _Folded | None) -> list[_Port]:
     blueprint = agent.blueprint
-    if blueprint.observation_space:
+    if folded and folded.dtype:
+        dtypes = [folded.dtype]
+    elif blueprint.observation_space:
         space = space_from_json(blueprint.observation_space)
         dtypes = [str(leaf.space.dtype) for leaf in leaves_of(space)]
     else:
@@ -223,6 +239,8 @@ def _notes_on_the_env(run: Run, folded: _Folded | None) -> Iterator[str]:
             f"{outside.pop(folded.position)} is in the graph with its saved statistics, so do not "
             "apply it again."
         )
+        if not folded.dtype:
+            yield "The env cannot be made here, so cast its observations to the dtype above."
     if outside:
         yield (
             "These wrappers are not in the graph. Observations must have passed them, and actions "
