@@ -55,7 +55,7 @@ AGREEING = {
         torch.concat([x, y], 1); torch.concatenate([x, y], 1); x.chunk(2, 1)[1]; x.cpu().detach()
         s.transpose(1, 2).contiguous(); x[:, :1].expand(-1, 3); x[:, :1].expand_as(x); s.flatten(1)
         x.gather(1, i % 4); m.w[i % 4]; x[:, 1::2]; x.index_select(1, torch.tensor([2, 0]))
-        s.movedim(1, 2); x.narrow(1, 1, 2); s.permute(0, 2, 1); x.repeat(1, 2); x.roll(1, 1)
+        s.movedim(-1, 1); x.narrow(1, 1, 2); s.permute(0, 2, 1); x.repeat(1, 2); x.roll(1, 1)
         x.repeat_interleave(2, 1); x.reshape(-1, 2, 2).reshape_as(x); x.select(1, 2); s.tril()
         x.scatter(1, i[:, :1] % 4, y[:, :1]); x.unsqueeze(1).squeeze(1); s.triu(1)
         torch.stack(x.unbind(1), 1); x.unflatten(1, (2, 2)); x.view(-1, 2, 2).view_as(x)

@@ -55,7 +55,7 @@ def _compare_far(
     def far(leaf: np.ndarray) -> np.ndarray:
         if leaf.dtype.kind not in dtype_kinds:
             return leaf
-        values = _FAR[kind](rng.standard_normal(leaf.shape, np.float32))
+        values = _FAR[kind](rng.standard_normal(leaf.shape))
         if leaf.dtype.kind == "b":
             return np.asarray(values > 0)
         limits: Any = (np.finfo if leaf.dtype.kind == "f" else np.iinfo)(leaf.dtype)

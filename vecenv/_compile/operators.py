@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -25,7 +26,7 @@ _OPERATORS = """
     invert isfinite isinf isnan layer_norm le leaky_relu lerp linalg_norm linalg_vector_norm linear
     linspace log log10 log1p log2 log_softmax logical_and logical_not logical_or logical_xor logit
     logsumexp long lstm lstm_cell lt masked_fill matmul max max_pool1d max_pool2d maximum mean min
-    minimum mish mm movedim mul multi_head_attention_forward multiply mv nan_to_num narrow ne neg
+    minimum mish mm mul multi_head_attention_forward multiply mv nan_to_num narrow ne neg
     negative new new_empty new_full new_ones new_tensor new_zeros norm normalize one_hot ones
     ones_like or outer pad permute pixel_shuffle pow prelu prod rdiv reciprocal relu relu6 remainder
     repeat repeat_interleave reshape reshape_as rnn_tanh rnn_tanh_cell roll round rpow rsqrt rsub
@@ -41,10 +42,11 @@ _REWRITES: dict[str, Callable[..., Tensor]] = {
     "floor_divide": lambda x, y: torch.div(x, y, rounding_mode="floor"),
     "tanh": lambda x: x.tanh().clamp(-1, 1),
     "sigmoid": lambda x: x.sigmoid().clamp(0, 1),
+    "movedim": lambda x, *axes: x.movedim(*(np.mod(each, x.ndim).tolist() for each in axes)),
     "log_sigmoid": lambda x: -softplus(-x),
     "binary_cross_entropy_with_logits": lambda x, y, **options: _cross_entropy(x, y, **options),
 }
-"""The exporter's own forms of these round towards zero, overflow, or leave their range."""
+"""The exporter's own forms of these round wrongly, overflow, or fail on a negative axis."""
 _METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "dtype", "device", "layout"}
     | {"requires_grad", "set_grad_enabled", "cudnn_is_acceptable", "has_names"}
