@@ -125,6 +125,8 @@ LOST_IN_A_TRACE = {
     "tensor or its size into Python": lambda _, x: x * torch.allclose(x, x.clamp(-9, 9)),
     "its size into Python": lambda _, x: x * torch.tensor([x.max() > 9]),
     "size into Python": lambda _, x: torch.stack([x[row] for row in range(x.shape[0])]),
+    "tensor or its size into": lambda _, x: x.roll((x.max() > 1e9).long(), 1),
+    "a tensor or its size": lambda _, x: x[:, [(x.max() > 1e9).long()]],
     "calls atan2": lambda _, x: x.atan2(x),
     "with out=": lambda _, x: torch.add(x, 1, out=torch.empty_like(x)),
     "a generator of its own": lambda _, x: torch.rand(x.shape, generator=torch.Generator()),

@@ -16,7 +16,7 @@ from vecenv.torch import TorchPolicy, compile_policy
 EXAMPLE = np.random.default_rng(0).uniform(-0.05, 0.05, (8, 4)).astype(np.float32)
 
 # Expressions in `x`, which is (rows, 4). `i` is its integers, `b` its signs, `y` its columns in
-# reverse, and `s` a sequence or picture of it. `m` is the module.
+# reverse, `s` a sequence or picture of it, and `n` a number made from it. `m` is the module.
 AGREEING = {
     "arithmetic": """
         x.abs(); i.abs(); x + y; i - 3; 2 - x; x * y; -x; x / y; i / 2; 2 / x; x**2; x**3; i**2
@@ -90,6 +90,14 @@ AGREEING = {
         torch.atleast_2d(x); x.clamp(0.1, 0.9).logit(); torch.special.expit(x); x.multiply(2)
         x.split(3, 1)[0]; x.negative(); x.greater(0)
     """,
+    "single numbers": """
+        x + n; x - n; x * n; x.multiply(n); x / n; x.true_divide(n); x.abs().clamp(0, 9) ** n
+        x // n; x % n; x.lerp(y, n / 4); x.max(n); x.maximum(n); x.min(n); x.minimum(n)
+        x.clip(max=n); x.clamp_min(n); x.clamp_max(n); x == n; x != n; x >= n; x > n; x <= n; x < n
+        b & (n > 1); b | (n > 1); b ^ (n > 1); torch.where(b, n, x); x.masked_fill(b, n)
+        x.clone().fill_(n); torch.full(x.shape, n); assigned(x, b, n); i.to(n); i.type_as(n)
+        torch.broadcast_tensors(x, n)[1]; x.clamp(-n, n)
+    """,
     "sequences": """
         m.gru_cell(x, y.tanh()); m.lstm_cell(x, (y.tanh(), x.tanh()))[1]; m.rnn_cell(x, y.tanh())
         m.gru(s)[0]; m.lstm(s)[0]; m.rnn(s)[0]; m.attention(s, s, s)[0]
@@ -135,6 +143,7 @@ class Names(dict):
         x = self["x"]
         makers = {"i": x.long, "b": lambda: x > 0, "y": lambda: x.flip(1)}
         makers["s"] = lambda: torch.stack([x, x.flip(1), -x, x / 2], 1).clamp(-9, 9)
+        makers["n"] = lambda: 1 + (x.max() > 5).float()
         return makers[name]()
 
 

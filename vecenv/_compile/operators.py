@@ -37,6 +37,13 @@ _OPERATORS = """
 """
 OPERATORS = frozenset(_OPERATORS.split())
 """tests/test_compile_operators.py shows that each agrees with torch, and fails for one it lacks."""
+_ELEMENTWISE = frozenset(
+    {"add", "sub", "rsub", "mul", "multiply", "div", "rdiv", "true_divide", "pow", "rpow", "lerp"}
+    | {"floordiv", "remainder", "max", "maximum", "min", "minimum", "clamp", "clip", "clamp_max"}
+    | {"clamp_min", "eq", "ne", "ge", "gt", "le", "lt", "and", "or", "xor", "where", "masked_fill"}
+    | {"fill", "full", "normal", "setitem", "broadcast_tensors", "to", "type_as", "expand_as"}
+)
+"""These keep a tensor of one number in the trace. Other functions may freeze it as an option."""
 _REWRITES: dict[str, Callable[..., Tensor]] = {
     "__floordiv__": lambda x, y: torch.div(x, y, rounding_mode="floor"),
     "floor_divide": lambda x, y: torch.div(x, y, rounding_mode="floor"),
@@ -94,8 +101,8 @@ class WatchOperators(TorchFunctionMode):
             raise ValueError(self._faults[0])
 
     def _judge(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        name = name_of(func)
-        if func.__name__ in _CONVERSIONS or _copies_values(name, [*args, *kwargs.values()]):
+        name, arguments = name_of(func), [*args, *kwargs.values()]
+        if func.__name__ in _CONVERSIONS or _reads_values(name, arguments, self._tracing):
             fault = "takes a tensor or its size into Python, as `if`, len() and item() do"
         elif self._tracing or name in _METADATA or name.startswith("is_"):
             return
@@ -115,18 +122,22 @@ def _cross_entropy(logits: Tensor, target: Tensor, reduction: str, **weights: An
     return (1 - target) * softplus(logits) + target * softplus(-logits)
 
 
-def _copies_values(name: str, arguments: list[Any]) -> bool:
-    """As in `torch.tensor([x.min(), x.max()])`."""
-
-    def has_tensor(value: Any) -> bool:
-        is_nested = isinstance(value, list | tuple)
-        return any(map(has_tensor, value)) if is_nested else isinstance(value, Tensor)
-
-    if name == "as_tensor":
-        return not isinstance(arguments[0], Tensor) and has_tensor(arguments)
+def _reads_values(name: str, arguments: list[Any], tracing: bool) -> bool:
+    """Whether torch reads numbers out of tensors, as in `tensor([x.max()])` or `roll(x, shift)`."""
+    if name == "tensor" or (name == "as_tensor" and not isinstance(arguments[0], Tensor)):
+        return any(True for _ in _tensors_in(arguments))
     if name in ("new", "new_tensor"):
-        return has_tensor(arguments[1:])
-    return name == "tensor" and has_tensor(arguments)
+        return any(True for _ in _tensors_in(arguments[1:]))
+    options = [x for x in arguments[1:] if not (name in _ELEMENTWISE and isinstance(x, Tensor))]
+    return not tracing and any(tensor.ndim == 0 for tensor in _tensors_in(options))
+
+
+def _tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
 
 
 def _callers() -> Iterator[FrameType]:
