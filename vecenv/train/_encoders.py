@@ -86,8 +86,7 @@ class Encoder(nn.Module):
             return torch.from_numpy(_bags_of_words(np.ravel(np.asarray(values, object))))
         rows = values.reshape(-1, *leaf.shape)
         if leaf.kind == "image":
-            if leaf.channels_last:  # The exporter cannot move an axis that is counted from the end.
-                rows = rows.movedim(rows.dim() - 1, rows.dim() - 3)
+            rows = rows.movedim(-1, -3) if leaf.channels_last else rows
             rows = rows.reshape(-1, math.prod(rows.shape[1:-2]), *rows.shape[-2:])
             if not torch.jit.is_tracing():  # Convolutions want channels last, and bytes move fast.
                 rows = torch.stack(rows.unbind(1), 3).permute(0, 3, 1, 2)
