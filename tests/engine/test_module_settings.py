@@ -17,6 +17,7 @@ import vecenv
 from tests.envs import Counter
 from tests.lasting import kill
 from tests.support import run_python
+from vecenv._base.installed import is_installed
 from vecenv._engine.worker.module_settings import ModuleSettings
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -450,3 +451,11 @@ def test_a_class_inside_a_factory_leaves_a_global_of_the_same_name_behind(monkey
 
     with vecenv.VecEnv([factory]) as envs:
         assert envs.get_attr("zeros")[0].tolist() == [0] * 4
+
+
+def test_a_package_from_pip_install_target_is_a_library(tmp_path):
+    (tmp_path / "Lib_Name-1.0.dist-info").mkdir()
+    (tmp_path / "Lib_Name-1.0.dist-info/RECORD").write_text("lib/lib/a.py,,\nsingle.py,,\n")
+    assert is_installed("lib.lib.a", str(tmp_path / "lib/lib/a.py"))
+    assert is_installed("single", str(tmp_path / "single.py"))
+    assert not is_installed("mine.lib", str(tmp_path / "mine/lib.py"))

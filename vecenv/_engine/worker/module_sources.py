@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vecenv._base.errors import ignoring
+from vecenv._base.installed import is_installed
 
 SCRIPT = ("__main__", "__mp_main__")
 _PER_PROCESS = frozenset(
@@ -48,10 +49,10 @@ def is_users(definition: Any) -> bool:
 
 @functools.cache
 def _is_own(name: str, file: str) -> bool:
-    if name.partition(".")[0] in ("vecenv", *SCRIPT) or "site-packages" in file:
+    if name.partition(".")[0] in ("vecenv", *SCRIPT):
         return False
     is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep)
-    return file.endswith(".py") and not is_standard and "dist-packages" not in file
+    return file.endswith(".py") and not is_standard and not is_installed(name, file)
 
 
 class Program(NamedTuple):

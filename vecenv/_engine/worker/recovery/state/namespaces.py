@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vecenv._base.errors import ignoring
+from vecenv._base.installed import is_installed
 from vecenv._engine.worker.recovery.state import plain
 from vecenv._engine.worker.recovery.state.layers import Layers, by_unique_name, layer_of
 
 _FRAMEWORKS = sys.stdlib_module_names | {
     *("ale_py", "gymnasium", "numpy", "pettingzoo", "stable_baselines3", "torch", "vecenv")
 }
-_INSTALLED = ("site-packages", "dist-packages")
 _USES_A_GLOBAL = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _MOST_DEPTH, _MOST_MEMBERS = 3, 200
 """How far data is searched for the functions and classes that it holds."""
@@ -136,8 +136,9 @@ class Namespaces:
 
     def _is_own_module(self, variables: dict[str, Any]) -> bool:
         package = str(variables.get("__name__")).partition(".")[0]
-        is_installed = any(folder in str(variables.get("__file__")) for folder in _INSTALLED)
-        return package not in _FRAMEWORKS and (package in self.packages or not is_installed)
+        return package not in _FRAMEWORKS and (
+            package in self.packages or not is_installed(package, str(variables.get("__file__")))
+        )
 
 
 @functools.lru_cache(maxsize=4096)
