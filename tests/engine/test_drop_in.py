@@ -17,7 +17,7 @@ import pytest
 import vecenv
 from tests.envs import Chatty, Counter, Scripted, factories, play
 from tests.media.support import environment, x_server
-from tests.support import assert_same, run_python
+from tests.support import assert_same, run_python, run_script
 from vecenv import VecEnv
 from vecenv._base import system
 
@@ -383,3 +383,16 @@ def test_polling_stays_within_a_cpu_quota(quota, polls, monkeypatch):
         yields.append("none yet")
         play(envs, 600, reset=False)
     assert (not yields) == polls
+
+
+def test_make_knows_the_ids_of_the_commands():
+    script = """
+        import vecenv
+
+        for name in ("MiniGrid-Empty-5x5-v0", "Pong-v4", "gymnasium.envs.toy_text:TaxiEnv"):
+            with vecenv.make(name, 1, num_workers=0) as envs:
+                print(envs.single_action_space.n)
+    """
+    assert run_script(script).split()[-3:] == ["7", "6", "6"]
+    with pytest.raises(ValueError, match="write doom/basic"):
+        vecenv.make("basic", 1)

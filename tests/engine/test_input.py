@@ -182,19 +182,6 @@ def test_bad_construction(build, kind, message):
         build()
 
 
-def test_make_knows_the_ids_of_the_commands():
-    script = """
-        import vecenv
-
-        for name in ("MiniGrid-Empty-5x5-v0", "Pong-v4", "gymnasium.envs.toy_text:TaxiEnv"):
-            with vecenv.make(name, 1, num_workers=0) as envs:
-                print(envs.single_action_space.n)
-    """
-    assert run_script(script).split()[-3:] == ["7", "6", "6"]
-    with pytest.raises(ValueError, match="write doom/basic"):
-        vecenv.make("basic", 1)
-
-
 def test_observation_modes():
     with vecenv.VecEnv([wide, narrow], observation_mode="different") as envs:
         assert envs.observation_space.high.tolist() == [[2, 2], [1, 1]]

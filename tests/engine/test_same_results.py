@@ -35,7 +35,7 @@ DRAWN = {
 }
 
 
-@cases("examples", sample=[50], rest=[120])
+@cases("examples", sample=[30], rest=[120])
 def test_any_spaces_and_calls(examples):
     limited = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
     limited(given(**DRAWN)(assert_equal_to_sync))()

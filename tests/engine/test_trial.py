@@ -70,7 +70,7 @@ def outcome(factory, workers, before=4, after=30):
             return f"refused: {error}"
 
 
-@sampled("seed", range(120), range(14))
+@sampled("seed", range(120), range(8))
 def test_no_branch_is_wrong_and_no_plain_env_is_refused(seed):
     rng = random.Random(seed)
     kinds = rng.sample(sorted(PLAIN), 2) + rng.sample(sorted(KINDS.keys() - {"clock"}), seed % 3)

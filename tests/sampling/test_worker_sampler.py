@@ -110,7 +110,7 @@ DRAWN = {
 }
 
 
-@cases("examples", sample=[30], rest=[60])
+@cases("examples", sample=[15], rest=[60])
 def test_equal_to_a_sampler(examples):
     limited = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
     limited(given(**DRAWN)(assert_equal_to_a_sampler))()

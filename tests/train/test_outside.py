@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import vecenv
+from tests.matrix import cases
 from tests.train.envs import Robot
 from vecenv.train import train
 
@@ -119,7 +120,7 @@ def test_each_way_out_is_known_before_the_first_step(way, why):
             envs.save_state("checkpoint")
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "HalfCheetah-v5", "ALE/Pong-v5", "doom/basic"])
+@cases("env", ["CartPole-v1", "doom/basic"], ["HalfCheetah-v5", "ALE/Pong-v5"])
 def test_envs_that_stay_inside_are_replayed(env):
     wrappers = [lambda env: Reaches(env, "file")]
     with vecenv.make(env, 1, wrappers=wrappers, max_restarts=1, replay="auto") as envs:
