@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import vecenv
+from tests.matrix import cases
 from tests.doom.match_support import needs_namespaces, play_batches, write_arena
 from tests.doom.support import engines, play
 from tests.support import assert_same, eventually
@@ -57,7 +58,7 @@ def episode(envs, play, spares, kill=False):
     return results
 
 
-@pytest.mark.parametrize("seeding", ["gymnasium", "episode"])
+@cases("seeding", ["gymnasium"], ["episode"])
 def test_a_bot_game_plays_the_same_whatever_becomes_of_its_spare(arena, seeding):
     results = []
     for kind, spares in ((DoomEnv, 1), (PlainEnv, 0)):

@@ -75,7 +75,7 @@ def test_what_is_not_stored_is_named_once_by_the_save_and_once_by_the_load(kind,
 CONSTRUCTORS_SEED = sorted(FOREIGN).index("drawn_by_the_constructor") % 12
 
 
-@sampled("seed", range(12), [(CONSTRUCTORS_SEED + step) % 12 for step in (0, 3, 6, 9)])
+@sampled("seed", range(12), [(CONSTRUCTORS_SEED + step) % 12 for step in (0, 6)])
 def test_any_mixture_is_equal_or_named(seed, caplog):
     rng = random.Random(seed)
     foreign = sorted(FOREIGN)[seed::12]

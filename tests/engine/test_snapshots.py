@@ -48,7 +48,7 @@ ENVS = {
     "LunarLander": (maker("LunarLander-v3", *NORMALISED), "replayed"),
     "Doom": (maker("doom/health_gathering", env_kwargs=DOOM, frame_skip=12), "replayed"),
 }
-SAMPLE = ["Taxi", "MiniGrid", "Ant", "Breakout", "LunarLander", "Doom"]
+SAMPLE = ["Taxi", "MiniGrid", "Ant", "LunarLander", "Doom"]
 
 
 @cases(

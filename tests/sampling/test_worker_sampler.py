@@ -33,7 +33,7 @@ from tests.envs import (
     misbehave,
     with_fault,
 )
-from tests.matrix import cases
+from tests.matrix import cases, combinations
 from tests.sampling.support import Counting, contents, every_mode, lean, short_cartpole, sync, zeros
 from tests.strategies import any_space
 from tests.support import alarm, assert_not_loaded, assert_same, eventually, signalled
@@ -282,8 +282,7 @@ def train(sampler, versions):
     return results
 
 
-@every_mode
-@pytest.mark.parametrize("shared_memory", [True, False])
+@combinations(mode=[*AutoresetMode], shared_memory=[True, False])
 def test_a_kill_in_the_middle_changes_no_bit(mode, shared_memory, tmp_path):
     def run(made, restarts):
         with VecEnv(made, num_workers=2, max_restarts=1, **options) as envs:

@@ -131,6 +131,7 @@ def test_no_thread_of_torch_flushes_denormals_afterwards():
         return int(denormals.mul(1).view(torch.int32).sum())
 
     def in_a_thread_with_no_pool_yet():
+        torch.set_flush_denormal(False)  # An example that ran in this process may have set it.
         with borrowed_torch():
             torch.set_num_threads(2)
             during = kept()
