@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import vecenv
-from tests.matrix import cases
 from tests.doom.match_support import needs_namespaces, play_batches, write_arena
 from tests.doom.support import engines, play
+from tests.matrix import cases
 from tests.support import assert_same, eventually
 from vecenv.doom import DoomEnv, DoomMatch
 from vecenv.multiagent import MultiAgentVecEnv
