@@ -17,6 +17,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from vecenv._base.processes import stat_of
+
 logger = logging.getLogger("vecenv")
 _PREFIX = ".lease-"
 _SECONDS_PER_BEAT, _SECONDS_OF_SILENCE = 1.0, 15.0
@@ -93,7 +95,7 @@ def _machine() -> str:
 def _identity(pid: int) -> str:
     """With the time of its start, as an id is used again. A zombie has none."""
     with contextlib.suppress(OSError):
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        state, *fields = stat_of(pid)
         if state != b"Z":
             return f"{_machine()}-{pid}-{int(fields[18])}"
     return "unknown"
