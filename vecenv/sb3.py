@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base.extras import require
-from vecenv._data.infos import unpack_infos
+from vecenv._data.infos import Infos
 from vecenv._data.records import Attribute
 from vecenv._data.trees import Tree
 from vecenv._engine.pool.pool import Pool
-from vecenv._engine.pool.results import Batch
+from vecenv._engine.pool.results import Results, Rows
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.worker import calls
 from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots
@@ -88,7 +88,7 @@ class SB3VecEnv(PoolAdapter, VecEnv):
 
     def load_state(self, path: Any) -> Any:
         """Continue from a checkpoint, and return its observations, as `reset` does."""
-        observations = self._pool.load_state(path, lambda batch: batch.observations)
+        observations = self._pool.load_state(path, lambda observations, _: observations)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -97,11 +97,10 @@ class SB3VecEnv(PoolAdapter, VecEnv):
         self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
     ) -> Any:
         """`VecEnv.restore`. It returns the observations, and leaves the infos in `reset_infos`."""
-        batch = self._restore(snapshots, env_ids, seed, lambda batch: batch)
-        infos = self._listed(batch)
-        for env_id in self._ids(env_ids):
-            self.reset_infos[env_id] = infos[env_id]
-        return batch.observations
+        observations, infos = self._restore(snapshots, env_ids, seed, lambda *batch: batch)
+        for env_id, info in infos.items():
+            self.reset_infos[env_id] = info
+        return observations
 
     def close(self, timeout: float = 10) -> None:
         self._release(timeout)
@@ -152,26 +151,20 @@ class SB3VecEnv(PoolAdapter, VecEnv):
     def _call(self, indices: EnvIds, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self._pool.call(self._ids(indices), functools.partial(function, *arguments))
 
-    def _reset_result(self, batch: Batch) -> Any:
-        self.reset_infos = self._listed(batch)
-        return batch.observations
+    def _reset_result(self, observations: Any, infos: Infos) -> Any:
+        self.reset_infos = [infos.get(env_id, {}) for env_id in range(self.num_envs)]
+        return observations
 
-    def _step_result(self, batch: Batch) -> Any:
-        infos = self._listed(batch)
-        dones = np.zeros(self.num_envs, bool)
-        for end in batch.ends:
-            env_id = end.env_id
-            dones[env_id] = True
-            self.reset_infos[env_id], infos[env_id] = infos[env_id], end.final_info or {}
-            infos[env_id]["terminal_observation"] = end.final_observation
+    def _step_result(self, results: Results, _: Rows) -> Any:
+        observations, rewards, terminated, _ = results.arrays(None)
+        infos, (dones, ended) = results.infos.listed(), results.ended(None)
+        if len(ended):
+            finals = results.final_infos.listed(ended), results.final_observations(ended)
+            for env_id, info, observation in zip(ended.tolist(), *finals, strict=True):
+                self.reset_infos[env_id], infos[env_id] = infos[env_id], info
+                info["terminal_observation"] = observation
         for info in infos:
             info["TimeLimit.truncated"] = False
-        for end in batch.ends:
-            infos[end.env_id]["TimeLimit.truncated"] = end.truncated and not end.terminated
-        return batch.observations, batch.rewards.astype(np.float32), dones, infos
-
-    def _listed(self, batch: Batch) -> list[dict[str, Any]]:
-        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
-        for env_id, info in unpack_infos(batch.infos).items():
-            infos[env_id] = info
-        return infos
+        for env_id in ended.tolist():
+            infos[env_id]["TimeLimit.truncated"] = not terminated[env_id]
+        return observations, rewards.astype(np.float32), dones, infos

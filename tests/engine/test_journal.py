@@ -37,7 +37,7 @@ def wander(envs, rng, calls, manual):
 
 @combinations(mode=["NextStep", "SameStep", "Disabled"], work_per_point=[0, 1e9])
 def test_a_checkpoint_after_any_calls_goes_on_the_same(mode, work_per_point, tmp_path, monkeypatch):
-    monkeypatch.setattr(recent_steps, "_MOST_ROWS", 7)
+    monkeypatch.setattr(recent_steps, "_MOST_STEPS", 7)
     monkeypatch.setattr(restore_points, "_WORK_PER_POINT", work_per_point)
     box = spaces.Box(0, 1, (2,))
     made = factories(Random, COUNT, observation_space=box, action_space=box)

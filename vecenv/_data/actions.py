@@ -1,13 +1,26 @@
-"""Checking a batch of actions, before any env gets one."""
+"""A batch of actions: checking it before any env gets one, and the command that carries it."""
 
-from typing import Any
+import math
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from vecenv._data.messages import STEP_TAG, TOGETHER, step_frame
+from vecenv._data.pickling import dumps_with_code
 from vecenv._data.trees import Leaf, Tree, as_array, object_column
 
 _INTEGERS = "bBhHiIlLqQ"
+_ALIGNMENT = 8
+_ORDER = struct.Struct("<BB??ii")
+"""A step's slot, second slot, whether it lists its envs, whether it is timed, its first env and its
+number of envs. There follow a dtype character for each leaf, the list, each leaf's raw actions,
+and a pickle of the leaves with no fixed shape.
+"""
+_DTYPES_AT = STEP_TAG.size + _ORDER.size
 
 
 class ActionBytes(bytearray):
@@ -39,6 +52,130 @@ class ActionChecker:
                 f"{len(space)} batches, not of {len(actions)}."
             )
         return [_column(leaf, leaf.pick(actions, "actions"), count) for leaf in self.tree.leaves]
+
+
+class StepCommands(ActionChecker):
+    """Makes the parent's commands. Each holds all of a step, so a new worker can repeat it.
+
+    All workers get the same command unless it is over `largest_shared` bytes.
+    """
+
+    def __init__(self, space: Space[Any], shares: list[range], largest_shared: int) -> None:
+        super().__init__(space)
+        self._shares = shares
+        has_objects = not all(leaf.fixed for leaf in self.tree.leaves)
+        self._largest_shared = 0 if has_objects else largest_shared
+        self._heads: dict[Any, bytes] = {}
+        """All but the actions, for small arrays that passed the checks unchanged."""
+
+    def for_all(self, actions: Any, slot: int, second_slot: int) -> tuple[bytes, list[bytes]]:
+        """Check the actions. The result is the command for all envs, and each worker's."""
+        is_array, shares = type(actions) is np.ndarray, self._shares
+        form = (slot, second_slot, actions.dtype, actions.shape) if is_array else None
+        if head := self._heads.get(form):
+            whole = head + actions.tobytes()
+            return whole, [whole] * len(shares)
+        columns = self.check(actions, shares[-1].stop)
+        whole = self.for_some(range(shares[-1].stop), columns, slot, second_slot)
+        if len(whole) > self._largest_shared and len(shares) > 1:
+            return whole, [
+                self.for_some(ids, [c[ids.start : ids.stop] for c in columns], slot, second_slot)
+                for ids in shares
+            ]
+        if is_array and self.tree.is_array and columns[0] is actions:
+            self._heads[form] = whole[: len(whole) - actions.nbytes]
+        return whole, [whole] * len(shares)
+
+    def for_some(
+        self,
+        env_ids: Sequence[int],
+        columns: list[np.ndarray],
+        slot: int,
+        second_slot: int = 0,
+        timed: bool = False,
+        alone: int = TOGETHER,
+    ) -> bytes:
+        """The observations go into `slot`, and are copied to a `second_slot` that is not 0."""
+        is_listed, count = type(env_ids) is not range, len(env_ids)
+        body = _ORDER.pack(
+            slot, second_slot, is_listed, timed, 0 if is_listed else env_ids[0], count
+        )
+        parts = [struct.pack(f"{count}i", *env_ids)] if is_listed else []
+        objects = []
+        for column in columns:
+            body += column.dtype.char.encode()
+            if column.dtype.hasobject:
+                objects.append(column)
+            else:
+                parts.append(column.tobytes())
+        for part in [*parts, dumps_with_code(objects)] if objects else parts:
+            body += bytes(-(STEP_TAG.size + len(body)) % _ALIGNMENT) + part
+        return step_frame(alone, body)
+
+
+class StepOrder(NamedTuple):
+    """What all commands with the same beginning say, and where the rest lies in them."""
+
+    slot: int
+    second_slot: int
+    is_timed: bool
+    listed: slice | None
+    arrays: list[tuple[tuple[int, ...], np.dtype[Any], slice] | None]
+    objects: slice | None
+
+
+class StepReader:
+    """Reads the actions of `env_ids` from a command, or of the envs that the command lists."""
+
+    def __init__(self, tree: Tree, env_ids: range) -> None:
+        self._tree, self._env_ids = tree, env_ids
+        self.dtypes = slice(_DTYPES_AT, _DTYPES_AT + len(tree.leaves))
+        self._beginning = slice(STEP_TAG.size, self.dtypes.stop)
+        self._orders: dict[bytes, StepOrder] = {}
+
+    def read(self, message: bytes) -> tuple[StepOrder, Sequence[int] | None, list[np.ndarray]]:
+        """The order, its list of envs if it has one, and a column of actions for each leaf."""
+        order = self._orders.get(message[self._beginning]) or self._learn(message)
+        _, _, _, listed, arrays, pickled = order
+        objects = pickled and pickle.loads(message[pickled])
+        columns = []
+        for array in arrays:
+            if array:
+                shape, dtype, part = array
+                columns.append(np.ndarray(shape, dtype, ActionBytes(message[part])))
+            else:
+                columns.append(objects.pop(0))  # type: ignore[union-attr]
+        return order, listed and memoryview(message[listed]).cast("i"), columns
+
+    def _learn(self, message: bytes) -> StepOrder:
+        slot, second_slot, is_listed, is_timed, first, count = _ORDER.unpack_from(
+            message, STEP_TAG.size
+        )
+        skipped, own = (
+            (0, count) if is_listed else (self._env_ids.start - first, len(self._env_ids))
+        )
+        end = self.dtypes.stop
+
+        def take(size: int) -> int:
+            nonlocal end
+            start = end + -end % _ALIGNMENT
+            end = start + size
+            return start
+
+        listed = slice(take(4 * count), end) if is_listed else None
+        arrays: list[Any] = []
+        for leaf, dtype in zip(self._tree.leaves, message[self.dtypes].decode(), strict=True):
+            if leaf.fixed:
+                row = np.dtype(dtype).itemsize * math.prod(leaf.shape)
+                start = take(count * row) + skipped * row
+                arrays.append(
+                    ((own, *leaf.shape), np.dtype(dtype), slice(start, start + own * row))
+                )
+            else:
+                arrays.append(None)
+        objects = None if all(arrays) else slice(take(0), None)
+        order = StepOrder(slot, second_slot, is_timed, listed, arrays, objects)
+        return self._orders.setdefault(message[self._beginning], order)
 
 
 def _kept_types(space: Space[Any]) -> str:

@@ -1,130 +1,352 @@
-"""Infos: packed in the worker, batched in the parent.
+"""Infos: written into tables by the workers, and batched by the parent.
 
-Most envs report the same few numbers on every step. Such infos travel as tables of raw bytes,
-because pickling a NumPy scalar takes longer than stepping some envs.
+Most envs report the same few numbers on every step, and pickling one NumPy scalar takes longer than
+stepping some envs. So a worker learns the *form* of each info, which is its keys and their types,
+and tells the parent of it once. From then on such an info is a row of bytes in a table. One that
+has no form, as it holds text, objects or large arrays, is *loose*, and travels in a message.
 """
 
-import functools
+import hashlib
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv._data.columns import TABLE_ROW_BYTES
 from vecenv._data.trees import as_array
 
-Infos = dict[int, dict[Any, Any]]
+Info = dict[Any, Any]
+Infos = dict[int, Info]
 """The info of each env, or row, that has one."""
-_Row = tuple[int, dict[Any, Any]]
-_Table = tuple[tuple[str, ...], str, list[int], bytes]
-"""Keys, a character for the type of each, the envs, and one record for each env."""
 
-_TYPES: dict[str, type] = {"?": bool, "n": int, "x": float} | {
-    character: np.dtype(character).type for character in "bBhHiIlLfd"
+_CODES: dict[type, str] = {bool: "?", int: "q", float: "d"} | {
+    np.dtype(code).type: code for code in "?bBhHiIlLqQfd"
 }
-_CHARACTERS = {kind: character for character, kind in _TYPES.items()}
-_AS_C_TYPES = str.maketrans("nx", "qd")
+"""How `struct` packs each type of number."""
+_DEEPEST = 8
+_MOST_FORMS = 256
+"""Keys that are new at every step would otherwise fill the memory."""
 
 
-class InfoPack(NamedTuple):
-    tables: list[_Table]
-    others: Infos
-    """Those that no table can hold."""
+class Field(NamedTuple):
+    """A number, an array, or an empty dict."""
+
+    path: tuple[str, ...]
+    kind: type
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+
+    @property
+    def code(self) -> str:
+        if self.kind is np.ndarray:
+            return f"0q{math.prod(self.shape) * np.dtype(self.dtype).itemsize}s"
+        return _CODES.get(self.kind, "")
 
 
-def pack_infos(infos: Infos) -> InfoPack:
-    tables: dict[Any, tuple[list[int], list[bytes]]] = {}
-    others: Infos = {}
-    signature = form = None
-    for env_id, info in infos.items():
-        values = info.values()
-        own = (*info, *map(type, values))
-        if own != signature:
-            signature, form = own, _table_form(own)
-            if form:
-                env_ids, records = tables.setdefault(form, ([], []))
-        if form:
-            try:
-                records.append(form[2](*values))
-            except struct.error:  # An int beyond 64 bits.
-                pass
+Form = tuple[Field, ...]
+
+
+class _Packer(NamedTuple):
+    form_id: int
+    pack_into: Any
+
+
+_NESTED = _Packer(0, None)
+
+
+class InfoWriter:
+    """A worker's side. A form's id is its hash, so that all workers agree without a word."""
+
+    def __init__(self) -> None:
+        self._packers: dict[tuple[Any, ...], _Packer | None] = {}
+        self.new_forms: dict[int, Form] = {}
+        """Those that the parent has yet to be told of."""
+        self.widest = 0
+
+    def forget_forms(self) -> None:
+        """The reply that told of one may have been dropped."""
+        self._packers, self.new_forms = {}, {}
+
+    def write(self, infos: Infos, form_ids: memoryview, table: memoryview) -> Infos:
+        """Write the info of each of these rows. The result has the loose ones."""
+        loose, packers = {}, self._packers
+        for row, info in infos.items():
+            values: Any = info.values()
+            signature = (*info, *map(type, values))
+            packer = packers.get(signature) or self._learn_flat(signature)
+            if packer is _NESTED:
+                packer, values = self._flatten(info)
+            if packer:
+                try:
+                    packer[1](table, row * TABLE_ROW_BYTES, *values)
+                    form_ids[row] = packer[0]
+                    continue
+                except struct.error:  # An int beyond 64 bits.
+                    pass
+            form_ids[row] = 0
+            if info:
+                loose[row] = info
+        return loose
+
+    def _learn_flat(self, signature: tuple[Any, ...]) -> _Packer | None:
+        if not signature or signature in self._packers or len(self._packers) >= _MOST_FORMS:
+            return None
+        keys, kinds = signature[: len(signature) // 2], signature[len(signature) // 2 :]
+        packer = None
+        if all(map(_is_plain_key, keys)):
+            if all(kind in _CODES for kind in kinds):
+                packer = self._learn(tuple(map(Field, zip(keys), kinds)))
+            elif all(kind in _CODES or kind in (dict, np.ndarray) for kind in kinds):
+                packer = _NESTED
+        self._packers[signature] = packer
+        return packer
+
+    def _flatten(self, info: Info) -> tuple[_Packer | None, list[Any]]:
+        fields: list[tuple[Any, ...]] = []
+        values: list[Any] = []
+        if not _take_apart(info, (), fields, values):
+            return None, values
+        signature = (None, *fields)
+        if signature not in self._packers and len(self._packers) < _MOST_FORMS:
+            self._packers[signature] = self._learn(tuple(Field(*field) for field in fields))
+        return self._packers.get(signature), values
+
+    def _learn(self, form: Form) -> _Packer | None:
+        layout = struct.Struct("".join(field.code for field in form))
+        if layout.size > TABLE_ROW_BYTES:
+            return None
+        form_id = int.from_bytes(hashlib.blake2b(repr(form).encode(), digest_size=8).digest())
+        self.new_forms[form_id], self.widest = form, max(self.widest, layout.size)
+        return _Packer(form_id, layout.pack_into)
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) is str and key != "final_obs"  # Gymnasium batches that one as objects.
+
+
+def _take_apart(info: Info, path: tuple[str, ...], fields: list[Any], values: list[Any]) -> bool:
+    """Add the info's fields and their values. False if it has no form."""
+    if not info:
+        fields.append((path, dict))
+    for key, value in info.items():
+        kind = type(value)
+        if not _is_plain_key(key):
+            return False
+        if kind in _CODES:
+            fields.append(((*path, key), kind))
+            values.append(value)
+        elif kind is np.ndarray and value.ndim and value.dtype.kind in "biuf":
+            if value.nbytes > TABLE_ROW_BYTES:
+                return False
+            fields.append(((*path, key), kind, value.dtype.str, value.shape))
+            values.append(value.tobytes())
+        elif (
+            kind is not dict
+            or len(path) == _DEEPEST
+            or not _take_apart(value, (*path, key), fields, values)
+        ):
+            return False
+    return True
+
+
+class Cells(NamedTuple):
+    """A value for every row of a batch, of which a mask says which count."""
+
+    array: np.ndarray
+    kind: type
+
+    def values(self, rows: np.ndarray) -> list[Any]:
+        """As the envs gave them."""
+        picked = self.array[rows]
+        return picked.tolist() if self.kind in (bool, int, float) else list(picked)
+
+
+Part = tuple[int | np.ndarray, Info]
+"""One row and its info, or a mask of rows and an info with `Cells` in the place of values."""
+
+
+class InfoTable:
+    """The parent's side. Reading takes the loose infos out. `env_ids` is None for all envs."""
+
+    def __init__(self, forms: dict[int, Form], form_ids: np.ndarray, table: np.ndarray) -> None:
+        self._forms, self._form_ids, self._table = forms, form_ids, table
+        self._views: dict[int, Info] = {}
+        self._plain: dict[bytes, list[tuple[str, str, np.ndarray]]] = {}
+        """For the ids of a table that has one flat form throughout: keys, masks' keys and cells."""
+        self._everyone = np.ones(len(table), bool)
+        self.loose: Infos = {}
+
+    def batched(self, env_ids: np.ndarray | None) -> Info:
+        """As Gymnasium's vector envs return them."""
+        if not (self._forms or self.loose):
+            return {}
+        if env_ids is not None:
+            return batch_infos(self.parts(env_ids), len(env_ids))
+        if plain := self._plain.get(self._form_ids.tobytes()):
+            infos, everyone = {}, self._everyone
+            for key, mask_key, cells in plain:
+                infos[key], infos[mask_key] = cells.copy(), everyone.copy()
+            return infos
+        return batch_infos(self.parts(None), len(self._table))
+
+    def listed(self, env_ids: np.ndarray | None = None) -> list[Info]:
+        """Each env's info, as the env gave it."""
+        infos: list[Info] = [{} for _ in range(len(self._table if env_ids is None else env_ids))]
+        for rows, info in self.parts(env_ids):
+            if isinstance(rows, int):
+                infos[rows] = info
             else:
-                env_ids.append(env_id)
+                chosen = rows.nonzero()[0]
+                for row, own in zip(chosen.tolist(), _unbatched(info, chosen), strict=True):
+                    infos[row] = own
+        return infos
+
+    def parts(self, env_ids: np.ndarray | None) -> list[Part]:
+        """One for each form, and one for each loose info."""
+        parts: list[Part] = []
+        if self._forms:
+            ids = self._form_ids if env_ids is None else self._form_ids[env_ids]
+            for form_id in filter(None, dict.fromkeys(ids.tolist())):
+                info = self._views.get(form_id) or self._view(form_id)
+                rows = ids == np.uint64(form_id)
+                parts.append((rows, info if env_ids is None else _taken(info, env_ids)))
+        if loose := self.loose:
+            wanted = range(len(self._table)) if env_ids is None else env_ids.tolist()
+            parts += [(row, loose.pop(env)) for row, env in enumerate(wanted) if env in loose]
+        return parts
+
+    def _view(self, form_id: int) -> Info:
+        """The whole table, read as that form."""
+        info, codes = self._views.setdefault(form_id, {}), ""
+        for field in self._forms[form_id]:
+            *outer, key = field.path
+            inner = info
+            for name in outer:
+                inner = inner.setdefault(name, {})
+            if field.kind is dict:
+                inner[key] = {}
                 continue
-        others[env_id] = info
-    return InfoPack(_joined(tables), others)
+            codes += field.code
+            dtype = np.dtype(field.dtype or field.kind)
+            stop = struct.calcsize(codes)
+            cells = self._table[:, stop - math.prod(field.shape) * dtype.itemsize : stop].view(
+                dtype
+            )
+            inner[key] = Cells(cells.reshape(len(cells), *field.shape), field.kind)
+        if all(type(cells) is Cells and _are_alike(cells, cells) for cells in info.values()):
+            throughout = np.full_like(self._form_ids, form_id).tobytes()
+            self._plain[throughout] = [(key, f"_{key}", x.array) for key, x in info.items()]
+        return info
 
 
-def _joined(tables: dict[Any, tuple[list[int], list[bytes]]]) -> list[_Table]:
-    return [
-        (form[0], form[1], env_ids, b"".join(records))
-        for form, (env_ids, records) in tables.items()
-        if env_ids
-    ]
+def _taken(info: Info, env_ids: np.ndarray) -> Info:
+    return {
+        key: Cells(x.array[env_ids], x.kind) if type(x) is Cells else _taken(x, env_ids)
+        for key, x in info.items()
+    }
 
 
-@functools.lru_cache(maxsize=256)
-def _table_form(signature: tuple[Any, ...]) -> tuple[tuple[str, ...], str, Any] | None:
-    keys, kinds = signature[: len(signature) // 2], signature[len(signature) // 2 :]
-    if not all(type(key) is str and key != "final_obs" for key in keys):
-        return None
-    if not all(kind in _CHARACTERS for kind in kinds):
-        return None
-    types = "".join(_CHARACTERS[kind] for kind in kinds)
-    return keys, types, struct.Struct(types.translate(_AS_C_TYPES)).pack
+def _unbatched(info: Info, rows: np.ndarray) -> Iterator[Info]:
+    columns = [x.values(rows) if type(x) is Cells else _unbatched(x, rows) for x in info.values()]
+    for values in zip(*columns, strict=True) if columns else [()] * len(rows):
+        yield dict(zip(info, values))  # noqa: B905
 
 
-@functools.lru_cache(maxsize=256)
-def _record_dtype(types: str) -> np.dtype[Any]:
-    """The dtype that reads what `struct` packed, which pads between fields but not after."""
-    codes = types.translate(_AS_C_TYPES)
-    return np.dtype(
-        {
-            "names": [f"f{i}" for i in range(len(types))],
-            "formats": [_TYPES[character] for character in types],
-            "offsets": [struct.calcsize(f"{codes[:i]}0{code}") for i, code in enumerate(codes)],
-            "itemsize": struct.calcsize(codes),
-        }
-    )
-
-
-def unpack_infos(packs: Iterable[InfoPack]) -> Infos:
-    """Each env's info, as the env gave it."""
-    infos: Infos = {}
-    for tables, others in packs:
-        infos |= others
-        for keys, types, env_ids, data in tables:
-            kinds = [_TYPES[character] for character in types]
-            records = struct.iter_unpack(types.translate(_AS_C_TYPES), data)
-            for env_id, record in zip(env_ids, records, strict=True):
-                fields = zip(keys, kinds, record, strict=True)
-                infos[env_id] = {key: kind(value) for key, kind, value in fields}
+def batch_infos(parts: Sequence[Part], count: int) -> Info:
+    """Gymnasium's batched infos for `count` rows. A row's later part overrules an earlier one."""
+    by_key: dict[Any, list[tuple[Any, Any]]] = {}
+    for rows, info in parts:
+        for key, value in info.items():
+            by_key.setdefault(key, []).append((rows, value))
+    infos = {}
+    for key, found in by_key.items():
+        infos[key], infos[f"_{key}"] = _column(key, found, count), _mask(found, count)
     return infos
 
 
-class WaitingInfos(dict[int, Any]):
-    """Infos by env, which can be taken in other groups than they came in, and stay packed."""
+def _mask(found: list[tuple[Any, Any]], count: int) -> np.ndarray:
+    present = np.zeros(count, bool)
+    for rows, _ in found:
+        present[rows] = True
+    return present
 
-    def add(self, pack: InfoPack) -> None:
-        self.update(pack.others)
-        for keys, types, env_ids, data in pack.tables:
-            form, size = (keys, types), len(data) // len(env_ids)
-            for env_id, start in zip(env_ids, range(0, len(data), size), strict=True):
-                self[env_id] = form, data[start : start + size]
 
-    def take(self, env_ids: list[int]) -> InfoPack:
-        """These envs' infos, numbered by their place in `env_ids`."""
-        tables: dict[Any, tuple[list[int], list[bytes]]] = {}
-        others: Infos = {}
-        for row, env_id in enumerate(env_ids):
-            if type(piece := self.pop(env_id, None)) is tuple:
-                rows, records = tables.setdefault(piece[0], ([], []))
-                rows.append(row)
-                records.append(piece[1])
-            elif piece is not None:
-                others[row] = piece
-        return InfoPack(_joined(tables), others)
+def _column(key: Any, found: list[tuple[Any, Any]], count: int) -> Any:
+    """One key's values, in the type that Gymnasium picks unless that would lose any."""
+    if key != "final_obs" and all(isinstance(value, dict) for _, value in found):
+        return batch_infos(found, count)
+    first = found[0][1]
+    if all(type(x) is Cells and _are_alike(x, first) for _, x in found):
+        if first.kind is object:
+            return first.array
+        column = np.zeros(first.array.shape, first.array.dtype)
+        for rows, cells in found:
+            np.copyto(column.T, cells.array.T, where=rows)
+        return column
+    values: dict[int, Any] = {}
+    for rows, value in found:
+        if isinstance(rows, np.ndarray):
+            chosen = rows.nonzero()[0]
+            own = value.values(chosen) if type(value) is Cells else _unbatched(value, chosen)
+            values |= zip(chosen.tolist(), own, strict=True)
+        else:
+            values[rows] = value
+    numbers = None if key == "final_obs" else _numbers(values, count)
+    return _objects(values, count) if numbers is None else numbers
+
+
+def _are_alike(cells: Cells, other: Cells) -> bool:
+    """Gymnasium batches NumPy's bools as objects."""
+    same = (cells.array.dtype, cells.array.shape) == (other.array.dtype, other.array.shape)
+    return same and cells.kind is not np.bool_
+
+
+def _numbers(values: dict[int, Any], count: int) -> np.ndarray | None:
+    first = values[min(values)]
+    shape = first.shape if isinstance(first, np.ndarray) else ()
+    if not (type(first) in (int, float, bool) or isinstance(first, np.number | np.ndarray)):
+        return None
+    numeric = int | float | np.generic | np.ndarray
+    if not all(isinstance(value, numeric) for value in values.values()):
+        return None
+    arrays = {row: np.asarray(value) for row, value in values.items()}
+    dtype = _common_dtype(np.asarray(first).dtype, list(arrays.values()))
+    if dtype is None or any(array.shape != shape for array in arrays.values()):
+        return None
+    column = np.zeros((count, *shape), dtype)
+    for row, array in arrays.items():
+        column[row, ...] = array
+    return column
+
+
+def _common_dtype(preferred: np.dtype[Any], arrays: list[np.ndarray]) -> np.dtype[Any] | None:
+    dtypes = {array.dtype for array in arrays}
+    if dtypes == {preferred}:
+        return None if preferred.hasobject and arrays[0].ndim == 0 else preferred
+    kinds = {dtype.kind for dtype in dtypes}
+    if kinds in ({"U"}, {"S"}):
+        return np.result_type(*dtypes)
+    if not kinds <= set("biuf"):
+        return None
+    for dtype in (preferred, np.result_type(*dtypes)):
+        with np.errstate(all="ignore"):
+            casts = [(array, array.astype(dtype)) for array in arrays]
+            if all(
+                np.array_equal(cast, array, equal_nan=True)
+                and np.array_equal(cast.astype(array.dtype), array, equal_nan=True)
+                for array, cast in casts
+            ):
+                return dtype
+    return None
+
+
+def _objects(values: dict[int, Any], count: int) -> np.ndarray:
+    column = np.empty(count, object)
+    for row, value in values.items():
+        column[row] = value
+    return column
 
 
 def info_of_row(infos: Any, row: int) -> dict[str, Any]:
@@ -163,132 +385,3 @@ def _entry(info: Any, keyword: str) -> Any:
         return info[keyword]
     outer, dot, inner = keyword.partition(".")
     return _entry(info.get(outer), inner) if dot else None
-
-
-def batch_infos(packs: Sequence[InfoPack], extra: Infos, count: int) -> dict[str, Any]:
-    """Gymnasium's batched infos for `count` envs, from workers' packs and `extra` entries."""
-    if not extra and (steady := _batch_steady(packs, count)):
-        return steady
-    tables = [table for pack in packs for table in pack.tables]
-    rows = [*extra.items(), *(row for pack in packs for row in pack.others.items())]
-    kinds: dict[str, str] = {}
-    mixed = any(
-        kinds.setdefault(key, character) != character
-        for keys, types, _, _ in tables
-        for key, character in zip(keys, types, strict=True)
-    )
-    if mixed or any(key in kinds for _, info in rows for key in info):
-        return _batch_rows([*extra.items(), *unpack_infos(packs).items()], count)
-    return _batch_tables(tables, count) | _batch_rows(rows, count)
-
-
-def _batch_steady(packs: Sequence[InfoPack], count: int) -> dict[str, Any] | None:
-    """The usual case, or else None: every env reported the same keys and types, in order."""
-    form, env_ids, data = None, [], b""
-    for tables, others in packs:
-        if others or len(tables) != 1 or (form and form != tables[0][:2]):
-            return None
-        form = tables[0][:2]
-        env_ids += tables[0][2]
-        data += tables[0][3]
-    if not form or env_ids != list(range(count)):
-        return None
-    dtype, fields, present = _steady_parts(*form, count)
-    records = np.frombuffer(data, dtype)
-    infos = {}
-    for key, mask_key, field in fields:
-        infos[key], infos[mask_key] = records[field].copy(), present.copy()
-    return infos
-
-
-@functools.lru_cache(maxsize=256)
-def _steady_parts(keys: tuple[str, ...], types: str, count: int) -> tuple[Any, Any, np.ndarray]:
-    dtype = _record_dtype(types)
-    fields = [(key, f"_{key}", name) for key, name in zip(keys, dtype.names or (), strict=True)]
-    return dtype, fields, np.ones(count, bool)
-
-
-def _batch_tables(tables: list[_Table], count: int) -> dict[str, Any]:
-    """Batch tables in which every key has one type."""
-    joined: dict[Any, tuple[list[int], list[bytes]]] = {}
-    for keys, types, env_ids, data in tables:
-        all_ids, all_data = joined.setdefault((keys, types), ([], []))
-        all_ids += env_ids
-        all_data.append(data)
-    infos: dict[str, Any] = {}
-    for (keys, types), (env_ids, all_data) in joined.items():
-        records = np.frombuffer(b"".join(all_data), _record_dtype(types))
-        where = np.array(env_ids)
-        present = np.zeros(count, bool)
-        present[where] = True
-        for key, field in zip(keys, records.dtype.names or (), strict=True):
-            column = records[field]
-            if key in infos:
-                infos[f"_{key}"] |= present
-            else:
-                infos[key], infos[f"_{key}"] = np.zeros(count, column.dtype), present.copy()
-            infos[key][where] = column
-    return infos
-
-
-def _batch_rows(rows: Iterable[_Row], count: int) -> dict[str, Any]:
-    by_key: dict[Any, dict[int, Any]] = {}
-    for env_id, info in rows:
-        for key, value in info.items():
-            by_key.setdefault(key, {})[env_id] = value
-    infos = {}
-    for key, values in by_key.items():
-        infos[key] = _objects(values, count) if key == "final_obs" else _column(values, count)
-        infos[f"_{key}"] = present = np.zeros(count, bool)
-        for env_id in values:
-            present[env_id] = True
-    return infos
-
-
-def _column(values: dict[int, Any], count: int) -> Any:
-    """One key's values, in the type that Gymnasium picks unless that would lose any."""
-    if all(isinstance(value, dict) for value in values.values()):
-        return _batch_rows(values.items(), count)
-    first = values[min(values)]
-    shape = first.shape if isinstance(first, np.ndarray) else ()
-    if not (type(first) in (int, float, bool) or isinstance(first, np.number | np.ndarray)):
-        return _objects(values, count)
-    numeric = int | float | np.generic | np.ndarray
-    if not all(isinstance(value, numeric) for value in values.values()):
-        return _objects(values, count)
-    arrays = {env_id: np.asarray(value) for env_id, value in values.items()}
-    dtype = _common_dtype(np.asarray(first).dtype, list(arrays.values()))
-    if dtype is None or any(array.shape != shape for array in arrays.values()):
-        return _objects(values, count)
-    column = np.zeros((count, *shape), dtype)
-    for env_id, array in arrays.items():
-        column[env_id, ...] = array
-    return column
-
-
-def _common_dtype(preferred: np.dtype[Any], arrays: list[np.ndarray]) -> np.dtype[Any] | None:
-    dtypes = {array.dtype for array in arrays}
-    if dtypes == {preferred}:
-        return None if preferred.hasobject and arrays[0].ndim == 0 else preferred
-    kinds = {dtype.kind for dtype in dtypes}
-    if kinds in ({"U"}, {"S"}):
-        return np.result_type(*dtypes)
-    if not kinds <= set("biuf"):
-        return None
-    for dtype in (preferred, np.result_type(*dtypes)):
-        with np.errstate(all="ignore"):
-            casts = [(array, array.astype(dtype)) for array in arrays]
-            if all(
-                np.array_equal(cast, array, equal_nan=True)
-                and np.array_equal(cast.astype(array.dtype), array, equal_nan=True)
-                for array, cast in casts
-            ):
-                return dtype
-    return None
-
-
-def _objects(values: dict[int, Any], count: int) -> np.ndarray:
-    column = np.empty(count, object)
-    for env_id, value in values.items():
-        column[env_id] = value
-    return column

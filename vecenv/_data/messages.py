@@ -15,9 +15,7 @@ class Command(enum.IntEnum):
     ATTACH = enum.auto()
     RESET = enum.auto()
     STEP = enum.auto()
-    STEP_NESTED = enum.auto()
-    STEP_ALONE = enum.auto()
-    """The one exception: an env on a thread answers when it is done. Both begin with its id."""
+    """The one exception: an env that steps alone, on its thread, answers when it is done."""
     POLICY = enum.auto()
     WEIGHTS = enum.auto()
     ROLLOUT = enum.auto()
@@ -43,26 +41,16 @@ LOG = 255
 HEADER = struct.Struct("<IB")
 """Every message starts with the size of its body, and its code."""
 
-STEP_HEADER = struct.Struct("<IBBcB")
-"""STEP adds a slot, a dtype character and flags. Raw actions follow, on an 8-byte boundary."""
-LISTED = 1
-"""A flag: only some envs step, and their ids follow the actions as C ints."""
-FULL_BATCH = 2
-"""A flag: the actions are those of all workers' envs."""
-TIMED = 4
-"""A flag: answer with a `Report` in any case."""
-SECOND_SLOT = 8
-"""Times a slot's number, among the flags: copy the observations there too."""
-
-PLAIN_STEP_REPLY = HEADER.pack(0, Command.STEP)
-"""Shared memory says it all."""
-ENV_ID = struct.Struct("<i")
-ALONE_HEADER_BYTES = HEADER.size + ENV_ID.size
+STEP_TAG = struct.Struct("<IBi")
+"""A step and its reply go on with the id of the env that steps alone, or with `TOGETHER`."""
+TOGETHER = -1
+PLAIN_STEP_REPLY = STEP_TAG.pack(STEP_TAG.size - HEADER.size, Command.STEP, TOGETHER)
+"""The columns say it all."""
 CODE_AT = HEADER.size - 1
+TAG = slice(CODE_AT, STEP_TAG.size)
 STEP_CODE = int(Command.STEP)
 """For the hot path, where looking up an enum member is slow."""
 READ_BYTES = 1 << 16
-_STEP_FIELDS = STEP_HEADER.size - HEADER.size
 
 
 def frame(code: int, body: bytes) -> bytes:
@@ -85,9 +73,13 @@ def take_message(inbox: bytearray) -> bytes | None:
     return message
 
 
-def step_header(body_bytes: int, slot: int, character: str, flags: int) -> bytes:
-    size = _STEP_FIELDS + body_bytes
-    return STEP_HEADER.pack(size, STEP_CODE, slot, character.encode(), flags)
+def step_frame(alone: int, body: bytes) -> bytes:
+    return STEP_TAG.pack(STEP_TAG.size - HEADER.size + len(body), STEP_CODE, alone) + body
+
+
+def alone_in(message: bytes) -> int:
+    """The env that steps alone in this command or reply, or `TOGETHER`."""
+    return STEP_TAG.unpack_from(message)[2] if message[CODE_AT] == STEP_CODE else TOGETHER
 
 
 def result_of(reply: bytes) -> Any:

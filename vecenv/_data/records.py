@@ -1,7 +1,5 @@
 """The named records that travel in commands and replies."""
 
-import pickle
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -10,16 +8,12 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
+from vecenv._data.columns import TABLES, PipedRows
 from vecenv._data.failures import PackedError
-from vecenv._data.infos import InfoPack
-from vecenv._data.messages import HEADER
-from vecenv._data.pickling import dumps
+from vecenv._data.infos import Form
 
 record_of: Any = tuple.__new__
 """`record_of(Record, values)` is `Record(*values)`, at a third of the cost."""
-_BARE_END = struct.Struct("<xdi??dq")
-"""The commonest report, which has episodes' ends and nothing else, needs no pickle."""
-_NO_MORE = (None, None, None)
 
 
 class StepRules(NamedTuple):
@@ -213,68 +207,21 @@ class EpisodeStart(NamedTuple):
     """The parent knows the options, and adds them."""
 
 
-class EpisodeEnd(NamedTuple):
-    env_id: int
-    terminated: bool
-    truncated: bool
-    total_reward: float
-    length: int
-    extras: dict[str, float] | None
-    final_observation: Any
-    final_info: Any
-    """These two are kept only in same-step mode, where the reset takes their place."""
+FINAL_OBSERVATIONS = len(TABLES)
+Loose = dict[tuple[int, int], Any]
+"""Values that fit no column, by their table or `FINAL_OBSERVATIONS`, and by env."""
 
 
-class PipedRows(NamedTuple):
-    """What shared memory cannot carry: some observation leaves, by number, and maybe rewards."""
+class Report(NamedTuple):
+    """The reply to RESET, and to a STEP of which the columns do not say it all."""
 
-    env_ids: list[int]
-    columns: dict[int, np.ndarray]
-    rewards: np.ndarray | None
-
-
-@dataclass(slots=True)
-class Report:
-    """The reply to RESET and STEP: whatever is not in shared memory."""
-
-    infos: InfoPack | None
-    ends: list[EpisodeEnd]
+    forms: dict[int, Form]
+    """Those that the worker has learnt in this step."""
+    loose: Loose
     starts: list[EpisodeStart]
-    piped: PipedRows | None
+    piped: PipedRows
     seconds: float
     """How long the steps took."""
-
-    def encode(self) -> bytes:
-        if not (self.infos or self.starts or self.piped):
-            data = b""
-            for env_id, terminated, truncated, total, length, extras, last, info in self.ends:
-                if not (extras is last is info is None):
-                    break
-                data += _BARE_END.pack(self.seconds, env_id, terminated, truncated, total, length)
-            else:
-                if data:
-                    return data
-        # As plain tuples, since pickling a class takes longer than stepping some envs.
-        infos, piped = self.infos and tuple(self.infos), self.piped and tuple(self.piped)
-        ends = [*map(tuple, self.ends)] if self.ends else []
-        starts = [*map(tuple, self.starts)] if self.starts else []
-        return dumps((infos, ends, starts, piped, self.seconds))
-
-    @staticmethod
-    def decode(reply: bytes) -> "Report":
-        if reply[HEADER.size] != pickle.PROTO[0]:
-            ends = []
-            for fields in _BARE_END.iter_unpack(reply[HEADER.size :]):
-                ends.append(record_of(EpisodeEnd, fields[1:] + _NO_MORE))
-            return Report(None, ends, [], None, fields[0])
-        infos, ends, starts, piped, seconds = pickle.loads(reply[HEADER.size :])
-        return Report(
-            infos and record_of(InfoPack, infos),
-            ends and [record_of(EpisodeEnd, end) for end in ends],
-            starts and [record_of(EpisodeStart, start) for start in starts],
-            piped and record_of(PipedRows, piped),
-            seconds,
-        )
 
 
 class CallResult(NamedTuple):
@@ -318,6 +265,8 @@ class WorkerTimes(NamedTuple):
     policy: float
     on_cores: float
     """In which the worker and its children ran, or were ready to. NaN if that is not known."""
+    layers: dict[str, float]
+    """Of `steps`, in each wrapper and in the env itself, if that was asked for."""
 
 
 class Failure(NamedTuple):

@@ -77,6 +77,21 @@ class Tree:
 
         return map_leaves(column, self._outline, *values)
 
+    def is_exact(self, value: Any) -> bool:
+        """Whether a copy from columns would be just like `value`, in its types and their order."""
+        return self._is_exact(self._outline, value)
+
+    def _is_exact(self, outline: Any, value: Any) -> bool:
+        if type(outline) is int:
+            leaf = self.leaves[outline]
+            is_array = leaf.fixed and leaf.shape and type(value) is np.ndarray
+            return bool(is_array and (value.dtype, value.shape) == (leaf.space.dtype, leaf.shape))
+        if type(value) is not type(outline) or len(value) != len(outline):
+            return False
+        if type(outline) is tuple:
+            return all(map(self._is_exact, outline, value))
+        return [*value] == [*outline] and all(map(self._is_exact, outline.values(), value.values()))
+
     def _column(self, number: int, part: Any) -> np.ndarray:
         return as_array(part) if self.leaves[number].fixed else object_column(part)
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv._data.columns import PipedRows, Region
 from vecenv._data.failures import PackedError
-from vecenv._data.layout import Region
-from vecenv._data.records import EpisodeStart, PipedRows
+from vecenv._data.records import EpisodeStart
 from vecenv._rollouts.policy import Decision
 
 
@@ -52,6 +52,14 @@ class OpenEpisodes(NamedTuple):
     finished: list[bool]
 
 
+class EndedEpisodes(NamedTuple):
+    ends: bytes
+    """An `END` for each."""
+    steps: list[int]
+    loose: dict[tuple[int, int, int], Any]
+    """Their extras and last observations, by step and by the keys of a `Report`'s."""
+
+
 class RolloutTimes(NamedTuple):
     policy: float
     env: float
@@ -68,12 +76,11 @@ class RolloutPart(NamedTuple):
     """The columns of `TimelineLayout` that shared memory does not hold."""
     began_episode: list[bool]
     began_with_filler: list[bool]
-    ends: list[tuple[Any, ...]]
-    """The step, followed by the fields of an `EpisodeEnd`."""
+    ended: EndedEpisodes
     starts: list[EpisodeStart]
     """The latest of each env, and its latest restore point."""
     open_episodes: OpenEpisodes | None
-    latest: PipedRows | None
+    latest: PipedRows
     cut_short: list[int]
     """The envs whose episode a restart has truncated."""
     unreplayable: list[int]

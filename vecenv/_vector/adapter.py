@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.error import AlreadyPendingCallError
 
 from vecenv._engine.pool.episodes import EpisodeStats
-from vecenv._engine.pool.pool import Assemble, Pool, Result
+from vecenv._engine.pool.pool import AfterReset, Pool, Result
 from vecenv._engine.pool.profile import Profile
 from vecenv._engine.pool.recovery import Snapshot
 from vecenv._engine.pool.state import ROLLOUT
@@ -88,9 +88,14 @@ class PoolAdapter:
         """The episodes that have finished since the last call."""
         return self._pool.log.take()
 
-    def profile(self) -> Profile:
-        """Where the time went since the last call. Print it for a table."""
-        return self._pool.profile()
+    def profile(self, *, wrappers: bool = False) -> Profile:
+        """Where the time went since the last call. Print it for a table.
+
+        Args:
+            wrappers: Whether to time each wrapper from now on. The next call then says how the
+                envs' steps divide among them.
+        """
+        return self._pool.profile(bool(wrappers))
 
     def save_state(self, path: Any, verify: bool = False) -> None:
         """Write a checkpoint, even in the middle of episodes. Needs `journal=True`.
@@ -128,7 +133,7 @@ class PoolAdapter:
             self._window.show(picture)
 
     def _restore(
-        self, snapshots: Snapshots, env_ids: EnvIds, seed: int | None, assemble: Assemble[Result]
+        self, snapshots: Snapshots, env_ids: EnvIds, seed: int | None, assemble: AfterReset[Result]
     ) -> Result:
         self._wrappers.check(self)
         return self._pool.restore(snapshots, self._ids(env_ids), seed, assemble)

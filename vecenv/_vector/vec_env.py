@@ -13,10 +13,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from vecenv._base.errors import ignoring
-from vecenv._data.infos import batch_infos
+from vecenv._data.infos import Cells, Infos, Part, batch_infos
 from vecenv._data.records import Attribute
+from vecenv._data.trees import object_column
 from vecenv._engine.pool.pool import Pool
-from vecenv._engine.pool.results import Batch
+from vecenv._engine.pool.results import Results, Rows
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.worker import calls
 from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots
@@ -27,8 +28,6 @@ Seed = int | Sequence[int | None] | None
 Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
-
-_BOOL = np.dtype(bool)
 
 
 class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
@@ -125,18 +124,18 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
     def reset(self, *, seed: Seed = None, options: Options = None) -> ResetResult:
         """Reset all envs, or those in `options["reset_mask"]`. A list has options for each."""
         self._wrappers.note_callers()
-        return self._pool.reset(seed, options_by_env(options, self.num_envs), _reset_result)
+        return self._pool.reset(seed, options_by_env(options, self.num_envs), self._reset_result)
 
     def reset_task(self, tasks: Options, *, seed: Seed = None) -> ResetResult:
         """Like `reset(options=tasks)`, but every later reset gets these options too."""
         options = options_by_env(tasks, self.num_envs)
-        return self._pool.reset(seed, options, _reset_result, as_task=True)
+        return self._pool.reset(seed, options, self._reset_result, as_task=True)
 
     def reset_async(self, seed: Seed = None, options: Options = None) -> None:
         self._pool.reset_async(seed, options_by_env(options, self.num_envs))
 
     def reset_wait(self, timeout: float | None = None) -> ResetResult:
-        return self._pool.reset_wait(_reset_result, timeout)
+        return self._pool.reset_wait(self._reset_result, timeout)
 
     def step(self, actions: Any) -> StepResult:
         """Step every env: observations, rewards, terminated, truncated, infos."""
@@ -157,7 +156,13 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         self, batch_size: int | None = None, timeout: float | None = None
     ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any], np.ndarray]:
         """The first `batch_size` steps to finish (default: all): `step`'s values and `env_ids`."""
-        return self._pool.recv(lambda b: (*self._step_result(b), b.env_ids), batch_size, timeout)
+        return self._pool.recv(self._recv_result, batch_size, timeout)
+
+    def _recv_result(self, results: Results, env_ids: Any) -> Any:
+        return *self._step_result(results, env_ids), env_ids
+
+    def _reset_result(self, observations: Any, infos: Infos) -> ResetResult:
+        return observations, batch_infos([*infos.items()], self.num_envs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not callable."""
@@ -203,7 +208,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
 
     def load_state(self, path: Any) -> ResetResult:
         """Continue from a checkpoint, and return its observations and infos."""
-        return self._pool.load_state(path, _reset_result)
+        return self._pool.load_state(path, self._reset_result)
 
     def restore(
         self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
@@ -212,7 +217,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
 
         With a `seed`, each env has other luck from there on.
         """
-        return self._restore(snapshots, env_ids, seed, _reset_result)
+        return self._restore(snapshots, env_ids, seed, self._reset_result)
 
     def close_extras(self, timeout: float | None = 10, terminate: bool = False) -> None:
         """What `close` does: give the envs `timeout` seconds to close, then kill the workers."""
@@ -239,27 +244,23 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         return self.get_attr("np_random_seed")
 
 
-def _reset_result(batch: Batch) -> ResetResult:
-    return batch.observations, batch_infos(batch.infos, {}, len(batch.env_ids))
+def _step_result(results: Results, env_ids: Rows) -> StepResult:
+    observations, rewards, terminated, truncated = results.arrays(env_ids)
+    return observations, rewards, terminated, truncated, results.infos.batched(env_ids)
 
 
-def _step_result(batch: Batch, finals: Any = None) -> StepResult:
-    observations, rewards, ends, packs, env_ids = batch
-    count = len(env_ids)
-    terminated = np.zeros(count, _BOOL)
-    truncated = terminated.copy()
-    for end in ends:
-        terminated[end.env_id], truncated[end.env_id] = end.terminated, end.truncated
-    infos = batch_infos(packs, finals or {}, count) if packs or finals else {}
-    return observations, rewards, terminated, truncated, infos
-
-
-def _same_step_result(batch: Batch) -> StepResult:
-    finals = {
-        end.env_id: {"final_obs": end.final_observation, "final_info": end.final_info}
-        for end in batch.ends
-    }
-    return _step_result(batch, finals)
+def _same_step_result(results: Results, env_ids: Rows) -> StepResult:
+    arrays = results.arrays(env_ids)
+    ended, ended_ids = results.ended(env_ids)
+    if not len(ended_ids):
+        return *arrays, results.infos.batched(env_ids)
+    finals = np.empty(len(ended), object)
+    finals[ended] = object_column(results.final_observations(ended_ids))
+    parts: list[Part] = [
+        (rows, {"final_info": x}) for rows, x in results.final_infos.parts(env_ids)
+    ]
+    parts.insert(0, (ended, {"final_obs": Cells(finals, object), "final_info": {}}))
+    return *arrays, batch_infos(parts + results.infos.parts(env_ids), len(ended))
 
 
 def _caller(name: str, args: Any, kwargs: Any) -> Callable[[Any], Any]:

@@ -179,6 +179,6 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         return ~self._layout.present
 
     def _infos(self, infos: dict[Any, Any]) -> dict[str, Any]:
-        batched = batch_infos((), self._layout.infos(infos), self.num_envs)
+        batched = batch_infos([*self._layout.infos(infos).items()], self.num_envs)
         alive = self._layout.alive.copy()
         return batched | {"alive": alive, "_alive": np.ones(self.num_envs, bool)}

@@ -95,8 +95,8 @@ def evaluate(
             returns[episode_of_env[step.env_ids]] += step.rewards
             lengths[episode_of_env[step.env_ids]] += 1
             for env_id in latest.keys() & step.env_ids.tolist():
-                for name, column in extras.items():
-                    column[episode_of_env[env_id]] = latest[env_id].get(name, math.nan)
+                for column, value in zip(extras.values(), latest[env_id], strict=True):
+                    column[episode_of_env[env_id]] = value
             for number in episode_of_env[player.cut_by_restart(step)].tolist():
                 if number in replayed:
                     message = f"Episode {number} crashed twice, and counts as far as it got."

@@ -10,7 +10,7 @@ import numpy as np
 
 from vecenv._base import system
 from vecenv._base.errors import ignoring
-from vecenv._data.layout import Region
+from vecenv._data.columns import Region
 from vecenv._engine.pool.buffers import lenders
 
 _WEIGHTS, _SCRATCH, *_LENT = range(6)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._base import system
-from vecenv._data.layout import SCRATCH, Layout
-from vecenv._data.records import PipedRows
+from vecenv._data.columns import FIRST_FREE_SLOT, SCRATCH, Columns, Layout
 from vecenv._data.trees import Tree, to_batch
 from vecenv._engine.pool.settings import Settings
 
@@ -30,26 +29,27 @@ class Buffers:
         fd: int | None,
         settings: Settings,
     ) -> None:
-        batch_bytes = Layout(tree, reward_shape, num_envs, 1).batch_bytes
+        batch_bytes = Layout(tree, reward_shape, num_envs).batch_bytes
         self.lends = settings.copy and fd is not None and batch_bytes >= _WORTH_LENDING_BYTES
-        callers = 1 + _LENT_SLOTS * self.lends
+        callers = FIRST_FREE_SLOT + _LENT_SLOTS * self.lends
         has_spare = settings.journal and fd is not None and all(leaf.fixed for leaf in tree.leaves)
         # Both are 0 where there is none.
         self.journal_slot = callers if settings.journal else 0
         self.spare_journal_slot = callers + 1 if has_spare else 0
         self.layout = Layout(tree, reward_shape, num_envs, callers + settings.journal + has_spare)
         _check_memory(self.layout)
-        self._memory: Any
+        self.memory: Any
         if fd is None:
-            self._memory = bytearray(self.layout.total_bytes)
+            self.memory = self.layout.private_memory()
         else:
             os.ftruncate(fd, self.layout.total_bytes)
-            self._memory = mmap.mmap(fd, self.layout.total_bytes)
+            self.memory = mmap.mmap(fd, self.layout.total_bytes)
         self._tree = tree
         self._copy = settings.copy
-        self.rewards = self.layout.rewards(self._memory)
-        self.slots = [self.layout.columns(self._memory, slot) for slot in range(self.layout.slots)]
-        self._loans: dict[int, list[Callable[[], Any]]] = {slot: [] for slot in range(1, callers)}
+        self.columns = Columns(self.layout, self.memory)
+        self.slots = self.columns.slots
+        self._lent = range(FIRST_FREE_SLOT, callers)
+        self._loans: dict[int, list[Callable[[], Any]]] = {slot: [] for slot in self._lent}
         lenders.add(self)
 
     def free_slot(self) -> int:
@@ -65,31 +65,25 @@ class Buffers:
         """The slot as a batch of observations for the caller."""
         if self._tree.is_array:
             batch = self.slots[slot][0]
-            if slot == SCRATCH:
+            if not (self.lends and slot in self._lent):
                 return batch.copy() if self._copy else batch
             # Every view, memoryview and tensor made from this array keeps it alive.
-            batch = np.ndarray(batch.shape, batch.dtype, self._memory, self.layout.start_of(slot))
+            batch = np.ndarray(batch.shape, batch.dtype, self.memory, self.layout.start_of(slot))
             self._loans[slot] = [weakref.ref(batch)]
             return batch
         parts = [to_batch(own) for own in self.slots[slot]]
         fixed = [number for number, leaf in enumerate(self._tree.leaves) if leaf.fixed]
-        if slot != SCRATCH:
-            arrays = self.layout.columns(self._memory, slot)
+        if is_lent := slot in self._lent:
+            arrays = self.layout.observations(self.memory, slot)
             self._loans[slot] = [weakref.ref(arrays[number]) for number in fixed]
         for number in fixed if self._copy else ():
-            parts[number] = parts[number].copy() if slot == SCRATCH else arrays[number]
+            parts[number] = arrays[number] if is_lent else parts[number].copy()
         return self._tree.join(parts)
 
     def copy_rows(self, slot: int, env_ids: np.ndarray) -> Any:
         if self._tree.is_array:
             return self.slots[slot][0].take(env_ids, 0)
         return self._tree.join([to_batch(column[env_ids]) for column in self.slots[slot]])
-
-    def store(self, slot: int, piped: PipedRows) -> None:
-        for number, rows in piped.columns.items():
-            self.slots[slot][number][piped.env_ids] = rows
-        if piped.rewards is not None:
-            self.rewards[piped.env_ids] = piped.rewards
 
     def retire_loans(self) -> None:
         self._loans = {
@@ -100,8 +94,8 @@ class Buffers:
 
     def release(self) -> None:
         """Drop this side's hold on the memory. Arrays that the caller kept stay valid."""
-        self._memory, self.slots, self._loans = None, [], {}
-        self.rewards = self.rewards.copy()
+        self.memory, self.slots, self._loans = None, [], {}
+        vars(self).pop("columns", None)
 
 
 def _check_memory(layout: Layout) -> None:

@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
 from vecenv._base.errors import reraise_interrupt
-from vecenv._data.layout import Layout
+from vecenv._data.columns import Layout
 from vecenv._data.messages import Command, command
 from vecenv._data.pickling import dumps_with_code
 from vecenv._data.records import Description

@@ -3,14 +3,15 @@
 import collections
 import itertools
 import json
-import math
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from vecenv._base.errors import LogWriteError, ignoring, reraise_interrupt
-from vecenv._data.records import Description, EpisodeEnd
+from vecenv._data.records import Description
 from vecenv._engine.pool.settings import Settings
 
 
@@ -48,10 +49,9 @@ class MonitorFiles:
         if settings.log_dir is None:
             return
         self._folder = Path(settings.log_dir).absolute()
-        self._extra_names = description.extra_names
         self._started = time.time()
         header = {"t_start": self._started, "env_id": description.title}
-        columns = ",".join(["r", "l", "t", *self._extra_names])
+        columns = ",".join(["r", "l", "t", *description.extra_names])
         top = f"#{json.dumps(header | settings.that_decide_results())}\n{columns}\r\n"
         first = settings.env_index_offset
         try:
@@ -60,10 +60,11 @@ class MonitorFiles:
         except OSError as error:
             raise self._unwritable(error, "Free some space, or choose another log_dir") from error
 
-    def add(self, end: EpisodeEnd) -> None:
-        figures = [end.total_reward, end.length, round(time.time() - self._started, 6)]
-        figures += [(end.extras or {}).get(name, math.nan) for name in self._extra_names]
-        self.unwritten.append(_Row(self.paths[end.env_id], ",".join(map(str, figures)) + "\r\n"))
+    def add(self, ends: np.ndarray, extras: list[list[float]]) -> None:
+        seconds = round(time.time() - self._started, 6)
+        for (total_reward, length, env_id, _, _), own in zip(ends.tolist(), extras, strict=True):
+            text = ",".join(map(str, [total_reward, length, seconds, *own]))
+            self.unwritten.append(_Row(self.paths[env_id], f"{text}\r\n"))
         self.try_to_write()
 
     def try_to_write(self) -> None:

@@ -14,13 +14,13 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._base.checks import check_seed, whole_number
 from vecenv._base.errors import ignoring
-from vecenv._data.infos import InfoPack
-from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import TIMED, Command, command
+from vecenv._data.actions import StepCommands
+from vecenv._data.columns import SCRATCH
+from vecenv._data.infos import Infos
+from vecenv._data.messages import TOGETHER, Command, command
 from vecenv._data.pickling import dumps_with_code
 from vecenv._data.records import Attribute
-from vecenv._data.trees import Tree, map_leaves, snapshot
-from vecenv._engine.pool.actions import Actions
+from vecenv._data.trees import Tree, map_leaves
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
 from vecenv._engine.pool.calls import Call
@@ -28,9 +28,9 @@ from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.monitor import MonitorFiles
 from vecenv._engine.pool.profile import Profile, Profiler
 from vecenv._engine.pool.recovery import Recovery, Snapshot
-from vecenv._engine.pool.requests import OnAnswered, Request, Requests
+from vecenv._engine.pool.requests import Request, Requests
 from vecenv._engine.pool.resets import plan_resets
-from vecenv._engine.pool.results import Batch, Results
+from vecenv._engine.pool.results import Results, Rows
 from vecenv._engine.pool.rollout_orders import PickledPolicy, Played, RolloutOrders
 from vecenv._engine.pool.send_plan import SendPlanner
 from vecenv._engine.pool.settings import Settings, local_transport
@@ -50,8 +50,10 @@ from vecenv._rollouts.buffer import Position
 from vecenv._rollouts.records import RolloutOrder
 
 Result = TypeVar("Result")
-Assemble = Callable[[Batch], Result]
+AfterStep = Callable[[Results, Rows], Result]
 """Makes an adapter's result. The pool calls it, so that `profile` counts it as vecenv's time."""
+AfterReset = Callable[[Any, Infos], Result]
+"""The same, from the observations and the infos."""
 EnvFunction = Callable[[Any], Any]
 
 _DRAIN_SECONDS = 3.0
@@ -93,36 +95,34 @@ class Pool:
         builder = Builder(transport, self.factories, adapt, settings)
         self.description = about = builder.build_all(requests)
         self.observation_space, self.action_space = agreed_spaces(about, settings.observation_mode)
-        self._actions = Actions(self.action_space, transport.shares)
+        largest = transport.largest_shared_command
+        self._commands = StepCommands(self.action_space, transport.shares, largest)
         tree, fd = Tree(self.observation_space), transport.memory_fd
         self._buffers = buffers = Buffers(tree, about.reward_shape, self.num_envs, fd, settings)
         builder.attach_all(requests, buffers.layout, self.action_space)
         self._monitor = MonitorFiles(settings, about, self.num_envs)
-        self.log = EpisodeLog(self._monitor)
+        self.log = EpisodeLog(self._monitor, about.extra_names)
         self.recovery = recovery = Recovery(
-            state, requests, builder, buffers, self._actions, settings, about.name
+            state, requests, builder, buffers, self._commands.tree, settings, about.name
         )
         self._planner = SendPlanner(transport.shares, settings.threads > 1)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
         self._results = Results(state, buffers, recovery, self.log, self._planner, manual)
-        self._accept_step = partial(self._results.accept_step, None)
         self._profiler = Profiler(transport.shares, settings.threads)
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
         self.rollouts = RolloutOrders(transport, builder, buffers, recovery, self.log, fillers)
 
     # Lock-step
 
-    def step(self, actions: Any, assemble: Assemble[Result]) -> Result:
+    def step(self, actions: Any, assemble: AfterStep[Result]) -> Result:
         return self.state.run("step", self._step, actions, assemble)
 
-    def _step(self, actions: Any, assemble: Assemble[Result]) -> Result:
+    def _step(self, actions: Any, assemble: AfterStep[Result]) -> Result:
         began, profiler = perf_counter(), self._profiler
-        messages, accept = self._plan_step(actions)
-        self.state.moving = True
-        asked = perf_counter()
-        self._requests.exchange(messages, accept)
-        profiler.waiting += perf_counter() - asked
-        result = assemble(self._results.take_all())
+        self._start_step(actions)
+        self._requests.wait()
+        profiler.waiting += self._requests.waited
+        result = assemble(self._results, None)
         self.state.moving = False
         profiler.in_calls += perf_counter() - began
         return result
@@ -130,20 +130,22 @@ class Pool:
     @exclusive
     def step_async(self, actions: Any) -> None:
         began = perf_counter()
-        messages, accept = self._plan_step(actions)
-        self.state.moving = True
+        self._start_step(actions)
         self.state.begin(STEP)
-        self._requests.broadcast(messages, accept)
         self._profiler.in_calls += perf_counter() - began
 
     @exclusive
-    def step_wait(self, assemble: Assemble[Result], timeout: float | None = None) -> Result:
+    def step_wait(self, assemble: AfterStep[Result], timeout: float | None = None) -> Result:
         self.state.check_awaited(STEP)
-        return self._finish(assemble, timeout, perf_counter())
+        return self._finish(partial(assemble, self._results, None), timeout, perf_counter())
 
     @exclusive
     def reset(
-        self, seed: Any, options: dict[int, Any], assemble: Assemble[Result], as_task: bool = False
+        self,
+        seed: Any,
+        options: dict[int, Any],
+        assemble: AfterReset[Result],
+        as_task: bool = False,
     ) -> Result:
         """Reset the envs that are keys of `options`, and discard whatever is in the way."""
         began = perf_counter()
@@ -159,7 +161,7 @@ class Pool:
         self._profiler.in_calls += perf_counter() - began
 
     @exclusive
-    def reset_wait(self, assemble: Assemble[Result], timeout: float | None = None) -> Result:
+    def reset_wait(self, assemble: AfterReset[Result], timeout: float | None = None) -> Result:
         self.state.check_awaited(RESET)
         return self._finish_reset(assemble, timeout, perf_counter())
 
@@ -179,19 +181,22 @@ class Pool:
         parts = [request.result for request in asked]
         return Position(*map_leaves(lambda *rows: np.concatenate(rows), *parts))
 
-    def _plan_step(self, actions: Any) -> tuple[list[bytes], OnAnswered]:
-        if not (self.state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
+    def _start_step(self, actions: Any) -> None:
+        state, results, buffers = self.state, self._results, self._buffers
+        if not (state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
             self._prepare_to_step("step", self._env_ids)
-        slot = self._buffers.free_slot() if self._buffers.lends else SCRATCH
-        if not self.recovery.keeps_episodes:
-            messages, accept = self._actions.for_all(slot, actions), self._accept_step
-        else:
-            columns = self._actions.check(actions, self.num_envs)
-            messages = self._actions.for_all(slot, actions, self.recovery.before_step())
-            accept = partial(self._results.accept_step, [*map(snapshot, columns)])
-        self._results.slot = slot
-        self.state.moves_of_all += 1
-        return messages, accept
+        slot, second_slot = buffers.free_slot() if buffers.lends else SCRATCH, 0
+        if self.recovery.keeps_episodes:
+            second_slot = self.recovery.spare_slot
+            if second_slot and self.settings.copy and slot == SCRATCH:
+                slot, second_slot = second_slot, 0  # The caller's copy is made from the journal's.
+        results.command, messages = self._commands.for_all(actions, slot, second_slot)
+        results.slot = slot
+        state.moves_of_all += 1
+        state.moving = True
+        if self.recovery.keeps_episodes:
+            self.recovery.before_command()
+        self._requests.broadcast(messages, results.accept_step)
 
     def _start_reset(
         self, seed: Any, options: dict[int, Any], as_task: bool, discard: bool
@@ -238,14 +243,13 @@ class Pool:
         self._results.clear()
         state.abort_if_moving()
 
-    def _finish(self, assemble: Assemble[Result], timeout: float | None, began: float) -> Result:
+    def _finish(self, take: Callable[[], Result], timeout: float | None, began: float) -> Result:
         profiler = self._profiler
         self.state.moving = True
-        asked = perf_counter()
         arrived = self._requests.wait(timeout)
-        profiler.waiting += perf_counter() - asked
+        profiler.waiting += self._requests.waited
         if arrived:
-            result = assemble(self._results.take_all())
+            result = take()
             if self.state.phase is not IDLE:
                 self.state.end()
         self.state.moving = False
@@ -253,9 +257,9 @@ class Pool:
         return result if arrived else _time_out(f"{self.state.pending()}_wait", timeout)
 
     def _finish_reset(
-        self, assemble: Assemble[Result], timeout: float | None, began: float
+        self, assemble: AfterReset[Result], timeout: float | None, began: float
     ) -> Result:
-        result = self._finish(assemble, timeout, began)
+        result = self._finish(lambda: assemble(*self._results.take_reset()), timeout, began)
         self.recovery.note_reset_finished()
         return result
 
@@ -276,19 +280,15 @@ class Pool:
         self._prepare_to_step("send", env_ids)
         if len(set(env_ids)) < len(env_ids):
             raise ValueError(f"env_ids names an env twice: {env_ids}. Send one action to each.")
-        columns = self._actions.check(actions, len(env_ids))
-        requests, flags = [], TIMED if self._planner.wants_times() else 0
+        columns = self._commands.check(actions, len(env_ids))
+        requests, timed = [], self._planner.wants_times()
         for subset in self._planner.split(env_ids):
             own = columns
             if len(subset.env_ids) < len(env_ids):
                 own = [column.take(subset.positions, 0) for column in columns]
-            kept = [*map(snapshot, own)] if self.recovery.keeps_episodes else None
-            if self.settings.threads > 1:
-                message = self._actions.for_one(subset.env_ids[0], own)
-                accept = partial(self._results.accept_alone, subset, kept)
-            else:
-                message = self._actions.for_some(SCRATCH, subset.env_ids, own, flags)
-                accept = partial(self._results.accept_send, subset, kept)
+            alone = subset.env_ids[0] if self.settings.threads > 1 else TOGETHER
+            message = self._commands.for_some(subset.env_ids, own, SCRATCH, 0, timed, alone)
+            accept = partial(self._results.accept_send, subset, message)
             requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
         self.state.moving = True
         self.state.note_sent(env_ids)
@@ -296,10 +296,10 @@ class Pool:
         self._requests.submit(requests)
         self._profiler.in_calls += perf_counter() - began
 
-    def recv(self, assemble: Assemble[Result], count: int | None, timeout: float | None) -> Result:
+    def recv(self, assemble: AfterStep[Result], count: int | None, timeout: float | None) -> Result:
         return self.state.run("recv", self._recv, assemble, (count, timeout))
 
-    def _recv(self, assemble: Assemble[Result], wanted: tuple[int | None, float | None]) -> Result:
+    def _recv(self, assemble: AfterStep[Result], wanted: tuple[int | None, float | None]) -> Result:
         began, state, results, (count, timeout) = perf_counter(), self.state, self._results, wanted
         if state.phase is not IDLE or not (state.in_flight and self._requests.in_sync):
             self._prepare_to_step("recv", ())
@@ -312,9 +312,9 @@ class Pool:
         if not (arrived := len(results.ready) >= rows):
             until = None if rows == in_flight else lambda: len(results.ready) >= rows
             arrived = self._requests.wait(timeout, until) or len(results.ready) >= rows
-            self._profiler.waiting += perf_counter() - began
+            self._profiler.waiting += self._requests.waited
         if arrived:
-            result = assemble(results.take_first(rows))
+            result = assemble(results, results.take_ready(rows))
         state.moving = False
         self._profiler.in_calls += perf_counter() - began
         return result if arrived else _time_out("recv", timeout)
@@ -341,7 +341,7 @@ class Pool:
     def steps_wait(self, timeout: float | None) -> Played:
         self.state.check_awaited(ROLLOUT)
         self.transport.take_back_cores()
-        self._finish(lambda batch: None, timeout, perf_counter())
+        self._finish(lambda: None, timeout, perf_counter())
         began = perf_counter()
         played = self.rollouts.take()
         self._profiler.in_calls += perf_counter() - began
@@ -390,9 +390,9 @@ class Pool:
         call.values()
 
     @exclusive
-    def profile(self) -> Profile:
+    def profile(self, wrappers: bool) -> Profile:
         self._settle("profile")
-        return self._profiler.take(self._requests)
+        return self._profiler.take(self._requests, wrappers)
 
     def _start_function(self, env_ids: list[int], function: EnvFunction, changes: bool) -> Call:
         pickled = dumps_with_code(function)
@@ -431,9 +431,10 @@ class Pool:
         self.recovery.save(path, verify)
 
     @exclusive
-    def load_state(self, path: Any, assemble: Assemble[Result]) -> Result:
+    def load_state(self, path: Any, assemble: AfterReset[Result]) -> Result:
         self._settle("load_state", self._env_ids)
-        return assemble(self._batch_after_going_back(self._env_ids, self.recovery.load(path)))
+        infos = self.recovery.load(path)
+        return assemble(self._after_going_back(self._env_ids), infos)
 
     @exclusive
     def snapshot(self, env_ids: list[int]) -> list[Snapshot]:
@@ -442,17 +443,18 @@ class Pool:
 
     @exclusive
     def restore(
-        self, snapshots: Any, env_ids: list[int], seed: Any, assemble: Assemble[Result]
+        self, snapshots: Any, env_ids: list[int], seed: Any, assemble: AfterReset[Result]
     ) -> Result:
         self._settle("restore", self._env_ids)
         infos = self.recovery.snapshots.restore(snapshots, env_ids, check_seed(seed))
-        return assemble(self._batch_after_going_back(env_ids, infos))
+        return assemble(self._after_going_back(env_ids), infos)
 
-    def _batch_after_going_back(self, env_ids: Iterable[int], infos: InfoPack) -> Batch:
+    def _after_going_back(self, env_ids: Iterable[int]) -> Any:
+        """The result is the batch of observations."""
         self.state.note_moved(env_ids)
         self._results.slot = SCRATCH
         self._results.clear()
-        return self._results.take_all()._replace(infos=[infos])
+        return self._buffers.hand_out(SCRATCH)
 
     def close(self, timeout: float = 10) -> None:
         """End the workers. If this is interrupted or raises, calling it again finishes it."""
@@ -465,6 +467,7 @@ class Pool:
         self.state.close()
         self.transport.close(0 if again else timeout)
         self._buffers.release()
+        self._results.release()
         self.rollouts.release()
         self._monitor.write()
 

@@ -1,6 +1,8 @@
 """Where the time went."""
 
-from dataclasses import dataclass
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 
@@ -23,7 +25,7 @@ class WorkerProfile:
     steps: float
     resets: float
     transport: float
-    """Decoding commands and encoding replies, and idling while the parent does the same."""
+    """Reading commands and writing infos, and idling while the parent does its part of that."""
     waiting: float
     """Idle while the parent waited for a slower worker."""
     caller: float
@@ -42,12 +44,16 @@ class Profile:
     caller: float
     """In the caller's own code, between calls."""
     waiting: float
-    """Inside calls, waiting for replies and reading them."""
+    """Inside calls, waiting for the workers."""
     transport: float
-    """Inside calls, sending commands and assembling results."""
+    """Inside calls, sending commands, and assembling results with their infos."""
     workers: tuple[WorkerProfile, ...]
     threads: int = 1
     """How many of a worker's envs could run at once."""
+    wrappers: Mapping[str, float] = field(default_factory=dict)
+    """After `profile(wrappers=True)`: the seconds of all envs' steps in the own code of each
+    wrapper, by its class, from the outermost one in. The env itself comes last.
+    """
 
     def __str__(self) -> str:
         def line(label: str, *figures: float | None) -> str:
@@ -62,7 +68,7 @@ class Profile:
             label = f"worker {number} (envs {w.env_ids[0]}-{w.env_ids[-1]})"
             lines.append(line(label, w.steps, w.resets, w.transport, w.waiting, w.caller, w.policy))
         lines.append(line("caller", None, None, self.transport, self.waiting, self.caller, None))
-        return "\n".join([*lines, *self._advice()])
+        return "\n".join([*lines, *self._wrapper_lines(), *self._advice()])
 
     __repr__ = __str__
 
@@ -71,6 +77,13 @@ class Profile:
         """Of the envs' time, the share in which they waited for something and did not compute."""
         in_envs = sum(worker.steps + worker.resets for worker in self.workers)
         return sum(worker.blocked for worker in self.workers) / in_envs if in_envs else 0.0
+
+    def _wrapper_lines(self) -> list[str]:
+        if not (total := sum(self.wrappers.values())):
+            return []
+        width = max(28, *(len(name) + 1 for name in self.wrappers))
+        rows = [f"{name:<{width}}{own / total:>11.1%}" for name, own in self.wrappers.items()]
+        return ["", f"{'Share of the env steps':<{width}}{'own code':>11}", *rows]
 
     def _advice(self) -> list[str]:
         most = max(len(worker.env_ids) for worker in self.workers)
@@ -90,13 +103,14 @@ class Profiler:
         self.in_calls = self.waiting = 0.0
         self._shares = shares
         self._since: float | None = None
-        self._worker_times = np.zeros((len(shares), len(WorkerTimes._fields)))
+        self._worker_times = np.zeros((len(shares), len(WorkerTimes._fields) - 1))
+        self._layers = collections.Counter[str]()
 
     def start(self, now: float) -> None:
         self._since = self._since or now
 
-    def take(self, requests: Requests) -> Profile:
-        now, message = perf_counter(), command(Command.PROFILE)
+    def take(self, requests: Requests, times_layers: bool) -> Profile:
+        now, message = perf_counter(), command(Command.PROFILE, times_layers)
         requests.submit(
             Request.to(worker, message, partial(self._add, worker), expendable=True)
             for worker in range(len(self._shares))
@@ -122,10 +136,15 @@ class Profiler:
                     env_ids, steps, resets, own_transport, for_others, for_caller, policy, blocked
                 )
             )
-        profile = Profile(seconds, caller, self.waiting, transport, tuple(rows), self._threads)
+        layers, self._layers = dict(self._layers), collections.Counter()
+        profile = Profile(
+            seconds, caller, self.waiting, transport, tuple(rows), self._threads, layers
+        )
         self._since = perf_counter()
         self.in_calls = self.waiting = self._worker_times[:] = 0.0
         return profile
 
     def _add(self, worker: int, replies: list[bytes]) -> None:
-        self._worker_times[worker] += result_of(replies[0])
+        *times, layers = result_of(replies[0])
+        self._worker_times[worker] += times
+        self._layers.update(layers)

@@ -1,13 +1,13 @@
 """The one record of what the workers have been asked, and have not answered."""
 
 import collections
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from vecenv._base.errors import VecEnvError
-from vecenv._data.messages import ALONE_HEADER_BYTES, CODE_AT, Command, result_of
+from vecenv._data.messages import CODE_AT, STEP_CODE, TAG, Command, result_of
 from vecenv._engine.transport.base import Fault, Transport
 
 OnAnswered = Callable[[list[bytes]], None]
@@ -16,13 +16,10 @@ OnAnswered = Callable[[list[bytes]], None]
 _THROTTLED = (
     Command.RESET,
     Command.STEP,
-    Command.STEP_NESTED,
-    Command.STEP_ALONE,
     Command.ROLLOUT,
     Command.RESTORE,
     Command.CATCH_UP,
 )
-_STEP_ALONE, _TAG = int(Command.STEP_ALONE), slice(CODE_AT, ALONE_HEADER_BYTES)
 
 
 def _ignore(replies: list[bytes]) -> None:
@@ -72,13 +69,16 @@ class Requests:
         self.on_fault: Callable[[int, Fault], None] = _raise
         self.in_sync = True
         """False once an exception may have lost a command or a reply. See `Recovery.resync`."""
-        self.on_accepted: Callable[[range, list[bytes]], None] | None = None
-        """Is told of these workers' commands, once their replies count."""
+        self.accepted: list[Any] | None = None
+        """If it is a list, it gains each request's workers and commands once the replies count."""
+        self.waited = 0.0
+        """The seconds that the latest `wait` spent on the workers, and not on their replies."""
+        self._workers = range(len(transport.shares))
         self._limit = limit if limit and limit < len(transport.shares) else 0
         self._queues = [collections.deque[Request]() for _ in transport.shares]
         self._held: dict[int, list[bytes]] = {}
-        self._broadcast: tuple[list[bytes], OnAnswered] | None = None
-        """It becomes a request in the queues only if its replies do not all come at once."""
+        self._posted: tuple[list[bytes], OnAnswered] | None = None
+        """A broadcast. It becomes a request only if its replies do not all come at once."""
 
     def lose_track(self) -> None:
         self.in_sync = False
@@ -115,25 +115,14 @@ class Requests:
         self, steps: list[bytes], on_answered: OnAnswered, first: Iterable[Request] = ()
     ) -> None:
         """`submit` a command for every worker, in a way that lets the transport take a shortcut."""
-        if first or self._limit or any(self._queues):
-            request = Request(range(len(steps)), steps, on_answered)
-            return self.submit([*first, request], together=True)
-        self._broadcast = steps, on_answered
-        self.transport.broadcast(steps)
-
-    def exchange(self, steps: list[bytes], on_answered: OnAnswered) -> None:
-        """`broadcast` and `wait`, in as few calls as can be, which cheap envs feel."""
-        if self._limit or self.on_accepted or any(self._queues):
-            self.broadcast(steps, on_answered)
-        elif replies := self.transport.exchange(steps):
-            return on_answered(replies)
+        if not (first or self._limit or any(self._queues)) and self.transport.post(steps):
+            self._posted = steps, on_answered
         else:
-            self._expect(steps, on_answered)
-        self.wait()
+            self.submit([*first, Request(self._workers, steps, on_answered)], together=True)
 
     def withdraw(self, worker: int) -> None:
         """Stop expecting anything from a worker."""
-        self._broadcast = None
+        self._posted = None
         self._queues[worker].clear()
         self._held.pop(worker, None)
 
@@ -141,36 +130,33 @@ class Requests:
         """Take replies until none is owed, or `until()` holds. False if time runs out first."""
         if not self.in_sync:
             raise VecEnvError("An earlier wait was interrupted, and its results are lost.")
-        if self._broadcast:
-            (steps, on_answered), self._broadcast = self._broadcast, None
-            if timeout is None and (all_replies := self.transport.gather()):
-                on_answered(all_replies)
-                if self.on_accepted:
-                    self.on_accepted(range(len(steps)), steps)
-                return True
-            self._expect(steps, on_answered)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        transport, queues, awaited, seconds = self.transport, self._queues, self.awaited, None
-        while any(queues) and not (until and until()):
+        transport, queues, seconds = self.transport, self._queues, None
+        self.waited, deadline = 0.0, None if timeout is None else perf_counter() + timeout
+        while self._posted or (any(queues) and not (until and until())):
+            began = perf_counter()
             if deadline is not None:
-                seconds = max(deadline - time.monotonic(), 0.0)
-            transport.wait(seconds, awaited, not (until or self._limit))
+                seconds = max(deadline - began, 0.0)
+            answers = transport.wait(seconds, self.awaited, not (until or self._limit))
+            if self._posted:
+                (steps, on_answered), self._posted = self._posted, None
+                if answers:
+                    self.waited = perf_counter() - began
+                    on_answered(answers)
+                    if self.accepted is not None:
+                        self.accepted.append((self._workers, steps))
+                    return True
+                request = Request(self._workers, steps, on_answered)
+                for queue in queues:
+                    queue.append(request)
             self.in_sync = False
-            received = transport.receive(awaited)
+            received = dict(enumerate(zip(answers))) if answers else transport.receive(self.awaited)
+            self.waited += perf_counter() - began
             for worker, replies in received.items():
                 for reply in replies:
-                    if not isinstance(reply, bytes):
+                    if isinstance(reply, bytes):
+                        self._note_reply(worker, reply)
+                    else:
                         self.on_fault(worker, reply)
-                        continue
-                    request = queues[worker][0]
-                    if reply[CODE_AT] == _STEP_ALONE:
-                        tag = reply[_TAG]
-                        request = next(r for r in queues[worker] if r.messages[0][_TAG] == tag)
-                    if reply[CODE_AT] != request.messages[0][CODE_AT]:
-                        raise VecEnvError(f"Worker {worker} answered out of order.")
-                    request.replies[worker] = reply
-                    if len(request.replies) == len(request.messages):
-                        self._accept(request)
             if self._held:
                 self._push(together=False)
             self.in_sync = True
@@ -178,17 +164,21 @@ class Requests:
                 return False
         return True
 
-    def _expect(self, steps: list[bytes], on_answered: OnAnswered) -> None:
-        request = Request(range(len(steps)), steps, on_answered)
-        for queue in self._queues:
-            queue.append(request)
-
-    def _accept(self, request: Request) -> None:
-        request.on_answered([*map(request.replies.__getitem__, request.workers)])
-        for worker in request.replies:
-            self._queues[worker].remove(request)
-        if self.on_accepted:
-            self.on_accepted(request.workers, request.messages)
+    def _note_reply(self, worker: int, reply: bytes) -> None:
+        queue = self._queues[worker]
+        request = queue[0]
+        if reply[CODE_AT] == STEP_CODE and reply[TAG] != request.messages[0][TAG]:
+            # An env that steps alone may overtake others.
+            request = next((r for r in queue if r.messages[0][TAG] == reply[TAG]), request)
+        if reply[CODE_AT] != request.messages[0][CODE_AT]:
+            raise VecEnvError(f"Worker {worker} answered out of order.")
+        request.replies[worker] = reply
+        if len(request.replies) == len(request.messages):
+            request.on_answered([*map(request.replies.__getitem__, request.workers)])
+            for each in request.workers:
+                self._queues[each].remove(request)
+            if self.accepted is not None:
+                self.accepted.append((request.workers, request.messages))
 
     def _push(self, together: bool) -> None:
         if self._held:

@@ -1,38 +1,31 @@
-"""Accepting the replies to steps and resets, and keeping them until the caller takes them."""
+"""The columns after a step: accepting them, and copying them out for the caller."""
 
+import pickle
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vecenv._data.infos import InfoPack, WaitingInfos
-from vecenv._data.layout import SCRATCH
-from vecenv._data.messages import ALONE_HEADER_BYTES, HEADER
-from vecenv._data.records import EnvReset, EpisodeEnd, Report, record_of
+from vecenv._data.columns import EXTRAS, FINAL, FINAL_INFOS, INFOS, SCRATCH, TABLES
+from vecenv._data.infos import Form, Infos, InfoTable
+from vecenv._data.messages import PLAIN_STEP_REPLY, STEP_TAG, result_of
+from vecenv._data.records import FINAL_OBSERVATIONS, EnvReset, Report, record_of
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
 from vecenv._engine.pool.recovery import Recovery
 from vecenv._engine.pool.send_plan import EnvSubset, SendPlanner
 from vecenv._engine.pool.state import PoolState
 
-_EMPTY_REPLY_BYTES = HEADER.size
-
-
-class Batch(NamedTuple):
-    """What an adapter makes its result of. `ends` and `infos` number the envs by row."""
-
-    observations: Any
-    rewards: np.ndarray
-    ends: list[EpisodeEnd]
-    infos: list[InfoPack]
-    env_ids: np.ndarray
+Rows = np.ndarray | None
+"""Some envs' ids, or None for all envs."""
 
 
 @dataclass(eq=False)
 class Results:
-    """A reply counts from the moment it is accepted here, and a rebuilt worker resumes after it.
+    """A step counts from the moment it is accepted here, and a rebuilt worker resumes after it.
 
-    That is why episodes are logged here and not in the worker: each is counted exactly once.
+    That is why episodes are logged here and not in the worker: each is counted exactly once. An
+    env's results then stay in the columns until its next step.
     """
 
     state: PoolState
@@ -43,89 +36,134 @@ class Results:
     manual_resets: bool
 
     def __post_init__(self) -> None:
-        self._all_ids = np.arange(self.buffers.layout.num_envs)
+        layout, columns = self.buffers.layout, self.buffers.columns
+        self._memory, self._rewards = self.buffers.memory, columns.rewards
+        self._ended_bytes, self._ends_bytes = layout.ended.bytes, layout.ends.bytes
+        self._terminated, self._truncated = columns.ends["terminated"], columns.ends["truncated"]
+        self._nobody = np.zeros(layout.num_envs, bool)
+        self._forms: dict[int, Form] = {}
+        tables = [InfoTable(self._forms, columns.form_ids[t], columns.tables[t]) for t in TABLES]
+        self.infos, self.final_infos, self._extras = (
+            tables[INFOS],
+            tables[FINAL_INFOS],
+            tables[EXTRAS],
+        )
+        self._final_observations: dict[int, Any] = {}
+        self._loose = [table.loose for table in tables]
+        self._loose.insert(FINAL_OBSERVATIONS, self._final_observations)
         self.slot = SCRATCH
         """Where the latest lock-step call puts its observations."""
+        self.command = b""
+        """That of the latest step of all envs."""
         self.clear()
 
     def clear(self) -> None:
-        # Of the pending lock-step call.
-        self._ends: list[EpisodeEnd] = []
-        self._infos: list[InfoPack] = []
-        # Of `send`, with the envs in order of arrival.
         self.ready: list[int] = []
-        self._ready_ends: dict[int, EpisodeEnd] = {}
-        self._ready_infos = WaitingInfos()
+        """The envs that have answered a `send`, in order of arrival."""
+        self._reset_infos: Infos = {}
+        self._has_ends = False
+        for loose in self._loose:
+            loose.clear()
 
-    def accept_step(self, actions: Any, replies: list[bytes]) -> None:
-        """`actions` are for the journal, and None if it keeps no episodes."""
-        reports = self._read(replies, self.slot)
-        if actions is not None:
-            self.recovery.note_step(self.slot, actions)
-        for report in reports:
-            self._note_episodes(report)
-            self._ends += report.ends
-            if report.infos:
-                self._infos.append(report.infos)
+    def release(self) -> None:
+        """Let go of the shared memory."""
+        vars(self).clear()
 
-    def accept_send(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
+    # Accepting
+
+    def accept_step(self, replies: list[bytes]) -> None:
+        reports = None
+        if replies.count(PLAIN_STEP_REPLY) < len(replies):
+            reports = self._read(replies, self.slot)
+        ended = self._memory[self._ended_bytes]
+        if self.recovery.keeps_episodes:
+            self.recovery.note_step(self.slot, self.command, ended)
+        self._has_ends = 1 in ended
+        if self._has_ends:
+            if self._forms or reports or self.manual_resets:
+                self._note_ends(np.frombuffer(ended, bool).nonzero()[0])
+            else:
+                self.log.add(self._memory[self._ends_bytes])
+        for report in reports or ():
+            self.recovery.note_starts(report.starts)
+
+    def accept_send(self, subset: EnvSubset, command: bytes, replies: list[bytes]) -> None:
         env_ids, reports = subset.env_ids, self._read(replies, SCRATCH)
-        if actions is not None:
-            self.recovery.note_send(env_ids, actions)
+        if self.recovery.keeps_episodes:
+            self.recovery.note_send(env_ids, command)
+        flags, first = self._memory, self._ended_bytes.start
+        if ended := [env_id for env_id in env_ids if flags[first + env_id]]:
+            self._note_ends(np.array(ended))
         for report in reports:
-            self._note_episodes(report)
+            self.recovery.note_starts(report.starts)
             self.planner.note_time(subset.worker, report.seconds / len(env_ids))
-            if report.infos:
-                self._ready_infos.add(report.infos)
-            for end in report.ends:
-                self._ready_ends[end.env_id] = end
         self.ready += env_ids
-
-    def accept_alone(self, subset: EnvSubset, actions: Any, replies: list[bytes]) -> None:
-        self.accept_send(subset, actions, [replies[0][ALONE_HEADER_BYTES:]])
 
     def accept_reset(
         self, share: range, resets: list[EnvReset], as_task: bool, replies: list[bytes]
     ) -> None:
-        report = Report.decode(replies[0])
-        if report.piped:
-            self.buffers.store(self.slot, report.piped._replace(rewards=None))
-        self.recovery.note_reset(self.slot, share, resets, report, as_task)
-        if report.infos:
-            self._infos.append(report.infos)
-
-    def take_all(self) -> Batch:
-        buffers, ends, infos = self.buffers, self._ends, self._infos
-        self._ends, self._infos = [], []
-        return record_of(
-            Batch, (buffers.hand_out(self.slot), buffers.rewards.copy(), ends, infos, self._all_ids)
-        )
-
-    def take_first(self, count: int) -> Batch:
-        env_ids, self.ready = self.ready[:count], self.ready[count:]
-        self.state.note_returned(env_ids)
-        infos = [self._ready_infos.take(env_ids)] if self._ready_infos else []
-        ends, waiting = [], self._ready_ends
-        for env_id in waiting.keys() & env_ids if waiting else ():
-            ends.append(record_of(EpisodeEnd, (env_ids.index(env_id), *waiting.pop(env_id)[1:])))
-        rows = np.fromiter(env_ids, int, count)
-        observations, rewards = self.buffers.copy_rows(SCRATCH, rows), self.buffers.rewards[rows]
-        return record_of(Batch, (observations, rewards, ends, infos, rows))
+        report: Report = record_of(Report, result_of(replies[0]))
+        self.buffers.columns.store(self.slot, report.piped)
+        self.recovery.note_reset(self.slot, share, resets, report.starts, as_task)
+        self._reset_infos |= {env_id: info for (_, env_id), info in report.loose.items()}
 
     def _read(self, replies: list[bytes], slot: int) -> list[Report]:
-        """Before the journal notes the step, for it reads the results from the buffers."""
+        """Complete the columns, before the journal and the log read them."""
         reports = []
         for reply in replies:
-            if len(reply) > _EMPTY_REPLY_BYTES:
-                reports.append(report := Report.decode(reply))
+            if len(reply) > STEP_TAG.size:
+                reports.append(report := record_of(Report, pickle.loads(reply[STEP_TAG.size :])))
+                self._forms |= report.forms
+                for (kind, env_id), value in report.loose.items():
+                    self._loose[kind][env_id] = value
                 if report.piped:
-                    self.buffers.store(slot, report.piped)
+                    self.buffers.columns.store(slot, report.piped)
         return reports
 
-    def _note_episodes(self, report: Report) -> None:
-        if report.starts or self.recovery.keeps_episodes:
-            self.recovery.note_episodes(report)
-        for end in report.ends:
-            if self.manual_resets:
-                self.state.note_over(end.env_id)
-            self.log.add(end)
+    def _note_ends(self, env_ids: np.ndarray) -> None:
+        if self.manual_resets:
+            self.state.note_over(env_ids.tolist())
+        self.log.add(self.buffers.columns.ends[env_ids].tobytes(), self._extras.parts(env_ids))
+
+    # Taking. The caller gets arrays of its own.
+
+    def take_ready(self, count: int) -> np.ndarray:
+        env_ids, self.ready = self.ready[:count], self.ready[count:]
+        self.state.note_returned(env_ids)
+        return np.fromiter(env_ids, int, count)
+
+    def take_reset(self) -> tuple[Any, Infos]:
+        infos, self._reset_infos = self._reset_infos, {}
+        return self.buffers.hand_out(self.slot), dict(sorted(infos.items()))
+
+    def arrays(self, env_ids: Rows) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+        """Observations, rewards, terminated and truncated."""
+        if env_ids is not None:
+            observations = self.buffers.copy_rows(SCRATCH, env_ids)
+            flags = self._terminated[env_ids], self._truncated[env_ids]
+            return observations, self._rewards[env_ids], *flags
+        observations = self.buffers.hand_out(self.slot)
+        if self._has_ends:
+            return (
+                observations,
+                self._rewards.copy(),
+                self._terminated.copy(),
+                self._truncated.copy(),
+            )
+        return observations, self._rewards.copy(), self._nobody.copy(), self._nobody.copy()
+
+    def ended(self, env_ids: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each of these envs' episodes has ended, and the ids of those whose has."""
+        column = self.buffers.columns.ended
+        if env_ids is None:
+            return column.copy(), column.nonzero()[0]
+        return (ended := column[env_ids]), env_ids[ended]
+
+    def final_observations(self, env_ids: np.ndarray) -> list[Any]:
+        """Of envs whose episode has ended, in same-step mode."""
+        tree, loose = self.buffers.layout.tree, self._final_observations
+        columns = [column[env_ids] for column in self.buffers.slots[FINAL]]
+        finals = list(tree.rows(columns, len(env_ids)))
+        for position, env_id in enumerate(env_ids.tolist() if loose else ()):
+            finals[position] = loose.pop(env_id, finals[position])
+        return finals

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.layout import SCRATCH, Region, TimelineLayout
+from vecenv._data.columns import END, EXTRAS, SCRATCH, Region, TimelineLayout
 from vecenv._data.messages import Command, frame, result_of
 from vecenv._data.pickling import dumps
-from vecenv._data.records import EpisodeEnd, record_of
-from vecenv._data.trees import map_leaves, object_column, take
+from vecenv._data.records import FINAL_OBSERVATIONS
+from vecenv._data.trees import map_leaves, take
 from vecenv._engine.pool.areas import Areas, Timeline
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder
@@ -61,7 +61,6 @@ class RolloutOrders:
         self._weights_number = 0
         self._timeline: Timeline | None = None
         self._parts: list[RolloutPart] = []
-        self._ends: list[tuple[Any, ...]] = []
         self.cut_short: set[int] = set()
         """The envs whose episode a restart truncated in the last rollout."""
 
@@ -127,16 +126,12 @@ class RolloutOrders:
         starts = [flag for part in parts for flag in part.began_episode]
         fillers = [flag for part in parts for flag in part.began_with_filler]
         boundaries = Boundaries(starts, fillers, self._order.steps, self.has_fillers)
-        ends, self._ends = self._ends, []
-        if ends:
-            steps, *fields = zip(*ends, strict=True)
-            all_ends = EpisodeEnd._make(fields)
-            index = np.array(steps), np.array(all_ends.env_id)
-            boundaries.write_ends(
-                *index, np.array(all_ends.terminated), np.array(all_ends.truncated)
-            )
-            if not self.has_fillers:
-                boundaries.finals[index] = object_column(all_ends.final_observation)
+        steps, ends = _ends_in(parts)
+        boundaries.write_ends(steps, ends["env_id"], ends["terminated"], ends["truncated"])
+        for part in parts:
+            for (step, kind, env_id), value in part.ended.loose.items():
+                if kind == FINAL_OBSERVATIONS:
+                    boundaries.finals[step, env_id] = value
         return boundaries
 
     def _deliveries(self, pickled: PickledPolicy) -> list[bytes]:
@@ -165,13 +160,23 @@ class RolloutOrders:
         for share, part in zip(self.transport.shares, parts, strict=True):
             self.recovery.policy_memory[share] |= part.changed_attributes
             if part.latest:
-                self.buffers.store(SCRATCH, part.latest)
+                self.buffers.columns.store(SCRATCH, part.latest)
             self.recovery.note_rollout(share, part)
         self.cut_short = {env_id for part in parts for env_id in part.cut_short}
-        # By step and env, as they would have come from `step`.
-        self._ends = sorted([end for part in parts for end in part.ends])
-        for end in self._ends:
-            self.log.add(record_of(EpisodeEnd, end[1:]))
+        steps, ends = _ends_in(parts)
+        loose = {key: value for part in parts for key, value in part.ended.loose.items()}
+        keys = zip(steps.tolist(), [EXTRAS] * len(ends), ends["env_id"].tolist(), strict=True)
+        extras = [
+            (row, loose[key]) for row, key in enumerate(keys if loose else ()) if key in loose
+        ]
+        self.log.add(ends.tobytes(), extras)
+
+
+def _ends_in(parts: list[RolloutPart]) -> tuple[np.ndarray, np.ndarray]:
+    """The episodes that ended and their steps, in the order in which `step` would give them."""
+    steps = np.array([step for part in parts for step in part.ended.steps], int)
+    order = steps.argsort(kind="stable")
+    return steps[order], np.frombuffer(b"".join(part.ended.ends for part in parts), END)[order]
 
 
 _NOTHING = PickledPolicy(b"", None, 0)

@@ -48,7 +48,8 @@ class SendPlanner:
     def wants_times(self) -> bool:
         """Whether this `send` should ask how long its steps take, which lengthens the replies."""
         self._sends += 1
-        return self._sends % _TIME_EVERY == 0 or 0.0 in self._step_seconds
+        is_due = self._sends % _TIME_EVERY == 0 or 0.0 in self._step_seconds
+        return is_due and not self._has_threads
 
     def note_time(self, worker: int, step_seconds: float) -> None:
         if step_seconds and not self._has_threads:

@@ -122,8 +122,8 @@ class PoolState:
         for env_id in env_ids:
             self._other_moves[env_id] += 1
 
-    def note_over(self, env_id: int) -> None:
-        self.over.add(env_id)
+    def note_over(self, env_ids: Iterable[int]) -> None:
+        self.over.update(env_ids)
 
     def note_sent(self, env_ids: Collection[int]) -> None:
         self.in_flight.update(env_ids)

@@ -43,6 +43,8 @@ class Transport(abc.ABC):
     inherits_factories = False
     """Whether workers get the factories from `start`, so that these need not be pickled."""
     in_process = False
+    largest_shared_command = 4000
+    """Above so many bytes, it pays to cut a step into a command for each worker."""
 
     @abc.abstractmethod
     def start(self, worker: int, factories: Sequence[Any]) -> None:
@@ -72,25 +74,16 @@ class Transport(abc.ABC):
     def finish_sending(self) -> None:  # noqa: B027
         """Before the caller turns away: deliver what only `wait` would otherwise get going."""
 
-    def broadcast(self, messages: list[bytes]) -> None:
-        """Send and push a command to every worker, while none owes a reply."""
-        for worker, message in enumerate(messages):
-            self.send(worker, message)
-        self.push(together=True)
+    def post(self, messages: list[bytes]) -> bool:
+        """Give all workers their commands at once, while none owes a reply. False if it cannot."""
+        return False
 
-    def gather(self) -> list[bytes] | None:
-        """The replies to a `broadcast`, if all come soon. If not, `receive` gives them."""
-        return None
+    @abc.abstractmethod
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> list[bytes] | None:
+        """Block for at most `seconds`, until `receive` may pay.
 
-    def exchange(self, messages: list[bytes]) -> list[bytes] | None:
-        """`broadcast` and `gather`."""
-        self.broadcast(messages)
-        return self.gather()
-
-    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:  # noqa: B027
-        """Block for at most `seconds`, until `receive` may pay. An interrupt loses nothing.
-
-        `together`: the caller has no use for one reply before the others.
+        If all replies to a `post` come meanwhile, they are the result. Otherwise an interrupt loses
+        nothing. `together`: the caller has no use for one reply before the others.
         """
 
     @abc.abstractmethod

@@ -9,7 +9,7 @@ from typing import Any
 
 from vecenv._base import system
 from vecenv._base.errors import WorkerCrash, reraise_interrupt
-from vecenv._data.messages import CODE_AT, Command
+from vecenv._data.messages import TOGETHER, alone_in
 from vecenv._engine.transport.base import Awaited, Fault, Replies, Transport
 from vecenv._engine.transport.subprocess.forkable import Forkable
 from vecenv._engine.transport.subprocess.throwaway import in_throwaway_fork
@@ -55,7 +55,7 @@ class InProcessTransport(Transport):
 
     def push(self, together: bool) -> None:
         """Other commands run in this thread, and so only once the caller waits."""
-        while self._commands and self._commands[0][CODE_AT] == Command.STEP_ALONE:
+        while self._commands and alone_in(self._commands[0]) != TOGETHER:
             self._server.answer(self._commands.popleft())
 
     def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:

@@ -7,11 +7,12 @@ import numpy as np
 
 from vecenv._base.errors import name_envs, reraise_interrupt
 from vecenv._data.actions import ActionChecker
+from vecenv._data.columns import END, SCRATCH, Layout, TimelineLayout
 from vecenv._data.failures import pack_error
-from vecenv._data.layout import SCRATCH, Layout, TimelineLayout
 from vecenv._data.records import EpisodeStart
 from vecenv._data.trees import copy_columns, snapshot, to_batch
 from vecenv._engine.worker.group import EnvGroup
+from vecenv._engine.worker.output import Slot
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
 from vecenv._engine.worker.status import (
     CANCELLED,
@@ -24,7 +25,13 @@ from vecenv._engine.worker.status import (
 )
 from vecenv._rollouts.buffer import ALL, Decisions
 from vecenv._rollouts.policy import Actor
-from vecenv._rollouts.records import OpenEpisodes, RolloutOrder, RolloutPart, RolloutTimes
+from vecenv._rollouts.records import (
+    EndedEpisodes,
+    OpenEpisodes,
+    RolloutOrder,
+    RolloutPart,
+    RolloutTimes,
+)
 
 
 class Collector:
@@ -56,7 +63,8 @@ class Collector:
         # As in `Boundaries`, an end shows here one step later, or two with a filler between.
         starts = np.zeros((order.steps + 2, len(group.envs)), bool)
         starts[:2] = began_episode, began_with_filler
-        self._ends: list[tuple[Any, ...]] = []
+        self._ends: dict[int, bytes] = {}
+        self._loose: dict[tuple[int, int, int], Any] = {}
         self._kept_actions: list[list[np.ndarray]] = []
         error = None
         changed: set[str] = set()
@@ -74,14 +82,15 @@ class Collector:
             if not self._own_process:
                 reraise_interrupt(failure)
             error = pack_error(self._explained(failure))
-        report, first = group.report(SCRATCH, group.envs), self._env_ids.start
+        first = self._env_ids.start
+        report = group.report(group.output.piped_observations(SCRATCH, first))
         return RolloutPart(
             None if error or group.status[CANCELLED] else decisions.stacked(),
             error,
             {i: c for i, c in enumerate(timeline) if c.dtype.hasobject or not order.timeline},
             began_episode,
             began_with_filler,
-            self._ends,
+            self._ended_episodes(),
             _latest(report.starts),
             self._open_episodes() if self._kept_actions else None,
             report.piped,
@@ -104,9 +113,9 @@ class Collector:
         envs, output = self._group.envs, self._group.output.private
         for env in envs:
             if env.observation is not None:
-                output.write(SCRATCH, env.row, env.observation)
+                output.slots[SCRATCH].write(env.row, env.observation)
         return (
-            output.tree.join(output.slots[SCRATCH]),
+            output.tree.join(output.slots[SCRATCH].columns),
             np.array([not env.length for env in envs]),
             np.array([env.finished and self._group.has_fillers for env in envs]),
         )
@@ -120,46 +129,61 @@ class Collector:
         starts: np.ndarray,
     ) -> None:
         group, output, envs = self._group, self._group.output, self._group.envs
-        status, ends = group.status, group.ends
-        check, tree = self._actions.check, self._actions.tree
-        env_ids, first, count = np.array(self._env_ids), self._env_ids.start, len(envs)
-        latest, lag = output.tree.join(output.slots[SCRATCH]), 1 + group.has_fillers
-        copies = [*zip(timeline, [*output.slots[SCRATCH], output.reward_array], strict=True)]
+        status, check, tree = group.status, self._actions.check, self._actions.tree
+        env_ids, count, lag = np.array(self._env_ids), len(envs), 1 + group.has_fillers
+        *observed, rewards = timeline
+        slot = scratch = output.slots[SCRATCH]
+        # Flat rows are quicker to write in the scratch slot and copy. The rest goes straight home.
+        is_flat = bool(scratch.flat_rows)
         is_array, has_rows = output.tree.is_array, not tree.is_array or tree.leaves[0].shape
         swap = self._policy.seed((*order.entropy, envs[0].index))
-        for t in range(order.steps):
-            if status[CANCELLED]:
-                return
-            status[STEP] = t
-            status[RUNNING] = IN_POLICY
-            status[PROGRESS] += 1
-            observations = latest.copy() if is_array else to_batch(copy_columns(latest))
-            began = perf_counter()
-            swap()
-            try:
-                decision = actor.decide(observations, env_ids, starts[t])
-            finally:
+        try:
+            for t in range(order.steps):
+                if status[CANCELLED]:
+                    return
+                status[STEP] = t
+                status[RUNNING] = IN_POLICY
+                status[PROGRESS] += 1
+                if is_array:
+                    observations = slot.columns[0].copy()
+                else:
+                    observations = to_batch(copy_columns(output.tree.join(slot.columns)))
+                began = perf_counter()
                 swap()
-            self.policy_seconds += perf_counter() - began
-            batch = decision.actions if tree.is_array else to_batch(decision.actions)
-            columns = check(batch, count)
-            decisions.write(t, ALL, decision)
-            if order.for_journal:
-                self._kept_actions.append([*map(snapshot, columns)])
-            # An env may keep or edit its row, but a number is a copy.
-            actions = tree.rows([*map(snapshot, columns)], count) if has_rows else columns[0]
-            for truncation in order.truncations:
-                if truncation.step == t:
-                    env = envs[truncation.env_id - first]
-                    env.leave_stream((order.entropy, truncation))
-                    env.truncate_next_step()
-            group.step(SCRATCH, envs, actions)
-            for column, values in copies:
-                column[t + 1] = values
-            while ends:
-                end = ends.pop()
-                starts[t + lag, end.env_id - first] = True
-                self._ends.append((t, *end[:-1], None))
+                try:
+                    decision = actor.decide(observations, env_ids, starts[t])
+                finally:
+                    swap()
+                self.policy_seconds += perf_counter() - began
+                batch = decision.actions if tree.is_array else to_batch(decision.actions)
+                columns = check(batch, count)
+                decisions.write(t, ALL, decision)
+                if order.for_journal:
+                    self._kept_actions.append([*map(snapshot, columns)])
+                # An env may keep or edit its row, but a number is a copy.
+                actions = tree.rows([*map(snapshot, columns)], count) if has_rows else columns[0]
+                if order.truncations:
+                    self._truncate(order, t)
+                if not is_flat:
+                    slot = Slot(output.tree, [column[t + 1] for column in observed])
+                group.play(slot, envs, actions)
+                if is_flat:
+                    observed[0][t + 1] = slot.columns[0]
+                rewards[t + 1] = output.columns.rewards
+                if 1 in output.ended.tobytes():
+                    starts[t + lag], self._ends[t] = output.ended, output.ends.tobytes()
+                    self._loose |= {(t, *key): value for key, value in group.loose.items()}
+                    group.loose.clear()
+        finally:
+            for latest, column in zip(scratch.columns, slot.columns, strict=True):
+                latest[...] = column
+
+    def _truncate(self, order: RolloutOrder, step: int) -> None:
+        for truncation in order.truncations:
+            if truncation.step == step:
+                env = self._group.envs[truncation.env_id - self._env_ids.start]
+                env.leave_stream((order.entropy, truncation))
+                env.truncate_next_step()
 
     def _load_actor(self, order: RolloutOrder) -> Actor:
         self._group.status[RUNNING] = LOADING_POLICY
@@ -189,10 +213,15 @@ class Collector:
             columns = layout.columns(np.zeros(layout.total_bytes, np.uint8))
         for env in group.envs:  # The last call may have filled another slot.
             group.status[RUNNING] = env.env_id
-            output.write(SCRATCH, env.row, env.observation)
-        for column, values in zip(columns, output.slots[SCRATCH], strict=False):
+            output.slots[SCRATCH].write(env.row, env.observation)
+        for column, values in zip(columns, output.slots[SCRATCH].columns, strict=False):
             column[0] = values
         return columns
+
+    def _ended_episodes(self) -> EndedEpisodes:
+        ends = np.frombuffer(b"".join(self._ends.values()), END)
+        steps, ended = np.repeat([*self._ends], len(self._env_ids)), ends["length"] > 0
+        return EndedEpisodes(ends[ended].tobytes(), steps[ended].tolist(), self._loose)
 
     def _open_episodes(self) -> OpenEpisodes:
         envs, steps = self._group.envs, self._kept_actions

@@ -53,8 +53,6 @@ class ManagedEnv:
         self.restore_point_due_at = 0.0
         self.steps_before = 0
         """From the latest restore point to the start of this episode."""
-        self.targets: list[memoryview] = []
-        """This env's row in each slot, if its observation is one flat array."""
 
     @property
     def abandoned(self) -> bool:

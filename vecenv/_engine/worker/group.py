@@ -7,20 +7,21 @@ from typing import Any, Protocol
 
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.infos import Infos, figures_in, pack_infos
-from vecenv._data.messages import SECOND_SLOT, TIMED
+from vecenv._data.actions import StepOrder
+from vecenv._data.columns import EXTRAS, FINAL, FINAL_INFOS, INFOS, SCRATCH, PipedRows
+from vecenv._data.infos import Info, Infos, InfoWriter, figures_in
 from vecenv._data.records import (
+    FINAL_OBSERVATIONS,
     EnvReset,
-    EpisodeEnd,
     EpisodeStart,
+    Loose,
     Report,
     RestorePoint,
     StepRules,
-    record_of,
 )
 from vecenv._data.trees import snapshot
 from vecenv._engine.worker.env import ManagedEnv, one_number
-from vecenv._engine.worker.output import BatchWriter
+from vecenv._engine.worker.output import Output, Slot
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 
 
@@ -33,59 +34,60 @@ class TakesRestorePoints(Protocol):
 
 
 class EnvGroup:
-    """A worker's envs. Arrays go to `output`, and everything else is returned as a `Report`."""
+    """A worker's envs. Their results go to `output`, and what fits no column into a `Report`."""
 
     def __init__(
-        self,
-        envs: list[ManagedEnv],
-        rules: StepRules,
-        output: BatchWriter,
-        status: memoryview,
+        self, envs: list[ManagedEnv], rules: StepRules, output: Output, status: memoryview
     ) -> None:
-        self.envs = envs
-        self.status = status
+        self.envs, self.output, self.status = envs, output, status
+        self.first_env = envs[0].env_id - envs[0].row
+        """The id of the env in the output's first row."""
         self.unprepared: dict[int, ManagedEnv] = {}
         """Finished envs that can get their next episode ready while the worker is idle."""
         self.busy_seconds = self.reset_seconds = 0.0
-        self._rules = rules
+        self.restore_points: TakesRestorePoints | None = None
         self.resets_in_the_same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self.has_fillers = rules.autoreset_mode is AutoresetMode.NEXT_STEP
+        self.loose: Loose = {}
+        self._rules = rules
         self._reports_steps = True
+        """If not, infos are dropped, and the last values of episodes are all left in `loose`."""
         self._infos: Infos = {}
-        self.ends: list[EpisodeEnd] = []
+        """By row. They are written after the loop, so that their time is not the envs'."""
         self._starts: list[EpisodeStart] = []
-        self.restore_points: TakesRestorePoints | None = None
-        self.write_to(output)
+        self._writer = InfoWriter()
 
-    def write_to(self, output: BatchWriter) -> None:
-        self.output = output
-        if output.is_flat:
-            for env in self.envs:
-                env.targets = [columns[0][env.row].data for columns in output.slots]
-
-    def step(
-        self, slot: int, envs: Sequence[ManagedEnv], actions: Any, flags: int = 0
-    ) -> Report | None:
-        """Step each env. The result is None if shared memory says it all."""
-        began = perf_counter()
-        self._play(slot, envs, actions)
-        seconds = perf_counter() - began
-        self.busy_seconds += seconds
-        self.status[RUNNING] = NO_ENV
-        if flags >= SECOND_SLOT:
-            self.output.copy(slot, flags // SECOND_SLOT)
-        if flags & TIMED or self._infos or self.ends or self._starts or self.output.needs_pipe:
-            return self.report(slot, envs, seconds) if self._reports_steps else None
+    def step(self, order: StepOrder, envs: Sequence[ManagedEnv], actions: Any) -> Report | None:
+        """Carry out a STEP. The result is None if shared memory says it all."""
+        output, writer = self.output, self._writer
+        seconds = self.play(output.slots[order.slot], envs, actions)
+        if infos := self._infos:
+            self._infos = {}
+            if loose := writer.write(infos, output.form_ids[INFOS], output.tables[INFOS]):
+                self.loose |= {(INFOS, self.first_env + row): info for row, info in loose.items()}
+        if order.second_slot:
+            output.copy(order.slot, order.second_slot)
+        if output.needs_pipe:
+            rows = None if len(envs) == len(output.ended) else [env.row for env in envs]
+            sizes = writer.widest, self.resets_in_the_same_step
+            return self.report(output.piped_step(order.slot, self.first_env, rows, *sizes), seconds)
+        if self.loose or self._starts or writer.new_forms or order.is_timed:
+            return self.report([], seconds)
         return None
 
-    def _play(self, slot: int, envs: Sequence[ManagedEnv], actions: Any) -> None:
-        status, rewards, infos = self.status, self.output.rewards, self._infos
-        is_flat = self.output.is_flat
+    def play(self, slot: Slot, envs: Sequence[ManagedEnv], actions: Any) -> float:
+        """Step each env, or reset it if its episode is over. The result is how long that took."""
+        began, status, output = perf_counter(), self.status, self.output
+        rewards, ended, form_ids = output.rewards, output.ended, output.form_ids[INFOS]
+        keeps_infos, flat_rows = self._reports_steps, slot.flat_rows
+        infos = self._infos if keeps_infos else {}
         position = -1  # Cheaper than `zip`, which counts with few envs.
         for env in envs:
             position += 1
             status[RUNNING] = env.env_id
             row = env.row
+            if ended[row]:
+                output.clear_end(row)
             if env.finished:
                 info = self._autoreset(env)
                 observation = env.observation
@@ -103,24 +105,36 @@ class EnvGroup:
                 if terminated or truncated:
                     info = self._end_episode(env, bool(terminated), bool(truncated), info)
                     observation = env.observation
-            if info:
-                infos[env.env_id] = info.copy() if type(info) is dict else _as_dict(info)
-            if is_flat:
+            if not info:
+                if form_ids[row]:
+                    form_ids[row] = 0
+            elif type(info) is not dict:
+                infos[row] = _as_dict(info)
+            elif keeps_infos:
+                infos[row] = info.copy()  # Envs may share one dict.
+            if flat_rows:
                 try:
                     # A memoryview compares shape and dtype itself, at half an array's cost.
-                    env.targets[slot][:] = observation
+                    flat_rows[row][:] = observation
                     continue
                 except (TypeError, ValueError, BufferError, NotImplementedError):
-                    pass
-            self.output.write(slot, row, observation)
+                    flat_rows = slot.flat_rows = None
+            slot.write(row, observation)
+        status[RUNNING] = NO_ENV
+        self.busy_seconds += (seconds := perf_counter() - began)
+        return seconds
 
     def reset(self, slot: int, chosen: dict[int, EnvReset]) -> Report:
-        """Reset the `chosen` envs. The others repeat their row."""
-        self.reset_unreported(slot, chosen)
-        self.status[RUNNING] = NO_ENV
-        return self.report(slot, self.envs)
+        """Reset the `chosen` envs. The others repeat their observation.
 
-    def _reset(self, slot: int, chosen: dict[int, EnvReset]) -> None:
+        Their steps may be waiting for `recv`, so all other columns are left alone.
+        """
+        self.reset_unreported(self.output.slots[slot], chosen)
+        self.status[RUNNING] = NO_ENV
+        return self.report(self.output.piped_observations(slot, self.first_env))
+
+    def reset_unreported(self, slot: Slot, chosen: dict[int, EnvReset]) -> None:
+        began = perf_counter()
         for env in self.envs:
             self.status[RUNNING] = env.env_id
             if reset := chosen.get(env.env_id):
@@ -130,116 +144,15 @@ class EnvGroup:
                 if not (usual and env.finished and not self.has_fillers):
                     env.restore_point_due_at = 0.0
                 if info := self.begin_episode(env, reset.seed, reset.options):
-                    self._infos[env.env_id] = dict(info)
+                    self.loose[INFOS, env.env_id] = dict(info)
             elif env.observation is None:
                 continue
-            self.output.write(slot, env.row, env.observation)
-
-    def play_for(self, whole: "EnvGroup", slot: int, action: Any) -> None:
-        """Step this group's one env as a part of `whole`, which takes over the report."""
-        began, own = perf_counter(), (self.resets_in_the_same_step, self._reports_steps)
-        self.resets_in_the_same_step = whole.resets_in_the_same_step
-        self._reports_steps = whole._reports_steps
-        try:
-            self._play(slot, self.envs, [action])
-        finally:
-            self.resets_in_the_same_step, self._reports_steps = own
+            slot.write(env.row, env.observation)
         self.busy_seconds += perf_counter() - began
-
-    def reset_unreported(self, slot: int, chosen: dict[int, EnvReset]) -> None:
-        began = perf_counter()
-        self._reset(slot, chosen)
-        self.busy_seconds += perf_counter() - began
-
-    def take_over_report(self, part: "EnvGroup") -> None:
-        if part._infos or part.ends or part._starts:
-            self._infos |= part._infos
-            self.ends += part.ends
-            self._starts += part._starts
-            part.discard_report()
-
-    def take_times(self) -> tuple[float, float]:
-        """The seconds of steps and of resets since the last call."""
-        times = self.busy_seconds - self.reset_seconds, self.reset_seconds
-        self.busy_seconds = self.reset_seconds = 0.0
-        return times
-
-    @contextlib.contextmanager
-    def in_rollout(self) -> Iterator[None]:
-        """Steps leave their `ends` to be read, and their infos are dropped.
-
-        Where autoreset is disabled a sampler would reset at once, which is same-step autoreset.
-        """
-        same_step, self.resets_in_the_same_step, self._reports_steps = (
-            self.resets_in_the_same_step,
-            not self.has_fillers,
-            False,
-        )
-        try:
-            yield
-        finally:
-            self.resets_in_the_same_step, self._reports_steps, self._infos = same_step, True, {}
-
-    @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
-        """Steps that the caller has had already: they report nothing, and leave no trace."""
-        kept = self.output, self.restore_points, self.busy_seconds, self.reset_seconds
-        self.restore_points, self._reports_steps = None, False
-        self.write_to(self.output.private)
-        try:
-            yield
-        finally:
-            output, self.restore_points, self.busy_seconds, self.reset_seconds = kept
-            self._reports_steps = True
-            self.write_to(output)
-            self.discard_report()
-
-    def take_info(self, env: ManagedEnv) -> dict[str, Any]:
-        """Of its last step, while `replaying`."""
-        self.ends.clear()
-        return self._infos.pop(env.env_id, {})
-
-    def prepare_one_reset(self) -> None:
-        env = self.unprepared.pop(next(iter(self.unprepared)))
-        self.status[RUNNING] = env.env_id
-        assert env.prepare_reset is not None
-        env.prepare_reset(env.next_seed())
-        self.status[RUNNING] = NO_ENV
-
-    def discard_report(self) -> None:
-        """Forget what a command gathered before it failed."""
-        self._infos, self.ends, self._starts = {}, [], []
-
-    def _end_episode(self, env: ManagedEnv, terminated: bool, truncated: bool, info: Any) -> Any:
-        extras = env.episode_extras() if env.episode_extras else None
-        if self._rules.info_keywords:
-            extras = (extras or {}) | figures_in(info, self._rules.info_keywords)
-        total = float(env.total_reward.sum()) if env.reward_shape else env.total_reward
-        # Copied now, because the reset may write into the same array and dict.
-        final = (
-            (snapshot(env.observation), snapshot(info))
-            if self.resets_in_the_same_step
-            else (None, None)
-        )
-        end = (env.env_id, terminated, truncated, total, env.length, extras, *final)
-        self.ends.append(record_of(EpisodeEnd, end))
-        if self.resets_in_the_same_step:
-            return self._autoreset(env)
-        env.finished = True
-        if env.prepare_reset and self._rules.reset_ahead:
-            self.unprepared[env.env_id] = env
-        return info
-
-    def _autoreset(self, env: ManagedEnv) -> dict[str, Any]:
-        info = self.begin_episode(env, None, env.task, implied=self._reports_steps)
-        if env.flag_restart:
-            env.flag_restart = False
-            return {**info, "restarted": True}
-        return info
 
     def begin_episode(
         self, env: ManagedEnv, seed: int | None, options: Any, implied: bool = False
-    ) -> dict[str, Any]:
+    ) -> Info:
         """`implied`: whether a journal that keeps episodes knows of it without being told."""
         began, points = perf_counter(), self.restore_points
         self.status[PROGRESS] += 1
@@ -254,18 +167,120 @@ class EnvGroup:
         if env.expect_reset and goes_on and self._rules.reset_ahead:
             env.expect_reset(env.next_seed())
         if self._rules.report_starts and (point or not (implied and points)):
-            self._starts.append(record_of(EpisodeStart, (env.env_id, env.next_episode - 1, point)))
+            self._starts.append(EpisodeStart(env.env_id, env.next_episode - 1, point))
         self.reset_seconds += perf_counter() - began
         return info
 
-    def report(self, slot: int, envs: Sequence[ManagedEnv], seconds: float = 0.0) -> Report:
-        infos, ends, starts = self._infos, self.ends, self._starts
-        self._infos, self.ends, self._starts = {}, [], []
-        piped = self.output.piped(slot, envs) if self.output.needs_pipe else None
-        return Report(pack_infos(infos) if infos else None, ends, starts, piped, seconds)
+    def prepare_one_reset(self) -> None:
+        env = self.unprepared.pop(next(iter(self.unprepared)))
+        self.status[RUNNING] = env.env_id
+        assert env.prepare_reset is not None
+        env.prepare_reset(env.next_seed())
+        self.status[RUNNING] = NO_ENV
+
+    def _end_episode(self, env: ManagedEnv, terminated: bool, truncated: bool, info: Any) -> Any:
+        extras = env.episode_extras() if env.episode_extras else None
+        if self._rules.info_keywords:
+            extras = (extras or {}) | figures_in(info, self._rules.info_keywords)
+        total = float(env.total_reward.sum()) if env.reward_shape else env.total_reward
+        self.output.write_end(env.row, total, env.length, env.env_id, terminated, truncated)
+        if extras:
+            self._keep(EXTRAS, env, extras)
+        if not self.resets_in_the_same_step:
+            env.finished = True
+            if env.prepare_reset and self._rules.reset_ahead:
+                self.unprepared[env.env_id] = env
+            return info
+        # Copied now, because the reset may write into the same array and dict.
+        if self._reports_steps and self.output.tree.is_exact(env.observation):
+            self.output.slots[FINAL].write(env.row, env.observation)
+        else:
+            self.loose[FINAL_OBSERVATIONS, env.env_id] = snapshot(env.observation)
+        if info:
+            self._keep(FINAL_INFOS, env, _as_dict(info))
+        return self._autoreset(env)
+
+    def _keep(self, table: int, env: ManagedEnv, info: Info) -> None:
+        form_ids, rows = self.output.form_ids[table], self.output.tables[table]
+        if not self._reports_steps or self._writer.write({env.row: info}, form_ids, rows):
+            self.loose[table, env.env_id] = snapshot(info)
+
+    def _autoreset(self, env: ManagedEnv) -> Info:
+        info = self.begin_episode(env, None, env.task, implied=self._reports_steps)
+        if env.flag_restart:
+            env.flag_restart = False
+            return {**info, "restarted": True}
+        return info
+
+    # Reports
+
+    def report(self, piped: PipedRows, seconds: float = 0.0) -> Report:
+        report = Report(self._writer.new_forms, self.loose, self._starts, piped, seconds)
+        self._writer.new_forms, self.loose, self._starts = {}, {}, []
+        return report
+
+    def discard_report(self) -> None:
+        """Forget what a command gathered before it failed, and what the parent was told."""
+        self._infos, self.loose, self._starts = {}, {}, []
+        self._writer.forget_forms()
+
+    def take_times(self) -> tuple[float, float]:
+        """The seconds of steps and of resets since the last call."""
+        times = self.busy_seconds - self.reset_seconds, self.reset_seconds
+        self.busy_seconds = self.reset_seconds = 0.0
+        return times
+
+    # Other ways to use the loop
+
+    def play_for(self, whole: "EnvGroup", slot: Slot, action: Any) -> None:
+        """Step this group's one env as a part of `whole`, which takes over the report."""
+        own = self.resets_in_the_same_step, self._reports_steps
+        self.resets_in_the_same_step = whole.resets_in_the_same_step
+        self._reports_steps = whole._reports_steps
+        try:
+            self.play(slot, self.envs, [action])
+        finally:
+            self.resets_in_the_same_step, self._reports_steps = own
+
+    def take_over_report(self, part: "EnvGroup") -> None:
+        if part._infos or part.loose or part._starts or part._writer.widest:
+            forms, loose, starts, _, _ = part.report([])
+            self._writer.new_forms |= forms
+            self._writer.widest = max(self._writer.widest, part._writer.widest)
+            self.loose |= loose
+            self._starts += starts
+            self._infos |= part._infos
+            part._infos = {}
+
+    @contextlib.contextmanager
+    def in_rollout(self) -> Iterator[None]:
+        """Where autoreset is disabled a sampler would reset at once, in the same step."""
+        same_step = self.resets_in_the_same_step
+        self.resets_in_the_same_step, self._reports_steps = not self.has_fillers, False
+        try:
+            yield
+        finally:
+            self.resets_in_the_same_step, self._reports_steps = same_step, True
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Steps that the caller has had already: they report nothing, and leave no trace."""
+        kept = self.output, self.restore_points, self.busy_seconds, self.reset_seconds
+        self.output, self.restore_points, self._reports_steps = self.output.private, None, False
+        try:
+            yield
+        finally:
+            self.output, self.restore_points, self.busy_seconds, self.reset_seconds = kept
+            self._reports_steps, self.loose, self._starts = True, {}, []
+
+    def play_again(self, env: ManagedEnv, action: Any) -> Loose:
+        """One step, while `replaying`. The result has the last values of an episode that ended."""
+        self.loose = {}
+        self.play(self.output.slots[SCRATCH], [env], [snapshot(action)])
+        return self.loose
 
 
-def _as_dict(info: Any) -> dict[Any, Any]:
+def _as_dict(info: Any) -> Info:
     if not isinstance(info, dict):
         raise TypeError(f"An env's info must be a dict, but it is a {type(info).__name__}.")
     return dict(info)

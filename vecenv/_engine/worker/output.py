@@ -1,71 +1,142 @@
-"""Writing a worker's observations and rewards where the parent reads them."""
+"""A worker's rows of the columns, as the stepping loop writes them."""
 
 import copy
 import functools
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from vecenv._data.layout import Layout
-from vecenv._data.records import PipedRows
+from vecenv._data.columns import (
+    END_STRUCT,
+    ENDED_COLUMN,
+    ENDS_COLUMN,
+    EXTRAS,
+    FINAL,
+    FINAL_INFOS,
+    FORM_IDS_COLUMN,
+    INFOS,
+    LEAF_COLUMN,
+    REWARDS_COLUMN,
+    TABLE_COLUMN,
+    TABLES,
+    Columns,
+    Layout,
+    PipedRows,
+)
 from vecenv._data.trees import Leaf, Tree
-from vecenv._engine.worker.env import ManagedEnv
 
 
-class BatchWriter:
-    """A worker's `rows` of the batches in `memory`, which the parent can see if it is `shared`."""
+class Slot:
+    """Room for the observations of a worker's envs, with a column for each leaf."""
 
-    def __init__(self, layout: Layout, memory: Any, rows: slice, shared: bool) -> None:
-        self.tree: Tree = layout.tree
-        self.is_flat = self.tree.is_array and len(self.tree.leaves[0].shape) == 1
-        self._layout, self._shared = layout, shared
-        self.reward_array = layout.rewards(memory)[rows]
-        # A memoryview stores one number several times as fast as an array does.
-        self.rewards: Any = self.reward_array if layout.reward_shape else self.reward_array.data
-        self.slots = [
-            [column[rows] for column in layout.columns(memory, slot)]
-            for slot in range(layout.slots)
-        ]
-        self._pairs = [list(zip(self.tree.leaves, own, strict=True)) for own in self.slots]
-        self._piped = [i for i, leaf in enumerate(self.tree.leaves) if not (shared and leaf.fixed)]
-        self.needs_pipe = bool(self._piped) or not shared
+    def __init__(self, tree: Tree, columns: list[np.ndarray]) -> None:
+        self.columns = columns
+        self._pairs = [*zip(tree.leaves, columns, strict=True)]
+        self.flat_rows: list[memoryview] | None = None
+        """Each row, for as long as the observations are flat arrays that need no conversion."""
 
-    @staticmethod
-    def in_private(layout: Layout, rows: int, slots: int, shared: bool) -> "BatchWriter":
-        """One that writes where nobody reads."""
-        own = Layout(layout.tree, layout.reward_shape, rows, slots)
-        return BatchWriter(
-            own, mmap.mmap(-1, own.total_bytes, mmap.MAP_PRIVATE), slice(None), shared
-        )
-
-    @functools.cached_property
-    def private(self) -> "BatchWriter":
-        return self.in_private(self._layout, len(self.reward_array), slots=1, shared=True)
-
-    def write(self, slot: int, row: int, observation: Any) -> None:
-        for leaf, column in self._pairs[slot]:
+    def write(self, row: int, observation: Any) -> None:
+        for leaf, column in self._pairs:
             part = leaf.pick(observation, "observation") if leaf.path else observation
             if not leaf.fixed:
                 part = copy.deepcopy(part)
             elif not (
-                type(part) is np.ndarray and part.dtype == column.dtype and part.shape == leaf.shape
+                type(part) is np.ndarray
+                and part.shape == leaf.shape
+                and (part.dtype is column.dtype or _converts(part.dtype, column.dtype))
             ):
                 part = conform(leaf, part)
             column[row] = part
 
+
+class Output:
+    """A worker's `rows` of the columns in `memory`, which the parent can see if it is `shared`.
+
+    A memoryview stores one number several times as fast as an array does, so it has those too.
+    """
+
+    def __init__(self, layout: Layout, memory: Any, rows: slice, shared: bool) -> None:
+        self.tree: Tree = layout.tree
+        self._layout, self._shared = layout, shared
+        self.columns = columns = Columns(layout, memory, rows)
+        self.rewards: Any = columns.rewards if layout.reward_shape else columns.rewards.data
+        self.ended: Any = columns.ended.data
+        self.ends = columns.ends.view("u1").data
+        self.form_ids = [ids.data for ids in columns.form_ids]
+        self.tables = [table.reshape(-1).data for table in columns.tables]
+        self.slots = [Slot(self.tree, own) for own in columns.slots]
+        if self.tree.is_array and len(self.tree.leaves[0].shape) == 1:
+            for slot in self.slots:
+                slot.flat_rows = [row.data for row in slot.columns[0]]
+        leaves = enumerate(self.tree.leaves, LEAF_COLUMN)
+        self._piped_leaves = [number for number, leaf in leaves if not (shared and leaf.fixed)]
+        self.needs_pipe = bool(self._piped_leaves) or not shared
+
+    @staticmethod
+    def in_private(layout: Layout, rows: int, shared: bool) -> "Output":
+        """One that writes where nobody reads."""
+        own = Layout(layout.tree, layout.reward_shape, rows, layout.slots)
+        return Output(own, own.private_memory(), slice(None), shared)
+
+    @functools.cached_property
+    def private(self) -> "Output":
+        return self.in_private(self._layout, len(self.ended), shared=True)
+
+    def write_end(self, row: int, *end: Any) -> None:
+        """`end` has the fields of `END`."""
+        END_STRUCT.pack_into(self.ends, row * END_STRUCT.size, *end)
+        self.ended[row] = True
+
+    def clear_end(self, row: int) -> None:
+        END_STRUCT.pack_into(self.ends, row * END_STRUCT.size, 0.0, 0, 0, False, False)
+        self.form_ids[FINAL_INFOS][row] = self.form_ids[EXTRAS][row] = 0
+        self.ended[row] = False
+
     def copy(self, slot: int, second_slot: int) -> None:
-        for column, second in zip(self.slots[slot], self.slots[second_slot]):  # noqa: B905
+        for column, second in zip(self.slots[slot].columns, self.slots[second_slot].columns):  # noqa: B905
             second[...] = column
 
-    def piped(self, slot: int, envs: Sequence[ManagedEnv]) -> PipedRows:
-        rows = [env.row for env in envs]
-        return PipedRows(
-            [env.env_id for env in envs],
-            {number: self.slots[slot][number][rows] for number in self._piped},
-            None if self._shared else self.reward_array[rows],
-        )
+    def piped_observations(self, slot: int, first_env: int) -> PipedRows:
+        """What the parent cannot see of this slot."""
+        return self._pipe(slot, self._piped_leaves, first_env, None)
+
+    def piped_step(
+        self, slot: int, first_env: int, rows: list[int] | None, width: int, with_finals: bool
+    ) -> PipedRows:
+        """What the parent cannot see of a step in these rows. Tables are cut to `width` bytes."""
+        numbers = [*self._piped_leaves]
+        if self._shared:
+            return self._pipe(slot, numbers, first_env, rows)
+        numbers += [REWARDS_COLUMN, ENDED_COLUMN, ENDS_COLUMN]
+        if width:  # The parent may hold the ids of an earlier worker.
+            numbers += [TABLE_COLUMN + INFOS]
+        numbers += [FORM_IDS_COLUMN + table for table in TABLES]
+        piped = self._pipe(slot, numbers, first_env, rows, width)
+        if ended := [row for row in rows or range(len(self.ended)) if self.ended[row]]:
+            numbers = [TABLE_COLUMN + EXTRAS, TABLE_COLUMN + FINAL_INFOS]
+            if with_finals:
+                leaves = enumerate(self.tree.leaves, LEAF_COLUMN + len(self.tree.leaves))
+                numbers += [number for number, leaf in leaves if leaf.fixed]
+            piped += self._pipe(FINAL, numbers, first_env, ended, width)
+        return piped
+
+    def _pipe(
+        self, slot: int, numbers: Sequence[int], first: int, rows: list[int] | None, width: int = 0
+    ) -> PipedRows:
+        columns, piped = self.columns.numbered(slot), PipedRows()
+        env_ids = [first + row for row in rows] if rows else slice(first, first + len(self.ended))
+        for number in numbers:
+            column = columns[number][rows] if rows else columns[number]
+            if TABLE_COLUMN <= number < LEAF_COLUMN:
+                column = column[:, :width]
+            piped.append((number, env_ids, column if column.dtype.hasobject else column.tobytes()))
+        return piped
+
+
+@functools.cache
+def _converts(dtype: np.dtype[Any], to: np.dtype[Any]) -> bool:
+    return bool(np.can_cast(dtype, to, "same_kind"))
 
 
 def conform(leaf: Leaf, value: Any) -> np.ndarray:
@@ -77,7 +148,7 @@ def conform(leaf: Leaf, value: Any) -> np.ndarray:
             f"{leaf.label('observation')} has shape {array.shape}, but its space {leaf.space} "
             f"has shape {leaf.shape}. Make the env and its observation_space agree."
         )
-    if array.dtype == dtype or np.can_cast(array.dtype, dtype, "same_kind"):
+    if _converts(array.dtype, dtype):
         return array
     if array.dtype.kind in "iu" and np.array_equal(array.astype(dtype), array):
         return array

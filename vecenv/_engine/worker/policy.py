@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from vecenv._data.layout import Region
+from vecenv._data.columns import Region
 from vecenv._engine.worker.generators import SecondGenerators
 from vecenv._engine.worker.policy_generators import PolicyGenerators, unpack
 from vecenv._engine.worker.policy_memory import attribute_checksums

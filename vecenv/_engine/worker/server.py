@@ -1,7 +1,7 @@
 """A worker's answer to each command, whatever carries the messages."""
 
+import collections
 import contextlib
-import math
 import mmap
 import pickle
 import threading
@@ -9,27 +9,23 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium import Space
 
 from vecenv._base.errors import reraise_interrupt
 from vecenv._base.processes import CoreClock
-from vecenv._data.actions import ActionBytes, ActionChecker
+from vecenv._data.actions import ActionChecker, StepOrder, StepReader
+from vecenv._data.columns import FINAL_INFOS, INFOS, Layout
 from vecenv._data.failures import pack_error
-from vecenv._data.layout import Layout
 from vecenv._data.messages import (
-    ALONE_HEADER_BYTES,
     CODE_AT,
-    ENV_ID,
-    FULL_BATCH,
-    HEADER,
-    LISTED,
     PLAIN_STEP_REPLY,
     STEP_CODE,
-    STEP_HEADER,
+    TOGETHER,
     Command,
+    alone_in,
     frame,
     result_of,
+    step_frame,
 )
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
@@ -50,8 +46,9 @@ from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.gl import separate_gl_contexts
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.inheritance import Inheritance
+from vecenv._engine.worker.layer_clock import LayerClock
 from vecenv._engine.worker.logs import SendLog, logs_muted
-from vecenv._engine.worker.output import BatchWriter
+from vecenv._engine.worker.output import Output
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
 from vecenv._engine.worker.recovery import EnvRecovery, Outside, ProcessHost, SharedState
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
@@ -59,9 +56,7 @@ from vecenv._engine.worker.threaded import ThreadedGroup, ThreadedRecovery
 from vecenv._engine.worker.threads import EnvThreads, InOrder, OnError
 from vecenv._rollouts.records import RolloutOrder, RolloutPart
 
-_STEP_HEADER_BYTES = STEP_HEADER.size
 _AS_USUAL = contextlib.nullcontext()
-_REPORTED = (Command.RESET, Command.STEP_NESTED)
 
 
 class ThreadHost(NamedTuple):
@@ -71,7 +66,7 @@ class ThreadHost(NamedTuple):
     """Readies the process for so many, and gives the memory for their table."""
     send: Callable[[bytes], None]
     fail: OnError
-    """These two answer a `STEP_ALONE`, from its env's thread."""
+    """These two answer for an env that steps alone, from its thread."""
 
 
 class Server:
@@ -102,7 +97,7 @@ class Server:
         self._runner: InOrder | EnvThreads = InOrder(status)
         self._own_process = send_log is not None
         self._instances = {id(env.unwrapped): env for env in in_use}
-        self._step_forms: dict[bytes, tuple[Any, ...]] = {}
+        self._layer_clocks: list[LayerClock] = []
         self._serving_seconds = 0.0
         self._takes_snapshots = False
         self._policy = WorkerPolicy()
@@ -110,7 +105,6 @@ class Server:
             Command.BUILD: self._build,
             Command.ATTACH: self._attach,
             Command.RESET: self._reset,
-            Command.STEP_NESTED: lambda *step: self._step_nested(self.group, *step),
             Command.POLICY: self._set_policy,
             Command.WEIGHTS: self._policy.set_weights,
             Command.ROLLOUT: self._rollout,
@@ -123,7 +117,7 @@ class Server:
             Command.CHECK: self._check,
             Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
-            Command.ECHO: lambda token: token,
+            Command.ECHO: self._echo,
             Command.CLOSE: self.close,
         }
         status[RUNNING] = NO_ENV
@@ -131,34 +125,29 @@ class Server:
     def answer(self, message: bytes) -> bytes:
         """Carry out one command. If that raises, `status` still names the env.
 
-        The answer to a `STEP_ALONE` is empty, and its reply goes to the host.
+        The answer for an env that steps alone is empty, and its reply goes to the host.
         """
         began = perf_counter()
         self.status[PROGRESS] += 1
         code = message[CODE_AT]
-        if code == STEP_CODE:  # The hot path: its actions are raw bytes, so it bypasses the table.
-            header = message[:_STEP_HEADER_BYTES]
-            slot, dtype, shape, offset, flags = self._step_forms.get(header) or self._learn(header)
-            envs = self.group.envs
-            if flags & LISTED:
-                env_ids = memoryview(message)[-4 * shape[0] :].cast("i")
-                envs = list(map(self.envs.__getitem__, env_ids))
-            if self._action_shape:  # An env may keep or edit its row, but a number is a copy.
-                actions = np.ndarray(shape, dtype, ActionBytes(message), offset)
-            else:
-                actions = np.frombuffer(message, dtype, shape[0], offset)
-            result = self.group.step(slot, envs, actions, flags)
-            reply = PLAIN_STEP_REPLY if result is None else frame(code, _encode(result))
-        elif code == Command.STEP_ALONE:
-            return self._start_alone(message)
+        if code == STEP_CODE:
+            order, listed, columns = self._steps.read(message)
+            envs = [*map(self.envs.__getitem__, listed)] if listed else self.group.envs
+            tree = self._actions
+            actions = columns[0] if tree.is_array else tree.rows(columns, len(envs))
+            if self.threads and (alone := alone_in(message)) != TOGETHER:
+                self._step_alone(alone, order, actions)
+                return b""
+            report = self.group.step(order, envs, actions)
+            reply = step_frame(TOGETHER, _pickled(report)) if report else PLAIN_STEP_REPLY
         else:
             if self.threads and code != Command.CLOSE:
                 self.threads.wait()  # The replies to earlier commands come first.
             result = self._handlers[code](*result_of(message))
             self.status[RUNNING] = NO_ENV
-            if code not in _REPORTED:
+            if code != Command.RESET:
                 return frame(code, dumps(result))
-            reply = frame(code, b"" if result is None else _encode(result))
+            reply = frame(code, _pickled(result))
         self._serving_seconds += perf_counter() - began
         return reply
 
@@ -184,6 +173,7 @@ class Server:
         return self._shared.outside.look() if self.attached else ""
 
     def recover(self) -> None:
+        """After a failure, or once the parent has dropped replies."""
         if self.attached:
             self.group.discard_report()
 
@@ -234,13 +224,13 @@ class Server:
         envs = list(self.envs.values())
         first, count, self._layout = envs[0].env_id, len(envs), layout
         if self._memory_fd is None:
-            output = BatchWriter.in_private(layout, count, slots=1, shared=False)
+            output = Output.in_private(layout, count, shared=False)
         else:
             memory = mmap.mmap(self._memory_fd, layout.total_bytes)
-            output = BatchWriter(layout, memory, slice(first, first + count), shared=True)
+            output = Output(layout, memory, slice(first, first + count), shared=True)
         checker = ActionChecker(action_space)
         self._actions = checker.tree
-        self._action_shape = action_space.shape or ()
+        self._steps = StepReader(checker.tree, range(first, first + count))
         replay = self._rules.replay if self._rules.keeps_episodes else False
         outside = Outside(replay, envs, self._process, self.status)
         self._shared = SharedState(envs, self._own_process, self._rules.keeps_episodes, outside)
@@ -275,53 +265,23 @@ class Server:
             self._shared.generators.seed(entropy)
         return self.group.reset(slot, {reset.env_id: reset for reset in resets})
 
-    def _learn(self, header: bytes) -> tuple[Any, ...]:
-        """How to read every STEP that has this header."""
-        size, _, slot, character, flags = STEP_HEADER.unpack(header)
-        dtype, envs = np.dtype(character), self.group.envs
-        row_bytes = dtype.itemsize * math.prod(self._action_shape)
-        count, offset = len(envs), STEP_HEADER.size
-        if flags & LISTED:
-            count = (HEADER.size + size - offset) // (row_bytes + 4)
-        if flags & FULL_BATCH:
-            offset += envs[0].env_id * row_bytes
-        form = slot, dtype, (count, *self._action_shape), offset, flags
-        return self._step_forms.setdefault(header, form)
-
-    def _start_alone(self, message: bytes) -> bytes:
+    def _step_alone(self, env_id: int, order: StepOrder, actions: Any) -> None:
         assert self.threads and isinstance(self.group, ThreadedGroup)
-        tag = message[HEADER.size : ALONE_HEADER_BYTES]
-        single = self.group.singles[env_id := ENV_ID.unpack(tag)[0]]
+        single = self.group.singles[env_id]
 
         # In the caller's own process, the caller may draw while this step runs.
         watch = self.threads.draws.noticed() if self._own_process else contextlib.nullcontext()
 
         def step() -> None:
             with watch:
-                report = self._step_nested(single, *pickle.loads(message[ALONE_HEADER_BYTES:]))
-            reply = PLAIN_STEP_REPLY if report is None else frame(STEP_CODE, _encode(report))
-            self._host.send(frame(Command.STEP_ALONE, tag + reply))
+                report = single.step(order, single.envs, actions)
+            self._host.send(step_frame(env_id, _pickled(report) if report else b""))
 
         self.threads.submit(env_id, step, self._host.fail)
-        return b""
 
-    def _step_nested(
-        self,
-        group: EnvGroup,
-        slot: int,
-        env_ids: list[int],
-        characters: str,
-        buffers: list[bytes],
-        flags: int,
-    ) -> Report | None:
-        columns = [
-            np.ndarray((len(env_ids), *leaf.shape), character, ActionBytes(data))
-            if leaf.fixed
-            else pickle.loads(data)
-            for leaf, character, data in zip(self._actions.leaves, characters, buffers, strict=True)
-        ]
-        envs = [self.envs[env_id] for env_id in env_ids]
-        return group.step(slot, envs, self._actions.rows(columns, len(envs)), flags)
+    def _echo(self, token: bytes) -> bytes:
+        self.recover()
+        return token
 
     def _set_policy(self, pickled: bytes) -> None:
         self._shared.generators.expects_a_policy = True
@@ -369,8 +329,8 @@ class Server:
 
     def _catch_up(self, commands: list[bytes], records: list[EnvRecord]) -> dict[int, Restored]:
         """Repeat commands whose results the caller has had, and may still hold in shared memory."""
-        output, layout = self.group.output, self._layout
-        self.group.write_to(BatchWriter.in_private(layout, len(self.envs), layout.slots, True))
+        output = self.group.output
+        self.group.output = Output.in_private(self._layout, len(self.envs), shared=True)
         with logs_muted():
             with self._shared.outside.forbidden():  # If it stops this, the worker is rebuilt.
                 for message in commands:
@@ -379,24 +339,30 @@ class Server:
                         self._rollout(order._replace(weights=None, timeline=None))
                     else:
                         self.answer(message)
-            self.group.write_to(output)
+            self.group.output = output
+            self.group.discard_report()
             return self._recovery.verify(records)
 
-    def _profile(self) -> WorkerTimes:
+    def _profile(self, times_layers: bool) -> WorkerTimes:
+        """`times_layers` holds from now until the next call."""
         steps, resets = self.group.take_times()
         policy, self._collector.policy_seconds = self._collector.policy_seconds, 0.0
         transport = max(self._serving_seconds - steps - resets - policy, 0.0)
         self._serving_seconds = 0.0
-        return WorkerTimes(steps, resets, transport, policy, self._cores.take())
+        layers = collections.Counter[str]()
+        for clock in self._layer_clocks:
+            clock.stop()
+            layers.update(clock.seconds)
+        self._layer_clocks = [*map(LayerClock, self.group.envs)] if times_layers else []
+        return WorkerTimes(steps, resets, transport, policy, self._cores.take(), dict(layers))
 
 
-def _encode(report: Report) -> bytes:
+def _pickled(report: Report) -> bytes:
     try:
-        return report.encode()
+        return dumps(tuple(report))  # Pickling a class takes longer than stepping some envs.
     except Exception as error:
-        infos = [*report.infos.others.items()] if report.infos else []
-        for env_id, info in infos + [(end.env_id, end.final_info or {}) for end in report.ends]:
-            for key, value in info.items():
+        for (kind, env_id), info in report.loose.items():
+            for key, value in info.items() if kind in (INFOS, FINAL_INFOS) else ():
                 try:
                     dumps(value)
                 except Exception:

@@ -1,13 +1,14 @@
 """A worker's envs on threads. Each thread runs the one loop, on a group of its own env alone."""
 
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from vecenv._data.records import Candidate, EnvRecord, EnvReset, Restored, StepRules
 from vecenv._data.trees import Tree
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.group import EnvGroup
-from vecenv._engine.worker.output import BatchWriter
+from vecenv._engine.worker.output import Output, Slot
 from vecenv._engine.worker.recovery import EnvRecovery, SharedState
 from vecenv._engine.worker.threads import EnvThreads
 
@@ -19,7 +20,7 @@ class ThreadedGroup(EnvGroup):
         self,
         envs: list[ManagedEnv],
         rules: StepRules,
-        output: BatchWriter,
+        output: Output,
         status: memoryview,
         threads: EnvThreads,
     ) -> None:
@@ -36,24 +37,24 @@ class ThreadedGroup(EnvGroup):
         in_resets = busy * resets / (steps + resets) if resets else 0.0
         return busy - in_resets, in_resets
 
-    def discard_late_reports(self) -> None:
-        """After a failure, threads went on for longer than the command."""
+    def discard_report(self) -> None:
+        super().discard_report()
         for single in self.singles.values():
             single.discard_report()
 
-    def _play(self, slot: int, envs: Sequence[ManagedEnv], actions: Any) -> None:
+    def play(self, slot: Slot, envs: Sequence[ManagedEnv], actions: Any) -> float:
         def play(position: int) -> None:
-            env = envs[position]
-            self.singles[env.env_id].play_for(self, slot, actions[position])
+            self.singles[envs[position].env_id].play_for(self, slot, actions[position])
 
-        env_ids = [env.env_id for env in envs]
+        began, env_ids = perf_counter(), [env.env_id for env in envs]
         with self._threads.draws.noticed(env_ids):
             self._threads.map(env_ids, play)
         self._gather(envs)
+        self.busy_seconds += (seconds := perf_counter() - began)
+        return seconds
 
-    def _reset(self, slot: int, chosen: dict[int, EnvReset]) -> None:
+    def reset_unreported(self, slot: Slot, chosen: dict[int, EnvReset]) -> None:
         singles = [*self.singles.values()]
-        self.discard_late_reports()
         with self._threads.draws.noticed([*chosen]):
             self._threads.map(
                 [*self.singles], lambda at: singles[at].reset_unreported(slot, chosen)
@@ -76,7 +77,7 @@ class ThreadedRecovery:
         shared: SharedState,
         threads: EnvThreads,
     ) -> None:
-        self._group, self._threads, singles = group, threads, [*group.singles.values()]
+        self._threads, singles = threads, [*group.singles.values()]
         made = threads.map(
             [*group.singles],
             lambda at: EnvRecovery(singles[at], rules, actions, shared),
@@ -100,7 +101,6 @@ class ThreadedRecovery:
         return self._each(EnvRecovery.obstacles_to, candidates)
 
     def restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
-        self._group.discard_late_reports()
         return self._each(EnvRecovery.restore, records)
 
     def _each(self, method: Any, records: Sequence[Candidate | EnvRecord]) -> dict[int, Any]:

@@ -17,7 +17,7 @@ from vecenv._base.archive import (
 )
 from vecenv._base.checks import check_seed, typed, whole_number
 from vecenv._base.errors import VecEnvError, name_envs
-from vecenv._data.layout import Layout
+from vecenv._data.columns import Layout
 from vecenv._data.records import (
     Attribute,
     EnvHistory,

@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.error import ResetNeeded
 
 from vecenv._base.errors import VecEnvError, explain_by_env, reraise_interrupt
-from vecenv._data.infos import InfoPack
+from vecenv._data.infos import Infos
 from vecenv._data.records import EnvRecord
 from vecenv._engine.pool.recovery.checkpoint_file import CheckpointFile
 from vecenv._engine.pool.recovery.healing import Healer
@@ -48,7 +48,7 @@ class Checkpoints:
         self._file.write(path, records, check if verify else None)
         self._warn(f"{path} may not resume exactly", doubts)
 
-    def load(self, path: Any) -> InfoPack:
+    def load(self, path: Any) -> Infos:
         rewinder = self._rewinder
         rewinder.prepare("load_state")
         self._check_replays(f"load {path}")
@@ -74,7 +74,7 @@ class Checkpoints:
             rewinder.restore(earlier)
             raise
         self._warn(f"The envs of {path} may not go on exactly", doubts_in(outcomes))
-        return InfoPack([], {env_id: outcome.info for env_id, outcome in outcomes.items()})
+        return {env_id: outcome.info for env_id, outcome in outcomes.items()}
 
     def _check_replays(self, doing: str) -> None:
         if why := self._rewinder.why_no_replay():

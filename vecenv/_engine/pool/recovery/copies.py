@@ -2,7 +2,7 @@
 
 import functools
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vecenv._data.messages import CODE_AT, Command, command, frame, result_of
 from vecenv._data.pickling import dumps
@@ -31,16 +31,18 @@ class FrozenCopies:
             self._never = "it is your own process"
         self._wanted = wanted and not self._never
         self._latest: dict[int, Frozen] = {}
-        self._missed: dict[int, list[bytes | _Weights]] = {}
-        """For each worker that has a copy, the commands that it has carried out since."""
+        self._accepted: list[Any] = []
+        """The requests' workers and commands, and `_Weights`, since the oldest copy was made."""
+        self._missed_from: dict[int, int] = {}
+        """For each worker that has a copy, the first of them that came after it."""
         self._weights, self._weight_bytes = _Weights(0, b""), 0
         self._due_at = 0.0
         if self._wanted:
-            requests.on_accepted = self._note_accepted
+            requests.accepted = self._accepted
 
     def renew_if_due(self) -> None:
         if not self._wanted:
-            self._missed.clear()
+            self._missed_from, self._requests.accepted = {}, None
         elif (now := perf_counter()) >= self._due_at:
             seconds = max((frozen.seconds for frozen in self._latest.values()), default=0)
             self._due_at = now + max(SHORTEST_INTERVAL, _INTERVAL_PER_FORK * seconds)
@@ -53,11 +55,12 @@ class FrozenCopies:
 
     def forget(self) -> None:
         """The envs are about to move in a way that the copies cannot follow."""
-        self._missed.clear()
+        self._missed_from.clear()
+        self._accepted.clear()
         self._due_at = 0.0
 
     def note_rebuilt(self, worker: int) -> None:
-        self._missed.pop(worker, None)
+        self._missed_from.pop(worker, None)
 
     def stop(self) -> None:
         self._wanted = False
@@ -68,8 +71,8 @@ class FrozenCopies:
             self._weight_bytes += len(pickled)
         if self._weight_bytes > _MOST_WEIGHT_BYTES:
             self._due_at = 0.0
-        for missed in self._missed.values():
-            missed.append(self._weights)
+        if self._missed_from:
+            self._accepted.append(self._weights)
 
     def wake(self, worker: int) -> str:
         """Put the worker's copy in its place. If that cannot be done, the result says why."""
@@ -78,7 +81,7 @@ class FrozenCopies:
             return self._never
         if frozen and not frozen.pid:
             return frozen.obstacle
-        if not (frozen and frozen.pid) or worker not in self._missed:
+        if not (frozen and frozen.pid) or worker not in self._missed_from:
             return "it had no frozen copy yet"
         if not self._transport.wake_copy(worker, frozen.pid):
             return "its frozen copy is lost, one of its files has changed, or memory ran out"
@@ -88,26 +91,26 @@ class FrozenCopies:
     def catch_up(self, worker: int, records: list[EnvRecord]) -> bytes:
         """The command that brings a woken copy to where `records` say its envs are."""
         commands, number = [], None
-        for entry in self._missed[worker]:
-            if isinstance(entry, bytes):
-                commands += [entry] if entry[CODE_AT] not in _NOT_REPEATED else []
+        for entry in self._accepted[self._missed_from[worker] :]:
+            if not isinstance(entry, _Weights):
+                workers, messages = entry
+                if worker in workers and messages[0][CODE_AT] not in _NOT_REPEATED:
+                    commands.append(messages[worker - workers.start])
             elif entry.number != number:
                 number = entry.number
                 commands.append(frame(Command.WEIGHTS, dumps((entry.pickled,))))
         return command(Command.CATCH_UP, commands, records)
 
-    def _note_accepted(self, workers: range, messages: list[bytes]) -> None:
-        for worker, missed in self._missed.items():
-            if worker in workers:
-                missed.append(messages[worker - workers.start])
-
     def _freeze(self, worker: int) -> Request:
-        message = command(Command.FREEZE, worker in self._missed)
+        message = command(Command.FREEZE, worker in self._missed_from)
         on_frozen = functools.partial(self._on_frozen, worker)
         return Request.to(worker, message, on_frozen, expendable=True)
 
     def _on_frozen(self, worker: int, replies: list[bytes]) -> None:
         self._latest[worker] = frozen = result_of(replies[0])
-        self._missed.pop(worker, None)
+        self._missed_from.pop(worker, None)
         if frozen.pid:
-            self._missed[worker] = []
+            self._missed_from[worker] = len(self._accepted)
+        if needless := min(self._missed_from.values(), default=len(self._accepted)):
+            del self._accepted[:needless]
+            self._missed_from = {w: first - needless for w, first in self._missed_from.items()}

@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from vecenv._data.messages import CODE_AT, ENV_ID, Command, command, frame, result_of
+from vecenv._data.messages import Command, alone_in, command, frame, result_of
 from vecenv._data.pickling import dumps
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.recovery.copies import FrozenCopies
@@ -18,7 +18,7 @@ from vecenv._engine.transport.base import Fault
 from vecenv._engine.worker.status import NO_ENV
 from vecenv._rollouts.records import Truncation
 
-_PLAYING = (Command.STEP, Command.STEP_NESTED, Command.STEP_ALONE, Command.ROLLOUT, Command.RESTORE)
+_PLAYING = (Command.STEP, Command.ROLLOUT, Command.RESTORE)
 _BUILD_ATTEMPTS = 3
 _CATCH_UP_ATTEMPTS = 2
 _KEEPS_CRASHING = "it crashed at the same step again, and now begins anew"
@@ -192,8 +192,7 @@ class Healer:
 
 def _to_blame(callers: list[Request], fault: Fault) -> Request | None:
     """The first, unless the env that failed was stepping on its own."""
-    tag = bytes([Command.STEP_ALONE]) + ENV_ID.pack(fault.position.env_id)
-    own = (request for request in callers if request.messages[0].startswith(tag, CODE_AT))
+    own = (r for r in callers if 0 <= alone_in(r.messages[0]) == fault.position.env_id)
     return next(own, callers[0] if callers else None)
 
 

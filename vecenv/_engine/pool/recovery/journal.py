@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.layout import SCRATCH
+from vecenv._data.columns import SCRATCH
 from vecenv._data.pickling import dumps
 from vecenv._data.records import (
     Attribute,
@@ -18,11 +18,11 @@ from vecenv._data.records import (
     EpisodeStart,
     Event,
     MethodCall,
-    Report,
 )
+from vecenv._data.trees import Tree
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.recovery.last_observations import LastObservations
-from vecenv._engine.pool.recovery.recent_steps import RecentSteps
+from vecenv._engine.pool.recovery.recent_steps import EnvSteps, RecentSteps
 from vecenv._engine.pool.settings import Settings
 from vecenv._rollouts.records import RolloutPart
 
@@ -39,42 +39,39 @@ class Journal:
     autoreset follows from the end before it, so workers report only those with a restore point.
     """
 
-    def __init__(self, buffers: Buffers, settings: Settings, bytes_per_worker: int) -> None:
+    def __init__(self, buffers: Buffers, settings: Settings, actions: Tree) -> None:
         count = buffers.layout.num_envs
         self.keeps_episodes = settings.journal
         self.records = [EnvRecord(env_id) for env_id in range(count)]
-        self.finished: set[int] = set()
-        """The envs whose episode has ended, and whose next one has not begun."""
+        self._finished: set[int] = set()
+        """The envs that stood between two episodes before the recent steps."""
         self.observations = LastObservations(buffers)
-        self._same_step = settings.autoreset_mode is AutoresetMode.SAME_STEP
+        self._lag = 1 if settings.autoreset_mode is AutoresetMode.SAME_STEP else 2
+        """From an episode's last step to the next one's first. A filler may lie between."""
         self._latest_attributes: dict[int, dict[Any, Attribute]] = {}
         self._buffers = buffers
-        self._recent = RecentSteps(buffers.rewards.shape, bytes_per_worker)
+        self._recent = RecentSteps(buffers.layout, actions)
         self._point_at: dict[int, int] = {}
-        """For an env with a new restore point, the first row of the recent steps after it."""
+        """For an env with a new restore point, the first of the recent steps after it."""
         self._episode_at: dict[int, int] = {}
-        """And for one with a new episode, its first row."""
+        """And for one with a new episode, its first step."""
         self._last_call = MethodCall(b"")
         self._bytes = [0] * count
-        self._totals = np.zeros_like(buffers.rewards)
+        self._totals = np.zeros_like(buffers.columns.rewards)
 
-    def note_step(self, slot: int, actions: list[np.ndarray]) -> None:
+    def note_step(self, slot: int, command: bytes, ended: bytes) -> None:
         """A step of all envs."""
-        if not self._recent.takes(actions):
-            self._make_room(actions)
-        self._recent.add_all(actions, self._buffers.rewards)
+        self._note(command, self._buffers.columns.rewards.tobytes(), ended)
         self.observations.note_step(slot)
-        while self.finished:
-            self._note_autoreset(self.finished.pop())
 
-    def note_send(self, env_ids: list[int], actions: list[np.ndarray]) -> None:
-        if not self._recent.takes(actions):
-            self._make_room(actions)
-        self._recent.add_some(env_ids, actions, self._buffers.rewards)
-        self.observations.note_rows(SCRATCH, env_ids)
-        for env_id in self.finished.intersection(env_ids):
-            self.finished.remove(env_id)
-            self._note_autoreset(env_id)
+    def note_send(self, env_ids: list[int], command: bytes) -> None:
+        columns, rows = self._buffers.columns, np.array(env_ids)
+        self._note(command, columns.rewards[rows].tobytes(), columns.ended[rows].tobytes())
+        self.observations.note_rows(SCRATCH, rows)
+
+    def _note(self, command: bytes, rewards: bytes, ended: bytes) -> None:
+        while not self._recent.add(command, rewards, ended):
+            self._sort()
 
     def note_resets(
         self, resets: list[EnvReset], starts: list[EpisodeStart], as_task: bool
@@ -97,14 +94,13 @@ class Journal:
             record.history = EnvHistory(point._replace(options=options), number)
             if env_id in self._latest_attributes:
                 record.attributes = list(self._latest_attributes[env_id].values())
-            self._point_at[env_id], self._bytes[env_id] = self._recent.rows, 0
+            self._point_at[env_id], self._bytes[env_id] = len(self._recent.steps), 0
         if record.history:
-            self.finished.discard(env_id)
-            self._episode_at[env_id] = self._recent.rows
+            self._finished.discard(env_id)
+            self._episode_at[env_id] = len(self._recent.steps)
 
     def note_rollout(self, env_ids: range, part: RolloutPart) -> None:
-        for start in part.starts:
-            self.note_start(start, self.records[start.env_id].task)
+        self.note_starts(part.starts)
         self._sort()
         self.observations.note_rows(SCRATCH, slice(env_ids.start, env_ids.stop))
         if (episodes := part.open_episodes) is None:
@@ -118,17 +114,13 @@ class Journal:
                 actions = [column[-steps:, row].copy() for column in episodes.actions]
                 self._extend_run(env_id, actions, episodes.lengths[row])
             if episodes.finished[row]:
-                self.finished.add(env_id)
+                self._finished.add(env_id)
         for env_id in part.unreplayable:
             self.drop_episode(env_id, "its last action would crash a replay")
 
-    def note_episodes(self, report: Report) -> None:
-        for end in report.ends if self.keeps_episodes else ():
-            if self._same_step:
-                self._note_autoreset(end.env_id)
-            else:
-                self.finished.add(end.env_id)
-        for start in report.starts:
+    def note_starts(self, starts: list[EpisodeStart]) -> None:
+        """Of autoresets."""
+        for start in starts:
             self.note_start(start, self.records[start.env_id].task)
 
     def note_attribute(self, env_id: int, attribute: Attribute) -> None:
@@ -175,7 +167,7 @@ class Journal:
                 record.history = dataclasses.replace(
                     record.history,
                     events=list(record.history.events),
-                    finished=env_id in self.finished,
+                    finished=env_id in self._finished,
                     observation=self.observations.of(env_id),
                     total_reward=total.copy() if total.ndim else float(total),
                 )
@@ -204,13 +196,13 @@ class Journal:
                 record.history,
             )
             self._latest_attributes.pop(env_id, None)
-            self.finished.discard(env_id)
+            self._finished.discard(env_id)
             for attribute in record.all_attributes():
                 self._remember(env_id, attribute)
             if history := record.history:
                 self._totals[env_id] = history.total_reward
                 if history.finished:
-                    self.finished.add(env_id)
+                    self._finished.add(env_id)
                 if record.reseed:
                     history.events = [*history.events, record.reseed]
                 self._bytes[env_id] = len(dumps(history.events)) if history.steps else 0
@@ -223,27 +215,35 @@ class Journal:
         latest[key] = attribute
         return latest
 
-    def _note_autoreset(self, env_id: int) -> None:
-        self.records[env_id].next_episode += 1
-        self._episode_at[env_id] = self._recent.rows
-
-    def _make_room(self, actions: list[np.ndarray]) -> None:
-        self._sort()
-        self._recent.adapt_to(actions)
-
     def _sort(self) -> None:
-        recent, totals = self._recent, self._totals
         for env_id in self._episode_at:
-            self._history(env_id).length = totals[env_id] = 0
-        for env_id in range(len(self.records) if recent.rows else 0):
-            if len(rewards := recent.rewards_of(env_id, self._episode_at.get(env_id, 0))):
-                rewards[0] += totals[env_id]
-                totals[env_id] = rewards.cumsum(0)[-1]  # `sum` would round unlike the worker.
-            actions = recent.actions_of(env_id, self._point_at.get(env_id, 0))
-            if len(actions[0]):
-                self._extend_run(env_id, actions, self._history(env_id).length + len(rewards))
+            self._history(env_id).length = self._totals[env_id] = 0
+        for steps in self._recent.take():
+            length = self._follow_episodes(steps)
+            first = steps.numbers.searchsorted(self._point_at.get(steps.env_id, 0))
+            if first < len(steps.numbers):
+                actions = [column[first:].copy() if first else column for column in steps.actions]
+                self._extend_run(steps.env_id, actions, length)
         self._point_at, self._episode_at = {}, {}
-        recent.clear()
+
+    def _follow_episodes(self, steps: EnvSteps) -> int:
+        """Count the env's autoresets, and sum its current episode. The result is its length."""
+        env_id, totals = steps.env_id, self._totals
+        first = steps.numbers.searchsorted(self._episode_at.get(env_id, 0))
+        rewards, length = steps.rewards[first:], self._history(env_id).length
+        starts = [1] * (env_id in self._finished)
+        starts += (steps.ended[first:].nonzero()[0] + self._lag).tolist()
+        self._finished.discard(env_id)
+        if starts and starts[-1] > len(rewards):
+            self._finished.add(env_id)
+            starts.pop()
+        if starts:
+            self.records[env_id].next_episode += len(starts)
+            rewards, length, totals[env_id] = rewards[starts[-1] :], 0, 0
+        if len(rewards):
+            rewards[0] += totals[env_id]
+            totals[env_id] = rewards.cumsum(0)[-1]  # `sum` would round unlike the worker.
+        return length + len(rewards)
 
     def _extend_run(self, env_id: int, actions: list[np.ndarray], episode_length: int) -> None:
         history = self._history(env_id)

@@ -1,61 +1,80 @@
-"""The latest steps of all envs, before the journal sorts them into the envs' histories."""
+"""The latest steps, before the journal sorts them into the envs' histories."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-_MOST_ROWS = 1024
-_MOST_BYTES_PER_WORKER = 4 << 20
+from vecenv._data.actions import StepReader
+from vecenv._data.columns import Layout
+from vecenv._data.trees import Tree
+
+_MOST_STEPS = 1024
+_MOST_BYTES = 32 << 20
+
+
+class EnvSteps(NamedTuple):
+    """One env's part of the recent steps, with a row for each that it took."""
+
+    env_id: int
+    numbers: np.ndarray
+    """Their positions among all recent steps."""
+    actions: list[np.ndarray]
+    rewards: np.ndarray
+    ended: np.ndarray
 
 
 class RecentSteps:
-    """A row for each accepted step, so that one costs a few array writes however many envs took it.
+    """A step is kept as the bytes that it was anyway, so that it costs next to nothing.
 
-    Actions are replayed in the caller's dtypes, so all rows must have the same ones.
+    Actions are replayed in the caller's dtypes, so all steps must have the same ones.
     """
 
-    def __init__(self, reward_shape: tuple[int, ...], bytes_per_worker: int) -> None:
-        """`reward_shape` is that of a whole batch."""
-        self.rows = 0
-        self._capacity = max(min(_MOST_BYTES_PER_WORKER // (bytes_per_worker + 1), _MOST_ROWS), 1)
-        self._rewards = np.empty((self._capacity, *reward_shape))
-        self._idle = np.zeros(self._rewards.shape[:2], bool)
-        self._columns: list[np.ndarray] = []
-        self._characters: list[str] = []
+    def __init__(self, layout: Layout, actions: Tree) -> None:
+        self.steps: list[tuple[bytes, bytes, bytes]] = []
+        """The command, and the rewards and the flags `ended` of its envs."""
+        self._layout = layout
+        self._reader = StepReader(actions, range(layout.num_envs))
+        self._dtypes, self._bytes = b"", 0
 
-    def takes(self, actions: list[np.ndarray]) -> bool:
-        return self.rows < self._capacity and self._characters == [c.dtype.char for c in actions]
+    def add(self, command: bytes, rewards: bytes, ended: bytes) -> bool:
+        """False if the earlier steps must be taken first."""
+        dtypes = command[self._reader.dtypes]
+        is_full = len(self.steps) >= _MOST_STEPS or self._bytes > _MOST_BYTES
+        if self.steps and (is_full or dtypes != self._dtypes):
+            return False
+        self._dtypes = dtypes
+        self._bytes += len(command) + len(rewards)
+        self.steps.append((command, rewards, ended))
+        return True
 
-    def adapt_to(self, actions: list[np.ndarray]) -> None:
-        """While there are no rows."""
-        if not self.takes(actions):
-            self._characters = [column.dtype.char for column in actions]
-            self._columns = [np.empty(self._idle.shape + c.shape[1:], c.dtype) for c in actions]
+    def take(self) -> Iterator[EnvSteps]:
+        """For each env that has stepped."""
+        steps, self.steps, self._bytes = self.steps, [], 0
+        if not steps:
+            return
+        commands, rewards, ended = zip(*steps, strict=True)
+        _, listed, actions = zip(*map(self._reader.read, commands), strict=True)
+        columns = [
+            *map(np.concatenate, zip(*actions, strict=True)),
+            np.frombuffer(b"".join(rewards)).reshape(-1, *self._layout.reward_shape),
+            np.frombuffer(b"".join(ended), bool),
+        ]
+        for env_id, numbers, rows in self._rows_by_env(listed):
+            *own_actions, own_rewards, own_ended = (column[rows].copy() for column in columns)
+            yield EnvSteps(env_id, numbers, own_actions, own_rewards, own_ended)
 
-    def add_all(self, actions: list[np.ndarray], rewards: np.ndarray) -> None:
-        row = self.rows
-        for kept, column in zip(self._columns, actions):  # noqa: B905
-            kept[row] = column
-        self._rewards[row] = rewards
-        self.rows = row + 1
-
-    def add_some(self, env_ids: list[int], actions: list[np.ndarray], rewards: np.ndarray) -> None:
-        """`actions` are those of these envs, and `rewards` those of all."""
-        row, chosen = self.rows, np.array(env_ids)
-        for kept, column in zip(self._columns, actions):  # noqa: B905
-            kept[row][chosen] = column
-        self._rewards[row], idle = rewards, self._idle[row]
-        idle[:], idle[chosen] = True, False
-        self.rows = row + 1
-
-    def actions_of(self, env_id: int, first_row: int) -> list[np.ndarray]:
-        return [self._steps_in(column, env_id, first_row) for column in self._columns]
-
-    def rewards_of(self, env_id: int, first_row: int) -> np.ndarray:
-        return self._steps_in(self._rewards, env_id, first_row)
-
-    def clear(self) -> None:
-        self._idle[: self.rows] = False
-        self.rows = 0
-
-    def _steps_in(self, column: np.ndarray, env_id: int, first_row: int) -> np.ndarray:
-        cells = slice(first_row, self.rows), env_id
-        return column[cells][~self._idle[cells]]
+    def _rows_by_env(
+        self, listed: tuple[memoryview | None, ...]
+    ) -> Iterator[tuple[int, np.ndarray, slice | np.ndarray]]:
+        count, numbers = self._layout.num_envs, np.arange(len(listed))
+        if not any(listed):
+            yield from ((env_id, numbers, slice(env_id, None, count)) for env_id in range(count))
+            return
+        stepped = [ids or range(count) for ids in listed]
+        env_ids = np.fromiter(itertools.chain(*stepped), int)
+        numbers, order = numbers.repeat([*map(len, stepped)]), env_ids.argsort(kind="stable")
+        present, firsts = np.unique(env_ids[order], return_index=True)
+        for env_id, rows in zip(present.tolist(), np.split(order, firsts[1:]), strict=True):
+            yield env_id, numbers[rows], rows

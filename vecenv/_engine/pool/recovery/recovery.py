@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
-from vecenv._data.infos import InfoPack
-from vecenv._data.records import Attribute, EnvRecord, EnvReset, Report
-from vecenv._engine.pool.actions import Actions
+from vecenv._data.infos import Infos
+from vecenv._data.records import Attribute, EnvRecord, EnvReset, EpisodeStart
+from vecenv._data.trees import Tree
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.recovery.checkpoint_file import CheckpointFile
@@ -32,23 +30,28 @@ class Recovery:
         requests: Requests,
         builder: Builder,
         buffers: Buffers,
-        actions: Actions,
+        actions: Tree,
         settings: Settings,
         env_name: str,
     ) -> None:
         self.keeps_episodes = settings.journal
         transport = requests.transport
-        self._journal = journal = Journal(buffers, settings, actions.bytes_per_worker)
+        self._journal = journal = Journal(buffers, settings, actions)
+        self.note_step, self.note_send = journal.note_step, journal.note_send
+        """These two matter only where episodes are kept, and come before `note_starts`."""
+        self.note_starts = journal.note_starts
         self._copies = copies = FrozenCopies(
             requests, settings.max_restarts > 0, settings.threads > 1
         )
+        self.before_command = copies.renew_if_due
+        """For a moment at which the envs are fit to be copied."""
         self._restarts = Restarts(settings.max_restarts, transport.shares)
         self._healer = Healer(state, requests, builder, journal, copies, self._restarts)
         self.policy_memory = self._healer.policy_memory
         rewinder = Rewinder(state, requests, builder, journal, copies, settings)
         self.why_no_replay = rewinder.why_no_replay
         sizes = [] if transport.in_process else [*map(len, transport.shares)]
-        file = CheckpointFile(env_name, buffers.layout, actions.tree, settings, sizes)
+        file = CheckpointFile(env_name, buffers.layout, actions, settings, sizes)
         self._checkpoints = Checkpoints(state, rewinder, self._healer, file)
         self.snapshots = Snapshots(
             state, rewinder, self._healer, buffers.layout.tree, file.identity
@@ -65,34 +68,26 @@ class Recovery:
 
     # What the workers are about to do
 
-    def before_command(self) -> None:
-        """A moment at which the envs are fit to be copied."""
-        self._copies.renew_if_due()
-
-    def before_step(self) -> int:
-        """As `before_command`. The result is a slot that the workers copy their batch into."""
-        self._copies.renew_if_due()
+    @property
+    def spare_slot(self) -> int:
+        """Which a step of all envs must fill for the journal, or 0."""
         return self._journal.observations.spare
 
     def before_cancelling(self) -> None:
         """How far a cancelled rollout comes is chance, so that no frozen copy can repeat it."""
         self._copies.forget()
 
-    # What they have done. Steps matter only where episodes are kept, and come before their reports.
-
-    def note_step(self, slot: int, actions: list[np.ndarray]) -> None:
-        self._journal.note_step(slot, actions)
-
-    def note_send(self, env_ids: list[int], actions: list[np.ndarray]) -> None:
-        self._journal.note_send(env_ids, actions)
-
-    def note_episodes(self, report: Report) -> None:
-        self._journal.note_episodes(report)
+    # What they have done
 
     def note_reset(
-        self, slot: int, share: range, resets: list[EnvReset], report: Report, as_task: bool
+        self,
+        slot: int,
+        share: range,
+        resets: list[EnvReset],
+        starts: list[EpisodeStart],
+        as_task: bool,
     ) -> None:
-        self._journal.note_resets(resets, report.starts, as_task)
+        self._journal.note_resets(resets, starts, as_task)
         self._journal.observations.note_rows(slot, slice(share.start, share.stop))
 
     def note_reset_finished(self) -> None:
@@ -119,6 +114,6 @@ class Recovery:
     def save(self, path: Any, verify: bool) -> None:
         self._checkpoints.save(path, verify)
 
-    def load(self, path: Any) -> InfoPack:
+    def load(self, path: Any) -> Infos:
         """The observations are left in the scratch slot."""
         return self._checkpoints.load(path)

@@ -10,7 +10,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from vecenv._base.errors import VecEnvError, reraise_interrupt
-from vecenv._data.layout import SCRATCH
+from vecenv._data.columns import SCRATCH
 from vecenv._data.messages import Command, command, frame, result_of
 from vecenv._data.pickling import dumps, dumps_with_code
 from vecenv._data.records import Candidate, EnvRecord, Restored, Taken, Verdict

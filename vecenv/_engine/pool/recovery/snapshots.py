@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 
 from vecenv._base.errors import VecEnvError, explain_by_env, name_envs, reraise_interrupt
-from vecenv._data.infos import InfoPack
+from vecenv._data.infos import Infos
 from vecenv._data.records import (
     Attribute,
     EnvHistory,
@@ -64,7 +64,7 @@ class Snapshots:
             raise VecEnvError(f"Cannot snapshot {explain_by_env(problems)}.", problems)
         return [snapshots[env_id] for env_id in env_ids]
 
-    def restore(self, given: Any, env_ids: list[int], seed: int | None) -> InfoPack:
+    def restore(self, given: Any, env_ids: list[int], seed: int | None) -> Infos:
         """The observations are left in the scratch slot."""
         state, rewinder = self._state, self._rewinder
         rewinder.prepare("restore")
@@ -83,7 +83,7 @@ class Snapshots:
         for env_id, snapshot in by_env.items():
             if snapshot._state.events:
                 self._chains[env_id] = rewinder.journal.events_of(env_id), snapshot._state.events
-        return InfoPack([], {env_id: outcomes[env_id].info for env_id in sorted(outcomes)})
+        return {env_id: outcomes[env_id].info for env_id in sorted(outcomes)}
 
     def _records_if_fit(self, snapshots: dict[int, Snapshot], seed: int | None) -> list[EnvRecord]:
         if refusals := {i: why for i, each in snapshots.items() if (why := _refusal_of(each))}:

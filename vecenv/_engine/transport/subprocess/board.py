@@ -20,7 +20,7 @@ BOX_BYTES = 1 << 18
 # A cache line of flags for the parent and for each worker. Then a box for all, and one for each.
 _LINE = 64
 _PARITY, _SAME_FOR_ALL, _PARENT_ASLEEP = range(3)
-_MARK, _REPLY_KIND, _ASLEEP = range(3)
+_MARK, _REPLY_KIND, _ASLEEP, _MAIL = range(4)
 _PLAIN, _IN_BOX, _BY_PIPE = range(3)
 
 
@@ -87,6 +87,10 @@ class ParentBoard(_Side):
                 replies[worker] = self._message_in(self._boxes[worker]) if kind == _IN_BOX else b""
         return replies
 
+    def note_mail(self, worker: int) -> None:
+        """Its pipe has been written to. A worker that polls sees that with no system call."""
+        self._page[_LINE * (1 + worker) + _MAIL] = True
+
     def has_answered(self, worker: int) -> bool:
         line = _LINE * (1 + worker)
         kind, mark = self._page[line + _REPLY_KIND], self._page[line + _MARK]
@@ -118,7 +122,7 @@ class WorkerBoard(_Side):
         super().__init__(files)
         line = _LINE * (1 + worker)
         self._mark, self._kind, self._box = line + _MARK, line + _REPLY_KIND, self._boxes[worker]
-        self._asleep = line + _ASLEEP
+        self._asleep, self._mail = line + _ASLEEP, line + _MAIL
 
     def command(self) -> bytes | None:
         """The command that waits for an answer, if there is one."""
@@ -126,6 +130,14 @@ class WorkerBoard(_Side):
         if page[self._mark] == page[_PARITY]:
             return None
         return self._message_in(self._common_box if page[_SAME_FOR_ALL] else self._box)
+
+    def take_mail(self) -> bool:
+        """Whether the pipe has been written to since the last call."""
+        if not self._page[self._mail]:
+            return False
+        self._page[self._mail] = False
+        system.fence()
+        return True
 
     def sleep(self, block: Callable[[], object]) -> None:
         """Unless a command waits, call `block`. The parent rings `workers_bell` for the next."""

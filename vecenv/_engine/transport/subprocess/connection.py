@@ -31,12 +31,20 @@ class Connection:
 
     def receive(self) -> bytes:
         """Wait for the next command."""
-        message = (self._inbox and self.take()) or self._waiter.spin(self.take)
+        message = (self._inbox and self.take()) or self._waiter.spin(self._poll)
         while not message:
             self._sleep()
             self._waiter.note_woken()
             message = self.take()
         return message
+
+    def _poll(self) -> bytes | None:
+        """`take`, but it may miss a command that only sleeping finds."""
+        board = self._board
+        if board and (message := board.command()):
+            self._owes_board = True
+            return message
+        return self.take() if not board or self._inbox or board.take_mail() else None
 
     def take(self) -> bytes | None:
         """The next command, if all of it has arrived."""

@@ -67,14 +67,14 @@ class SubprocessTransport(Transport):
         self._poller = select.poll()
         self._watched: dict[int, WorkerProcess] = {}
         """By the descriptors in `_poller`: reply pipes, and command pipes that were full."""
-        self._ready: list[tuple[int, int]] = []
+        self._ready: Sequence[tuple[int, int]] = []
         self._memory = io.FileIO(system.nameless_file()) if shared_memory else None
         self.memory_fd = self._memory.fileno() if self._memory else None
         self._board: Any = None
         self._posted = False
         """Whether the board holds a step whose replies have not been taken."""
         if system.HAS_BELLS and system.STORES_KEEP_ORDER:
-            self._board = ParentBoard(len(shares))
+            self._board, self.largest_shared_command = ParentBoard(len(shares)), 32_000
             self._poller.register(self._board.files.parents_bell, select.POLLIN)
 
     def start(self, worker: int, factories: Sequence[Any]) -> None:
@@ -114,6 +114,8 @@ class SubprocessTransport(Transport):
         process = self._processes[worker]
         if not process.write(message):
             self._watch(process, process.commands_fd, select.POLLOUT)
+        if self._board:
+            self._board.note_mail(worker)
 
     def give_way(self) -> None:
         self._cores.give_way(self.pids())
@@ -134,36 +136,22 @@ class SubprocessTransport(Transport):
             if not poller.poll(1000):  # They are busy or stuck, which `wait` deals with.
                 return
 
-    def broadcast(self, messages: list[bytes]) -> None:
+    def post(self, messages: list[bytes]) -> bool:
         self._posted = self._board and self._board.post(messages)
-        if not self._posted:
-            super().broadcast(messages)
+        return self._posted
 
-    def gather(self) -> list[bytes] | None:
-        if not self._posted:
-            return None
-        replies = self._waiter.spin(self._board.replies) or self._sleep_for_replies()
-        self._posted = not (replies and all(replies))
-        return None if self._posted else replies
-
-    def exchange(self, messages: list[bytes]) -> list[bytes] | None:
-        board = self._board
-        if not (board and board.post(messages)):
-            self._posted = False
-            return super().broadcast(messages)
-        self._posted = True
-        replies = self._waiter.spin(board.replies) or self._sleep_for_replies()
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> list[bytes] | None:
+        waiter, board = self._waiter, self._board
+        replies = waiter.spin(board.replies) if self._posted else None
+        if not replies:
+            self._block(seconds, awaited, together)
+            replies = board.replies() if self._posted else None
         if replies and all(replies):
-            self._posted = False
+            self._posted, self._ready = False, ()
             return replies
         return None
 
-    def _sleep_for_replies(self) -> list[bytes] | None:
-        self._board.sleep(self._poller.poll, 1000 * _CHECK_SECONDS)
-        self._waiter.note_woken()
-        return self._board.replies()
-
-    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
+    def _block(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
         spin, poll = self._waiter.spin, self._poller.poll
         milliseconds = 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
         if self._posted:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from vecenv._base.errors import ignoring, reraise_interrupt
-from vecenv._data.layout import SCRATCH
 from vecenv._data.records import (
     Attribute,
     EnvHistory,
@@ -136,7 +135,7 @@ class Replay:
             self._stand_at(self._history)
             self._env.next_episode = self._record.next_episode
         doubts = findings.doubt(), findings.doubted()
-        return Restored(snapshot(info or {}), None, *doubts, self._observation_today)
+        return Restored(snapshot(dict(info or {})), None, *doubts, self._observation_today)
 
     def _latest_state_stands_in(self) -> bool:
         """Whether the replay was bound to lack something, all of which a checkpoint's state has."""
@@ -182,7 +181,7 @@ class Replay:
         `skips` says which leaves of the last observation may differ.
         """
         env, group, last_episode = self._env, self._group, self._record.next_episode
-        info, alone, played = self._begin(), [self._env], 0
+        info, played = self._begin(), 0
         with contextlib.ExitStack() as in_the_dark:
             if undrawn:
                 in_the_dark.enter_context(env.unwrapped._without_drawing())
@@ -195,8 +194,8 @@ class Replay:
                         in_the_dark.close()
                     played += 1
                     group.status[PROGRESS] += 1
-                    group.step(SCRATCH, alone, [snapshot(action)])
-                    info = group.take_info(env)
+                    group.play_again(env, action)
+                    info = env.info or {}
                     group.status[RUNNING] = env.env_id
                     if env.finished and not group.has_fillers and env.next_episode < last_episode:
                         info = group.begin_episode(env, None, env.task)  # As the caller did.

@@ -14,9 +14,9 @@ import gymnasium
 import numpy as np
 
 from vecenv._base.masks import MASK_METHOD, draw_legal, find_mask, flatten_mask
-from vecenv._data.layout import SCRATCH
-from vecenv._data.records import EnvRecord, EnvState, Restored
-from vecenv._data.trees import Tree, snapshot
+from vecenv._data.columns import FINAL_INFOS
+from vecenv._data.records import FINAL_OBSERVATIONS, EnvRecord, EnvState, Restored
+from vecenv._data.trees import Tree
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.recovery.shared import SharedState
@@ -193,12 +193,12 @@ class TrialPlayer:
         if action is _RESET:
             info = group.begin_episode(env, None, env.task)
         else:
-            group.step(SCRATCH, [env], [snapshot(action)])
-            results = {"the reward": group.output.reward_array[env.row]}
-            for end in group.ends:
-                results |= {"terminated": end.terminated, "truncated": end.truncated}
-                results |= {"final_obs": end.final_observation, "final_info": end.final_info}
-            info = group.take_info(env)
+            finals, columns = group.play_again(env, action), group.output.columns
+            results, info = {"the reward": columns.rewards[env.row]}, dict(env.info or {})
+            if columns.ended[env.row]:
+                results |= {x: bool(columns.ends[x][env.row]) for x in ("terminated", "truncated")}
+                results["final_obs"] = finals.get((FINAL_OBSERVATIONS, env.env_id))
+                results["final_info"] = finals.get((FINAL_INFOS, env.env_id))
         results |= {"the observation": env.observation, "info": info}
         return {name: text for each in results.items() for name, text in _as_text(*each)}
 
