@@ -156,8 +156,8 @@ class SB3VecEnv(PoolAdapter, VecEnv):
         return observations
 
     def _step_result(self, results: Results, _: Rows) -> Any:
-        observations, rewards, terminated, _ = results.arrays(None)
-        infos, (dones, ended) = results.infos.listed(), results.ended(None)
+        observations, rewards, terminated, _, infos = results.take(None, results.infos.listed())
+        dones, ended = results.ended(None)
         if len(ended):
             finals = results.final_infos.listed(ended), results.final_observations(ended)
             for env_id, info, observation in zip(ended.tolist(), *finals, strict=True):

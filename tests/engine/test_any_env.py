@@ -148,7 +148,7 @@ def test_a_loss_that_comes_with_the_last_reply_is_flagged_a_step_later(mode, cap
     def receive_late(transport, awaited):
         monkeypatch.setattr(SubprocessTransport, "receive", receive)
         os.kill(slow, signal.SIGCONT)
-        assert eventually(transport._board.all_answered)
+        assert eventually(transport.board.all_answered)
         return receive(transport, awaited)
 
     monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 1000)
@@ -157,14 +157,14 @@ def test_a_loss_that_comes_with_the_last_reply_is_flagged_a_step_later(mode, cap
         play(envs, 50)
         expected = envs.step(actions)
     with vecenv.VecEnv([lasting.walker] * 2, **options) as envs:
-        if not envs._pool.transport._board:
+        if not envs._pool.transport.board:
             pytest.skip("There is no board on this machine.")
         play(envs, 50)
         slow, lost = envs.worker_pids
         os.kill(slow, signal.SIGSTOP)
         assert eventually(lambda: psutil.Process(slow).status() == psutil.STATUS_STOPPED)
         envs.step_async(actions)
-        assert eventually(lambda: envs._pool.transport._board.has_answered(1))
+        assert eventually(lambda: envs._pool.transport.board.has_answered(1))
         family = [lost, *(child.pid for child in psutil.Process(lost).children())]
         os.killpg(lost, signal.SIGKILL)
         assert eventually(lambda: not any(map(alive, family)))

@@ -16,8 +16,8 @@ from tests.support import assert_same, eventually
 from vecenv._base import system
 from vecenv._data.messages import PLAIN_STEP_REPLY, Command, frame
 from vecenv._engine.transport.subprocess import transport
-from vecenv._engine.transport.subprocess.board import BOX_BYTES, ParentBoard
-from vecenv._engine.transport.subprocess.connection import Connection
+from vecenv._engine.transport.subprocess.board import BOX_BYTES, BoardConnection, ParentBoard
+from vecenv._engine.transport.subprocess.waiting import Waiter
 
 pytestmark = [
     pytest.mark.usefixtures("preloaded_workers"),
@@ -37,8 +37,8 @@ def no_periodic_checks(monkeypatch):
 def line():
     """A board, the parent's ends of the pipes, and the worker's connection."""
     commands, replies = os.pipe(), os.pipe()
-    with contextlib.closing(ParentBoard(1)) as board:
-        connection = Connection(commands[0], replies[1], board.files, 0, False)
+    with contextlib.closing(ParentBoard(1, Waiter(False), print)) as board:
+        connection = BoardConnection(commands[0], replies[1], False, board.files, 0)
         yield board, commands[1], replies[0], connection
     for descriptor in (*commands, *replies):
         os.close(descriptor)
@@ -82,7 +82,7 @@ def test_a_step_keeps_its_place_before_later_commands(line):
 
     def both_arrive_after_a_look_at_the_board(size):
         connection._read = read
-        board.post([step])
+        board.post(step, None)
         os.write(commands, echo)
         return read(size)
 
@@ -90,7 +90,7 @@ def test_a_step_keeps_its_place_before_later_commands(line):
     assert connection.take() == step
     assert not board.all_answered()
     connection.send(PLAIN_STEP_REPLY)
-    assert board.all_answered() and board.replies() == [PLAIN_STEP_REPLY]
+    assert board.all_answered() and board.take_replies() == {0: PLAIN_STEP_REPLY}
     assert connection.receive() == echo
     connection.send(echo)
     assert os.read(replies, 100) == echo
@@ -130,7 +130,7 @@ def test_other_systems_get_the_same_results_by_pipe(missing, monkeypatch):
     monkeypatch.setattr(system, missing, False)
     plain = SyncVectorEnv([cartpole] * 3)
     with vecenv.VecEnv([cartpole] * 3, num_workers=2, max_restarts=1) as envs:
-        assert envs._pool.transport._board is None
+        assert envs._pool.transport.board is None
         assert_same(play(envs, 40), play(plain, 40))
         os.kill(envs.worker_pids[1], signal.SIGKILL)
         assert_same(play(envs, 40, reset=False), play(plain, 40, reset=False))

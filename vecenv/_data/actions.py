@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from vecenv._data.messages import STEP_TAG, TOGETHER, step_frame
+from vecenv._data.messages import CODE_AT, STEP_TAG, TOGETHER, step_frame
 from vecenv._data.pickling import dumps_with_code
 from vecenv._data.trees import Leaf, Tree, as_array, object_column
 
@@ -68,23 +68,23 @@ class StepCommands(ActionChecker):
         self._heads: dict[Any, bytes] = {}
         """All but the actions, for small arrays that passed the checks unchanged."""
 
-    def for_all(self, actions: Any, slot: int, second_slot: int) -> tuple[bytes, list[bytes]]:
-        """Check the actions. The result is the command for all envs, and each worker's."""
-        is_array, shares = type(actions) is np.ndarray, self._shares
-        form = (slot, second_slot, actions.dtype, actions.shape) if is_array else None
-        if head := self._heads.get(form):
-            whole = head + actions.tobytes()
-            return whole, [whole] * len(shares)
+    def for_all(self, actions: Any, slots: tuple[int, int]) -> tuple[bytes, list[bytes] | None]:
+        """Check the actions. The result is the command, and each worker's own if it is cut up."""
+        if type(actions) is np.ndarray and (
+            head := self._heads.get((slots, actions.dtype, actions.shape))
+        ):
+            return head + actions.tobytes(), None
+        shares = self._shares
         columns = self.check(actions, shares[-1].stop)
-        whole = self.for_some(range(shares[-1].stop), columns, slot, second_slot)
+        whole = self.for_some(range(shares[-1].stop), columns, *slots)
         if len(whole) > self._largest_shared and len(shares) > 1:
             return whole, [
-                self.for_some(ids, [c[ids.start : ids.stop] for c in columns], slot, second_slot)
+                self.for_some(ids, [c[ids.start : ids.stop] for c in columns], *slots)
                 for ids in shares
             ]
-        if is_array and self.tree.is_array and columns[0] is actions:
-            self._heads[form] = whole[: len(whole) - actions.nbytes]
-        return whole, [whole] * len(shares)
+        if self.tree.is_array and columns[0] is actions:
+            self._heads[slots, actions.dtype, actions.shape] = whole[: len(whole) - actions.nbytes]
+        return whole, None
 
     def for_some(
         self,
@@ -119,6 +119,8 @@ class StepOrder(NamedTuple):
     slot: int
     second_slot: int
     is_timed: bool
+    needs_more: bool
+    """Whether the worker has more to do after the step, whatever the envs return."""
     listed: slice | None
     arrays: list[tuple[tuple[int, ...], np.dtype[Any], slice] | None]
     objects: slice | None
@@ -127,16 +129,16 @@ class StepOrder(NamedTuple):
 class StepReader:
     """Reads the actions of `env_ids` from a command, or of the envs that the command lists."""
 
-    def __init__(self, tree: Tree, env_ids: range) -> None:
-        self._tree, self._env_ids = tree, env_ids
+    def __init__(self, tree: Tree, env_ids: range, needs_pipe: bool = False) -> None:
+        self._tree, self._env_ids, self._needs_pipe = tree, env_ids, needs_pipe
         self.dtypes = slice(_DTYPES_AT, _DTYPES_AT + len(tree.leaves))
-        self._beginning = slice(STEP_TAG.size, self.dtypes.stop)
+        self.beginning = slice(CODE_AT, self.dtypes.stop)
         self._orders: dict[bytes, StepOrder] = {}
 
     def read(self, message: bytes) -> tuple[StepOrder, Sequence[int] | None, list[np.ndarray]]:
         """The order, its list of envs if it has one, and a column of actions for each leaf."""
-        order = self._orders.get(message[self._beginning]) or self._learn(message)
-        _, _, _, listed, arrays, pickled = order
+        order = self._orders.get(message[self.beginning]) or self._learn(message)
+        *_, listed, arrays, pickled = order
         objects = pickled and pickle.loads(message[pickled])
         columns = []
         for array in arrays:
@@ -174,8 +176,9 @@ class StepReader:
             else:
                 arrays.append(None)
         objects = None if all(arrays) else slice(take(0), None)
-        order = StepOrder(slot, second_slot, is_timed, listed, arrays, objects)
-        return self._orders.setdefault(message[self._beginning], order)
+        needs_more = bool(second_slot or is_timed or self._needs_pipe)
+        order = StepOrder(slot, second_slot, is_timed, needs_more, listed, arrays, objects)
+        return self._orders.setdefault(message[self.beginning], order)
 
 
 def _kept_types(space: Space[Any]) -> str:

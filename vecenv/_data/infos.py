@@ -26,7 +26,7 @@ _CODES: dict[type, str] = {bool: "?", int: "q", float: "d"} | {
 }
 """How `struct` packs each type of number."""
 _DEEPEST = 8
-_MOST_FORMS = 256
+_MOST_FORMS = _MOST_PLANS = 256
 """Keys that are new at every step would otherwise fill the memory."""
 
 
@@ -167,14 +167,20 @@ Part = tuple[int | np.ndarray, Info]
 """One row and its info, or a mask of rows and an info with `Cells` in the place of values."""
 
 
+_Plan = list[tuple[str, str, np.ndarray, list[tuple[int, np.ndarray]]]]
+"""For each key: it and its mask's, a zero of its dtype, and its cells in each form that has it."""
+
+
 class InfoTable:
     """The parent's side. Reading takes the loose infos out. `env_ids` is None for all envs."""
 
     def __init__(self, forms: dict[int, Form], form_ids: np.ndarray, table: np.ndarray) -> None:
         self._forms, self._form_ids, self._table = forms, form_ids, table
         self._views: dict[int, Info] = {}
-        self._plain: dict[bytes, list[tuple[str, str, np.ndarray]]] = {}
-        """For the ids of a table that has one flat form throughout: keys, masks' keys and cells."""
+        self._plans: dict[tuple[int, ...], _Plan | None] = {}
+        """By the forms that are present."""
+        self._uniform: dict[bytes, _Plan] = {}
+        """By the ids of a table that has one form throughout."""
         self._everyone = np.ones(len(table), bool)
         self.loose: Infos = {}
 
@@ -182,14 +188,23 @@ class InfoTable:
         """As Gymnasium's vector envs return them."""
         if not (self._forms or self.loose):
             return {}
-        if env_ids is not None:
-            return batch_infos(self.parts(env_ids), len(env_ids))
-        if plain := self._plain.get(self._form_ids.tobytes()):
-            infos, everyone = {}, self._everyone
-            for key, mask_key, cells in plain:
-                infos[key], infos[mask_key] = cells.copy(), everyone.copy()
+        ids, infos = self._form_ids, {}
+        if env_ids is None and (plan := self._uniform.get(ids.tobytes())):
+            for key, mask_key, _, ((_, cells),) in plan:
+                infos[key], infos[mask_key] = cells.copy(), self._everyone.copy()
             return infos
-        return batch_infos(self.parts(None), len(self._table))
+        ids = ids if env_ids is None else ids[env_ids]
+        present = tuple(dict.fromkeys(ids.tolist()))
+        if self.loose or not (plan := self._plans.get(present) or self._plan(present)):
+            return batch_infos(self.parts(env_ids), len(ids))
+        masks = ids == np.array(present, ids.dtype)[:, None]
+        for key, mask_key, column, sources in plan:
+            mask = None
+            for form, cells in sources:
+                column = np.where(masks[form], cells if env_ids is None else cells[env_ids], column)
+                mask = masks[form].copy() if mask is None else mask | masks[form]
+            infos[key], infos[mask_key] = column, mask
+        return infos
 
     def listed(self, env_ids: np.ndarray | None = None) -> list[Info]:
         """Each env's info, as the env gave it."""
@@ -209,7 +224,7 @@ class InfoTable:
         if self._forms:
             ids = self._form_ids if env_ids is None else self._form_ids[env_ids]
             for form_id in filter(None, dict.fromkeys(ids.tolist())):
-                info = self._views.get(form_id) or self._view(form_id)
+                info = self._view(form_id)
                 rows = ids == np.uint64(form_id)
                 parts.append((rows, info if env_ids is None else _taken(info, env_ids)))
         if loose := self.loose:
@@ -219,6 +234,8 @@ class InfoTable:
 
     def _view(self, form_id: int) -> Info:
         """The whole table, read as that form."""
+        if form_id in self._views:
+            return self._views[form_id]
         info, codes = self._views.setdefault(form_id, {}), ""
         for field in self._forms[form_id]:
             *outer, key = field.path
@@ -235,10 +252,29 @@ class InfoTable:
                 dtype
             )
             inner[key] = Cells(cells.reshape(len(cells), *field.shape), field.kind)
-        if all(type(cells) is Cells and _are_alike(cells, cells) for cells in info.values()):
-            throughout = np.full_like(self._form_ids, form_id).tobytes()
-            self._plain[throughout] = [(key, f"_{key}", x.array) for key, x in info.items()]
         return info
+
+    def _plan(self, present: tuple[int, ...]) -> _Plan | None:
+        """`batch_infos` worked out ahead, if each key of these forms is a number of one dtype."""
+        if present in self._plans or len(self._plans) >= _MOST_PLANS:
+            return None
+        self._plans[present] = None
+        by_key: dict[str, list[tuple[int, Cells]]] = {}
+        for form, form_id in enumerate(present):
+            for key, cells in self._view(form_id).items() if form_id else ():
+                sources = by_key.setdefault(key, [])
+                sources.append((form, cells))
+                if not (type(cells) is Cells and _are_alike(cells, sources[0][1])):
+                    return None
+                if cells.kind is np.ndarray:
+                    return None
+        plan = self._plans[present] = [
+            (key, f"_{key}", np.zeros((), own[0][1].array.dtype), [(f, x.array) for f, x in own])
+            for key, own in by_key.items()
+        ]
+        if len(present) == 1:
+            self._uniform[np.full_like(self._form_ids, present[0]).tobytes()] = plan
+        return plan
 
 
 def _taken(info: Info, env_ids: np.ndarray) -> Info:

@@ -245,22 +245,20 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
 
 
 def _step_result(results: Results, env_ids: Rows) -> StepResult:
-    observations, rewards, terminated, truncated = results.arrays(env_ids)
-    return observations, rewards, terminated, truncated, results.infos.batched(env_ids)
+    return results.take(env_ids, results.infos.batched(env_ids))
 
 
 def _same_step_result(results: Results, env_ids: Rows) -> StepResult:
-    arrays = results.arrays(env_ids)
     ended, ended_ids = results.ended(env_ids)
     if not len(ended_ids):
-        return *arrays, results.infos.batched(env_ids)
+        return _step_result(results, env_ids)
     finals = np.empty(len(ended), object)
     finals[ended] = object_column(results.final_observations(ended_ids))
     parts: list[Part] = [
         (rows, {"final_info": x}) for rows, x in results.final_infos.parts(env_ids)
     ]
     parts.insert(0, (ended, {"final_obs": Cells(finals, object), "final_info": {}}))
-    return *arrays, batch_infos(parts + results.infos.parts(env_ids), len(ended))
+    return results.take(env_ids, batch_infos(parts + results.infos.parts(env_ids), len(ended)))
 
 
 def _caller(name: str, args: Any, kwargs: Any) -> Callable[[Any], Any]:

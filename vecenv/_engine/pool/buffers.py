@@ -46,6 +46,7 @@ class Buffers:
             self.memory = mmap.mmap(fd, self.layout.total_bytes)
         self._tree = tree
         self._copy = settings.copy
+        self._only_copies = tree.is_array and settings.copy and not self.lends
         self.columns = Columns(self.layout, self.memory)
         self.slots = self.columns.slots
         self._lent = range(FIRST_FREE_SLOT, callers)
@@ -63,9 +64,11 @@ class Buffers:
 
     def hand_out(self, slot: int) -> Any:
         """The slot as a batch of observations for the caller."""
+        if self._only_copies:
+            return self.slots[slot][0].copy()
         if self._tree.is_array:
             batch = self.slots[slot][0]
-            if not (self.lends and slot in self._lent):
+            if slot not in self._lent:
                 return batch.copy() if self._copy else batch
             # Every view, memoryview and tensor made from this array keeps it alive.
             batch = np.ndarray(batch.shape, batch.dtype, self.memory, self.layout.start_of(slot))

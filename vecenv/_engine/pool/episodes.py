@@ -59,6 +59,7 @@ class EpisodeLog:
 
     def __init__(self, files: MonitorFiles, extra_names: list[str]) -> None:
         self._files, self._extra_names = files, extra_names
+        self.writes_files = bool(files.paths)
         self.latest_extras: dict[int, list[float]] = {}
         """Of each env's last episode, by `extra_names`, whether or not `take` has returned it."""
         self._chunks: list[bytes | _Episodes] = []
@@ -66,7 +67,7 @@ class EpisodeLog:
 
     def add(self, records: bytes, extras: Sequence[Part] = ()) -> None:
         """`records` are of the type `END`. Without `extras`, some may be empty."""
-        chunk = self._with_extras(records, extras) if extras or self._files.paths else records
+        chunk = self._with_extras(records, extras) if extras or self.writes_files else records
         self._chunks.append(chunk)
         self._bytes += len(records)
         if self._bytes > _MOST_BYTES or len(self._chunks) > _MOST_CHUNKS:
@@ -99,7 +100,7 @@ class EpisodeLog:
         columns = [episodes.extras.get(name, missing) for name in self._extra_names]
         table = np.reshape(columns, (len(columns), len(missing))).T.tolist()
         self.latest_extras.update(zip(episodes.ends["env_id"].tolist(), table, strict=True))
-        if self._files.paths:
+        if self.writes_files:
             self._files.add(episodes.ends, table)
         return episodes
 

@@ -56,6 +56,7 @@ AfterReset = Callable[[Any, Infos], Result]
 """The same, from the observations and the infos."""
 EnvFunction = Callable[[Any], Any]
 
+_ONLY_SCRATCH = (SCRATCH, 0)
 _DRAIN_SECONDS = 3.0
 _LOADING_SECONDS = 30.0
 """A rollout that is cancelled may be importing torch for its policy."""
@@ -95,7 +96,7 @@ class Pool:
         builder = Builder(transport, self.factories, adapt, settings)
         self.description = about = builder.build_all(requests)
         self.observation_space, self.action_space = agreed_spaces(about, settings.observation_mode)
-        largest = transport.largest_shared_command
+        largest = 32_000 if transport.board else 4000
         self._commands = StepCommands(self.action_space, transport.shares, largest)
         tree, fd = Tree(self.observation_space), transport.memory_fd
         self._buffers = buffers = Buffers(tree, about.reward_shape, self.num_envs, fd, settings)
@@ -108,22 +109,20 @@ class Pool:
         self._planner = SendPlanner(transport.shares, settings.threads > 1)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
         self._results = Results(state, buffers, recovery, self.log, self._planner, manual)
+        self._changes_slots = buffers.lends or settings.journal
+        self.step: Callable[[Any, AfterStep[Any]], Any] = partial(state.run, "step", self._step)
         self._profiler = Profiler(transport.shares, settings.threads)
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
         self.rollouts = RolloutOrders(transport, builder, buffers, recovery, self.log, fillers)
 
     # Lock-step
 
-    def step(self, actions: Any, assemble: AfterStep[Result]) -> Result:
-        return self.state.run("step", self._step, actions, assemble)
-
     def _step(self, actions: Any, assemble: AfterStep[Result]) -> Result:
         began, profiler = perf_counter(), self._profiler
         self._start_step(actions)
         self._requests.wait()
-        profiler.waiting += self._requests.waited
         result = assemble(self._results, None)
-        self.state.moving = False
+        profiler.waiting += self._requests.waited
         profiler.in_calls += perf_counter() - began
         return result
 
@@ -182,21 +181,27 @@ class Pool:
         return Position(*map_leaves(lambda *rows: np.concatenate(rows), *parts))
 
     def _start_step(self, actions: Any) -> None:
-        state, results, buffers = self.state, self._results, self._buffers
-        if not (state.can_step_all() and self._requests.in_sync) or self._monitor.unwritten:
+        state = self.state
+        if not state.has_just_stepped:
             self._prepare_to_step("step", self._env_ids)
-        slot, second_slot = buffers.free_slot() if buffers.lends else SCRATCH, 0
-        if self.recovery.keeps_episodes:
-            second_slot = self.recovery.spare_slot
-            if second_slot and self.settings.copy and slot == SCRATCH:
-                slot, second_slot = second_slot, 0  # The caller's copy is made from the journal's.
-        results.command, messages = self._commands.for_all(actions, slot, second_slot)
-        results.slot = slot
+            state.has_just_stepped = True
+        if self._changes_slots:
+            message, own = self._commands_for_free_slots(actions)
+        else:
+            message, own = self._commands.for_all(actions, _ONLY_SCRATCH)
         state.moves_of_all += 1
         state.moving = True
-        if self.recovery.keeps_episodes:
-            self.recovery.before_command()
-        self._requests.broadcast(messages, results.accept_step)
+        self._requests.broadcast(message, own, self._results.accept_step)
+
+    def _commands_for_free_slots(self, actions: Any) -> tuple[bytes, list[bytes] | None]:
+        """The batch may be lent to the caller, and the journal needs one that nobody edits."""
+        slot, second_slot = self._buffers.free_slot(), self.recovery.spare_slot
+        if second_slot and slot == SCRATCH and self.settings.copy:
+            slot, second_slot = second_slot, 0  # The caller gets a copy of the journal's.
+        messages = self._commands.for_all(actions, (slot, second_slot))
+        self._results.slot, self._results.command = slot, messages[0]
+        self.recovery.before_command()
+        return messages
 
     def _start_reset(
         self, seed: Any, options: dict[int, Any], as_task: bool, discard: bool
@@ -333,7 +338,12 @@ class Pool:
         self.recovery.before_command()
         if gives_way:
             self.transport.give_way()
-        self._requests.broadcast(plan.orders, self.rollouts.accept, plan.deliveries)
+        order_for_all = plan.order, plan.own_orders, self.rollouts.accept
+        if plan.deliveries:
+            requests = [*plan.deliveries, self._requests.for_all(*order_for_all)]
+            self._requests.submit(requests, together=True)
+        else:
+            self._requests.broadcast(*order_for_all)
         self.transport.finish_sending()
         self._profiler.in_calls += perf_counter() - began
 

@@ -10,8 +10,10 @@ from vecenv._base.errors import VecEnvError
 from vecenv._data.messages import CODE_AT, STEP_CODE, TAG, Command, result_of
 from vecenv._engine.transport.base import Fault, Transport
 
-OnAnswered = Callable[[list[bytes]], None]
-"""Takes the replies to a request once all have come, in the order of its workers."""
+OnAnswered = Callable[[Any], None]
+"""Takes the replies to a request once all have come, in the order of its workers. Those that are
+`PLAIN_STEP_REPLY` may be left out.
+"""
 
 _THROTTLED = (
     Command.RESET,
@@ -70,14 +72,17 @@ class Requests:
         self.in_sync = True
         """False once an exception may have lost a command or a reply. See `Recovery.resync`."""
         self.accepted: list[Any] | None = None
-        """If it is a list, it gains each request's workers and commands once the replies count."""
+        """If it is a list, it gains each request's workers and commands once the replies count.
+        One command may stand for all.
+        """
         self.waited = 0.0
         """The seconds that the latest `wait` spent on the workers, and not on their replies."""
         self._workers = range(len(transport.shares))
         self._limit = limit if limit and limit < len(transport.shares) else 0
         self._queues = [collections.deque[Request]() for _ in transport.shares]
+        self._board: Any = None if self._limit else transport.board
         self._held: dict[int, list[bytes]] = {}
-        self._posted: tuple[list[bytes], OnAnswered] | None = None
+        self._posted: tuple[bytes, list[bytes] | None, OnAnswered] | None = None
         """A broadcast. It becomes a request only if its replies do not all come at once."""
 
     def lose_track(self) -> None:
@@ -111,14 +116,15 @@ class Requests:
         self._push(together and not self._limit)
         self.in_sync = in_sync
 
-    def broadcast(
-        self, steps: list[bytes], on_answered: OnAnswered, first: Iterable[Request] = ()
-    ) -> None:
-        """`submit` a command for every worker, in a way that lets the transport take a shortcut."""
-        if not (first or self._limit or any(self._queues)) and self.transport.post(steps):
-            self._posted = steps, on_answered
+    def broadcast(self, command: bytes, own: list[bytes] | None, on_answered: OnAnswered) -> None:
+        """`submit` a command for every worker, or each one's `own`, by the board if possible."""
+        if self._board and not any(self._queues) and self._board.post(command, own):
+            self._posted = command, own, on_answered
         else:
-            self.submit([*first, Request(self._workers, steps, on_answered)], together=True)
+            self.submit([self.for_all(command, own, on_answered)], together=True)
+
+    def for_all(self, command: bytes, own: list[bytes] | None, on_answered: OnAnswered) -> Request:
+        return Request(self._workers, own or [command] * len(self._workers), on_answered)
 
     def withdraw(self, worker: int) -> None:
         """Stop expecting anything from a worker."""
@@ -130,29 +136,30 @@ class Requests:
         """Take replies until none is owed, or `until()` holds. False if time runs out first."""
         if not self.in_sync:
             raise VecEnvError("An earlier wait was interrupted, and its results are lost.")
-        transport, queues, seconds = self.transport, self._queues, None
-        self.waited, deadline = 0.0, None if timeout is None else perf_counter() + timeout
-        while self._posted or (any(queues) and not (until and until())):
+        began = perf_counter()
+        if posted := self._posted:
+            self._posted = None
+            if (replies := self._board.collect(timeout)) is not None:
+                self.waited = perf_counter() - began
+                posted[2](replies)
+                if self.accepted is not None:
+                    self.accepted.append((self._workers, posted[1] or posted[0]))
+                return True
+            request = self.for_all(*posted)
+            for queue in self._queues:
+                queue.append(request)
+        transport, seconds = self.transport, None
+        self.waited, deadline = perf_counter() - began, None if timeout is None else began + timeout
+        while any(self._queues) and not (until and until()):
             began = perf_counter()
             if deadline is not None:
                 seconds = max(deadline - began, 0.0)
-            answers = transport.wait(seconds, self.awaited, not (until or self._limit))
-            if self._posted:
-                (steps, on_answered), self._posted = self._posted, None
-                if answers:
-                    self.waited = perf_counter() - began
-                    on_answered(answers)
-                    if self.accepted is not None:
-                        self.accepted.append((self._workers, steps))
-                    return True
-                request = Request(self._workers, steps, on_answered)
-                for queue in queues:
-                    queue.append(request)
+            transport.wait(seconds, self.awaited, not (until or self._limit))
             self.in_sync = False
-            received = dict(enumerate(zip(answers))) if answers else transport.receive(self.awaited)
+            received = transport.receive(self.awaited)
             self.waited += perf_counter() - began
-            for worker, replies in received.items():
-                for reply in replies:
+            for worker, own in received.items():
+                for reply in own:
                     if isinstance(reply, bytes):
                         self._note_reply(worker, reply)
                     else:

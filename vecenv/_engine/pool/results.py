@@ -8,7 +8,7 @@ import numpy as np
 
 from vecenv._data.columns import EXTRAS, FINAL, FINAL_INFOS, INFOS, SCRATCH, TABLES
 from vecenv._data.infos import Form, Infos, InfoTable
-from vecenv._data.messages import PLAIN_STEP_REPLY, STEP_TAG, result_of
+from vecenv._data.messages import STEP_TAG, result_of
 from vecenv._data.records import FINAL_OBSERVATIONS, EnvReset, Report, record_of
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.episodes import EpisodeLog
@@ -40,7 +40,8 @@ class Results:
         self._memory, self._rewards = self.buffers.memory, columns.rewards
         self._ended_bytes, self._ends_bytes = layout.ended.bytes, layout.ends.bytes
         self._terminated, self._truncated = columns.ends["terminated"], columns.ends["truncated"]
-        self._nobody = np.zeros(layout.num_envs, bool)
+        self._has_journal = self.recovery.keeps_episodes
+        self._needs_each_end = self.manual_resets or self.log.writes_files
         self._forms: dict[int, Form] = {}
         tables = [InfoTable(self._forms, columns.form_ids[t], columns.tables[t]) for t in TABLES]
         self.infos, self.final_infos, self._extras = (
@@ -61,7 +62,6 @@ class Results:
         self.ready: list[int] = []
         """The envs that have answered a `send`, in order of arrival."""
         self._reset_infos: Infos = {}
-        self._has_ends = False
         for loose in self._loose:
             loose.clear()
 
@@ -72,24 +72,21 @@ class Results:
     # Accepting
 
     def accept_step(self, replies: list[bytes]) -> None:
-        reports = None
-        if replies.count(PLAIN_STEP_REPLY) < len(replies):
-            reports = self._read(replies, self.slot)
+        reports = replies and self._read(replies, self.slot)
         ended = self._memory[self._ended_bytes]
-        if self.recovery.keeps_episodes:
+        if self._has_journal:
             self.recovery.note_step(self.slot, self.command, ended)
-        self._has_ends = 1 in ended
-        if self._has_ends:
-            if self._forms or reports or self.manual_resets:
+        if 1 in ended:
+            if self._forms or reports or self._needs_each_end:
                 self._note_ends(np.frombuffer(ended, bool).nonzero()[0])
             else:
                 self.log.add(self._memory[self._ends_bytes])
-        for report in reports or ():
-            self.recovery.note_starts(report.starts)
+        if reports:
+            self.recovery.note_starts([start for report in reports for start in report.starts])
 
     def accept_send(self, subset: EnvSubset, command: bytes, replies: list[bytes]) -> None:
         env_ids, reports = subset.env_ids, self._read(replies, SCRATCH)
-        if self.recovery.keeps_episodes:
+        if self._has_journal:
             self.recovery.note_send(env_ids, command)
         flags, first = self._memory, self._ended_bytes.start
         if ended := [env_id for env_id in env_ids if flags[first + env_id]]:
@@ -121,6 +118,8 @@ class Results:
         return reports
 
     def _note_ends(self, env_ids: np.ndarray) -> None:
+        if self._needs_each_end:  # A row of a file may stay unwritten.
+            self.state.has_just_stepped = False
         if self.manual_resets:
             self.state.note_over(env_ids.tolist())
         self.log.add(self.buffers.columns.ends[env_ids].tobytes(), self._extras.parts(env_ids))
@@ -136,21 +135,25 @@ class Results:
         infos, self._reset_infos = self._reset_infos, {}
         return self.buffers.hand_out(self.slot), dict(sorted(infos.items()))
 
-    def arrays(self, env_ids: Rows) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
-        """Observations, rewards, terminated and truncated."""
-        if env_ids is not None:
-            observations = self.buffers.copy_rows(SCRATCH, env_ids)
-            flags = self._terminated[env_ids], self._truncated[env_ids]
-            return observations, self._rewards[env_ids], *flags
-        observations = self.buffers.hand_out(self.slot)
-        if self._has_ends:
+    def take(
+        self, env_ids: Rows, infos: Any
+    ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        """Observations, rewards, terminated and truncated, and then `infos`."""
+        if env_ids is None:
             return (
-                observations,
+                self.buffers.hand_out(self.slot),
                 self._rewards.copy(),
                 self._terminated.copy(),
                 self._truncated.copy(),
+                infos,
             )
-        return observations, self._rewards.copy(), self._nobody.copy(), self._nobody.copy()
+        return (
+            self.buffers.copy_rows(SCRATCH, env_ids),
+            self._rewards[env_ids],
+            self._terminated[env_ids],
+            self._truncated[env_ids],
+            infos,
+        )
 
     def ended(self, env_ids: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Whether each of these envs' episodes has ended, and the ids of those whose has."""

@@ -33,8 +33,9 @@ class PickledPolicy(NamedTuple):
 
 class RolloutPlan(NamedTuple):
     deliveries: list[Request]
-    orders: list[bytes]
-    """One for each worker."""
+    order: bytes
+    own_orders: list[bytes] | None
+    """In its place one for each worker, if they differ."""
 
 
 class Played(NamedTuple):
@@ -77,14 +78,13 @@ class RolloutOrders:
             weights=self._weights,
             timeline=self._timeline and self._timeline.region,
         )
-        if order.state is None:
-            orders = [_command(Command.ROLLOUT, order)] * len(shares)
-        else:
+        orders = None
+        if order.state is not None:
             states = [take(order.state, slice(share.start, share.stop)) for share in shares]
             orders = [_command(Command.ROLLOUT, order._replace(state=own)) for own in states]
         workers = range(len(shares))
         requests = [Request.to(worker, message) for message in deliveries for worker in workers]
-        return RolloutPlan(requests, orders)
+        return RolloutPlan(requests, b"" if orders else _command(Command.ROLLOUT, order), orders)
 
     def take(self) -> Played:
         """The rollout that was accepted last, or else its policy's error."""

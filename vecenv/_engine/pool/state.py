@@ -3,9 +3,9 @@
 import enum
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable
+from threading import get_ident
 from typing import Any, NoReturn, TypeVar, cast
 
 from gymnasium.error import (
@@ -44,6 +44,7 @@ def exclusive(method: Method) -> Method:
     name = method.__name__.lstrip("_")
 
     def call(args: Any, kwargs: Any) -> Any:
+        args[0].state.has_just_stepped = False
         return method(*args, **kwargs)
 
     @functools.wraps(method)
@@ -62,6 +63,8 @@ class PoolState:
         self.phase = IDLE
         self.failed = False
         """Whether a call left the envs half way, so that all of them need a reset."""
+        self.has_just_stepped = False
+        """Whether a step of all envs was the last thing to happen, so the next needs no checks."""
         self.forked = False
         self.unstarted = set(range(num_envs))
         self.over: set[int] = set()
@@ -72,7 +75,7 @@ class PoolState:
         """The steps and rollouts of all envs. One number, so that `step` pays next to nothing."""
         self._other_moves = [0] * num_envs
         self._on_abort = on_abort
-        self._lock = threading.RLock()
+        self._thread = 0
         self._deferred: Callable[[], None] | None = None
         if has_workers:
             _states.add(self)
@@ -85,20 +88,22 @@ class PoolState:
         Not a context manager, since an interrupt can stop `__exit__` before its first line. It
         takes two arguments, since `*args` would cost cheap envs 3% of their speed.
         """
+        thread = get_ident()
+        # Python switches threads only at calls and loops, so none comes between these lines.
         if self.running or self.forked:
             self._refuse_entry(name)
-        with self._lock:
-            try:
-                self.running = name
-                return call(first, second)
-            except BaseException:
-                self.abort_if_moving()
-                raise
-            finally:
-                self.running, self.moving = None, False
-                if self._deferred:
-                    deferred, self._deferred = self._deferred, None
-                    deferred()
+        try:
+            self.running, self._thread = name, thread
+            return call(first, second)
+        except BaseException:
+            self.has_just_stepped = False
+            self.abort_if_moving()
+            raise
+        finally:
+            self.running, self.moving = None, False
+            if self._deferred:
+                deferred, self._deferred = self._deferred, None
+                deferred()
 
     def abort_if_moving(self) -> None:
         if self.moving:
@@ -107,7 +112,7 @@ class PoolState:
             self.moving = False
 
     def begin(self, phase: Phase) -> None:
-        self.phase = phase
+        self.phase, self.has_just_stepped = phase, False
 
     def end(self) -> None:
         self.phase = IDLE
@@ -126,6 +131,7 @@ class PoolState:
         self.over.update(env_ids)
 
     def note_sent(self, env_ids: Collection[int]) -> None:
+        self.has_just_stepped = False
         self.in_flight.update(env_ids)
         self.note_moved(env_ids)
 
@@ -151,9 +157,8 @@ class PoolState:
 
     def defer(self, action: Callable[[], None]) -> bool:
         """From a signal handler, put `action` off until the interrupted call ends. Else False."""
-        if not (self.running and self._lock.acquire(blocking=False)):
+        if not (self.running and self._thread == get_ident()):
             return False
-        self._lock.release()
         self._deferred = action
         return True
 
@@ -189,11 +194,6 @@ class PoolState:
                 f"Cannot {name}: an earlier call failed or was interrupted, and left the envs half "
                 "way. Call reset() on all of them first."
             )
-
-    def can_step_all(self) -> bool:
-        return self.phase is IDLE and not (
-            self.failed or self.unstarted or self.over or self.in_flight
-        )
 
     def check_can_step(self, name: str, env_ids: Collection[int]) -> None:
         if self.phase is not IDLE or self.failed or self.unstarted or self.over:

@@ -4,7 +4,7 @@ import abc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from vecenv._engine.worker.status import WorkerPosition
 
@@ -34,6 +34,16 @@ Awaited = Callable[[], list[int]]
 """Lists the workers that owe a reply. A transport keeps no count of its own."""
 
 
+class Board(Protocol):
+    """A way to all workers at once, while none owes a reply."""
+
+    def post(self, command: bytes, own: list[bytes] | None) -> bool:
+        """Give them this command, or each its `own`. False if that is too large."""
+
+    def collect(self, seconds: float | None) -> Sequence[bytes] | None:
+        """The replies that are not `PLAIN_STEP_REPLY`, if all come soon. Else `receive` has them."""
+
+
 class Transport(abc.ABC):
     """Numbered workers. Worker w holds the envs `shares[w]`, and answers commands in order."""
 
@@ -43,8 +53,7 @@ class Transport(abc.ABC):
     inherits_factories = False
     """Whether workers get the factories from `start`, so that these need not be pickled."""
     in_process = False
-    largest_shared_command = 4000
-    """Above so many bytes, it pays to cut a step into a command for each worker."""
+    board: Board | None = None
 
     @abc.abstractmethod
     def start(self, worker: int, factories: Sequence[Any]) -> None:
@@ -74,16 +83,11 @@ class Transport(abc.ABC):
     def finish_sending(self) -> None:  # noqa: B027
         """Before the caller turns away: deliver what only `wait` would otherwise get going."""
 
-    def post(self, messages: list[bytes]) -> bool:
-        """Give all workers their commands at once, while none owes a reply. False if it cannot."""
-        return False
-
     @abc.abstractmethod
-    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> list[bytes] | None:
-        """Block for at most `seconds`, until `receive` may pay.
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
+        """Block for at most `seconds`, until `receive` may pay. An interrupt loses nothing.
 
-        If all replies to a `post` come meanwhile, they are the result. Otherwise an interrupt loses
-        nothing. `together`: the caller has no use for one reply before the others.
+        `together`: the caller has no use for one reply before the others.
         """
 
     @abc.abstractmethod

@@ -134,7 +134,7 @@ class Collector:
         *observed, rewards = timeline
         slot = scratch = output.slots[SCRATCH]
         # Flat rows are quicker to write in the scratch slot and copy. The rest goes straight home.
-        is_flat = bool(scratch.flat_rows)
+        is_flat = type(scratch.targets[0]) is memoryview
         is_array, has_rows = output.tree.is_array, not tree.is_array or tree.leaves[0].shape
         swap = self._policy.seed((*order.entropy, envs[0].index))
         try:
@@ -165,7 +165,7 @@ class Collector:
                 if order.truncations:
                     self._truncate(order, t)
                 if not is_flat:
-                    slot = Slot(output.tree, [column[t + 1] for column in observed])
+                    slot = Slot(output.tree, [column[t + 1] for column in observed], count)
                 group.play(slot, envs, actions)
                 if is_flat:
                     observed[0][t + 1] = slot.columns[0]

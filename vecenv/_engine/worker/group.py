@@ -24,6 +24,8 @@ from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.output import Output, Slot
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 
+_WHOLE = slice(None)
+
 
 class TakesRestorePoints(Protocol):
     def before_reset(self, env: ManagedEnv, seed: int | None) -> RestorePoint | None: ...
@@ -44,7 +46,7 @@ class EnvGroup:
         """The id of the env in the output's first row."""
         self.unprepared: dict[int, ManagedEnv] = {}
         """Finished envs that can get their next episode ready while the worker is idle."""
-        self.busy_seconds = self.reset_seconds = 0.0
+        self.busy_seconds = self.reset_seconds = self.latest_seconds = 0.0
         self.restore_points: TakesRestorePoints | None = None
         self.resets_in_the_same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self.has_fillers = rules.autoreset_mode is AutoresetMode.NEXT_STEP
@@ -57,43 +59,20 @@ class EnvGroup:
         self._starts: list[EpisodeStart] = []
         self._writer = InfoWriter()
 
-    def step(self, order: StepOrder, envs: Sequence[ManagedEnv], actions: Any) -> Report | None:
-        """Carry out a STEP. The result is None if shared memory says it all."""
-        output, writer = self.output, self._writer
-        seconds = self.play(output.slots[order.slot], envs, actions)
-        if infos := self._infos:
-            self._infos = {}
-            if loose := writer.write(infos, output.form_ids[INFOS], output.tables[INFOS]):
-                self.loose |= {(INFOS, self.first_env + row): info for row, info in loose.items()}
-        if order.second_slot:
-            output.copy(order.slot, order.second_slot)
-        if output.needs_pipe:
-            rows = None if len(envs) == len(output.ended) else [env.row for env in envs]
-            sizes = writer.widest, self.resets_in_the_same_step
-            return self.report(output.piped_step(order.slot, self.first_env, rows, *sizes), seconds)
-        if self.loose or self._starts or writer.new_forms or order.is_timed:
-            return self.report([], seconds)
-        return None
+    def play(self, slot: Slot, envs: Sequence[ManagedEnv], actions: Any) -> object:
+        """Step each env, or reset it if its episode is over.
 
-    def play(self, slot: Slot, envs: Sequence[ManagedEnv], actions: Any) -> float:
-        """Step each env, or reset it if its episode is over. The result is how long that took."""
-        began, status, output = perf_counter(), self.status, self.output
-        rewards, ended, form_ids = output.rewards, output.ended, output.form_ids[INFOS]
-        keeps_infos, flat_rows = self._reports_steps, slot.flat_rows
-        infos = self._infos if keeps_infos else {}
-        position = -1  # Cheaper than `zip`, which counts with few envs.
-        for env in envs:
-            position += 1
+        The result is true if that leaves something for `finish_step`.
+        """
+        began, status, rewards = perf_counter(), self.status, self.output.clear(envs)
+        targets = slot.targets
+        for env, action in zip(envs, actions):  # noqa: B905
             status[RUNNING] = env.env_id
             row = env.row
-            if ended[row]:
-                output.clear_end(row)
             if env.finished:
-                info = self._autoreset(env)
-                observation = env.observation
-                rewards[row] = 0.0
+                info, observation, rewards[row] = self._autoreset(env), env.observation, 0.0
             else:
-                observation, reward, terminated, truncated, info = env.step(actions[position])
+                observation, reward, terminated, truncated, info = env.step(action)
                 try:
                     rewards[row] = reward
                 except TypeError:
@@ -103,26 +82,36 @@ class EnvGroup:
                 env.total_reward += rewards[row]
                 env.length += 1
                 if terminated or truncated:
-                    info = self._end_episode(env, bool(terminated), bool(truncated), info)
+                    info = self._end_episode(env, terminated, truncated, info)
                     observation = env.observation
-            if not info:
-                if form_ids[row]:
-                    form_ids[row] = 0
-            elif type(info) is not dict:
-                infos[row] = _as_dict(info)
-            elif keeps_infos:
-                infos[row] = info.copy()  # Envs may share one dict.
-            if flat_rows:
-                try:
-                    # A memoryview compares shape and dtype itself, at half an array's cost.
-                    flat_rows[row][:] = observation
-                    continue
-                except (TypeError, ValueError, BufferError, NotImplementedError):
-                    flat_rows = slot.flat_rows = None
-            slot.write(row, observation)
+            if info and (self._reports_steps or type(info) is not dict):
+                # Copied, as envs may share one dict.
+                self._infos[row] = info.copy() if type(info) is dict else _as_dict(info)
+            try:
+                targets[row][_WHOLE] = observation
+            except (TypeError, ValueError, BufferError, NotImplementedError):
+                slot.convert(row, observation)
         status[RUNNING] = NO_ENV
-        self.busy_seconds += (seconds := perf_counter() - began)
-        return seconds
+        self.latest_seconds = perf_counter() - began
+        self.busy_seconds += self.latest_seconds
+        return self._infos or self.loose or self._starts or self._writer.new_forms
+
+    def finish_step(self, order: StepOrder, envs: Sequence[ManagedEnv]) -> Report | None:
+        """Write the infos. The result is None if shared memory says it all."""
+        output, writer = self.output, self._writer
+        if infos := self._infos:
+            self._infos = {}
+            if loose := writer.write(infos, output.form_ids[INFOS], output.tables[INFOS]):
+                self.loose |= {(INFOS, self.first_env + row): info for row, info in loose.items()}
+        if order.second_slot:
+            output.copy(order.slot, order.second_slot)
+        if output.needs_pipe:
+            rows = None if len(envs) == len(output.ended) else [env.row for env in envs]
+            sizes = writer.widest, self.resets_in_the_same_step
+            return self.report(output.piped_step(order.slot, self.first_env, rows, *sizes))
+        if self.loose or self._starts or writer.new_forms or order.is_timed:
+            return self.report([])
+        return None
 
     def reset(self, slot: int, chosen: dict[int, EnvReset]) -> Report:
         """Reset the `chosen` envs. The others repeat their observation.
@@ -156,8 +145,9 @@ class EnvGroup:
         """`implied`: whether a journal that keeps episodes knows of it without being told."""
         began, points = perf_counter(), self.restore_points
         self.status[PROGRESS] += 1
-        self.unprepared.pop(env.env_id, None)
-        if goes_on := seed is None:
+        if self.unprepared:
+            self.unprepared.pop(env.env_id, None)
+        if (goes_on := seed is None) and env.root_seed is not None:
             seed = env.next_seed()
         point = points.before_reset(env, seed) if points else None
         env.next_episode += 1
@@ -178,14 +168,12 @@ class EnvGroup:
         env.prepare_reset(env.next_seed())
         self.status[RUNNING] = NO_ENV
 
-    def _end_episode(self, env: ManagedEnv, terminated: bool, truncated: bool, info: Any) -> Any:
-        extras = env.episode_extras() if env.episode_extras else None
-        if self._rules.info_keywords:
-            extras = (extras or {}) | figures_in(info, self._rules.info_keywords)
+    def _end_episode(self, env: ManagedEnv, terminated: Any, truncated: Any, info: Any) -> Any:
         total = float(env.total_reward.sum()) if env.reward_shape else env.total_reward
         self.output.write_end(env.row, total, env.length, env.env_id, terminated, truncated)
-        if extras:
-            self._keep(EXTRAS, env, extras)
+        if env.episode_extras or self._rules.info_keywords:
+            extras = env.episode_extras() if env.episode_extras else {}
+            self._keep(EXTRAS, env, extras | figures_in(info, self._rules.info_keywords))
         if not self.resets_in_the_same_step:
             env.finished = True
             if env.prepare_reset and self._rules.reset_ahead:
@@ -214,7 +202,8 @@ class EnvGroup:
 
     # Reports
 
-    def report(self, piped: PipedRows, seconds: float = 0.0) -> Report:
+    def report(self, piped: PipedRows) -> Report:
+        seconds = self.latest_seconds
         report = Report(self._writer.new_forms, self.loose, self._starts, piped, seconds)
         self._writer.new_forms, self.loose, self._starts = {}, {}, []
         return report
@@ -261,6 +250,7 @@ class EnvGroup:
             yield
         finally:
             self.resets_in_the_same_step, self._reports_steps = same_step, True
+            self._infos = {}
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
@@ -271,7 +261,7 @@ class EnvGroup:
             yield
         finally:
             self.output, self.restore_points, self.busy_seconds, self.reset_seconds = kept
-            self._reports_steps, self.loose, self._starts = True, {}, []
+            self._reports_steps, self._infos, self.loose, self._starts = True, {}, {}, []
 
     def play_again(self, env: ManagedEnv, action: Any) -> Loose:
         """One step, while `replaying`. The result has the last values of an episode that ended."""

@@ -25,18 +25,44 @@ from vecenv._data.columns import (
     PipedRows,
 )
 from vecenv._data.trees import Leaf, Tree
+from vecenv._engine.worker.env import ManagedEnv
 
 
 class Slot:
     """Room for the observations of a worker's envs, with a column for each leaf."""
 
-    def __init__(self, tree: Tree, columns: list[np.ndarray]) -> None:
+    def __init__(self, tree: Tree, columns: list[np.ndarray], count: int) -> None:
         self.columns = columns
-        self._pairs = [*zip(tree.leaves, columns, strict=True)]
-        self.flat_rows: list[memoryview] | None = None
-        """Each row, for as long as the observations are flat arrays that need no conversion."""
+        pairs = [*zip(tree.leaves, columns, strict=True)]
+        self._checked = [_CheckedRow(pairs, row) for row in range(count)]
+        self.targets: list[Any] = self._checked
+        """`targets[row][:] = observation` writes a row, if it does not raise.
+
+        Flat arrays get memoryviews, which compare shape and dtype themselves and are far quicker.
+        """
+        if tree.is_array and len(tree.leaves[0].shape) == 1:
+            self.targets = [row.data for row in columns[0]]
 
     def write(self, row: int, observation: Any) -> None:
+        self._checked[row][:] = observation
+
+    def convert(self, row: int, observation: Any) -> None:
+        """`write` for an observation that its target has refused, and for this env's later ones."""
+        self.targets[row] = self._checked[row]
+        try:
+            self.write(row, observation)
+        except Exception as error:
+            error.__suppress_context__ = True  # That is only the first refusal.
+            raise
+
+
+class _CheckedRow:
+    __slots__ = ("_pairs", "_row")
+
+    def __init__(self, pairs: list[tuple[Leaf, np.ndarray]], row: int) -> None:
+        self._pairs, self._row = pairs, row
+
+    def __setitem__(self, whole: slice, observation: Any) -> None:
         for leaf, column in self._pairs:
             part = leaf.pick(observation, "observation") if leaf.path else observation
             if not leaf.fixed:
@@ -47,7 +73,7 @@ class Slot:
                 and (part.dtype is column.dtype or _converts(part.dtype, column.dtype))
             ):
                 part = conform(leaf, part)
-            column[row] = part
+            column[self._row] = part
 
 
 class Output:
@@ -60,15 +86,17 @@ class Output:
         self.tree: Tree = layout.tree
         self._layout, self._shared = layout, shared
         self.columns = columns = Columns(layout, memory, rows)
+        self._count = len(columns.ended)
         self.rewards: Any = columns.rewards if layout.reward_shape else columns.rewards.data
         self.ended: Any = columns.ended.data
         self.ends = columns.ends.view("u1").data
         self.form_ids = [ids.data for ids in columns.form_ids]
         self.tables = [table.reshape(-1).data for table in columns.tables]
-        self.slots = [Slot(self.tree, own) for own in columns.slots]
-        if self.tree.is_array and len(self.tree.leaves[0].shape) == 1:
-            for slot in self.slots:
-                slot.flat_rows = [row.data for row in slot.columns[0]]
+        self.slots = [Slot(self.tree, own, self._count) for own in columns.slots]
+        self._info_form_ids = self.form_ids[INFOS]
+        self._no_forms = _zeros_like(self._info_form_ids)
+        of_ends = self.ends, self.form_ids[FINAL_INFOS], self.form_ids[EXTRAS], self.ended
+        self._of_ends = [(column, _zeros_like(column)) for column in of_ends]
         leaves = enumerate(self.tree.leaves, LEAF_COLUMN)
         self._piped_leaves = [number for number, leaf in leaves if not (shared and leaf.fixed)]
         self.needs_pipe = bool(self._piped_leaves) or not shared
@@ -85,13 +113,27 @@ class Output:
 
     def write_end(self, row: int, *end: Any) -> None:
         """`end` has the fields of `END`."""
+        self.ended[row] = True  # First, so that whatever a dying worker leaves is cleared.
         END_STRUCT.pack_into(self.ends, row * END_STRUCT.size, *end)
-        self.ended[row] = True
 
-    def clear_end(self, row: int) -> None:
-        END_STRUCT.pack_into(self.ends, row * END_STRUCT.size, 0.0, 0, 0, False, False)
-        self.form_ids[FINAL_INFOS][row] = self.form_ids[EXTRAS][row] = 0
-        self.ended[row] = False
+    def clear(self, envs: Sequence[ManagedEnv]) -> Any:
+        """Empty these envs' rows of what only some steps write. The result is `rewards`."""
+        if len(envs) < self._count:
+            for env in envs:
+                self._clear_row(env.row)
+            return self.rewards
+        self._info_form_ids[:] = self._no_forms
+        if 1 in self.ended.tobytes():
+            for column, zeros in self._of_ends:
+                column[:] = zeros
+        return self.rewards
+
+    def _clear_row(self, row: int) -> None:
+        self._info_form_ids[row] = 0
+        if self.ended[row]:
+            END_STRUCT.pack_into(self.ends, row * END_STRUCT.size, 0.0, 0, 0, False, False)
+            self.form_ids[FINAL_INFOS][row] = self.form_ids[EXTRAS][row] = 0
+            self.ended[row] = False
 
     def copy(self, slot: int, second_slot: int) -> None:
         for column, second in zip(self.slots[slot].columns, self.slots[second_slot].columns):  # noqa: B905
@@ -132,6 +174,10 @@ class Output:
                 column = column[:, :width]
             piped.append((number, env_ids, column if column.dtype.hasobject else column.tobytes()))
         return piped
+
+
+def _zeros_like(view: memoryview) -> memoryview:
+    return np.zeros_like(view).data
 
 
 @functools.cache

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium import Space
 
 from vecenv._base.errors import reraise_interrupt
 from vecenv._base.processes import CoreClock
-from vecenv._data.actions import ActionChecker, StepOrder, StepReader
+from vecenv._data.actions import ActionBytes, ActionChecker, StepOrder, StepReader
 from vecenv._data.columns import FINAL_INFOS, INFOS, Layout
 from vecenv._data.failures import pack_error
 from vecenv._data.messages import (
@@ -98,7 +99,12 @@ class Server:
         self._own_process = send_log is not None
         self._instances = {id(env.unwrapped): env for env in in_use}
         self._layer_clocks: list[LayerClock] = []
-        self._serving_seconds = 0.0
+        self._usual_steps: dict[bytes, tuple[Any, ...]] = {}
+        """How to read the steps of all envs whose actions are one array, by their `_beginning`."""
+        self._beginning = slice(0)
+        self.freeze: Callable[[bytes, str], None]
+        """Answers a FREEZE itself, where the worker has a process of its own."""
+        self._transport_seconds = 0.0
         self._takes_snapshots = False
         self._policy = WorkerPolicy()
         self._handlers: dict[int, Callable[..., Any]] = {
@@ -125,31 +131,45 @@ class Server:
     def answer(self, message: bytes) -> bytes:
         """Carry out one command. If that raises, `status` still names the env.
 
-        The answer for an env that steps alone is empty, and its reply goes to the host.
+        The answer is empty if the reply takes another way, as that of an env that steps alone.
         """
-        began = perf_counter()
         self.status[PROGRESS] += 1
-        code = message[CODE_AT]
-        if code == STEP_CODE:
-            order, listed, columns = self._steps.read(message)
-            envs = [*map(self.envs.__getitem__, listed)] if listed else self.group.envs
-            tree = self._actions
-            actions = columns[0] if tree.is_array else tree.rows(columns, len(envs))
+        if usual := self._usual_steps.get(message[self._beginning]):
+            order, shape, dtype, part = usual
+            envs, actions = self.group.envs, np.ndarray(shape, dtype, ActionBytes(message[part]))
+        elif message[CODE_AT] == STEP_CODE:
+            order, envs, actions = self._read_step(message)
             if self.threads and (alone := alone_in(message)) != TOGETHER:
-                self._step_alone(alone, order, actions)
-                return b""
-            report = self.group.step(order, envs, actions)
-            reply = step_frame(TOGETHER, _pickled(report)) if report else PLAIN_STEP_REPLY
+                return self._step_alone(alone, order, actions)
         else:
-            if self.threads and code != Command.CLOSE:
-                self.threads.wait()  # The replies to earlier commands come first.
-            result = self._handlers[code](*result_of(message))
-            self.status[RUNNING] = NO_ENV
-            if code != Command.RESET:
-                return frame(code, dumps(result))
-            reply = frame(code, _pickled(result))
-        self._serving_seconds += perf_counter() - began
-        return reply
+            return self._answer_other(message)
+        if self.group.play(self.group.output.slots[order.slot], envs, actions) or order.needs_more:
+            began = perf_counter()
+            report = self.group.finish_step(order, envs)
+            reply = step_frame(TOGETHER, _pickled(report)) if report else PLAIN_STEP_REPLY
+            self._transport_seconds += perf_counter() - began
+            return reply
+        return PLAIN_STEP_REPLY
+
+    def _read_step(self, message: bytes) -> tuple[StepOrder, list[ManagedEnv], Any]:
+        order, listed, columns = self._steps.read(message)
+        envs = [*map(self.envs.__getitem__, listed)] if listed else self.group.envs
+        if not self._actions.is_array:
+            return order, envs, self._actions.rows(columns, len(envs))
+        if not listed:
+            self._usual_steps[message[self._beginning]] = order, *order.arrays[0]  # type: ignore[misc]
+        return order, envs, columns[0]
+
+    def _answer_other(self, message: bytes) -> bytes:
+        code = message[CODE_AT]
+        if code == Command.FREEZE:
+            self.freeze(message, self.why_no_replay())
+            return b""
+        if self.threads and code != Command.CLOSE:
+            self.threads.wait()  # The replies to earlier commands come first.
+        result = self._handlers[code](*result_of(message))
+        self.status[RUNNING] = NO_ENV
+        return frame(code, _pickled(result) if code == Command.RESET else dumps(result))
 
     def answer_caller(self, message: bytes) -> bytes:
         """`answer`, in a process whose global generators others draw from too."""
@@ -230,7 +250,8 @@ class Server:
             output = Output(layout, memory, slice(first, first + count), shared=True)
         checker = ActionChecker(action_space)
         self._actions = checker.tree
-        self._steps = StepReader(checker.tree, range(first, first + count))
+        self._steps = StepReader(checker.tree, range(first, first + count), output.needs_pipe)
+        self._beginning = self._steps.beginning
         replay = self._rules.replay if self._rules.keeps_episodes else False
         outside = Outside(replay, envs, self._process, self.status)
         self._shared = SharedState(envs, self._own_process, self._rules.keeps_episodes, outside)
@@ -265,7 +286,7 @@ class Server:
             self._shared.generators.seed(entropy)
         return self.group.reset(slot, {reset.env_id: reset for reset in resets})
 
-    def _step_alone(self, env_id: int, order: StepOrder, actions: Any) -> None:
+    def _step_alone(self, env_id: int, order: StepOrder, actions: Any) -> bytes:
         assert self.threads and isinstance(self.group, ThreadedGroup)
         single = self.group.singles[env_id]
 
@@ -274,10 +295,12 @@ class Server:
 
         def step() -> None:
             with watch:
-                report = single.step(order, single.envs, actions)
+                single.play(single.output.slots[order.slot], single.envs, actions)
+            report = single.finish_step(order, single.envs)
             self._host.send(step_frame(env_id, _pickled(report) if report else b""))
 
         self.threads.submit(env_id, step, self._host.fail)
+        return b""
 
     def _echo(self, token: bytes) -> bytes:
         self.recover()
@@ -289,7 +312,7 @@ class Server:
 
     def _rollout(self, order: RolloutOrder) -> RolloutPart:
         part = self._collector.play(order)
-        self._serving_seconds += part.times.total
+        self._transport_seconds += part.times.total - part.times.env - part.times.policy
         return part
 
     def _call(self, env_ids: list[int], functions: list[bytes]) -> list[CallResult]:
@@ -347,8 +370,7 @@ class Server:
         """`times_layers` holds from now until the next call."""
         steps, resets = self.group.take_times()
         policy, self._collector.policy_seconds = self._collector.policy_seconds, 0.0
-        transport = max(self._serving_seconds - steps - resets - policy, 0.0)
-        self._serving_seconds = 0.0
+        transport, self._transport_seconds = self._transport_seconds, 0.0
         layers = collections.Counter[str]()
         for clock in self._layer_clocks:
             clock.stop()

@@ -42,7 +42,7 @@ class ThreadedGroup(EnvGroup):
         for single in self.singles.values():
             single.discard_report()
 
-    def play(self, slot: Slot, envs: Sequence[ManagedEnv], actions: Any) -> float:
+    def play(self, slot: Slot, envs: Sequence[ManagedEnv], actions: Any) -> object:
         def play(position: int) -> None:
             self.singles[envs[position].env_id].play_for(self, slot, actions[position])
 
@@ -50,8 +50,8 @@ class ThreadedGroup(EnvGroup):
         with self._threads.draws.noticed(env_ids):
             self._threads.map(env_ids, play)
         self._gather(envs)
-        self.busy_seconds += (seconds := perf_counter() - began)
-        return seconds
+        self.busy_seconds += perf_counter() - began
+        return True
 
     def reset_unreported(self, slot: Slot, chosen: dict[int, EnvReset]) -> None:
         singles = [*self.singles.values()]

@@ -94,7 +94,9 @@ class FrozenCopies:
         for entry in self._accepted[self._missed_from[worker] :]:
             if not isinstance(entry, _Weights):
                 workers, messages = entry
-                if worker in workers and messages[0][CODE_AT] not in _NOT_REPEATED:
+                if isinstance(messages, bytes):
+                    commands.append(messages)
+                elif worker in workers and messages[0][CODE_AT] not in _NOT_REPEATED:
                     commands.append(messages[worker - workers.start])
             elif entry.number != number:
                 number = entry.number

@@ -1,27 +1,36 @@
 """The board: shared memory that carries a step of all envs, at next to no cost for each worker.
 
-The parent posts the commands, flips the parity bit and rings one bell for any sleepers. A worker
+The parent posts the command, flips the parity bit and rings one bell for any sleepers. A worker
 leaves its reply, and then sets its mark to the parity. Each of these bits has one writer at a time,
 and they say who may touch the rest, so nothing is locked.
 """
 
 import io
+import itertools
 import mmap
 import os
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from vecenv._base import system
+from vecenv._base.system import fence
 from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
+from vecenv._engine.transport.subprocess.connection import Connection
+from vecenv._engine.transport.subprocess.waiting import Waiter
 
 BOX_BYTES = 1 << 18
 """The largest message. Only pages that are written take memory."""
 
-# A cache line of flags for the parent and for each worker. Then a box for all, and one for each.
-_LINE = 64
-_PARITY, _SAME_FOR_ALL, _PARENT_ASLEEP = range(3)
+# The parent's cache line of flags, and a box for all. Then a line for each worker, and their boxes.
+_LINE = _COMMON_BOX = 64
+_FIRST_LINE = _COMMON_BOX + BOX_BYTES
+_COMMON_BODY = _COMMON_BOX + HEADER.size
+_PARITY, _PARENT_ASLEEP = range(2)
 _MARK, _REPLY_KIND, _ASLEEP, _MAIL = range(4)
 _PLAIN, _IN_BOX, _BY_PIPE = range(3)
+_SEE_OWN_BOX = struct.pack("i", -HEADER.size)
+"""In the common box, a message of no length at all."""
 
 
 class BoardFiles(NamedTuple):
@@ -34,12 +43,12 @@ class _Side:
     def __init__(self, files: BoardFiles) -> None:
         self.files = files
         self._page = mmap.mmap(files.memory, 0)
-        size = len(self._page)
-        self._common_box = lines_end = size // (_LINE + BOX_BYTES) * _LINE
-        self._boxes = range(lines_end + BOX_BYTES, size, BOX_BYTES)
-        self._marks = slice(_LINE + _MARK, lines_end, _LINE)
-        self._kinds = slice(_LINE + _REPLY_KIND, lines_end, _LINE)
-        self._sleepers = slice(_LINE + _ASLEEP, lines_end, _LINE)
+        workers = len(self._page) // (_LINE + BOX_BYTES) - 1
+        self._lines = lines = range(_FIRST_LINE, _FIRST_LINE + workers * _LINE, _LINE)
+        self._boxes = range(lines.stop, len(self._page), BOX_BYTES)
+        self._marks, self._kinds, self._sleepers = (
+            slice(lines.start + flag, lines.stop, _LINE) for flag in (_MARK, _REPLY_KIND, _ASLEEP)
+        )
 
     def all_answered(self) -> bool:
         return self._page[_PARITY] ^ 1 not in self._page[self._marks]
@@ -49,67 +58,87 @@ class _Side:
 
 
 class ParentBoard(_Side):
-    def __init__(self, workers: int) -> None:
+    """A `Board`. `block` sleeps until `parents_bell` or a worker's pipe wakes it."""
+
+    def __init__(self, workers: int, waiter: Waiter, block: Callable[[float | None], Any]) -> None:
         memory = system.nameless_file()
         os.ftruncate(memory, (1 + workers) * (_LINE + BOX_BYTES))
         super().__init__(BoardFiles(memory, system.new_bell(), system.new_bell()))
         self._owned = [io.FileIO(descriptor) for descriptor in self.files]
-        self._plain_replies = [PLAIN_STEP_REPLY] * workers
+        self._waiter, self._block = waiter, block
         self._all_plain = bytes([_PLAIN] * workers)
+        self._unanswered = 1
+        """The mark of a worker that has yet to answer."""
+        self.is_posted = False
+        """Whether it holds a step whose replies have not been taken."""
 
-    def post(self, commands: list[bytes]) -> bool:
-        """Start a step, once the last one is answered. False if a command does not fit."""
-        page, first = self._page, commands[0]
-        same = page[_SAME_FOR_ALL] = commands.count(first) == len(commands)
-        if same and len(first) <= BOX_BYTES:
-            page[self._common_box : self._common_box + len(first)] = first
-        elif max(map(len, commands)) <= BOX_BYTES:
-            for box, command in zip(self._boxes, commands, strict=True):
+    def post(self, command: bytes, own: list[bytes] | None) -> bool:
+        page = self._page
+        if not own and (end := _COMMON_BOX + len(command)) <= _FIRST_LINE:
+            page[_COMMON_BOX:end] = command
+        elif own and max(map(len, own)) <= BOX_BYTES:
+            page[_COMMON_BOX : _COMMON_BOX + len(_SEE_OWN_BOX)] = _SEE_OWN_BOX
+            for box, command in zip(self._boxes, own, strict=True):
                 page[box : box + len(command)] = command
         else:
             return False
-        page[_PARITY] ^= 1
-        system.fence()  # Either a worker sees the step, or we see that it sleeps.
+        self.is_posted = True
+        page[_PARITY], self._unanswered = self._unanswered, page[_PARITY]
+        fence()  # Either a worker sees the step, or we see that it sleeps.
         if 1 in page[self._sleepers]:
             system.ring(self.files.workers_bell)
         return True
 
-    def replies(self) -> list[bytes] | None:
-        """Each worker's reply, which is empty if it comes by pipe. None until all have answered."""
-        page = self._page
-        if page[_PARITY] ^ 1 in page[self._marks]:
+    def collect(self, seconds: float | None) -> Sequence[bytes] | None:
+        if (kinds := self._waiter.spin(self._reply_kinds)) is None:
+            self.sleep(seconds)
+            self._waiter.note_woken()
+            kinds = self._reply_kinds()
+        if kinds == self._all_plain:
+            self.is_posted = False
+            return ()
+        if kinds is None or _BY_PIPE in kinds:
             return None
-        if (kinds := page[self._kinds]) == self._all_plain:
-            return self._plain_replies
-        replies = self._plain_replies.copy()
-        for worker, kind in enumerate(kinds):
-            if kind != _PLAIN:
-                replies[worker] = self._message_in(self._boxes[worker]) if kind == _IN_BOX else b""
-        return replies
+        self.is_posted = False
+        return [self._message_in(box) for box in itertools.compress(self._boxes, kinds)]
+
+    def take_replies(self) -> dict[int, bytes] | None:
+        """Those that do not come by pipe, by worker. None until all workers have answered."""
+        if (kinds := self._reply_kinds()) is None:
+            return None
+        self.is_posted = False
+        return {
+            worker: PLAIN_STEP_REPLY if kind == _PLAIN else self._message_in(self._boxes[worker])
+            for worker, kind in enumerate(kinds)
+            if kind != _BY_PIPE
+        }
+
+    def _reply_kinds(self) -> bytes | None:
+        return None if self._unanswered in self._page[self._marks] else self._page[self._kinds]
 
     def note_mail(self, worker: int) -> None:
         """Its pipe has been written to. A worker that polls sees that with no system call."""
-        self._page[_LINE * (1 + worker) + _MAIL] = True
+        self._page[self._lines[worker] + _MAIL] = True
 
     def has_answered(self, worker: int) -> bool:
-        line = _LINE * (1 + worker)
+        line = self._lines[worker]
         kind, mark = self._page[line + _REPLY_KIND], self._page[line + _MARK]
         return mark == self._page[_PARITY] and kind != _BY_PIPE
 
     def excuse(self, worker: int) -> None:
         """Answer for a worker that has ended. Its successor gets the command by pipe."""
-        line = _LINE * (1 + worker)
+        line = self._lines[worker]
         self._page[line + _REPLY_KIND], self._page[line + _MARK] = _BY_PIPE, self._page[_PARITY]
 
-    def sleep(self, poll: Callable[[float], list[Any]], milliseconds: float) -> list[Any]:
-        """Unless all have answered, call `poll`. The last one to answer rings `parents_bell`."""
-        self._page[_PARENT_ASLEEP] = True
-        system.fence()  # Either the last worker sees the flag, or we see its mark.
-        ready = [] if self.all_answered() else poll(milliseconds)
-        self._page[_PARENT_ASLEEP] = False
-        if ready:
+    def sleep(self, seconds: float | None) -> None:
+        """Unless all have answered. The last one to answer rings `parents_bell`."""
+        page = self._page
+        page[_PARENT_ASLEEP] = True
+        fence()  # Either the last worker sees the flag, or we see its mark.
+        if not self.all_answered():
+            self._block(seconds)
             system.silence(self.files.parents_bell)
-        return ready
+        page[_PARENT_ASLEEP] = False
 
     def close(self) -> None:
         self._page.close()
@@ -117,47 +146,78 @@ class ParentBoard(_Side):
             file.close()
 
 
-class WorkerBoard(_Side):
-    def __init__(self, files: BoardFiles, worker: int) -> None:
-        super().__init__(files)
-        line = _LINE * (1 + worker)
-        self._mark, self._kind, self._box = line + _MARK, line + _REPLY_KIND, self._boxes[worker]
-        self._asleep, self._mail = line + _ASLEEP, line + _MAIL
+class BoardConnection(Connection, _Side):
+    """A worker's side: it takes commands from the board, and from the pipe."""
 
-    def command(self) -> bytes | None:
-        """The command that waits for an answer, if there is one."""
-        page = self._page
-        if page[self._mark] == page[_PARITY]:
-            return None
-        return self._message_in(self._common_box if page[_SAME_FOR_ALL] else self._box)
+    def __init__(
+        self, commands: int, replies: int, spin: bool, files: BoardFiles, worker: int
+    ) -> None:
+        Connection.__init__(self, commands, replies, spin, files.workers_bell)
+        _Side.__init__(self, files)
+        line, self._box = self._lines[worker], self._boxes[worker]
+        self._mark, self._kind, self._asleep, self._mail = range(line, line + 4)
+        self._common_size = memoryview(self._page)[_COMMON_BOX : _COMMON_BOX + 4].cast("i")
+        self._owes_board = self._pipe_first = False
 
-    def take_mail(self) -> bool:
-        """Whether the pipe has been written to since the last call."""
-        if not self._page[self._mail]:
-            return False
-        self._page[self._mail] = False
-        system.fence()
-        return True
+    def take(self) -> bytes | None:
+        if not self._is_posted():
+            message = super().take()
+            if not (message and self._is_posted()):
+                return message
+            # A step is posted only while the pipe is empty, so one that shows now came first.
+            self._inbox[:0] = message
+        return self._poll()
 
-    def sleep(self, block: Callable[[], object]) -> None:
-        """Unless a command waits, call `block`. The parent rings `workers_bell` for the next."""
-        page = self._page
-        page[self._asleep] = True
-        system.fence()
-        if page[self._mark] == page[_PARITY]:
-            block()
-        page[self._asleep] = False
-
-    def answer(self, reply: bytes | None) -> None:
-        """None says that the reply comes by pipe."""
-        page = self._page
-        if reply is PLAIN_STEP_REPLY:
+    def send(self, reply: bytes) -> None:
+        if not self._owes_board:
+            return self._write(reply)
+        page, self._owes_board = self._page, False
+        if reply is PLAIN_STEP_REPLY and not self._pipe_first:
             page[self._kind] = _PLAIN
-        elif reply is None:
-            page[self._kind] = _BY_PIPE
+        elif self._pipe_first or len(reply) > BOX_BYTES:
+            page[self._kind], self._pipe_first = _BY_PIPE, False
+            self._mark_answered()
+            return self._write(reply)
         else:
             page[self._kind], page[self._box : self._box + len(reply)] = _IN_BOX, reply
+        return self._mark_answered()
+
+    def send_failure(self, reply: bytes) -> None:
+        """An env can fail between commands, so the next step must make the parent read on."""
+        self._pipe_first = True
+        self.send(reply)
+
+    def send_aside(self, message: bytes) -> None:
+        self._write(message)
+        self._pipe_first = True
+
+    def _mark_answered(self) -> None:
+        page = self._page
         page[self._mark] = page[_PARITY]
-        system.fence()
+        fence()
         if page[_PARENT_ASLEEP] and self.all_answered():
             system.ring(self.files.parents_bell)
+
+    def _is_posted(self) -> bool:
+        return self._page[self._mark] != self._page[_PARITY]
+
+    def _poll(self) -> bytes | None:
+        """It makes no system call, and may miss a command that is then found after the spin."""
+        page = self._page
+        if page[self._mark] != page[_PARITY]:
+            self._owes_board = True
+            common = page[_COMMON_BOX : _COMMON_BODY + self._common_size[0]]
+            return common or self._message_in(self._box)
+        if page[self._mail] or self._inbox:
+            page[self._mail] = False
+            fence()
+            return self.take()
+        return None
+
+    def _sleep(self) -> None:
+        """The parent rings `workers_bell` for the next step."""
+        self._page[self._asleep] = True
+        fence()
+        if not self._is_posted():
+            self._block()
+        self._page[self._asleep] = False

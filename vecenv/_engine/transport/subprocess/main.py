@@ -15,10 +15,10 @@ import numpy as np
 
 from vecenv._base import system
 from vecenv._data.failures import pack_error
-from vecenv._data.messages import CODE_AT, FAILED, Command, frame
+from vecenv._data.messages import FAILED, frame
 from vecenv._data.pickling import dumps
 from vecenv._data.records import Failure
-from vecenv._engine.transport.subprocess.board import BoardFiles
+from vecenv._engine.transport.subprocess.board import BoardConnection, BoardFiles
 from vecenv._engine.transport.subprocess.connection import Connection
 from vecenv._engine.transport.subprocess.forkable import Forkable
 from vecenv._engine.transport.subprocess.freezer import Freezer
@@ -38,7 +38,6 @@ STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack to its status page, even while an env holds the GIL."""
 READ_THE_TERMINAL = 128 + signal.SIGTTIN
 """An exit code."""
-_FREEZE = int(Command.FREEZE)
 
 
 class Descriptors(NamedTuple):
@@ -98,9 +97,9 @@ def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> N
     forkable = Forkable()
     page = mmap.mmap(descriptors.status, 0)
     status = status_of(page)
-    connection = Connection(
-        descriptors.commands, descriptors.replies, descriptors.board, options.worker, options.spin
-    )
+    pipes = descriptors.commands, descriptors.replies, options.spin
+    board = descriptors.board
+    connection = BoardConnection(*pipes, board, options.worker) if board else Connection(*pipes)
     forkable.note_vecenvs([*descriptors.listed(), *options.of_other_workers])
     freezer = Freezer(connection, status, descriptors.status, forkable)
 
@@ -125,6 +124,7 @@ def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> N
         lambda allows_engines: forkable.way_out(freezer.copy, allows_engines),
     )
     server = Server(status, descriptors.memory, inherited, connection.send_aside, host, process)
+    server.freeze = freezer.answer
     try:
         _serve(server, connection, freezer)
     except SystemExit as request:
@@ -152,15 +152,10 @@ def _exit_for_reading_the_terminal(*_: object) -> None:
 def _serve(server: Server, connection: Connection, freezer: Freezer) -> None:
     while not server.closed:
         try:
-            message = None
-            while server.unprepared and not (message := connection.take()):
-                system.yield_core()  # The parent may share this core, and has a reply to read.
-                server.group.prepare_one_reset()
-            message = message or connection.receive()
-            if message[CODE_AT] == _FREEZE:
-                freezer.answer(message, server.why_no_replay())
-                continue
-            reply = server.answer(message)
+            if server.unprepared:
+                reply = server.answer(_prepare_resets(server, connection))
+            else:
+                reply = server.answer(connection.receive())
         except SystemExit:
             raise
         except BaseException as error:
@@ -173,3 +168,13 @@ def _serve(server: Server, connection: Connection, freezer: Freezer) -> None:
             if reply:
                 connection.send(reply)
     freezer.discard_copy()
+
+
+def _prepare_resets(server: Server, connection: Connection) -> bytes:
+    """Until the next command comes, which is the result."""
+    while server.unprepared:
+        if message := connection.take():
+            return message
+        system.yield_core()  # The parent may share this core, and has a reply to read.
+        server.group.prepare_one_reset()
+    return connection.receive()

@@ -37,6 +37,11 @@ def room_for_workers(wanted: int, launcher: Launcher) -> int:
     return max(min((free - 16) // each, wanted), 0)
 
 
+def _milliseconds(seconds: float | None) -> float:
+    """To block for, before the workers are checked."""
+    return 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
+
+
 class SubprocessTransport(Transport):
     def __init__(
         self,
@@ -70,25 +75,23 @@ class SubprocessTransport(Transport):
         self._ready: Sequence[tuple[int, int]] = []
         self._memory = io.FileIO(system.nameless_file()) if shared_memory else None
         self.memory_fd = self._memory.fileno() if self._memory else None
-        self._board: Any = None
-        self._posted = False
-        """Whether the board holds a step whose replies have not been taken."""
+        self.board: ParentBoard | None = None
         if system.HAS_BELLS and system.STORES_KEEP_ORDER:
-            self._board, self.largest_shared_command = ParentBoard(len(shares)), 32_000
-            self._poller.register(self._board.files.parents_bell, select.POLLIN)
+            self.board = ParentBoard(len(shares), self._waiter, self._block)
+            self._poller.register(self.board.files.parents_bell, select.POLLIN)
 
     def start(self, worker: int, factories: Sequence[Any]) -> None:
         if old := self._processes.get(worker):
             self._cores.take_back()
             self._ignore(old)
             old.close()
-        if self._board:
-            self._board.excuse(worker)
+        if self.board:
+            self.board.excuse(worker)
         cores = self._cores
         options = WorkerOptions(worker, cores.core_of(worker), cores.spins, cores.threads)
         process = WorkerProcess(worker, self.shares[worker], old)
         try:
-            board = self._board and self._board.files
+            board = self.board.files if self.board else None
             process.launch(self._launcher, self.memory_fd, board, options, factories)
             self._processes[worker] = process
         except BaseException:
@@ -103,8 +106,8 @@ class SubprocessTransport(Transport):
         self._ignore(process)
         if not process.make_way_for(pid):
             return False
-        if self._board:
-            self._board.excuse(worker)
+        if self.board:
+            self.board.excuse(worker)
         if not process.wake(pid):
             return False
         self._watch(process, process.replies_fd, select.POLLIN)
@@ -114,8 +117,8 @@ class SubprocessTransport(Transport):
         process = self._processes[worker]
         if not process.write(message):
             self._watch(process, process.commands_fd, select.POLLOUT)
-        if self._board:
-            self._board.note_mail(worker)
+        if self.board:
+            self.board.note_mail(worker)
 
     def give_way(self) -> None:
         self._cores.give_way(self.pids())
@@ -136,27 +139,12 @@ class SubprocessTransport(Transport):
             if not poller.poll(1000):  # They are busy or stuck, which `wait` deals with.
                 return
 
-    def post(self, messages: list[bytes]) -> bool:
-        self._posted = self._board and self._board.post(messages)
-        return self._posted
-
-    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> list[bytes] | None:
-        waiter, board = self._waiter, self._board
-        replies = waiter.spin(board.replies) if self._posted else None
-        if not replies:
-            self._block(seconds, awaited, together)
-            replies = board.replies() if self._posted else None
-        if replies and all(replies):
-            self._posted, self._ready = False, ()
-            return replies
-        return None
-
-    def _block(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
-        spin, poll = self._waiter.spin, self._poller.poll
-        milliseconds = 1000 * (_CHECK_SECONDS if seconds is None else min(seconds, _CHECK_SECONDS))
-        if self._posted:
-            self._ready = self._board.sleep(poll, milliseconds)
-        elif together and not any(process.outbox for process in self._processes.values()):
+    def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:
+        if self.board and self.board.is_posted:
+            self._ready = ()
+            return self.board.sleep(seconds)
+        spin, poll, milliseconds = self._waiter.spin, self._poller.poll, _milliseconds(seconds)
+        if together and not any(process.outbox for process in self._processes.values()):
             poll_last = self._processes[awaited()[-1]].poll_replies
             _ = spin(functools.partial(poll_last, 0)) or poll_last(milliseconds)
             self._ready = poll(0)
@@ -164,18 +152,21 @@ class SubprocessTransport(Transport):
             self._ready = poll(0) or spin(functools.partial(poll, 0)) or poll(milliseconds)
         self._waiter.note_woken()
 
+    def _block(self, seconds: float | None) -> None:
+        self._ready = self._poller.poll(_milliseconds(seconds))
+
     def receive(self, awaited: Awaited) -> Replies:
         replies: Replies = {}
-        if self._posted and self._board.all_answered():
-            self._posted = False
-            replies = {w: [reply] for w, reply in enumerate(self._board.replies()) if reply}
+        board = self.board if self.board and self.board.is_posted else None
+        if board and (answers := board.take_replies()) is not None:
+            replies, board = {worker: [reply] for worker, reply in answers.items()}, None
             if not self._ready:
                 return replies
         ready, self._ready = self._ready, []
         for descriptor, _ in ready:
             if not (process := self._watched.get(descriptor)):
-                if self._board:  # It rang just too late to wake us.
-                    system.silence(self._board.files.parents_bell)
+                if self.board:  # It rang just too late to wake us.
+                    system.silence(self.board.files.parents_bell)
             elif descriptor == process.replies_fd:
                 if own := self._read(process):
                     replies[process.number] = [*replies.get(process.number, ()), *own]
@@ -183,7 +174,7 @@ class SubprocessTransport(Transport):
                 self._unwatch(process, descriptor)
         if (now := time.monotonic()) > self._next_check:
             self._next_check = now + _CHECK_SECONDS
-            busy = {w for w in awaited() if not (self._posted and self._board.has_answered(w))}
+            busy = {w for w in awaited() if not (board and board.has_answered(w))}
             for worker, process in self._processes.items():
                 is_busy = worker in busy and not process.ended
                 if is_busy and worker in replies:  # One thread's reply says nothing of the others.
@@ -194,7 +185,9 @@ class SubprocessTransport(Transport):
         return replies
 
     def flush(self, worker: int, patient: bool) -> bool:
-        self._posted, self._ready = False, []
+        self._ready = ()
+        if self.board:
+            self.board.is_posted = False
         process = self._processes.get(worker)
         if not process or not process.built or process.exited():
             return False
@@ -244,7 +237,7 @@ class SubprocessTransport(Transport):
                     running = [process for process in running if process not in ended]
                     time.sleep(0.002 if running else 0)
         finally:
-            for resource in (*self._processes.values(), self._memory, self._board):
+            for resource in (*self._processes.values(), self._memory, self.board):
                 if resource:
                     resource.close()
 

@@ -43,7 +43,8 @@ class Waiter:
                 self._rest = self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
                 return found
             if found:
-                self._next_rest = self._next_rest * 0.75 + 0.1
+                if self._next_rest > 0.41:
+                    self._next_rest = self._next_rest * 0.75 + 0.1
                 return found
 
     def note_woken(self) -> None:
