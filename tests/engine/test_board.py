@@ -91,7 +91,7 @@ def test_a_step_keeps_its_place_before_later_commands(line):
     assert not board.all_answered()
     connection.send(PLAIN_STEP_REPLY)
     assert board.all_answered() and board.take_replies() == {0: PLAIN_STEP_REPLY}
-    assert connection.receive() == echo
+    assert connection.take() == echo
     connection.send(echo)
     assert os.read(replies, 100) == echo
     assert connection.take() is None

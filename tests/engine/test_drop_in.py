@@ -377,7 +377,7 @@ def test_polling_stays_within_a_cpu_quota(quota, polls, monkeypatch):
     monkeypatch.setattr(system, "allowed_cores", lambda: list(range(64)))
     monkeypatch.setattr(system, "cpu_quota", lambda: quota)
     yields = []
-    monkeypatch.setattr("vecenv._engine.transport.subprocess.waiting.yield_core", yields.clear)
+    monkeypatch.setattr("vecenv._engine.transport.subprocess.board.yield_core", yields.clear)
     with VecEnv(factories(Counter, 1), pin_workers=False) as envs:
         envs.reset()
         yields.append("none yet")

@@ -186,9 +186,8 @@ class InfoTable:
 
     def batched(self, env_ids: np.ndarray | None) -> Info:
         """As Gymnasium's vector envs return them."""
-        if not (self._forms or self.loose):
-            return {}
-        ids, infos = self._form_ids, {}
+        infos: Info = {}
+        ids = self._form_ids
         if env_ids is None and (plan := self._uniform.get(ids.tobytes())):
             for key, mask_key, _, ((_, cells),) in plan:
                 infos[key], infos[mask_key] = cells.copy(), self._everyone.copy()

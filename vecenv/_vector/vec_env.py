@@ -102,7 +102,7 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
         self.autoreset_mode = settings.autoreset_mode
         same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
-        self._step_result = _same_step_result if same_step else _step_result
+        self._step_result = _same_step_result if same_step else Results.take
         self.num_envs = pool.num_envs
         self.metadata = {**pool.description.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = pool.description.render_mode
@@ -244,14 +244,10 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         return self.get_attr("np_random_seed")
 
 
-def _step_result(results: Results, env_ids: Rows) -> StepResult:
-    return results.take(env_ids, results.infos.batched(env_ids))
-
-
-def _same_step_result(results: Results, env_ids: Rows) -> StepResult:
+def _same_step_result(results: Results, env_ids: Rows) -> tuple[Any, ...]:
     ended, ended_ids = results.ended(env_ids)
     if not len(ended_ids):
-        return _step_result(results, env_ids)
+        return results.take(env_ids)
     finals = np.empty(len(ended), object)
     finals[ended] = object_column(results.final_observations(ended_ids))
     parts: list[Part] = [

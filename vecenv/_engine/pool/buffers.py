@@ -45,8 +45,7 @@ class Buffers:
             os.ftruncate(fd, self.layout.total_bytes)
             self.memory = mmap.mmap(fd, self.layout.total_bytes)
         self._tree = tree
-        self._copy = settings.copy
-        self._only_copies = tree.is_array and settings.copy and not self.lends
+        self.copies = settings.copy
         self.columns = Columns(self.layout, self.memory)
         self.slots = self.columns.slots
         self._lent = range(FIRST_FREE_SLOT, callers)
@@ -64,12 +63,10 @@ class Buffers:
 
     def hand_out(self, slot: int) -> Any:
         """The slot as a batch of observations for the caller."""
-        if self._only_copies:
-            return self.slots[slot][0].copy()
         if self._tree.is_array:
             batch = self.slots[slot][0]
             if slot not in self._lent:
-                return batch.copy() if self._copy else batch
+                return batch.copy() if self.copies else batch
             # Every view, memoryview and tensor made from this array keeps it alive.
             batch = np.ndarray(batch.shape, batch.dtype, self.memory, self.layout.start_of(slot))
             self._loans[slot] = [weakref.ref(batch)]
@@ -79,7 +76,7 @@ class Buffers:
         if is_lent := slot in self._lent:
             arrays = self.layout.observations(self.memory, slot)
             self._loans[slot] = [weakref.ref(arrays[number]) for number in fixed]
-        for number in fixed if self._copy else ():
+        for number in fixed if self.copies else ():
             parts[number] = arrays[number] if is_lent else parts[number].copy()
         return self._tree.join(parts)
 

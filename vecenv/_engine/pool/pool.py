@@ -25,12 +25,13 @@ from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
 from vecenv._engine.pool.calls import Call
 from vecenv._engine.pool.episodes import EpisodeLog
+from vecenv._engine.pool.lock_step import TIMED_OUT, LockStep
 from vecenv._engine.pool.monitor import MonitorFiles
 from vecenv._engine.pool.profile import Profile, Profiler
 from vecenv._engine.pool.recovery import Recovery, Snapshot
 from vecenv._engine.pool.requests import Request, Requests
 from vecenv._engine.pool.resets import plan_resets
-from vecenv._engine.pool.results import Results, Rows
+from vecenv._engine.pool.results import AfterStep, Results
 from vecenv._engine.pool.rollout_orders import PickledPolicy, Played, RolloutOrders
 from vecenv._engine.pool.send_plan import SendPlanner
 from vecenv._engine.pool.settings import Settings, local_transport
@@ -50,13 +51,10 @@ from vecenv._rollouts.buffer import Position
 from vecenv._rollouts.records import RolloutOrder
 
 Result = TypeVar("Result")
-AfterStep = Callable[[Results, Rows], Result]
-"""Makes an adapter's result. The pool calls it, so that `profile` counts it as vecenv's time."""
 AfterReset = Callable[[Any, Infos], Result]
-"""The same, from the observations and the infos."""
+"""Makes an adapter's result of the observations and the infos."""
 EnvFunction = Callable[[Any], Any]
 
-_ONLY_SCRATCH = (SCRATCH, 0)
 _DRAIN_SECONDS = 3.0
 _LOADING_SECONDS = 30.0
 """A rollout that is cancelled may be importing torch for its policy."""
@@ -109,34 +107,33 @@ class Pool:
         self._planner = SendPlanner(transport.shares, settings.threads > 1)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
         self._results = Results(state, buffers, recovery, self.log, self._planner, manual)
-        self._changes_slots = buffers.lends or settings.journal
-        self.step: Callable[[Any, AfterStep[Any]], Any] = partial(state.run, "step", self._step)
         self._profiler = Profiler(transport.shares, settings.threads)
+        check = partial(self._prepare_to_step, "step", self._env_ids)
+        self._lock_step = LockStep(
+            state, requests, self._commands, self._results, self._profiler, check
+        )
+        self.step = partial(state.run, "step", self._lock_step.start)
+        """Takes the actions and an `AfterStep`."""
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
         self.rollouts = RolloutOrders(transport, builder, buffers, recovery, self.log, fillers)
 
     # Lock-step
 
-    def _step(self, actions: Any, assemble: AfterStep[Result]) -> Result:
-        began, profiler = perf_counter(), self._profiler
-        self._start_step(actions)
-        self._requests.wait()
-        result = assemble(self._results, None)
-        profiler.waiting += self._requests.waited
-        profiler.in_calls += perf_counter() - began
-        return result
-
     @exclusive
     def step_async(self, actions: Any) -> None:
-        began = perf_counter()
-        self._start_step(actions)
+        self._lock_step.start(actions, None)
         self.state.begin(STEP)
-        self._profiler.in_calls += perf_counter() - began
 
     @exclusive
-    def step_wait(self, assemble: AfterStep[Result], timeout: float | None = None) -> Result:
+    def step_wait(self, assemble: AfterStep, timeout: float | None = None) -> Any:
         self.state.check_awaited(STEP)
-        return self._finish(partial(assemble, self._results, None), timeout, perf_counter())
+        self.state.moving = True
+        result = self._lock_step.finish(assemble, timeout, perf_counter())
+        if result is TIMED_OUT:
+            self.state.moving = False
+            _time_out("step_wait", timeout)
+        self.state.end()
+        return result
 
     @exclusive
     def reset(
@@ -180,29 +177,6 @@ class Pool:
         parts = [request.result for request in asked]
         return Position(*map_leaves(lambda *rows: np.concatenate(rows), *parts))
 
-    def _start_step(self, actions: Any) -> None:
-        state = self.state
-        if not state.has_just_stepped:
-            self._prepare_to_step("step", self._env_ids)
-            state.has_just_stepped = True
-        if self._changes_slots:
-            message, own = self._commands_for_free_slots(actions)
-        else:
-            message, own = self._commands.for_all(actions, _ONLY_SCRATCH)
-        state.moves_of_all += 1
-        state.moving = True
-        self._requests.broadcast(message, own, self._results.accept_step)
-
-    def _commands_for_free_slots(self, actions: Any) -> tuple[bytes, list[bytes] | None]:
-        """The batch may be lent to the caller, and the journal needs one that nobody edits."""
-        slot, second_slot = self._buffers.free_slot(), self.recovery.spare_slot
-        if second_slot and slot == SCRATCH and self.settings.copy:
-            slot, second_slot = second_slot, 0  # The caller gets a copy of the journal's.
-        messages = self._commands.for_all(actions, (slot, second_slot))
-        self._results.slot, self._results.command = slot, messages[0]
-        self.recovery.before_command()
-        return messages
-
     def _start_reset(
         self, seed: Any, options: dict[int, Any], as_task: bool, discard: bool
     ) -> None:
@@ -235,6 +209,7 @@ class Pool:
         state, transport, cancels = self.state, self.transport, self.state.phase is ROLLOUT
         transport.take_back_cores()
         state.moving = True
+        self._lock_step.hand_over()
         with ignoring(Exception):  # The reset deals with whatever failed.
             if cancels:
                 self.recovery.before_cancelling()
@@ -301,10 +276,10 @@ class Pool:
         self._requests.submit(requests)
         self._profiler.in_calls += perf_counter() - began
 
-    def recv(self, assemble: AfterStep[Result], count: int | None, timeout: float | None) -> Result:
+    def recv(self, assemble: AfterStep, count: int | None, timeout: float | None) -> Any:
         return self.state.run("recv", self._recv, assemble, (count, timeout))
 
-    def _recv(self, assemble: AfterStep[Result], wanted: tuple[int | None, float | None]) -> Result:
+    def _recv(self, assemble: AfterStep, wanted: tuple[int | None, float | None]) -> Any:
         began, state, results, (count, timeout) = perf_counter(), self.state, self._results, wanted
         if state.phase is not IDLE or not (state.in_flight and self._requests.in_sync):
             self._prepare_to_step("recv", ())
@@ -338,12 +313,13 @@ class Pool:
         self.recovery.before_command()
         if gives_way:
             self.transport.give_way()
-        order_for_all = plan.order, plan.own_orders, self.rollouts.accept
-        if plan.deliveries:
-            requests = [*plan.deliveries, self._requests.for_all(*order_for_all)]
-            self._requests.submit(requests, together=True)
+        requests, board = self._requests, self._requests.board
+        request = requests.for_all(plan.order, plan.own_orders, self.rollouts.accept)
+        is_free = not (plan.deliveries or any(requests.queues))
+        if is_free and board and board.post(plan.order, plan.own_orders):
+            requests.expect(request)
         else:
-            self._requests.broadcast(*order_for_all)
+            requests.submit([*plan.deliveries, request], together=True)
         self.transport.finish_sending()
         self._profiler.in_calls += perf_counter() - began
 

@@ -72,30 +72,29 @@ class Requests:
         self.in_sync = True
         """False once an exception may have lost a command or a reply. See `Recovery.resync`."""
         self.accepted: list[Any] | None = None
-        """If it is a list, it gains each request's workers and commands once the replies count.
-        One command may stand for all.
+        """If it is a list, it gains a request's workers and commands once its replies count. A
+        step from the board adds its command, or a list with each worker's.
         """
         self.waited = 0.0
         """The seconds that the latest `wait` spent on the workers, and not on their replies."""
         self._workers = range(len(transport.shares))
         self._limit = limit if limit and limit < len(transport.shares) else 0
-        self._queues = [collections.deque[Request]() for _ in transport.shares]
-        self._board: Any = None if self._limit else transport.board
+        self.queues = [collections.deque[Request]() for _ in transport.shares]
+        self.board = None if self._limit else transport.board
+        """It takes a command for all workers, but only while all `queues` are empty."""
         self._held: dict[int, list[bytes]] = {}
-        self._posted: tuple[bytes, list[bytes] | None, OnAnswered] | None = None
-        """A broadcast. It becomes a request only if its replies do not all come at once."""
 
     def lose_track(self) -> None:
         self.in_sync = False
 
     def pending(self, worker: int) -> list[Request]:
-        return list(self._queues[worker])
+        return list(self.queues[worker])
 
     def awaited(self) -> list[int]:
         """The workers that have been sent a command, and owe its reply."""
         return [
             worker
-            for worker, queue in enumerate(self._queues)
+            for worker, queue in enumerate(self.queues)
             if len(queue) > len(self._held.get(worker, ())) and worker not in queue[0].replies
         ]
 
@@ -108,7 +107,7 @@ class Requests:
             for worker in request.workers if only is None else (only,):
                 message = request.messages[worker - request.workers.start]
                 request.replies.pop(worker, None)
-                self._queues[worker].append(request)
+                self.queues[worker].append(request)
                 if self._limit and (worker in self._held or message[CODE_AT] in _THROTTLED):
                     self._held.setdefault(worker, []).append(message)
                 else:
@@ -116,41 +115,26 @@ class Requests:
         self._push(together and not self._limit)
         self.in_sync = in_sync
 
-    def broadcast(self, command: bytes, own: list[bytes] | None, on_answered: OnAnswered) -> None:
-        """`submit` a command for every worker, or each one's `own`, by the board if possible."""
-        if self._board and not any(self._queues) and self._board.post(command, own):
-            self._posted = command, own, on_answered
-        else:
-            self.submit([self.for_all(command, own, on_answered)], together=True)
-
     def for_all(self, command: bytes, own: list[bytes] | None, on_answered: OnAnswered) -> Request:
         return Request(self._workers, own or [command] * len(self._workers), on_answered)
 
+    def expect(self, request: Request) -> None:
+        """Wait for the replies to a request that is on the board."""
+        for queue in self.queues:
+            queue.append(request)
+
     def withdraw(self, worker: int) -> None:
         """Stop expecting anything from a worker."""
-        self._posted = None
-        self._queues[worker].clear()
+        self.queues[worker].clear()
         self._held.pop(worker, None)
 
     def wait(self, timeout: float | None = None, until: Callable[[], Any] | None = None) -> bool:
         """Take replies until none is owed, or `until()` holds. False if time runs out first."""
         if not self.in_sync:
             raise VecEnvError("An earlier wait was interrupted, and its results are lost.")
-        began = perf_counter()
-        if posted := self._posted:
-            self._posted = None
-            if (replies := self._board.collect(timeout)) is not None:
-                self.waited = perf_counter() - began
-                posted[2](replies)
-                if self.accepted is not None:
-                    self.accepted.append((self._workers, posted[1] or posted[0]))
-                return True
-            request = self.for_all(*posted)
-            for queue in self._queues:
-                queue.append(request)
         transport, seconds = self.transport, None
-        self.waited, deadline = perf_counter() - began, None if timeout is None else began + timeout
-        while any(self._queues) and not (until and until()):
+        self.waited, deadline = 0.0, None if timeout is None else perf_counter() + timeout
+        while any(self.queues) and not (until and until()):
             began = perf_counter()
             if deadline is not None:
                 seconds = max(deadline - began, 0.0)
@@ -172,7 +156,7 @@ class Requests:
         return True
 
     def _note_reply(self, worker: int, reply: bytes) -> None:
-        queue = self._queues[worker]
+        queue = self.queues[worker]
         request = queue[0]
         if reply[CODE_AT] == STEP_CODE and reply[TAG] != request.messages[0][TAG]:
             # An env that steps alone may overtake others.
@@ -183,7 +167,7 @@ class Requests:
         if len(request.replies) == len(request.messages):
             request.on_answered([*map(request.replies.__getitem__, request.workers)])
             for each in request.workers:
-                self._queues[each].remove(request)
+                self.queues[each].remove(request)
             if self.accepted is not None:
                 self.accepted.append((request.workers, request.messages))
 

@@ -1,12 +1,13 @@
 """The columns after a step: accepting them, and copying them out for the caller."""
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from vecenv._data.columns import EXTRAS, FINAL, FINAL_INFOS, INFOS, SCRATCH, TABLES
+from vecenv._data.columns import EXTRAS, FINAL, FINAL_INFOS, FIRST_FREE_SLOT, INFOS, SCRATCH, TABLES
 from vecenv._data.infos import Form, Infos, InfoTable
 from vecenv._data.messages import STEP_TAG, result_of
 from vecenv._data.records import FINAL_OBSERVATIONS, EnvReset, Report, record_of
@@ -18,6 +19,8 @@ from vecenv._engine.pool.state import PoolState
 
 Rows = np.ndarray | None
 """Some envs' ids, or None for all envs."""
+AfterStep = Callable[["Results", Rows], Any]
+"""Makes an adapter's result. The pool calls it, so that `profile` counts it as vecenv's time."""
 
 
 @dataclass(eq=False)
@@ -42,6 +45,8 @@ class Results:
         self._terminated, self._truncated = columns.ends["terminated"], columns.ends["truncated"]
         self._has_journal = self.recovery.keeps_episodes
         self._needs_each_end = self.manual_resets or self.log.writes_files
+        is_simple = layout.tree.is_array and layout.slots == FIRST_FREE_SLOT and self.buffers.copies
+        self._copy_scratch = columns.slots[SCRATCH][0].copy if is_simple else None
         self._forms: dict[int, Form] = {}
         tables = [InfoTable(self._forms, columns.form_ids[t], columns.tables[t]) for t in TABLES]
         self.infos, self.final_infos, self._extras = (
@@ -135,25 +140,23 @@ class Results:
         infos, self._reset_infos = self._reset_infos, {}
         return self.buffers.hand_out(self.slot), dict(sorted(infos.items()))
 
-    def take(
-        self, env_ids: Rows, infos: Any
-    ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
-        """Observations, rewards, terminated and truncated, and then `infos`."""
+    def take(self, env_ids: Rows, infos: Any = None) -> tuple[Any, ...]:
+        """Gymnasium's five values. The last is `infos`, if those are given."""
+        if infos is None:
+            infos = self.infos.batched(env_ids) if self._forms or self.infos.loose else {}
         if env_ids is None:
+            observations = (
+                self._copy_scratch() if self._copy_scratch else self.buffers.hand_out(self.slot)
+            )
             return (
-                self.buffers.hand_out(self.slot),
+                observations,
                 self._rewards.copy(),
                 self._terminated.copy(),
                 self._truncated.copy(),
                 infos,
             )
-        return (
-            self.buffers.copy_rows(SCRATCH, env_ids),
-            self._rewards[env_ids],
-            self._terminated[env_ids],
-            self._truncated[env_ids],
-            infos,
-        )
+        flags = self._terminated[env_ids], self._truncated[env_ids]
+        return self.buffers.copy_rows(SCRATCH, env_ids), self._rewards[env_ids], *flags, infos
 
     def ended(self, env_ids: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Whether each of these envs' episodes has ended, and the ids of those whose has."""

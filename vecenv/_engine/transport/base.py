@@ -37,11 +37,16 @@ Awaited = Callable[[], list[int]]
 class Board(Protocol):
     """A way to all workers at once, while none owes a reply."""
 
+    is_posted: bool
+    """Whether it holds a command whose replies have not been taken."""
+    waited: float
+    """The seconds that the latest `collect` took."""
+
     def post(self, command: bytes, own: list[bytes] | None) -> bool:
         """Give them this command, or each its `own`. False if that is too large."""
 
     def collect(self, seconds: float | None) -> Sequence[bytes] | None:
-        """The replies that are not `PLAIN_STEP_REPLY`, if all come soon. Else `receive` has them."""
+        """The replies, without any plain ones, if all come soon. Else `receive` has them."""
 
 
 class Transport(abc.ABC):

@@ -135,17 +135,18 @@ class Server:
         """
         self.status[PROGRESS] += 1
         if usual := self._usual_steps.get(message[self._beginning]):
-            order, shape, dtype, part = usual
-            envs, actions = self.group.envs, np.ndarray(shape, dtype, ActionBytes(message[part]))
+            order, group, slot, envs, shape, dtype, part = usual
+            actions = np.ndarray(shape, dtype, ActionBytes(message[part]))
         elif message[CODE_AT] == STEP_CODE:
             order, envs, actions = self._read_step(message)
             if self.threads and (alone := alone_in(message)) != TOGETHER:
                 return self._step_alone(alone, order, actions)
+            group, slot = self.group, self.group.output.slots[order.slot]
         else:
             return self._answer_other(message)
-        if self.group.play(self.group.output.slots[order.slot], envs, actions) or order.needs_more:
+        if group.play(slot, envs, actions) or order.needs_more:
             began = perf_counter()
-            report = self.group.finish_step(order, envs)
+            report = group.finish_step(order, envs)
             reply = step_frame(TOGETHER, _pickled(report)) if report else PLAIN_STEP_REPLY
             self._transport_seconds += perf_counter() - began
             return reply
@@ -156,8 +157,9 @@ class Server:
         envs = [*map(self.envs.__getitem__, listed)] if listed else self.group.envs
         if not self._actions.is_array:
             return order, envs, self._actions.rows(columns, len(envs))
-        if not listed:
-            self._usual_steps[message[self._beginning]] = order, *order.arrays[0]  # type: ignore[misc]
+        if not listed and (array := order.arrays[0]):
+            slot = self.group.output.slots[order.slot]
+            self._usual_steps[message[self._beginning]] = order, self.group, slot, envs, *array
         return order, envs, columns[0]
 
     def _answer_other(self, message: bytes) -> bytes:
@@ -353,7 +355,7 @@ class Server:
     def _catch_up(self, commands: list[bytes], records: list[EnvRecord]) -> dict[int, Restored]:
         """Repeat commands whose results the caller has had, and may still hold in shared memory."""
         output = self.group.output
-        self.group.output = Output.in_private(self._layout, len(self.envs), shared=True)
+        self._write_to(Output.in_private(self._layout, len(self.envs), shared=True))
         with logs_muted():
             with self._shared.outside.forbidden():  # If it stops this, the worker is rebuilt.
                 for message in commands:
@@ -362,9 +364,12 @@ class Server:
                         self._rollout(order._replace(weights=None, timeline=None))
                     else:
                         self.answer(message)
-            self.group.output = output
-            self.group.discard_report()
+            self._write_to(output)
             return self._recovery.verify(records)
+
+    def _write_to(self, output: Output) -> None:
+        self.group.output, self._usual_steps = output, {}
+        self.group.discard_report()
 
     def _profile(self, times_layers: bool) -> WorkerTimes:
         """`times_layers` holds from now until the next call."""

@@ -32,7 +32,7 @@ class FrozenCopies:
         self._wanted = wanted and not self._never
         self._latest: dict[int, Frozen] = {}
         self._accepted: list[Any] = []
-        """The requests' workers and commands, and `_Weights`, since the oldest copy was made."""
+        """What `Requests.accepted` gains, and `_Weights`, since the oldest copy was made."""
         self._missed_from: dict[int, int] = {}
         """For each worker that has a copy, the first of them that came after it."""
         self._weights, self._weight_bytes = _Weights(0, b""), 0
@@ -92,11 +92,11 @@ class FrozenCopies:
         """The command that brings a woken copy to where `records` say its envs are."""
         commands, number = [], None
         for entry in self._accepted[self._missed_from[worker] :]:
-            if not isinstance(entry, _Weights):
+            if isinstance(entry, bytes | list):
+                commands.append(entry[worker] if isinstance(entry, list) else entry)
+            elif not isinstance(entry, _Weights):
                 workers, messages = entry
-                if isinstance(messages, bytes):
-                    commands.append(messages)
-                elif worker in workers and messages[0][CODE_AT] not in _NOT_REPEATED:
+                if worker in workers and messages[0][CODE_AT] not in _NOT_REPEATED:
                     commands.append(messages[worker - workers.start])
             elif entry.number != number:
                 number = entry.number

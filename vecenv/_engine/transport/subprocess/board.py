@@ -11,13 +11,15 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from vecenv._base import system
-from vecenv._base.system import fence
+from vecenv._base.system import fence, yield_core
 from vecenv._data.messages import HEADER, PLAIN_STEP_REPLY
 from vecenv._engine.transport.subprocess.connection import Connection
 from vecenv._engine.transport.subprocess.waiting import Waiter
+from vecenv._engine.worker.server import Server
 
 BOX_BYTES = 1 << 18
 """The largest message. Only pages that are written take memory."""
@@ -69,6 +71,7 @@ class ParentBoard(_Side):
         self._all_plain = bytes([_PLAIN] * workers)
         self._unanswered = 1
         """The mark of a worker that has yet to answer."""
+        self.waited = 0.0
         self.is_posted = False
         """Whether it holds a step whose replies have not been taken."""
 
@@ -90,31 +93,41 @@ class ParentBoard(_Side):
         return True
 
     def collect(self, seconds: float | None) -> Sequence[bytes] | None:
-        if (kinds := self._waiter.spin(self._reply_kinds)) is None:
+        began, page, waiter = perf_counter(), self._page, self._waiter
+        waited = 0.0
+        while waited < waiter.seconds:
+            yield_core()
+            waited = perf_counter() - began
+            if self._unanswered not in page[self._marks]:
+                break
+        else:
             self.sleep(seconds)
-            self._waiter.note_woken()
-            kinds = self._reply_kinds()
+            waited = perf_counter() - began
+            if not self.all_answered():
+                self.waited = waited
+                waiter.note(waited)
+                return None
+        if waiter.is_wary or waited >= waiter.seconds:
+            waiter.note(waited)
+        self.waited, kinds = waited, page[self._kinds]
         if kinds == self._all_plain:
             self.is_posted = False
             return ()
-        if kinds is None or _BY_PIPE in kinds:
+        if _BY_PIPE in kinds:
             return None
         self.is_posted = False
         return [self._message_in(box) for box in itertools.compress(self._boxes, kinds)]
 
     def take_replies(self) -> dict[int, bytes] | None:
         """Those that do not come by pipe, by worker. None until all workers have answered."""
-        if (kinds := self._reply_kinds()) is None:
+        if not self.all_answered():
             return None
         self.is_posted = False
         return {
             worker: PLAIN_STEP_REPLY if kind == _PLAIN else self._message_in(self._boxes[worker])
-            for worker, kind in enumerate(kinds)
+            for worker, kind in enumerate(self._page[self._kinds])
             if kind != _BY_PIPE
         }
-
-    def _reply_kinds(self) -> bytes | None:
-        return None if self._unanswered in self._page[self._marks] else self._page[self._kinds]
 
     def note_mail(self, worker: int) -> None:
         """Its pipe has been written to. A worker that polls sees that with no system call."""
@@ -159,6 +172,40 @@ class BoardConnection(Connection, _Side):
         self._common_size = memoryview(self._page)[_COMMON_BOX : _COMMON_BOX + 4].cast("i")
         self._owes_board = self._pipe_first = False
 
+    def serve(self, server: Server) -> None:
+        page, mark, kind, size = self._page, self._mark, self._kind, self._common_size
+        waiter, answer = self._waiter, server.answer
+        while not self._inbox:
+            began, waited = perf_counter(), 0.0
+            while waited < waiter.seconds:
+                yield_core()
+                waited = perf_counter() - began
+                if page[mark] != page[_PARITY] or page[self._mail]:
+                    break
+            else:
+                self._sleep()
+                waited = perf_counter() - began
+            if waiter.is_wary or waited >= waiter.seconds:
+                waiter.note(waited)
+            if page[mark] == page[_PARITY]:
+                break
+            self._owes_board = True
+            reply = answer(
+                page[_COMMON_BOX : _COMMON_BODY + size[0]] or self._message_in(self._box)
+            )
+            if reply is not PLAIN_STEP_REPLY or self._pipe_first:
+                self.send(reply)
+            else:
+                self._owes_board, page[kind], page[mark] = False, _PLAIN, page[_PARITY]
+                fence()
+                if page[_PARENT_ASLEEP]:
+                    self._wake_parent()
+            if server.unprepared:
+                return
+        page[self._mail] = False
+        if not self.answer_next(server) and self._inbox:  # The rest of it is on its way.
+            self._sleep()
+
     def take(self) -> bytes | None:
         if not self._is_posted():
             message = super().take()
@@ -166,21 +213,25 @@ class BoardConnection(Connection, _Side):
                 return message
             # A step is posted only while the pipe is empty, so one that shows now came first.
             self._inbox[:0] = message
-        return self._poll()
+        self._owes_board = True
+        common = self._page[_COMMON_BOX : _COMMON_BODY + self._common_size[0]]
+        return common or self._message_in(self._box)
 
     def send(self, reply: bytes) -> None:
         if not self._owes_board:
             return self._write(reply)
-        page, self._owes_board = self._page, False
-        if reply is PLAIN_STEP_REPLY and not self._pipe_first:
-            page[self._kind] = _PLAIN
-        elif self._pipe_first or len(reply) > BOX_BYTES:
-            page[self._kind], self._pipe_first = _BY_PIPE, False
-            self._mark_answered()
-            return self._write(reply)
+        page, by_pipe = self._page, self._pipe_first or len(reply) > BOX_BYTES
+        self._owes_board = False
+        if by_pipe:
+            self._pipe_first = False
         else:
-            page[self._kind], page[self._box : self._box + len(reply)] = _IN_BOX, reply
-        return self._mark_answered()
+            page[self._box : self._box + len(reply)] = reply
+        page[self._kind], page[self._mark] = _BY_PIPE if by_pipe else _IN_BOX, page[_PARITY]
+        fence()
+        if page[_PARENT_ASLEEP]:
+            self._wake_parent()
+        if by_pipe:
+            self._write(reply)
 
     def send_failure(self, reply: bytes) -> None:
         """An env can fail between commands, so the next step must make the parent read on."""
@@ -191,28 +242,12 @@ class BoardConnection(Connection, _Side):
         self._write(message)
         self._pipe_first = True
 
-    def _mark_answered(self) -> None:
-        page = self._page
-        page[self._mark] = page[_PARITY]
-        fence()
-        if page[_PARENT_ASLEEP] and self.all_answered():
+    def _wake_parent(self) -> None:
+        if self.all_answered():
             system.ring(self.files.parents_bell)
 
     def _is_posted(self) -> bool:
         return self._page[self._mark] != self._page[_PARITY]
-
-    def _poll(self) -> bytes | None:
-        """It makes no system call, and may miss a command that is then found after the spin."""
-        page = self._page
-        if page[self._mark] != page[_PARITY]:
-            self._owes_board = True
-            common = page[_COMMON_BOX : _COMMON_BODY + self._common_size[0]]
-            return common or self._message_in(self._box)
-        if page[self._mail] or self._inbox:
-            page[self._mail] = False
-            fence()
-            return self.take()
-        return None
 
     def _sleep(self) -> None:
         """The parent rings `workers_bell` for the next step."""

@@ -7,6 +7,7 @@ import threading
 from vecenv._base import system
 from vecenv._data.messages import HEADER, READ_BYTES, take_message
 from vecenv._engine.transport.subprocess.waiting import Waiter
+from vecenv._engine.worker.server import Server
 
 
 class Connection:
@@ -21,14 +22,19 @@ class Connection:
         self._waiter = Waiter(spin)
         self._writing = threading.RLock()
 
-    def receive(self) -> bytes:
-        """Wait for the next command."""
-        message = (self._inbox and self.take()) or self._waiter.spin(self._poll)
-        while not message:
-            self._sleep()
-            self._waiter.note_woken()
-            message = self.take()
-        return message
+    def serve(self, server: Server) -> None:
+        """Wait for commands and answer them. It may return at any time, and does before it would
+        wait while the server has resets to prepare.
+        """
+        message = (self._inbox and self.take()) or self._waiter.wait(self.take, self._take_asleep)
+        if reply := message and server.answer(message):
+            self.send(reply)
+
+    def answer_next(self, server: Server) -> bool:
+        """False if no command has arrived."""
+        if reply := (message := self.take()) and server.answer(message):
+            self.send(reply)
+        return bool(message)
 
     def take(self) -> bytes | None:
         """The next command, if all of it has arrived."""
@@ -65,11 +71,9 @@ class Connection:
         """Send what is no reply, from any thread. The parent reads it before the next reply."""
         self._write(message)
 
-    def _poll(self) -> bytes | None:
-        return self.take()
-
-    def _sleep(self) -> None:
+    def _take_asleep(self) -> bytes | None:
         self._block()
+        return self.take()
 
     def _write(self, message: bytes) -> None:
         try:

@@ -152,10 +152,11 @@ def _exit_for_reading_the_terminal(*_: object) -> None:
 def _serve(server: Server, connection: Connection, freezer: Freezer) -> None:
     while not server.closed:
         try:
-            if server.unprepared:
-                reply = server.answer(_prepare_resets(server, connection))
-            else:
-                reply = server.answer(connection.receive())
+            if not server.unprepared:
+                connection.serve(server)
+            elif not connection.answer_next(server):
+                system.yield_core()  # The parent may share this core, and has a reply to read.
+                server.group.prepare_one_reset()
         except SystemExit:
             raise
         except BaseException as error:
@@ -164,17 +165,4 @@ def _serve(server: Server, connection: Connection, freezer: Freezer) -> None:
             server.recover()
             freezer.spoiled = True
             connection.send_failure(_failure(error, position))
-        else:
-            if reply:
-                connection.send(reply)
     freezer.discard_copy()
-
-
-def _prepare_resets(server: Server, connection: Connection) -> bytes:
-    """Until the next command comes, which is the result."""
-    while server.unprepared:
-        if message := connection.take():
-            return message
-        system.yield_core()  # The parent may share this core, and has a reply to read.
-        server.group.prepare_one_reset()
-    return connection.receive()

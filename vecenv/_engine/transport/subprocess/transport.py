@@ -1,12 +1,12 @@
 """The parent's side: moving messages to and from worker processes."""
 
-import functools
 import io
 import math
 import secrets
 import select
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from vecenv._base import system
@@ -143,14 +143,15 @@ class SubprocessTransport(Transport):
         if self.board and self.board.is_posted:
             self._ready = ()
             return self.board.sleep(seconds)
-        spin, poll, milliseconds = self._waiter.spin, self._poller.poll, _milliseconds(seconds)
+        poll, milliseconds = self._poller.poll, _milliseconds(seconds)
         if together and not any(process.outbox for process in self._processes.values()):
-            poll_last = self._processes[awaited()[-1]].poll_replies
-            _ = spin(functools.partial(poll_last, 0)) or poll_last(milliseconds)
+            last = self._processes[awaited()[-1]].poll_replies
+            self._waiter.wait(partial(last, 0), partial(last, milliseconds))
             self._ready = poll(0)
         else:
-            self._ready = poll(0) or spin(functools.partial(poll, 0)) or poll(milliseconds)
-        self._waiter.note_woken()
+            self._ready = poll(0) or self._waiter.wait(
+                partial(poll, 0), partial(poll, milliseconds)
+            )
 
     def _block(self, seconds: float | None) -> None:
         self._ready = self._poller.poll(_milliseconds(seconds))

@@ -11,10 +11,11 @@ Found = TypeVar("Found")
 _SHORTEST_SPIN = 0.001
 _LONGEST_SPIN = 0.005
 _LONGEST_REST = 256
+_CALM = 0.41
 
 
 class Waiter:
-    """Spins before a blocking wait, for as long as that pays.
+    """Says how long to spin before a blocking wait, for as long as that pays.
 
     Waking a blocked process costs tens of microseconds, as much as a whole step of cheap envs.
     But spinning wastes CPU time when answers are slow, and yielding to a busy stranger gives away
@@ -24,31 +25,31 @@ class Waiter:
     """
 
     def __init__(self, spin: bool) -> None:
+        self.seconds = _SHORTEST_SPIN * spin
+        """For the next wait. After it call `note`, unless it was shorter and this is not wary."""
+        self.is_wary = True
         self._rest = 0.0 if spin else float("inf")
         self._next_rest = 1.0
         self._limit = _SHORTEST_SPIN
-        self._blocked_at = 0.0
 
-    def spin(self, attempt: Callable[[], Found]) -> Found | None:
-        """Repeat a call that never blocks until it finds something. If it does not, block."""
-        if self._rest >= 1.0:
-            self._rest -= 1.0
-            self._blocked_at = perf_counter()
-            return None
-        give_up = perf_counter() + self._limit
-        while True:
+    def wait(self, attempt: Callable[[], Found], block: Callable[[], Found]) -> Found:
+        """Repeat a call that never blocks until it finds something. If it does not, `block`."""
+        began, found = perf_counter(), None
+        while not found and perf_counter() - began < self.seconds:
             yield_core()
             found = attempt()
-            if perf_counter() > give_up:
-                self._rest = self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
-                return found
-            if found:
-                if self._next_rest > 0.41:
-                    self._next_rest = self._next_rest * 0.75 + 0.1
-                return found
+        found = found or block()
+        self.note(perf_counter() - began)
+        return found
 
-    def note_woken(self) -> None:
-        if self._blocked_at:
-            seconds, self._blocked_at = perf_counter() - self._blocked_at, 0.0
-            wanted = min(3 * seconds, _LONGEST_SPIN) if seconds < _LONGEST_SPIN else 0.0
+    def note(self, waited: float) -> None:
+        if not self.seconds:
+            self._rest -= 1.0
+            wanted = min(3 * waited, _LONGEST_SPIN) if waited < _LONGEST_SPIN else 0.0
             self._limit += (max(wanted, _SHORTEST_SPIN) - self._limit) / 8
+        elif waited >= self.seconds:
+            self._rest = self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
+        else:
+            self._next_rest = self._next_rest * 0.75 + 0.1
+        self.seconds = 0.0 if self._rest >= 1.0 else self._limit
+        self.is_wary = self._next_rest > _CALM
