@@ -23,12 +23,6 @@ and a pickle of the leaves with no fixed shape.
 _DTYPES_AT = STEP_TAG.size + _ORDER.size
 
 
-class ActionBytes(bytearray):
-    """The memory of actions in a worker. An env may keep its row: nothing else writes there."""
-
-    __slots__ = ()
-
-
 class ActionChecker:
     """A checked batch is a list with one column for each leaf. Columns keep the caller's dtype."""
 
@@ -136,7 +130,10 @@ class StepReader:
         self._orders: dict[bytes, StepOrder] = {}
 
     def read(self, message: bytes) -> tuple[StepOrder, Sequence[int] | None, list[np.ndarray]]:
-        """The order, its list of envs if it has one, and a column of actions for each leaf."""
+        """The order, its list of envs if it has one, and a column of actions for each leaf.
+
+        The columns are copies, as an env may keep or edit its row.
+        """
         order = self._orders.get(message[self.beginning]) or self._learn(message)
         *_, listed, arrays, pickled = order
         objects = pickled and pickle.loads(message[pickled])
@@ -144,7 +141,7 @@ class StepReader:
         for array in arrays:
             if array:
                 shape, dtype, part = array
-                columns.append(np.ndarray(shape, dtype, ActionBytes(message[part])))
+                columns.append(np.ndarray(shape, dtype, message, part.start).copy())
             else:
                 columns.append(objects.pop(0))  # type: ignore[union-attr]
         return order, listed and memoryview(message[listed]).cast("i"), columns

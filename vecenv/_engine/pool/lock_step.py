@@ -57,6 +57,8 @@ class LockStep:
             self.requests.submit([self.requests.for_all(*step, self.results.accept_step)], True)
         if assemble:
             return self.finish(assemble, None, began)
+        if self._posted:
+            self._board.wake_stragglers()
         self.profiler.in_calls += perf_counter() - began
         return None
 

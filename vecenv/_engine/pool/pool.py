@@ -318,6 +318,7 @@ class Pool:
         is_free = not (plan.deliveries or any(requests.queues))
         if is_free and board and board.post(plan.order, plan.own_orders):
             requests.expect(request)
+            board.wake_stragglers()
         else:
             requests.submit([*plan.deliveries, request], together=True)
         self.transport.finish_sending()

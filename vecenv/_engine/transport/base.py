@@ -45,6 +45,9 @@ class Board(Protocol):
     def post(self, command: bytes, own: list[bytes] | None) -> bool:
         """Give them this command, or each its `own`. False if that is too large."""
 
+    def wake_stragglers(self) -> None:
+        """Call it after `post`, unless `collect` follows at once."""
+
     def collect(self, seconds: float | None) -> Sequence[bytes] | None:
         """The replies, without any plain ones, if all come soon. Else `receive` has them."""
 

@@ -64,7 +64,9 @@ class EnvGroup:
 
         The result is true if that leaves something for `finish_step`.
         """
-        began, status, rewards = perf_counter(), self.status, self.output.clear(envs)
+        if self.output.needs_clearing:
+            self.output.clear(envs)
+        began, status, rewards = perf_counter(), self.status, self.output.rewards
         targets = slot.targets
         for env, action in zip(envs, actions):  # noqa: B905
             status[RUNNING] = env.env_id
@@ -100,7 +102,7 @@ class EnvGroup:
         """Write the infos. The result is None if shared memory says it all."""
         output, writer = self.output, self._writer
         if infos := self._infos:
-            self._infos = {}
+            self._infos, output.needs_clearing = {}, True
             if loose := writer.write(infos, output.form_ids[INFOS], output.tables[INFOS]):
                 self.loose |= {(INFOS, self.first_env + row): info for row, info in loose.items()}
         if order.second_slot:

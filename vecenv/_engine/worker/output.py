@@ -93,6 +93,8 @@ class Output:
         self.form_ids = [ids.data for ids in columns.form_ids]
         self.tables = [table.reshape(-1).data for table in columns.tables]
         self.slots = [Slot(self.tree, own, self._count) for own in columns.slots]
+        self.needs_clearing = True
+        """Whether any row may hold an end or an info."""
         self._info_form_ids = self.form_ids[INFOS]
         self._no_forms = _zeros_like(self._info_form_ids)
         of_ends = self.ends, self.form_ids[FINAL_INFOS], self.form_ids[EXTRAS], self.ended
@@ -113,20 +115,21 @@ class Output:
 
     def write_end(self, row: int, *end: Any) -> None:
         """`end` has the fields of `END`."""
-        self.ended[row] = True  # First, so that whatever a dying worker leaves is cleared.
+        # First, so that whatever a dying worker leaves is cleared.
+        self.needs_clearing = self.ended[row] = True
         END_STRUCT.pack_into(self.ends, row * END_STRUCT.size, *end)
 
-    def clear(self, envs: Sequence[ManagedEnv]) -> Any:
-        """Empty these envs' rows of what only some steps write. The result is `rewards`."""
+    def clear(self, envs: Sequence[ManagedEnv]) -> None:
+        """Empty these envs' rows of what only some steps write."""
         if len(envs) < self._count:
             for env in envs:
                 self._clear_row(env.row)
-            return self.rewards
+            return
         self._info_form_ids[:] = self._no_forms
         if 1 in self.ended.tobytes():
             for column, zeros in self._of_ends:
                 column[:] = zeros
-        return self.rewards
+        self.needs_clearing = False
 
     def _clear_row(self, row: int) -> None:
         self._info_form_ids[row] = 0

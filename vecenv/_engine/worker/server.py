@@ -14,7 +14,7 @@ from gymnasium import Space
 
 from vecenv._base.errors import reraise_interrupt
 from vecenv._base.processes import CoreClock
-from vecenv._data.actions import ActionBytes, ActionChecker, StepOrder, StepReader
+from vecenv._data.actions import ActionChecker, StepOrder, StepReader
 from vecenv._data.columns import FINAL_INFOS, INFOS, Layout
 from vecenv._data.failures import pack_error
 from vecenv._data.messages import (
@@ -135,8 +135,10 @@ class Server:
         """
         self.status[PROGRESS] += 1
         if usual := self._usual_steps.get(message[self._beginning]):
-            order, group, slot, envs, shape, dtype, part = usual
-            actions = np.ndarray(shape, dtype, ActionBytes(message[part]))
+            order, group, slot, envs, part, memory, actions, has_rows = usual
+            memory[:] = message[part]
+            if has_rows:  # An env may keep or edit its row, but a number is a copy.
+                actions = actions.copy()
         elif message[CODE_AT] == STEP_CODE:
             order, envs, actions = self._read_step(message)
             if self.threads and (alone := alone_in(message)) != TOGETHER:
@@ -158,8 +160,10 @@ class Server:
         if not self._actions.is_array:
             return order, envs, self._actions.rows(columns, len(envs))
         if not listed and (array := order.arrays[0]):
-            slot = self.group.output.slots[order.slot]
-            self._usual_steps[message[self._beginning]] = order, self.group, slot, envs, *array
+            shape, dtype, part = array
+            slot, memory = self.group.output.slots[order.slot], bytearray(message[part])
+            reading = part, memory, np.ndarray(shape, dtype, memory), len(shape) > 1
+            self._usual_steps[message[self._beginning]] = order, self.group, slot, envs, *reading
         return order, envs, columns[0]
 
     def _answer_other(self, message: bytes) -> bytes:
@@ -370,6 +374,7 @@ class Server:
     def _write_to(self, output: Output) -> None:
         self.group.output, self._usual_steps = output, {}
         self.group.discard_report()
+        output.needs_clearing = True
 
     def _profile(self, times_layers: bool) -> WorkerTimes:
         """`times_layers` holds from now until the next call."""

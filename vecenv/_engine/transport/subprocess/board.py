@@ -3,6 +3,10 @@
 The parent posts the command, flips the parity bit and rings one bell for any sleepers. A worker
 leaves its reply, and then sets its mark to the parity. Each of these bits has one writer at a time,
 and they say who may touch the rest, so nothing is locked.
+
+A side that falls asleep at the very moment when the other looks can miss its bell. A fence before
+each look would cost cheap envs 3% of their speed. So each side looks again, behind a fence, before
+it sleeps itself or turns away.
 """
 
 import io
@@ -71,6 +75,7 @@ class ParentBoard(_Side):
         self._all_plain = bytes([_PLAIN] * workers)
         self._unanswered = 1
         """The mark of a worker that has yet to answer."""
+        self._has_rung = False
         self.waited = 0.0
         self.is_posted = False
         """Whether it holds a step whose replies have not been taken."""
@@ -87,10 +92,17 @@ class ParentBoard(_Side):
             return False
         self.is_posted = True
         page[_PARITY], self._unanswered = self._unanswered, page[_PARITY]
-        fence()  # Either a worker sees the step, or we see that it sleeps.
-        if 1 in page[self._sleepers]:
+        self._has_rung = 1 in page[self._sleepers]
+        if self._has_rung:
             system.ring(self.files.workers_bell)
         return True
+
+    def wake_stragglers(self) -> None:
+        fence()  # Either a worker sees the step, or we see that it sleeps.
+        workers = zip(self._page[self._marks], self._page[self._sleepers], strict=True)
+        if not self._has_rung and (self._unanswered, True) in workers:
+            self._has_rung = True
+            system.ring(self.files.workers_bell)
 
     def collect(self, seconds: float | None) -> Sequence[bytes] | None:
         began, page, waiter = perf_counter(), self._page, self._waiter
@@ -147,7 +159,7 @@ class ParentBoard(_Side):
         """Unless all have answered. The last one to answer rings `parents_bell`."""
         page = self._page
         page[_PARENT_ASLEEP] = True
-        fence()  # Either the last worker sees the flag, or we see its mark.
+        self.wake_stragglers()  # Its fence also has the last worker see the flag, or us its mark.
         if not self.all_answered():
             self._block(seconds)
             system.silence(self.files.parents_bell)
@@ -197,7 +209,6 @@ class BoardConnection(Connection, _Side):
                 self.send(reply)
             else:
                 self._owes_board, page[kind], page[mark] = False, _PLAIN, page[_PARITY]
-                fence()
                 if page[_PARENT_ASLEEP]:
                     self._wake_parent()
             if server.unprepared:
@@ -254,5 +265,7 @@ class BoardConnection(Connection, _Side):
         self._page[self._asleep] = True
         fence()
         if not self._is_posted():
+            if self._page[_PARENT_ASLEEP]:
+                self._wake_parent()
             self._block()
         self._page[self._asleep] = False

@@ -19,7 +19,6 @@ import gymnasium
 import numpy as np
 
 from vecenv._base.errors import reraise_interrupt
-from vecenv._data.actions import ActionBytes
 from vecenv._engine.worker.generators import state_of
 from vecenv._engine.worker.recovery.state import arrays, plain, sets
 from vecenv._engine.worker.recovery.state.contents import form_of
@@ -47,7 +46,7 @@ class AsBuilt:
     def __init__(self, layers: dict[str, Any], packages: set[str]) -> None:
         self.layers = {id(layer): key for key, layer in layers.items()}
         self.objects = dict(layers)
-        self.lenders: set[type] = {bytes, ActionBytes, type(None)}
+        self.lenders: set[type] = {bytes, type(None)}
         """What holds the memory of arrays that are nobody's view, such as Atari's frames."""
         self._labels: dict[int, tuple[str, Any]] = {}
         self.classes: dict[str, type] = dict(plain.LISTED)
