@@ -1,6 +1,7 @@
 """A batch of actions: checking it before any env gets one, and the command that carries it."""
 
 import math
+import operator
 import pickle
 import struct
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ _ORDER = struct.Struct("<BB??ii")
 number of envs. There follow a dtype character for each leaf, the list, each leaf's raw actions,
 and a pickle of the leaves with no fixed shape.
 """
+_IS_LISTED_AT = STEP_TAG.size + 2
 _DTYPES_AT = STEP_TAG.size + _ORDER.size
 
 
@@ -145,6 +147,24 @@ class StepReader:
             else:
                 columns.append(objects.pop(0))  # type: ignore[union-attr]
         return order, listed and memoryview(message[listed]).cast("i"), columns
+
+    def read_all(self, messages: Sequence[bytes]) -> tuple[Sequence[Any], list[np.ndarray]]:
+        """Each command's list of envs, and the actions of all, one command after the other.
+
+        All must have the same `dtypes`.
+        """
+        order, _, first = self.read(messages[0])
+        kinds = set(map(operator.itemgetter(_IS_LISTED_AT), messages))
+        if order.objects or kinds != {False}:
+            _, listed, actions = zip(*map(self.read, messages), strict=True)
+            return listed, [*map(np.concatenate, zip(*actions, strict=True))]
+        table = np.frombuffer(b"".join(messages), "u1").reshape(len(messages), -1)
+        return [None] * len(messages), [
+            np.ndarray(
+                (len(messages) * len(own), *own.shape[1:]), own.dtype, table[:, array[2]].copy()
+            )
+            for own, array in zip(first, filter(None, order.arrays), strict=True)
+        ]
 
     def _learn(self, message: bytes) -> StepOrder:
         slot, second_slot, is_listed, is_timed, first, count = _ORDER.unpack_from(

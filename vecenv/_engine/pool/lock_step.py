@@ -89,10 +89,10 @@ class LockStep:
 
     def _command_for_free_slots(self, actions: Any) -> tuple[bytes, list[bytes] | None]:
         """The batch may be lent to the caller, and the journal needs one that nobody edits."""
-        slot, second_slot = self._buffers.free_slot(), self._recovery.spare_slot
+        slot = self._buffers.free_slot() if self._buffers.lends else SCRATCH
+        second_slot = self._recovery.before_step()
         if second_slot and slot == SCRATCH and self._buffers.copies:
             slot, second_slot = second_slot, 0  # The caller gets a copy of the journal's.
         step = self.commands.for_all(actions, (slot, second_slot))
         self.results.slot, self.results.command = slot, step[0]
-        self._recovery.before_command()
         return step

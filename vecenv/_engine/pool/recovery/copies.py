@@ -1,6 +1,7 @@
 """The workers' frozen copies: when they are renewed, and what each has missed since."""
 
 import functools
+import math
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -36,41 +37,42 @@ class FrozenCopies:
         self._missed_from: dict[int, int] = {}
         """For each worker that has a copy, the first of them that came after it."""
         self._weights, self._weight_bytes = _Weights(0, b""), 0
-        self._due_at = 0.0
+        self.due_at = 0.0
         if self._wanted:
             requests.accepted = self._accepted
 
     def renew_if_due(self) -> None:
         if not self._wanted:
             self._missed_from, self._requests.accepted = {}, None
-        elif (now := perf_counter()) >= self._due_at:
+            self.due_at = math.inf
+        elif (now := perf_counter()) >= self.due_at:
             seconds = max((frozen.seconds for frozen in self._latest.values()), default=0)
-            self._due_at = now + max(SHORTEST_INTERVAL, _INTERVAL_PER_FORK * seconds)
+            self.due_at = now + max(SHORTEST_INTERVAL, _INTERVAL_PER_FORK * seconds)
             self._weight_bytes = 0
             self._requests.submit(map(self._freeze, range(len(self._transport.shares))))
 
     def renew(self, worker: int) -> None:
-        if self._wanted and self._due_at:  # Not before the first, which follows a reset.
+        if self._wanted and self.due_at:  # Not before the first, which follows a reset.
             self._requests.submit([self._freeze(worker)])
 
     def forget(self) -> None:
         """The envs are about to move in a way that the copies cannot follow."""
         self._missed_from.clear()
         self._accepted.clear()
-        self._due_at = 0.0
+        self.due_at = 0.0
 
     def note_rebuilt(self, worker: int) -> None:
         self._missed_from.pop(worker, None)
 
     def stop(self) -> None:
-        self._wanted = False
+        self._wanted, self.due_at = False, 0.0
 
     def note_weights(self, number: int, pickled: bytes) -> None:
         if number != self._weights.number:
             self._weights = _Weights(number, pickled)
             self._weight_bytes += len(pickled)
         if self._weight_bytes > _MOST_WEIGHT_BYTES:
-            self._due_at = 0.0
+            self.due_at = 0.0
         if self._missed_from:
             self._accepted.append(self._weights)
 

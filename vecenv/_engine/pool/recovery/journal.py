@@ -61,17 +61,16 @@ class Journal:
 
     def note_step(self, slot: int, command: bytes, ended: bytes) -> None:
         """A step of all envs."""
-        self._note(command, self._buffers.columns.rewards.tobytes(), ended)
+        while not self._recent.add(command, self._buffers.columns.rewards.tobytes(), ended):
+            self._sort()
         self.observations.note_step(slot)
 
     def note_send(self, env_ids: list[int], command: bytes) -> None:
         columns, rows = self._buffers.columns, np.array(env_ids)
-        self._note(command, columns.rewards[rows].tobytes(), columns.ended[rows].tobytes())
-        self.observations.note_rows(SCRATCH, rows)
-
-    def _note(self, command: bytes, rewards: bytes, ended: bytes) -> None:
+        rewards, ended = columns.rewards[rows].tobytes(), columns.ended[rows].tobytes()
         while not self._recent.add(command, rewards, ended):
             self._sort()
+        self.observations.note_rows(SCRATCH, rows)
 
     def note_resets(
         self, resets: list[EnvReset], starts: list[EpisodeStart], as_task: bool

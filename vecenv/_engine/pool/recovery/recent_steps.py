@@ -1,7 +1,7 @@
 """The latest steps, before the journal sorts them into the envs' histories."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from vecenv._data.actions import StepReader
 from vecenv._data.columns import Layout
 from vecenv._data.trees import Tree
 
-_MOST_STEPS = 1024
+_MOST_STEPS = 4096
 _MOST_BYTES = 32 << 20
 
 
@@ -36,28 +36,27 @@ class RecentSteps:
         """The command, and the rewards and the flags `ended` of its envs."""
         self._layout = layout
         self._reader = StepReader(actions, range(layout.num_envs))
-        self._dtypes, self._bytes = b"", 0
+        self._dtypes, self._room = b"", 0
 
     def add(self, command: bytes, rewards: bytes, ended: bytes) -> bool:
         """False if the earlier steps must be taken first."""
-        dtypes = command[self._reader.dtypes]
-        is_full = len(self.steps) >= _MOST_STEPS or self._bytes > _MOST_BYTES
-        if self.steps and (is_full or dtypes != self._dtypes):
-            return False
-        self._dtypes = dtypes
-        self._bytes += len(command) + len(rewards)
+        if self._room <= 0 or command[self._reader.dtypes] != self._dtypes:
+            if self.steps:
+                return False
+            self._dtypes, self._room = command[self._reader.dtypes], _MOST_BYTES
+        self._room -= _MOST_BYTES // _MOST_STEPS + len(command) + len(rewards)
         self.steps.append((command, rewards, ended))
         return True
 
     def take(self) -> Iterator[EnvSteps]:
         """For each env that has stepped."""
-        steps, self.steps, self._bytes = self.steps, [], 0
+        steps, self.steps, self._room = self.steps, [], 0
         if not steps:
             return
         commands, rewards, ended = zip(*steps, strict=True)
-        _, listed, actions = zip(*map(self._reader.read, commands), strict=True)
+        listed, actions = self._reader.read_all(commands)
         columns = [
-            *map(np.concatenate, zip(*actions, strict=True)),
+            *actions,
             np.frombuffer(b"".join(rewards)).reshape(-1, *self._layout.reward_shape),
             np.frombuffer(b"".join(ended), bool),
         ]
@@ -66,7 +65,7 @@ class RecentSteps:
             yield EnvSteps(env_id, numbers, own_actions, own_rewards, own_ended)
 
     def _rows_by_env(
-        self, listed: tuple[memoryview | None, ...]
+        self, listed: Sequence[Sequence[int] | None]
     ) -> Iterator[tuple[int, np.ndarray, slice | np.ndarray]]:
         count, numbers = self._layout.num_envs, np.arange(len(listed))
         if not any(listed):

@@ -1,5 +1,6 @@
 """The pool's one door to the journal, and to healing, checkpoints and snapshots."""
 
+from time import perf_counter
 from typing import Any
 
 from vecenv._data.infos import Infos
@@ -68,9 +69,10 @@ class Recovery:
 
     # What the workers are about to do
 
-    @property
-    def spare_slot(self) -> int:
-        """Which a step of all envs must fill for the journal, or 0."""
+    def before_step(self) -> int:
+        """As `before_command`. The result is a slot that must be filled for the journal, or 0."""
+        if perf_counter() >= self._copies.due_at:
+            self._copies.renew_if_due()
         return self._journal.observations.spare
 
     def before_cancelling(self) -> None:

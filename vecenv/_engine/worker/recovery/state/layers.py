@@ -25,8 +25,8 @@ class Layers:
             for layer in self.by_name.values()
             for base in type(layer).__mro__
         }
-        for layer in self.by_name.values():
-            _keep_attributes_fast(layer)
+        for holder in (*self.by_name.values(), env.action_space):
+            _keep_attributes_fast(holder)
 
     def attributes(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -80,11 +80,11 @@ def _by_name(env: Any) -> dict[str, Any]:
     return by_unique_name((type(layer).__name__, layer) for layer in reversed(layers))
 
 
-def _keep_attributes_fast(layer: Any) -> None:
+def _keep_attributes_fast(holder: Any) -> None:
     """After `vars`, older Pythons read attributes slowly while instances share their keys."""
     if sys.version_info < (3, 13):
-        vars(layer)["_vecenv_probe"] = None
-        vars(layer).popitem()  # It gives the dict keys of its own.
+        vars(holder)["_vecenv_probe"] = None
+        vars(holder).popitem()  # It gives the dict keys of its own.
 
 
 def _has_state_dict(kind: type) -> bool:
