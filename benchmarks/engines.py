@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import itertools
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from benchmarks.workloads import Workload
 from vecenv._base.system import usable_cores
 from vecenv._bench.limit import limit
-from vecenv._bench.race import Contender, repeating
+from vecenv._bench.race import Contender, Slice, repeating
 from vecenv._bench.stepper import Stepper, random_batches
 
 
@@ -98,7 +99,23 @@ def _pufferlib(workload: Workload) -> Iterator[Contender]:
     )
     with closing(envs):
         envs.reset(seed=0)
-        yield Stepper(envs, workload.num_envs, envs.single_action_space).lock_step()
+        turn = Stepper(envs, workload.num_envs, envs.single_action_space).lock_step()
+
+        def signal_workers(number: int) -> None:
+            for process in envs.processes:
+                os.kill(process.pid, number)
+
+        def contender(seconds: float) -> Slice:
+            signal_workers(signal.SIGCONT)
+            try:
+                return turn(seconds)
+            finally:  # Its workers would spin on through the next engine's turn.
+                signal_workers(signal.SIGSTOP)
+
+        try:
+            yield contender
+        finally:
+            signal_workers(signal.SIGCONT)
 
 
 class Engine(NamedTuple):

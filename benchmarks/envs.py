@@ -54,3 +54,23 @@ class Sleeping(Free):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         time.sleep(self._seconds)
         return super().step(action)
+
+
+class Reporting(Sleeping):
+    """As MuJoCo's envs do, it can report four numbers, and end an episode in one step of 22."""
+
+    def __init__(self, seconds: float, has_infos: bool, has_ends: bool) -> None:
+        super().__init__(seconds)
+        self._has_infos, self._has_ends = has_infos, has_ends
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        observation, _ = super().reset(seed=seed)
+        return observation, {"x_position": np.float64(0)} if self._has_infos else {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        observation, reward, *_ = super().step(action)
+        number = np.float64(self.np_random.random())
+        info = {"x_position": number, "x_velocity": number, "reward_forward": number}
+        info["reward_ctrl"] = np.float32(number)
+        ends = self._has_ends and bool(number < 1 / 22)
+        return observation, reward, ends, False, info if self._has_infos else {}

@@ -56,6 +56,7 @@ WORKLOADS = {
     "halfcheetah": Workload(
         "HalfCheetah-v5 x16", "HalfCheetah-v5", 16, envpool={"task_id": "HalfCheetah-v5"}
     ),
+    "hopper": Workload("Hopper-v5 x12", "Hopper-v5", 12, envpool={"task_id": "Hopper-v5"}),
     "pong": Workload(
         "ALE/Pong-v5 x8",
         "ale_py:ALE/Pong-v5",

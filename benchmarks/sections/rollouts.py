@@ -19,15 +19,13 @@ from vecenv._bench.usage import megabytes, process_tree
 from vecenv.sampling import Sampler, WorkerSampler
 
 _STEPS = 64
-_HOPPER = Workload("Hopper-v5 x12", "Hopper-v5", 12)
 _ENVS_PER_WORKER = 4
 _WEIGHTS = np.zeros(250_000, np.float32)
 
 
 def jobs(options: Options) -> list[Job]:
-    picked = [WORKLOADS[name] for name in options.picked("cartpole8", "cartpole64", "pong", "doom")]
-    picked += [_HOPPER] * len(options.picked("halfcheetah"))
-    shares = [functools.partial(_shares, workload) for workload in picked]
+    picked = options.picked("cartpole8", "cartpole64", "halfcheetah", "hopper", "pong", "doom")
+    shares = [functools.partial(_shares, WORKLOADS[name]) for name in picked]
     return [*shares, *[_with_a_network] * len(options.picked("doom")), _memory, _parents_cost]
 
 

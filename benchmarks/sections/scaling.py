@@ -10,18 +10,51 @@ import numpy as np
 
 import vecenv
 from benchmarks.engines import lock_step
-from benchmarks.envs import Free, Sleeping
+from benchmarks.envs import Free, Reporting
 from benchmarks.section import Job, Options, Rows, figure
 from vecenv._bench.race import race
 
 _WORKER_COUNTS = (2, 4, 8, 16, 32, 64)
 _ENV_COUNTS = (64, 256, 1024, 4096)
-_SLEEP_SECONDS = 0.005
-_PROJECTED_CORES = 64
+_ENVS_PER_WORKER = 4
+_SLEEP_SECONDS = 0.002
+_WARM_UP_STEPS = 300
+"""Until the episode log has all its memory."""
+_KINDS = {
+    "nothing but observations": (False, False),
+    "four infos": (True, False),
+    "episode ends": (False, True),
+    "four infos and episode ends": (True, True),
+}
 
 
 def jobs(options: Options) -> list[Job]:
-    return [_workers, _envs]
+    return [_results, _workers, _envs]
+
+
+def _results(options: Options) -> Rows:
+    few, many = _WORKER_COUNTS[0], _WORKER_COUNTS[-1]
+    count = many * _ENVS_PER_WORKER
+    costs: dict[str, list[float]] = {}
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for (kind, flags), workers in itertools.product(_KINDS.items(), (few, many)):
+            factory = functools.partial(Reporting, 0, *flags)
+            # Forks, or so many workers would not fit into a small machine's memory.
+            envs = vecenv.make(factory, count, num_workers=workers, context="fork")
+            name = f"Parent's CPU time in `step_wait`, {kind}, {workers} workers"
+            started[name] = stack.enter_context(envs)
+            envs.reset(seed=0)
+            for _ in range(_WARM_UP_STEPS):
+                envs.step(np.zeros(count, np.int64))
+        for _ in range(options.rounds * 4):
+            for name, envs in started.items():
+                envs.step_async(np.zeros(count, np.int64))
+                time.sleep(0.03)  # Until every worker has answered.
+                began = time.process_time()
+                envs.step_wait()
+                costs.setdefault(name, []).append(1e6 * (time.process_time() - began))
+    return {name: figure(median(own), "us") for name, own in costs.items()}
 
 
 def _workers(options: Options) -> Rows:
@@ -30,25 +63,21 @@ def _workers(options: Options) -> Rows:
         f"Parent's CPU time per step, {count} workers": figure(cost, "us")
         for count, cost in costs.items()
     }
-    # The median of the pairwise slopes: with a core per worker the parent polls, and a fitted
-    # line would let that one high point flatten the slope.
-    slope = median((costs[b] - costs[a]) / (b - a) for a, b in itertools.combinations(costs, 2))
-    fixed = max(0, median(cost - slope * count for count, cost in costs.items()))
-    rows["Parent's CPU time per worker per step (slope)"] = figure(slope, "us")
+    cores = _WORKER_COUNTS[-1]
     for milliseconds in (0.1, 1, 10):
         work = 1000 * milliseconds
         name = (
-            f"Projection: share of the limit on {_PROJECTED_CORES} cores, "
+            f"Projection: share of the limit on {cores} cores, "
             f"{milliseconds:g} ms of env time per worker per step"
         )
-        rows[name] = figure(work / (work + fixed + slope * _PROJECTED_CORES))
+        rows[name] = figure(work / (work + costs[cores]))
     return rows
 
 
 def _parent_microseconds(workers: int, rounds: int) -> float:
-    actions, costs = np.zeros(workers, np.int64), []
-    factory = functools.partial(Sleeping, _SLEEP_SECONDS)
-    with vecenv.make(factory, workers, num_workers=workers) as envs:
+    actions, costs = np.zeros(workers * _ENVS_PER_WORKER, np.int64), []
+    factory = functools.partial(Reporting, _SLEEP_SECONDS, has_infos=True, has_ends=True)
+    with vecenv.make(factory, len(actions), num_workers=workers) as envs:
         envs.reset(seed=0)
         for _ in range(rounds):
             began = time.process_time()

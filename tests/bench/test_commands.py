@@ -177,3 +177,9 @@ def test_bench_takes_threads(capsys):
     assert main(["bench", "CartPole-v1", *options]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["threads"] == 3 and result["engines"]["limit"]["steps_per_second"] > 0
+
+
+def test_bench_says_that_envs_wait_and_advises_threads():
+    result = vecenv.bench(Patient, 3, num_workers=1, seconds=0.5)
+    assert json.loads(result.to_json())["blocked_share"] == result.blocked_share > 0.5
+    assert str(result).endswith("With --threads 3, a worker's envs would wait side by side.")

@@ -82,7 +82,10 @@ def bench(
     for count in env_counts:
         # A worker needs an env, so larger counts would time the same layout again.
         workers = sorted({min(each, count) for each in worker_counts or ()})
-        layouts += _race(build, factory, count, workers or [None], seconds, frame_skip, threads)
+        raced, blocked_share = _race(
+            build, factory, count, workers or [None], seconds, frame_skip, threads
+        )
+        layouts += raced
     return Benchmark(
         name_of(env),
         frame_skip,
@@ -92,6 +95,7 @@ def bench(
         this_machine(),
         tuple(layouts),
         threads,
+        blocked_share,
     )
 
 
@@ -110,8 +114,11 @@ def _race(
     seconds: float,
     frame_skip: int,
     threads: int,
-) -> list[Arrangement]:
-    """All worker counts take turns in one race, so that drift does not bend their curve."""
+) -> tuple[list[Arrangement], float]:
+    """All worker counts take turns in one race, so that drift does not bend their curve.
+
+    The second result is the `blocked_share` with the last of them.
+    """
     with contextlib.ExitStack() as stack:
         # vecenv starts first because its errors say best what is wrong with an env.
         ours = {}
@@ -123,10 +130,12 @@ def _race(
         contenders = {"limit": bare, **ours, **peers}
         turns = seconds * len(ours) / len(contenders)
         rounds = max(1, round(turns / SLICE_SECONDS))
+        envs.profile()
         standings = race(contenders, rounds, turns / rounds)
+        profile = envs.profile()
     figures = {name: _figures(standings, name, frame_skip) for name in contenders}
     others = {name: figures[name] for name in peers}
-    return [
+    layouts = [
         Arrangement(
             num_envs,
             int(name),
@@ -135,6 +144,7 @@ def _race(
         )
         for name in ours
     ]
+    return layouts, profile.blocked_share
 
 
 def _peers(

@@ -49,6 +49,8 @@ class Measurement:
     machine: Machine
     layouts: tuple[Arrangement, ...]
     threads: int = 1
+    blocked_share: float = math.nan
+    """The part of the envs' time in which they waited and needed no core, in the last layout."""
 
 
 def name_of(value: Any) -> str:
@@ -113,6 +115,7 @@ def _for_json(value: Any) -> Any:
 
 def _measurement(saved: dict[str, Any]) -> Measurement:
     unknown: dict[str, Any] = {"cpu": "", "system": "", "versions": {}, "seconds": None}
+    unknown["blocked_share"] = None
     saved = {**unknown, "env_kwargs": {}, "wrappers": [], "threads": 1, "layouts": [saved], **saved}
     machine = Machine(
         _field(saved, "cpu", str),
@@ -129,6 +132,7 @@ def _measurement(saved: dict[str, Any]) -> Measurement:
         machine,
         tuple(map(_layout, _field(saved, "layouts", list))),
         _field(saved, "threads", int),
+        _number(saved, "blocked_share"),
     )
 
 
@@ -143,19 +147,20 @@ def _layout(saved: Any) -> Arrangement:
     )
 
 
-def _figures(saved: dict[str, Any]) -> Figures:
-    def number(owner: dict[str, Any], name: str) -> float:
-        value = _field(owner, name, int | float | None)
-        return math.nan if value is None else float(value)
+def _number(owner: dict[str, Any], name: str) -> float:
+    value = _field(owner, name, int | float | None)
+    return math.nan if value is None else float(value)
 
+
+def _figures(saved: dict[str, Any]) -> Figures:
     figures: dict[str, Any] = {}
     for name in Figures._fields:
         if not name.endswith("_quartiles"):
-            figures[name] = number(saved, name)
+            figures[name] = _number(saved, name)
         elif name not in saved:
             figures[name] = _UNKNOWN
         elif len(pair := _field(saved, name, list)) == 2:
-            figures[name] = tuple(number({name: value}, name) for value in pair)
+            figures[name] = tuple(_number({name: value}, name) for value in pair)
         else:
             raise ValueError(f"{name!r} is not a pair of numbers")
     return Figures(**figures)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from vecenv._bench.records import Arrangement, Figures, Measurement
+from vecenv._engine.pool.profile import MOSTLY_BLOCKED
 
 _HEADER = (
     "",
@@ -17,7 +18,19 @@ _HEADER = (
 
 
 def tables(result: Measurement) -> str:
-    return "\n\n".join(_table(result, layout) for layout in result.layouts)
+    return "\n\n".join([*(_table(result, layout) for layout in result.layouts), *_advice(result)])
+
+
+def _advice(result: Measurement) -> list[str]:
+    if not result.blocked_share >= MOSTLY_BLOCKED:
+        return []
+    layout = result.layouts[-1]
+    each = math.ceil(layout.num_envs / max(layout.workers, 1))
+    finding = f"The envs wait, and need no core, for {result.blocked_share:.0%} of their time."
+    if result.threads < each:
+        return [f"{finding} With --threads {each}, a worker's envs would wait side by side."]
+    means = " and --threads" * (result.threads == 1)
+    return [f"{finding} With more envs{means}, more would wait side by side."]
 
 
 def title(result: Measurement) -> str:

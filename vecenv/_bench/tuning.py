@@ -15,12 +15,13 @@ from vecenv._base.system import usable_cores
 from vecenv._bench.race import SLICE_SECONDS, Contender, race
 from vecenv._bench.stepper import Stepper
 from vecenv._bench.verdicts import Defeat, ThreadedTrial, Trial, why_not_best, winner_of
+from vecenv._engine.pool.profile import MOSTLY_BLOCKED
 from vecenv._vector.make import make
 
 _ROUNDS = 3
 _SLICES_PER_BUDGET = 150
 _SECONDS_TO_SEE_WAITS = 0.2
-_MOSTLY, _NO_LOSS = 0.5, 0.8
+_NO_LOSS = 0.8
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ class _Search:
             if may_wait:  # Then a whole race could take minutes.
                 envs.profile()
                 rate = ways[num_envs](_SECONDS_TO_SEE_WAITS).rate
-                if envs.profile().blocked_share > _MOSTLY:
+                if envs.profile().blocked_share > MOSTLY_BLOCKED:
                     raise _EnvsWait(Trial(num_envs, workers, num_envs, rate))
             contenders = {str(size): way for size, way in ways.items()} | self._champion
             standings = race(contenders, _ROUNDS, self._slice_seconds)

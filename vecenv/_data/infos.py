@@ -6,6 +6,7 @@ and tells the parent of it once. From then on such an info is a row of bytes in 
 has no form, as it holds text, objects or large arrays, is *loose*, and travels in a message.
 """
 
+import contextlib
 import hashlib
 import math
 import struct
@@ -310,10 +311,14 @@ def _mask(found: list[tuple[Any, Any]], count: int) -> np.ndarray:
 
 def _column(key: Any, found: list[tuple[Any, Any]], count: int) -> Any:
     """One key's values, in the type that Gymnasium picks unless that would lose any."""
-    if key != "final_obs" and all(isinstance(value, dict) for _, value in found):
-        return batch_infos(found, count)
     first = found[0][1]
-    if all(type(x) is Cells and _are_alike(x, first) for _, x in found):
+    if (
+        isinstance(first, dict)
+        and key != "final_obs"
+        and all(isinstance(x, dict) for _, x in found)
+    ):
+        return batch_infos(found, count)
+    if type(first) is Cells and all(type(x) is Cells and _are_alike(x, first) for _, x in found):
         if first.kind is object:
             return first.array
         column = np.zeros(first.array.shape, first.array.dtype)
@@ -343,6 +348,11 @@ def _numbers(values: dict[int, Any], count: int) -> np.ndarray | None:
     shape = first.shape if isinstance(first, np.ndarray) else ()
     if not (type(first) in (int, float, bool) or isinstance(first, np.number | np.ndarray)):
         return None
+    if type(first) in _CODES and len(set(map(type, values.values()))) == 1:
+        with contextlib.suppress(OverflowError):
+            column = np.zeros(count, type(first))
+            column[[*values]] = [*values.values()]
+            return column
     numeric = int | float | np.generic | np.ndarray
     if not all(isinstance(value, numeric) for value in values.values()):
         return None
@@ -388,10 +398,9 @@ def info_of_row(infos: Any, row: int) -> dict[str, Any]:
     """One env's info, out of Gymnasium's batched ones or `DictInfoToList`'s list."""
     if not isinstance(infos, Mapping):
         return dict(infos[row])
-    info = {}
+    info, masks = {}, {f"_{key}" for key in infos}
     for key, column in infos.items():
-        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-        if is_mask and f"_{key}" not in infos:
+        if key in masks and f"_{key}" not in infos:
             continue
         if f"_{key}" not in infos or infos[f"_{key}"][row]:
             info[key] = info_of_row(column, row) if isinstance(column, dict) else column[row]

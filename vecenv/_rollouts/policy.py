@@ -1,5 +1,6 @@
 """What a policy is, and the one place where any kind of policy is called and checked."""
 
+import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -96,9 +97,13 @@ class Actor:
             output = output.actions
         if not (
             type(output) is np.ndarray
-            and output.dtype.kind == "i"
-            and output.shape == env_ids.shape
+            and output.shape[:1] == env_ids.shape
             and self._tree.is_array
+            # The quickest look for a NaN. Huge numbers fail it too, and get the closer one.
+            and (
+                output.dtype.kind == "i"
+                or (output.dtype.char in "fd" and np.vdot(output, output) < math.inf)
+            )
         ):
             output = self._checked(output, env_ids)
         if self._noise is not None:

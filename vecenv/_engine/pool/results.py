@@ -82,7 +82,7 @@ class Results:
         if self._has_journal:
             self.recovery.note_step(self.slot, self.command, ended)
         if 1 in ended:
-            if self._forms or reports or self._needs_each_end:
+            if self._needs_each_end or ((self._forms or reports) and self._has_extras()):
                 self._note_ends(np.frombuffer(ended, bool).nonzero()[0])
             else:
                 self.log.add(self._memory[self._ends_bytes])
@@ -121,6 +121,10 @@ class Results:
                 if report.piped:
                     self.buffers.columns.store(slot, report.piped)
         return reports
+
+    def _has_extras(self) -> bool:
+        form_ids = self.buffers.columns.form_ids[EXTRAS].tobytes()
+        return bool(self._extras.loose or form_ids.strip(b"\0"))
 
     def _note_ends(self, env_ids: np.ndarray) -> None:
         if self._needs_each_end:  # A row of a file may stay unwritten.

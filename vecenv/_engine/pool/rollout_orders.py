@@ -126,7 +126,7 @@ class RolloutOrders:
         starts = [flag for part in parts for flag in part.began_episode]
         fillers = [flag for part in parts for flag in part.began_with_filler]
         boundaries = Boundaries(starts, fillers, self._order.steps, self.has_fillers)
-        steps, ends = _ends_in(parts)
+        steps, ends = self._ends
         boundaries.write_ends(steps, ends["env_id"], ends["terminated"], ends["truncated"])
         for part in parts:
             for (step, kind, env_id), value in part.ended.loose.items():
@@ -163,7 +163,7 @@ class RolloutOrders:
                 self.buffers.columns.store(SCRATCH, part.latest)
             self.recovery.note_rollout(share, part)
         self.cut_short = {env_id for part in parts for env_id in part.cut_short}
-        steps, ends = _ends_in(parts)
+        self._ends = steps, ends = _ends_in(parts)
         loose = {key: value for part in parts for key, value in part.ended.loose.items()}
         keys = zip(steps.tolist(), [EXTRAS] * len(ends), ends["env_id"].tolist(), strict=True)
         extras = [

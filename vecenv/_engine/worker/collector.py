@@ -135,7 +135,8 @@ class Collector:
         slot = scratch = output.slots[SCRATCH]
         # Flat rows are quicker to write in the scratch slot and copy. The rest goes straight home.
         is_flat = type(scratch.targets[0]) is memoryview
-        is_array, has_rows = output.tree.is_array, not tree.is_array or tree.leaves[0].shape
+        is_array = output.tree.is_array
+        usual = None  # The dtype and shape of actions that have passed the checks unchanged.
         swap = self._policy.seed((*order.entropy, envs[0].index))
         try:
             for t in range(order.steps):
@@ -155,25 +156,30 @@ class Collector:
                 finally:
                     swap()
                 self.policy_seconds += perf_counter() - began
-                batch = decision.actions if tree.is_array else to_batch(decision.actions)
-                columns = check(batch, count)
+                actions = decision.actions
+                if type(actions) is np.ndarray and (actions.dtype, actions.shape) == usual:
+                    columns, rows = [actions], actions.copy()  # An env may keep or edit its row.
+                else:
+                    columns = check(actions if tree.is_array else to_batch(actions), count)
+                    rows = tree.rows([*map(snapshot, columns)], count)
+                    if tree.is_array and columns[0] is actions:
+                        usual = actions.dtype, actions.shape
                 decisions.write(t, ALL, decision)
                 if order.for_journal:
                     self._kept_actions.append([*map(snapshot, columns)])
-                # An env may keep or edit its row, but a number is a copy.
-                actions = tree.rows([*map(snapshot, columns)], count) if has_rows else columns[0]
                 if order.truncations:
                     self._truncate(order, t)
                 if not is_flat:
                     slot = Slot(output.tree, [column[t + 1] for column in observed], count)
-                group.play(slot, envs, actions)
+                group.play(slot, envs, rows)
                 if is_flat:
                     observed[0][t + 1] = slot.columns[0]
                 rewards[t + 1] = output.columns.rewards
-                if 1 in output.ended.tobytes():
-                    starts[t + lag], self._ends[t] = output.ended, output.ends.tobytes()
-                    self._loose |= {(t, *key): value for key, value in group.loose.items()}
-                    group.loose.clear()
+                if output.needs_clearing and 1 in output.ended.tobytes():
+                    starts[t + lag], self._ends[t] = output.columns.ended, output.ends.tobytes()
+                    while group.loose:
+                        key, value = group.loose.popitem()
+                        self._loose[t, *key] = value
         finally:
             for latest, column in zip(scratch.columns, slot.columns, strict=True):
                 latest[...] = column
