@@ -1,6 +1,7 @@
 """A compiled policy does what its module does, or says why it cannot be compiled."""
 
 import cProfile
+import gc
 import itertools
 import pickle
 import random
@@ -351,3 +352,16 @@ def test_workers_repeat_their_draws_take_weights_and_import_no_torch():
         assert sampler.steps(20).actions.all()
         envs.set_attr("has_torch", lambda: "torch" in sys.modules)
         assert not any(envs.call("has_torch"))
+
+
+def test_a_callback_of_the_garbage_collector_is_not_taken_for_the_policys_clock():
+    class Littering(torch.nn.Linear):
+        def forward(self, observations):
+            [[] for _ in range(2000)]
+            return super().forward(observations).argmax(1)
+
+    gc.callbacks.append(callback := lambda *_: time.perf_counter())
+    try:
+        assert compile_policy(Littering(3, 2), np.zeros((2, 3), np.float32), required=True)
+    finally:
+        gc.callbacks.remove(callback)

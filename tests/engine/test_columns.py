@@ -180,6 +180,16 @@ def test_a_new_worker_leaves_nothing_of_the_old_ones_rows(mode, kill):
         assert envs.restart_count == 4
 
 
+def test_a_frozen_copy_clears_the_ends_that_came_after_it():
+    with vecenv.make("CartPole-v1", 1, env_kwargs={"max_episode_steps": 3}, max_restarts=1) as envs:
+        play(envs, 1)
+        envs._pool.recovery._copies.due_at = 0.0
+        assert play(envs, 2, reset=False)[-1][3].all()
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        assert not envs.step([0])[3].any()
+        assert envs.log().episodes == 1
+
+
 def test_the_log_is_the_same_however_often_it_is_folded(monkeypatch):
     monkeypatch.setattr(episodes, "_MOST_CHUNKS", 3)
     monkeypatch.setattr(episodes, "_KEPT_EPISODES", 10)

@@ -11,6 +11,9 @@ from vecenv._bench.machine import Machine
 
 _FORMAT, _VERSION = "vecenv bench", 1
 
+MOSTLY_BLOCKED = 0.5
+"""From this share of their time on, envs are said to wait."""
+
 Quartiles = tuple[float, float]
 _UNKNOWN = (math.nan, math.nan)
 

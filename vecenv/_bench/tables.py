@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from vecenv._bench.records import Arrangement, Figures, Measurement
-from vecenv._engine.pool.profile import MOSTLY_BLOCKED
+from vecenv._bench.records import MOSTLY_BLOCKED, Arrangement, Figures, Measurement
 
 _HEADER = (
     "",

@@ -13,9 +13,9 @@ from typing import Any
 from vecenv._base.errors import reraise_interrupt
 from vecenv._base.system import usable_cores
 from vecenv._bench.race import SLICE_SECONDS, Contender, race
+from vecenv._bench.records import MOSTLY_BLOCKED
 from vecenv._bench.stepper import Stepper
 from vecenv._bench.verdicts import Defeat, ThreadedTrial, Trial, why_not_best, winner_of
-from vecenv._engine.pool.profile import MOSTLY_BLOCKED
 from vecenv._vector.make import make
 
 _ROUNDS = 3

@@ -1,6 +1,7 @@
 """Making sure that a call of a policy changes nothing, since a trace would not repeat that."""
 
 import contextlib
+import gc
 import io
 import pickle
 import random
@@ -68,6 +69,8 @@ def _variables_in(call: Callable[[], Any]) -> dict[CodeType, dict[str, Any]]:
             found[frame.f_code] = _outer_variables(frame) if is_own else {}
 
     profiler: Any = sys.getprofile()
+    collects = gc.isenabled()
+    gc.disable()  # Finalizers and the collector's callbacks are no part of the call.
     sys.setprofile(note)
     try:
         call()
@@ -75,6 +78,8 @@ def _variables_in(call: Callable[[], Any]) -> dict[CodeType, dict[str, Any]]:
         sys.setprofile(profiler if callable(profiler) else None)
         if hasattr(profiler, "enable"):  # Before Python 3.12, cProfile is no function.
             profiler.enable()
+        if collects:
+            gc.enable()
     if clocks:
         raise ValueError(f"it calls {clocks[0]}(), which gives something else each time")
     return found

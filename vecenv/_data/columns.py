@@ -40,7 +40,7 @@ PipedRows = list[tuple[int, Rows, Any]]
 """For each column that shared memory does not carry: its number, some envs, and their bytes."""
 
 
-class Place(NamedTuple):
+class ColumnPlace(NamedTuple):
     """Where a column lies."""
 
     shape: tuple[int, ...]
@@ -62,23 +62,23 @@ class _Placer:
     def __init__(self, *rows: int) -> None:
         self._rows, self.end = rows, 0
 
-    def add(self, dtype: Any, shape: tuple[int, ...] = ()) -> Place:
-        place = Place((*self._rows, *shape), dtype, self.end)
+    def add(self, dtype: Any, shape: tuple[int, ...] = ()) -> ColumnPlace:
+        place = ColumnPlace((*self._rows, *shape), dtype, self.end)
         self.end = -(-place.bytes.stop // _CACHE_LINE) * _CACHE_LINE
         return place
 
-    def add_leaves(self, tree: Tree) -> list[Place]:
+    def add_leaves(self, tree: Tree) -> list[ColumnPlace]:
         """A leaf with no fixed shape takes no room."""
         # By name, as an unpickled dtype is a copy, which NumPy's shortcuts do not know.
         return [
             self.add(np.dtype(leaf.space.dtype).str, leaf.shape)
             if leaf.fixed
-            else Place(self._rows, object, 0)
+            else ColumnPlace(self._rows, object, 0)
             for leaf in tree.leaves
         ]
 
 
-def _leaf_arrays(places: list[Place], memory: Any, start: int = 0) -> list[np.ndarray]:
+def _leaf_arrays(places: list[ColumnPlace], memory: Any, start: int = 0) -> list[np.ndarray]:
     return [
         np.empty(place.shape, object) if place.dtype is object else place.array(memory, start)
         for place in places

@@ -12,7 +12,7 @@ from vecenv._data.messages import Command, command, result_of
 from vecenv._data.records import WorkerTimes
 from vecenv._engine.pool.requests import Request, Requests
 
-MOSTLY_BLOCKED = 0.5
+_MOSTLY = 0.5
 _CLEAR_SECONDS = 0.05
 """The system counts CPU time in hundredths of a second."""
 
@@ -88,7 +88,7 @@ class Profile:
     def _advice(self) -> list[str]:
         most = max(len(worker.env_ids) for worker in self.workers)
         blocked = sum(worker.blocked for worker in self.workers)
-        if self.blocked_share < MOSTLY_BLOCKED or blocked < _CLEAR_SECONDS:
+        if self.blocked_share < _MOSTLY or blocked < _CLEAR_SECONDS:
             return []
         finding = f"The envs wait, and need no core, for {self.blocked_share:.0%} of their time."
         if self.threads < most:

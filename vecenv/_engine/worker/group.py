@@ -21,7 +21,7 @@ from vecenv._data.records import (
 )
 from vecenv._data.trees import snapshot
 from vecenv._engine.worker.env import ManagedEnv, one_number
-from vecenv._engine.worker.output import Output, Slot
+from vecenv._engine.worker.output import RowWriter, Slot
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
 
 _WHOLE = slice(None)
@@ -39,7 +39,7 @@ class EnvGroup:
     """A worker's envs. Their results go to `output`, and what fits no column into a `Report`."""
 
     def __init__(
-        self, envs: list[ManagedEnv], rules: StepRules, output: Output, status: memoryview
+        self, envs: list[ManagedEnv], rules: StepRules, output: RowWriter, status: memoryview
     ) -> None:
         self.envs, self.output, self.status = envs, output, status
         self.first_env = envs[0].env_id - envs[0].row

@@ -76,7 +76,7 @@ class _CheckedRow:
             column[self._row] = part
 
 
-class Output:
+class RowWriter:
     """A worker's `rows` of the columns in `memory`, which the parent can see if it is `shared`.
 
     A memoryview stores one number several times as fast as an array does, so it has those too.
@@ -104,13 +104,13 @@ class Output:
         self.needs_pipe = bool(self._piped_leaves) or not shared
 
     @staticmethod
-    def in_private(layout: Layout, rows: int, shared: bool) -> "Output":
+    def in_private(layout: Layout, rows: int, shared: bool) -> "RowWriter":
         """One that writes where nobody reads."""
         own = Layout(layout.tree, layout.reward_shape, rows, layout.slots)
-        return Output(own, own.private_memory(), slice(None), shared)
+        return RowWriter(own, own.private_memory(), slice(None), shared)
 
     @functools.cached_property
-    def private(self) -> "Output":
+    def private(self) -> "RowWriter":
         return self.in_private(self._layout, len(self.ended), shared=True)
 
     def write_end(self, row: int, *end: Any) -> None:

@@ -49,7 +49,7 @@ from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.inheritance import Inheritance
 from vecenv._engine.worker.layer_clock import LayerClock
 from vecenv._engine.worker.logs import SendLog, logs_muted
-from vecenv._engine.worker.output import Output
+from vecenv._engine.worker.output import RowWriter
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
 from vecenv._engine.worker.recovery import EnvRecovery, Outside, ProcessHost, SharedState
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
@@ -250,10 +250,10 @@ class Server:
         envs = list(self.envs.values())
         first, count, self._layout = envs[0].env_id, len(envs), layout
         if self._memory_fd is None:
-            output = Output.in_private(layout, count, shared=False)
+            output = RowWriter.in_private(layout, count, shared=False)
         else:
             memory = mmap.mmap(self._memory_fd, layout.total_bytes)
-            output = Output(layout, memory, slice(first, first + count), shared=True)
+            output = RowWriter(layout, memory, slice(first, first + count), shared=True)
         checker = ActionChecker(action_space)
         self._actions = checker.tree
         self._steps = StepReader(checker.tree, range(first, first + count), output.needs_pipe)
@@ -359,7 +359,7 @@ class Server:
     def _catch_up(self, commands: list[bytes], records: list[EnvRecord]) -> dict[int, Restored]:
         """Repeat commands whose results the caller has had, and may still hold in shared memory."""
         output = self.group.output
-        self._write_to(Output.in_private(self._layout, len(self.envs), shared=True))
+        self._write_to(RowWriter.in_private(self._layout, len(self.envs), shared=True))
         with logs_muted():
             with self._shared.outside.forbidden():  # If it stops this, the worker is rebuilt.
                 for message in commands:
@@ -371,7 +371,7 @@ class Server:
             self._write_to(output)
             return self._recovery.verify(records)
 
-    def _write_to(self, output: Output) -> None:
+    def _write_to(self, output: RowWriter) -> None:
         self.group.output, self._usual_steps = output, {}
         self.group.discard_report()
         output.needs_clearing = True

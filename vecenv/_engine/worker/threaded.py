@@ -8,7 +8,7 @@ from vecenv._data.records import Candidate, EnvRecord, EnvReset, Restored, StepR
 from vecenv._data.trees import Tree
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.group import EnvGroup
-from vecenv._engine.worker.output import Output, Slot
+from vecenv._engine.worker.output import RowWriter, Slot
 from vecenv._engine.worker.recovery import EnvRecovery, SharedState
 from vecenv._engine.worker.threads import EnvThreads
 
@@ -20,7 +20,7 @@ class ThreadedGroup(EnvGroup):
         self,
         envs: list[ManagedEnv],
         rules: StepRules,
-        output: Output,
+        output: RowWriter,
         status: memoryview,
         threads: EnvThreads,
     ) -> None:
