@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
 import vecenv
 from benchmarks.envs import Computing, Free
 from vecenv._vector.make import env_factory
@@ -23,9 +26,13 @@ class Workload:
     recv_size: int | None = None
     envpool: dict[str, Any] | None = None
     ale: dict[str, Any] | None = None
+    # What the other Python engines and the limit run, where their users would not have our env.
+    for_python_peers: Callable[[], Any] | None = None
 
     def factory(self) -> Callable[[], Any]:
-        return env_factory(self.env, env_kwargs=self.env_kwargs, frame_skip=self.frame_skip)
+        return self.for_python_peers or env_factory(
+            self.env, env_kwargs=self.env_kwargs, frame_skip=self.frame_skip
+        )
 
     def factories(self) -> list[Callable[[], Any]]:
         return [self.factory()] * self.num_envs
@@ -49,6 +56,13 @@ _RAW_PONG = {
     "repeat_action_probability": 0.25,
     "use_fire_reset": False,
 }
+_STANDARD_ATARI = {"repeat_action_probability": 0.25, "use_fire_reset": False}
+
+
+def _wrapped_breakout() -> Any:
+    game = gymnasium.make("ale_py:ALE/Breakout-v5", frameskip=1)
+    return FrameStackObservation(AtariPreprocessing(game), 4)
+
 
 WORKLOADS = {
     "cartpole8": Workload("CartPole-v1 x8", "CartPole-v1", 8, envpool=_CARTPOLE),
@@ -64,6 +78,15 @@ WORKLOADS = {
         inner_frames=4,
         envpool={"task_id": "Pong-v5", "gray_scale": False, "noop_max": 1, **_RAW_PONG},
         ale={"game": "pong", "grayscale": False, "maxpool": False, "noop_max": 0, **_RAW_PONG},
+    ),
+    "breakout": Workload(
+        "Standard Breakout x16",
+        "atari/Breakout",
+        16,
+        inner_frames=4,
+        envpool={"task_id": "Breakout-v5", **_STANDARD_ATARI},
+        ale={"game": "breakout", **_STANDARD_ATARI},
+        for_python_peers=_wrapped_breakout,
     ),
     "doom": Workload("Doom x8", "doom/defend_the_center", 8, frame_skip=4),
     "doom-color": Workload(

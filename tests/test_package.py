@@ -13,7 +13,7 @@ import vecenv
 from tests.support import ROOT, run_script
 
 MODULES = [
-    *("", ".cluster", ".doom", ".multiagent", ".multiagent.sb3"),
+    *("", ".atari", ".cluster", ".doom", ".multiagent", ".multiagent.sb3"),
     *(".sampling", ".sb3", ".torch", ".train"),
 ]
 PINNED = ROOT / "tests/public-api.txt"
@@ -30,8 +30,9 @@ MAY_IMPORT = {
     "_base": [],
     **{layer: ENGINE[:level] for level, layer in enumerate(ENGINE)},
     "_media": [],
+    "atari": [],
     "doom": [],
-    "_vector": [*ENGINE, "_media", "doom"],
+    "_vector": [*ENGINE, "_media", "atari", "doom"],
     "sb3": [*ENGINE, "_vector"],
     "sampling": [*ENGINE, "_vector", "_media", "torch"],
     "_compile": ["_data", "_rollouts"],
@@ -39,7 +40,7 @@ MAY_IMPORT = {
     "multiagent": [*ENGINE, "_vector", "sampling"],
     "cluster": [*ENGINE, "_vector", "sampling"],
     "_bench": ["_vector"],
-    "train": ["", "multiagent", "sampling", "torch"],
+    "train": ["", "atari", "multiagent", "sampling", "torch"],
     "_cli": ["", "_bench", "_media", "_vector", "multiagent", "sampling", "train"],
 }
 SOURCES = {

@@ -45,7 +45,7 @@ _HOMES = {
     "tile_images": "_media.tiling",
     "tune": "_bench.tuning",
 }
-_SUBMODULES = ("cluster", "doom", "multiagent", "sampling", "sb3", "torch", "train")
+_SUBMODULES = ("atari", "cluster", "doom", "multiagent", "sampling", "sb3", "torch", "train")
 
 # With no wrapper around it, a vector env can skip frames in one call to the engine.
 gymnasium.register(

@@ -11,7 +11,9 @@ from typing import Any
 
 import gymnasium
 
-ENV_HELP = "a Gymnasium id, module:Id-v0, doom/<scenario>, a .cfg file or module:factory"
+ENV_HELP = (
+    "a Gymnasium id, module:Id-v0, doom/<scenario>, a .cfg file, atari/<game> or module:factory"
+)
 _REGISTRARS = {
     "ALE/": "ale_py",
     "Vizdoom": "vizdoom.gymnasium_wrapper",
@@ -24,8 +26,12 @@ def is_doom(text: str) -> bool:
     return text.startswith("doom/") or text.lower().endswith(".cfg")
 
 
+def is_standard_atari(text: str) -> bool:
+    return text.startswith("atari/") and not is_doom(text)
+
+
 def is_atari(text: str) -> bool:
-    """Whether it is the id of an Atari game. One that is not yet registered must be resolved."""
+    """Whether it is Gymnasium's id of an Atari game. One not yet registered must be resolved."""
     env_id = text.rpartition(":")[2]
     specs = (gymnasium.registry[known] for known in _registered_as(env_id))
     return any(str(spec.entry_point).startswith("ale_py.") for spec in specs)
@@ -49,7 +55,7 @@ def find_imported(text: str) -> Any:
 
 def resolve_env(text: str) -> str | Callable[..., Any]:
     """Turn ENV into the id or factory that `vecenv.make` takes."""
-    if is_doom(text):
+    if is_doom(text) or is_standard_atari(text):
         return text
     module_name, colon, name = text.partition(":")
     if not colon:
@@ -114,7 +120,9 @@ def with_registering_module(env_id: str) -> str:
     if importlib.util.find_spec("ale_py"):  # Its older ids, such as Pong-v4, have no prefix.
         importlib.import_module("ale_py")
     elif env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-        raise ModuleNotFoundError(f"{env_id} needs Atari. Install it with: pip install ale-py")
+        raise ModuleNotFoundError(
+            f"{env_id} needs Atari. Install it with: pip install 'vecenv[atari]'"
+        )
     return f"ale_py:{env_id}" if _registered_as(env_id) else env_id
 
 

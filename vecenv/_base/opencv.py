@@ -1,11 +1,13 @@
 """Importing OpenCV."""
 
+import functools
 import importlib
 from types import ModuleType
 
 _DESKTOP_LIBRARIES = ("libGL", "libglib", "libgthread", "libxcb", "libX11")
 
 
+@functools.cache
 def load_cv2() -> ModuleType:
     """Import cv2, or say how to make it importable."""
     try:

@@ -11,7 +11,9 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from vecenv._base import frames
 from vecenv._base.checks import whole_number
+from vecenv._base.names import is_doom, is_standard_atari
 from vecenv._bench import comparison, records, scaling, tables
 from vecenv._bench.limit import limit
 from vecenv._bench.machine import this_machine
@@ -78,6 +80,13 @@ def bench(
     threads = whole_number("threads", threads, 1)
     build = functools.partial(make, env, threads=threads, **options)
     factory = env_factory(env, **options)
+    may_resize = not isinstance(env, str) or is_doom(env) or is_standard_atari(env)
+    if may_resize and not frames.kernel():
+        logging.getLogger("vecenv").warning(
+            "vecenv's frame kernel is not in use, so the frames of DoomEnv and AtariEnv come from "
+            "OpenCV, with the same pixels but more slowly. It needs an x86-64 machine, and a C "
+            "compiler when vecenv is installed."
+        )
     layouts: list[Arrangement] = []
     for count in env_counts:
         # A worker needs an env, so larger counts would time the same layout again.

@@ -10,7 +10,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv._base.checks import whole_number
-from vecenv._base.names import names_a_factory, resolve_env, with_registering_module
+from vecenv._base.names import (
+    is_standard_atari,
+    names_a_factory,
+    resolve_env,
+    with_registering_module,
+)
 from vecenv._vector.factories import Recipe, doom_env
 from vecenv._vector.vec_env import VecEnv
 
@@ -24,8 +29,9 @@ def make(
     render_mode: str | None = None,
     **keywords: Any,
 ) -> VecEnv:
-    """Run `num_envs` copies of a Gymnasium id, "doom/<scenario>", a .cfg path or a factory.
+    """Run `num_envs` copies of an env.
 
+    That is a Gymnasium id, "doom/<scenario>", a .cfg path, "atari/<game>" or a factory.
     `env_kwargs` and `render_mode` go to each env, and `keywords` to `VecEnv`. Frames are skipped
     outside the wrappers of `gymnasium.make`, and inside `wrappers`.
 
@@ -57,6 +63,7 @@ def factories_for(
             f"{', '.join(list(inspect.signature(VecEnv).parameters)[1:])}."
         )
     wrappers = tuple(wrappers)
+    _check_atari_skip(env, keywords.get("frame_skip", 1))
     factory = env_factory(
         env,
         env_kwargs=env_kwargs,
@@ -79,6 +86,7 @@ def env_factory(
     max_pool: bool = False,
 ) -> Callable[[], Any]:
     """A factory for one env as `make` builds it."""
+    _check_atari_skip(env, frame_skip)
     options = dict(env_kwargs or {})
     if render_mode is not None:
         options["render_mode"] = render_mode
@@ -88,6 +96,15 @@ def env_factory(
             raise TypeError(f"A wrapper must be a function from env to env, not {wrapper!r}.")
     build = functools.partial(_constructor(env), **options)
     return Recipe(build, wrappers, whole_number("frame_skip", frame_skip, 1), max_pool)
+
+
+def _check_atari_skip(env: Any, frame_skip: Any) -> None:
+    if isinstance(env, str) and is_standard_atari(env) and frame_skip != 1:
+        raise ValueError(
+            f"{env} skips 4 frames by itself, and frame_skip={frame_skip} would multiply that. "
+            f"Leave it out, or give it to the env: env_kwargs={{'frame_skip': {frame_skip}}} in "
+            f"Python, and --kwarg frame_skip={frame_skip} in a command."
+        )
 
 
 def _constructor(env: Any) -> Callable[..., Any]:
@@ -109,6 +126,10 @@ def _constructor(env: Any) -> Callable[..., Any]:
         return functools.partial(
             doom_env, find_scenario(name.removeprefix("doom/") if bundled else name)
         )
+    if is_standard_atari(name):
+        from vecenv.atari import AtariEnv, find_game
+
+        return functools.partial(AtariEnv, find_game(name.removeprefix("atari/")))
     if names_a_factory(name):
         return _constructor(resolve_env(name))
     return functools.partial(gymnasium.make, name if ":" in name else with_registering_module(name))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from vecenv._base.frames import AreaResize, resize
 from vecenv._base.opencv import load_cv2
 from vecenv.doom._screen import Screen
 
@@ -48,16 +49,15 @@ class Frames:
     """Crops, resizes and stacks the frames of one buffer."""
 
     def __init__(self, buffer: str, screen: Screen, options: FrameOptions) -> None:
-        self._cv2 = load_cv2()
         is_picture = buffer in ("screen", "automap")
         self._color = is_picture and options.color
         self._convert = screen.converter(options.color) if is_picture else None
         # Labels are object numbers: averaging or scaling them would invent objects.
-        resize = "nearest" if buffer == "labels" else options.resize
+        way = "nearest" if buffer == "labels" else options.resize
         self._normalize = options.normalize and buffer != "labels"
 
         height, width = screen.height, screen.width
-        top, bottom, left, right = options.crop or (0, 0, 0, 0)
+        top, bottom, left, right = map(int, options.crop or (0, 0, 0, 0))
         cropped = (height - top - bottom, width - left - right)
         if min(cropped) < 1:
             raise ValueError(
@@ -66,15 +66,21 @@ class Frames:
             )
         self._window = np.s_[top : height - bottom, left : width - right] if options.crop else None
         height, width = map(int, options.size or cropped)
-        self._resizes = _resizes(self._cv2, resize, cropped[::-1], (width, height))
+        self._by_area = AreaResize(
+            (height, width), (top, bottom, left, right), bool(options.channels_first)
+        )
+        self._resizes = [] if way == "area" else _resizes(way, cropped[::-1], (width, height))
+        """OpenCV's steps, for the other ways."""
 
         self._depth = options.frame_stack
         self._history: list[np.ndarray] = []
         self._replaced: np.ndarray | None = None
         self._axis = 0 if options.channels_first else 2
-        channels = (3 if self._color else 1) * self._depth
-        shape = (channels, height, width) if options.channels_first else (height, width, channels)
-        self._gray_shape = (1, height, width) if options.channels_first else (height, width, 1)
+        channels = 3 if self._color else 1
+        self._frame_shape, shape = (
+            (count, height, width) if options.channels_first else (height, width, count)
+            for count in (channels, channels * self._depth)
+        )
         self.space = (
             spaces.Box(0, 1, shape, np.float32)
             if self._normalize
@@ -94,14 +100,10 @@ class Frames:
         """Add a frame or replace the newest, and return the observation as a new array."""
         if self._convert:
             image = self._convert(image)
-        frame = image[self._window] if self._window else image
-        for width_height, interpolation, window in self._resizes:
-            source = frame[window] if window else frame
-            frame = self._cv2.resize(source, width_height, interpolation=interpolation)
-        if not self._color:
-            frame = frame.reshape(self._gray_shape)
-        elif self._axis == 0:
-            frame = frame.transpose(2, 0, 1).copy()
+        if self._resizes:
+            frame = self._resized_by_opencv(image)
+        else:
+            resize(self._by_area, image, frame := np.empty(self._frame_shape, np.uint8))
         if self._normalize:
             frame = np.divide(frame, 255, dtype=np.float32)
         if self._depth == 1:
@@ -112,11 +114,21 @@ class Frames:
             self._history = [*self._history[1:], frame] if self._history else [frame] * self._depth
         return np.concatenate(self._history, self._axis)
 
+    def _resized_by_opencv(self, image: np.ndarray) -> np.ndarray:
+        frame = image[self._window] if self._window else image
+        for width_height, interpolation, window in self._resizes:
+            source = frame[window] if window else frame
+            frame = load_cv2().resize(source, width_height, interpolation=interpolation)
+        if self._color and self._axis == 0:
+            return frame.transpose(2, 0, 1).copy()
+        return frame.reshape(self._frame_shape)
 
-def _resizes(cv2: Any, way: str, source: tuple[int, ...], target: tuple[int, int]) -> list[_Resize]:
-    """OpenCV averages areas slowly, unless it halves. The fast way does the rest bilinearly."""
-    if way != "fast":
-        return [_Resize(target, cv2.INTER_AREA if way == "area" else cv2.INTER_NEAREST)]
+
+def _resizes(way: str, source: tuple[int, ...], target: tuple[int, int]) -> list[_Resize]:
+    """The fast way halves by area for as long as it can, and does the rest bilinearly."""
+    cv2 = load_cv2()
+    if way == "nearest":
+        return [_Resize(target, cv2.INTER_NEAREST)]
     resizes = []
     width, height = source
     while width >= 2 * target[0] and height >= 2 * target[1]:

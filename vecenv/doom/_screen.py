@@ -28,7 +28,6 @@ class Screen:
     def __init__(self, game: vizdoom.DoomGame, palette: bytes | None) -> None:
         self.height, self.width = game.get_screen_height(), game.get_screen_width()
         self._format = game.get_screen_format().name
-        self._cv2 = load_cv2()
         self._colors = None if palette is None else np.frombuffer(palette, np.uint8).reshape(-1, 3)
 
     def to_rgb(self, image: np.ndarray) -> np.ndarray:
@@ -43,11 +42,11 @@ class Screen:
 
     def converter(self, color: bool) -> Callable[[np.ndarray], np.ndarray] | None:
         """None if the pictures come as they are wanted."""
-        cv2 = self._cv2
         if self._format == ("RGB24" if color else "GRAY8"):
             return None
         if color:
             return self.to_rgb
+        cv2 = load_cv2()
         if self._colors is None:
             return lambda image: cv2.cvtColor(self.to_rgb(image), cv2.COLOR_RGB2GRAY)
         red, green, blue = self._colors.T

@@ -30,8 +30,12 @@ class EnvPlan:
 
     @property
     def keeps_score(self) -> bool:
-        """Whether there may be wrappers between the task's rewards and the learner."""
-        return not self.has_agents and (bool(self.source.wrappers) or callable(self.source.env))
+        """Whether anything may come between the task's rewards and the learner."""
+        source = self.source
+        ends_with_a_life = source.kwargs.get("terminal_on_life_loss")
+        return not self.has_agents and bool(
+            source.wrappers or callable(source.env) or ends_with_a_life
+        )
 
     def for_training(self, **keywords: Any) -> Envs:
         own = [TASK_RETURN, TASK_LENGTH] * self.keeps_score
@@ -85,6 +89,11 @@ class EnvPlan:
         if self.settings.atari_preprocessing:
             if not isinstance(env, str):
                 raise ValueError("atari_preprocessing needs a game's id, such as ALE/Pong-v5.")
-            env = functools.partial(_wrappers.preprocessed_atari, env, keywords.pop("frame_skip"))
+            game = (
+                _wrappers.wrapped_atari
+                if self.settings.atari_wrappers
+                else _wrappers.standard_atari
+            )
+            env = functools.partial(game, env, keywords.pop("frame_skip"))
         build = vecenv.cluster.make if "num_nodes" in keywords else vecenv.make
         return build(env, count, wrappers=wrappers, **keywords)

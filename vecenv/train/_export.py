@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from vecenv._base import names
 from vecenv._base.extras import require
 from vecenv._base.masks import MASK
+from vecenv._base.names import is_standard_atari
 from vecenv.train._actions import nested
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import MASK_SOURCES, Blueprint
@@ -224,7 +225,13 @@ def _notes_on_the_env(run: Run, folded: _Folded | None) -> Iterator[str]:
     yield f"It plays {request.env}{f' with {options}' * bool(options)}."
     if ":" in request.env or request.env.startswith("<"):  # A factory's wrappers have no names.
         yield "Any wrappers that it applies itself are not in the graph, and are still needed."
-    if settings.atari_preprocessing:
+    if is_standard_atari(request.env):
+        skip = f" and frame_skip={settings.frame_skip}" * ("frame_skip" not in kwargs)
+        yield (
+            "Atari preprocessing is not in the graph. Make the game as a vecenv.atari.AtariEnv, "
+            f"with the same options{skip}."
+        )
+    elif settings.atari_preprocessing:
         yield (
             "Atari preprocessing is not in the graph. Make the game with frameskip=1 and "
             "obs_type='grayscale', and wrap it in Gymnasium's "

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vecenv.train._wrappers import SCENARIO_RETURN, TASK_LENGTH, TASK_RETURN
+from vecenv.train._wrappers import GAME_SCORE, SCENARIO_RETURN, TASK_LENGTH, TASK_RETURN
 
 Figures = dict[str, np.ndarray]
 """Each has a row for each episode."""
@@ -18,7 +18,7 @@ def task_figures(
 
     `kinds` counts the agents of each kind. A team's return is their sum, and the rest are means.
     """
-    others = dict(extras)
+    others = {name: values for name, values in extras.items() if name != GAME_SCORE}
     if agents := sum(kinds):
         tables, by_agent = agent_figures(extras, agents), _columns_by_figure(extras, agents)
         returns = tables.pop("return").sum(1)

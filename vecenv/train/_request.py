@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from vecenv._base import literals, names
 from vecenv.train._fingerprint import fingerprint
-
-_STANDARD_ATARI = {"frameskip": 1, "obs_type": "grayscale"}
+from vecenv.train._wrappers import STANDARD_ATARI
 
 
 class BuiltDoom(NamedTuple):
@@ -55,7 +54,9 @@ class RunRequest:
     @property
     def is_plain_atari(self) -> bool:
         """An Atari game whose frames the user has not begun to prepare."""
-        usual = {name: literals.to_text(value) for name, value in _STANDARD_ATARI.items()}
+        if names.is_standard_atari(self.env):
+            return True
+        usual = {name: literals.to_text(value) for name, value in STANDARD_ATARI.items()}
         has_own_frames = any(self.kwargs.get(name, text) != text for name, text in usual.items())
         return not (self.wrappers or has_own_frames) and names.is_atari(self.env)
 

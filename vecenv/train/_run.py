@@ -181,7 +181,8 @@ def _run_from(folder: RunFolder, saved: dict[str, Any]) -> Run:
     if not all(isinstance(text, str) for text in (*texts, *request.kwargs.values())):
         raise ValueError("the request's env, kwargs, wrappers, network and init must be text")
     request = dataclasses.replace(request, overrides=checked_overrides(request.overrides))
-    settings = _AS_IN_EARLIER_RUNS | saved["settings"]
+    wrapped = {"atari_wrappers": saved["settings"].get("atari_preprocessing", False)}
+    settings = _AS_IN_EARLIER_RUNS | wrapped | saved["settings"]
     if missing := vars(TrainSettings()).keys() - settings.keys():
         raise KeyError(min(missing))
     blueprint, *others = map(_blueprint_from, [saved, *saved["other_networks"]])

@@ -58,6 +58,8 @@ class TrainSettings:
     """The preset's. The user's own are in the request."""
     preset_env_kwargs: bool = True
     atari_preprocessing: bool = False
+    atari_wrappers: bool = False
+    """Whether that is done by Gymnasium's wrappers, in place of `AtariEnv`."""
     masks: bool = True
     info_keywords: list[str] = field(default_factory=list)
     max_restarts: int = 100

@@ -1,5 +1,6 @@
 """The wrappers that the trainer puts around each env. They run in the workers, without torch."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +10,12 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from vecenv._base.masks import MASK, MASK_METHOD, ORIGINS, flatten_mask
+from vecenv._base.names import is_standard_atari
 
 TASK_RETURN, TASK_LENGTH = "task_return", "task_length"
-SCENARIO_RETURN = "scenario_return"
+SCENARIO_RETURN, GAME_SCORE = "scenario_return", "game_score"
+STANDARD_ATARI = {"frameskip": 1, "obs_type": "grayscale"}
+"""The emulator's options beneath the standard preprocessing."""
 OBSERVATION = "unmasked_observation"
 """This and `MASK` are the keys of a `Masked` env's observations."""
 WITHOUT_MASKS = "To train without masks, set masks=false."
@@ -25,10 +29,26 @@ Statistics = dict[str, np.ndarray]
 Wrapper = gymnasium.Wrapper[Any, Any, Any, Any]
 
 
-def preprocessed_atari(env_id: str, frame_skip: int, **options: Any) -> Any:
-    """Gray, max-pooled and stacked 84x84 frames, after up to 30 no-ops."""
-    options |= {"frameskip": 1, "obs_type": "grayscale"}
-    env = gymnasium.make(env_id, **options)
+def standard_atari(env_id: str, frame_skip: int, **options: Any) -> Any:
+    """An `AtariEnv` for "atari/<game>" or for Gymnasium's id, unless only the wrappers will do."""
+    from vecenv.atari import AtariEnv
+
+    if is_standard_atari(env_id):
+        return AtariEnv(env_id.removeprefix("atari/"), **{"frame_skip": frame_skip, **options})
+    spec = gymnasium.registry.get(env_id.removeprefix("ale_py:"))
+    if spec and spec.entry_point == "ale_py.env:AtariEnv" and not spec.max_episode_steps:
+        own = {"max_num_frames_per_episode": None, **spec.kwargs, **options}
+        own = {name: value for name, value in own.items() if name not in STANDARD_ATARI}
+        if not (
+            spec.additional_wrappers or own.keys() - inspect.signature(AtariEnv).parameters.keys()
+        ):
+            return AtariEnv(**{"frame_skip": frame_skip, **own})
+    return wrapped_atari(env_id, frame_skip, **options)
+
+
+def wrapped_atari(env_id: str, frame_skip: int, **options: Any) -> Any:
+    """The same frames from Gymnasium's wrappers, whose state the checkpoints of some runs hold."""
+    env = gymnasium.make(env_id, **options | STANDARD_ATARI)
     env = wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env, frame_skip=frame_skip), 4)
     env.metadata = {**env.metadata, "render_fps": _ATARI_FPS / frame_skip}
     return env
@@ -116,10 +136,12 @@ class ReportsTheTask(_AboveTheScorekeeper):
         }
 
     def _has_one_life_a_game(self) -> bool:
-        """Gymnasium's wrapper starts a new game after each life, so no game would be reported."""
+        """`AtariEnv` and Gymnasium's wrapper then begin a new game, so none would be reported."""
+        layers = [
+            each for each in _wrappers_of(self.env) if isinstance(each, wrappers.AtariPreprocessing)
+        ]
         return any(
-            isinstance(layer, wrappers.AtariPreprocessing) and layer.terminal_on_life_loss
-            for layer in _wrappers_of(self.env)
+            getattr(each, "terminal_on_life_loss", False) for each in (*layers, self.unwrapped)
         )
 
 
