@@ -13,7 +13,8 @@ from typing import Any
 from vecenv._bench.race import Contender, Slice
 
 PEER = "env-vizdoom-turbo"
-_PLAYER = Path(__file__).with_name("turbo_player.py")
+PEERS_PLAYER = Path(__file__).with_name("turbo_player.py")
+OUR_PLAYER = Path(__file__).with_name("turbo_engine_player.py")
 # Keeps PYTHONPATH and the script's folder, which hold our modules, out of its imports.
 _ISOLATED = "-I"
 _SECONDS_TO_ANSWER, _SECONDS_TO_CLOSE = 60, 30
@@ -33,9 +34,11 @@ def why_unusable(python: str) -> str | None:
 
 
 @contextlib.contextmanager
-def turbo(python: str, workload: dict[str, Any]) -> Iterator[tuple[Contender, str]]:
-    """Start the peer's games, and yield their contender and the peer's version."""
-    command = [python, _ISOLATED, str(_PLAYER), json.dumps(workload)]
+def turbo(
+    python: str, workload: dict[str, Any], script: Path = PEERS_PLAYER
+) -> Iterator[tuple[Contender, str]]:
+    """Start the player's games, and yield their contender and its first line."""
+    command = [python, _ISOLATED, str(script), json.dumps(workload)]
     pipe = subprocess.PIPE
     # It writes into its working and temporary folders. Ours is removed even if the job is killed.
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:

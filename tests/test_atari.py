@@ -5,7 +5,6 @@ import functools
 import json
 import os
 import signal
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -110,11 +109,11 @@ def test_a_game_has_many_spellings_and_can_be_copied():
 
 def test_it_heals_resumes_and_branches_and_logs_the_games_own_score(tmp_path):
     keywords = {
-        "env_kwargs": {"max_num_frames_per_episode": 400},
+        "env_kwargs": {"max_num_frames_per_episode": 800},
         "wrappers": [functools.partial(ClipReward, max_reward=1)],
     }
     with vecenv.make("atari/SpaceInvaders", 1, max_restarts=1, **keywords) as envs:
-        play(envs, 40)
+        play(envs, 150)
         envs.save_state(tmp_path / "checkpoint")
         snapshots, expected = envs.snapshot(), play(envs, 70, reset=False)
         log = envs.log()
@@ -150,31 +149,29 @@ def test_watch_shows_it_in_colour_and_in_real_time(tmp_path):
     assert np.ptp(video.frames[-1].mean((0, 1))) > 30
 
 
-BRIEFLY = "num_envs=1 sampling=central rollout_steps=16 minibatch_size=16 hidden_size=8 epochs=1"
+BRIEFLY = {"steps": 48, "num_envs": 1, "sampling": "central", "compile": False, "hidden_size": 8}
+BRIEFLY |= {"rollout_steps": 16, "minibatch_size": 16, "epochs": 1}
 
 
 @cases("env", ["ALE/Breakout-v5"], ["PongNoFrameskip-v4", "atari/Breakout"])
-def test_the_trainer_learns_the_same_from_it_as_from_the_wrappers(env, tmp_path, monkeypatch):
+def test_the_trainer_learns_from_it_what_a_stored_run_learns_from_the_wrappers(
+    env, tmp_path, monkeypatch
+):
     import torch
 
-    from vecenv.train import load_envs
+    from vecenv.train import load_envs, train
 
     monkeypatch.setattr("vecenv.train._train._result", lambda *_: None)
-    monkeypatch.chdir(tmp_path)
-    settings = f"--set {BRIEFLY}"
-    assert main(f"train {env} --out new --steps 32 {settings}".split()) == 0
-    with load_envs("new", 1, num_workers=0) as envs:
+    new, old = tmp_path / "new", tmp_path / "old"
+    train(env, new, **BRIEFLY)
+    with load_envs(new, 1, num_workers=0) as envs:
         assert envs._pool.call([0], lambda env: type(env.unwrapped)) == [AtariEnv]
 
     gymnasium_id = env.replace("atari/Breakout", "ALE/Breakout-v5")
-    assert (
-        main(f"train {gymnasium_id} --out old --steps 16 {settings} atari_wrappers=true".split())
-        == 0
-    )
-    saved = json.loads(Path("old/run.json").read_text())
+    train(gymnasium_id, old, atari_wrappers=True, on_update=lambda _: True, **BRIEFLY)
+    saved = json.loads((old / "run.json").read_text())
     del saved["settings"]["atari_wrappers"], saved["request"]["overrides"]["atari_wrappers"]
-    Path("old/run.json").write_text(json.dumps(saved))  # As a release without AtariEnv wrote it.
-    assert main(f"train {gymnasium_id} --out old --steps 32 {settings}".split()) == 0
-    assert json.loads(Path("old/run.json").read_text())["settings"]["atari_wrappers"]
-    new, old = (torch.load(f"{run}/latest.pt") for run in ("new", "old"))
-    assert all(torch.equal(new[name], old[name]) for name in old)
+    (old / "run.json").write_text(json.dumps(saved))  # As a release without AtariEnv wrote it.
+    train(gymnasium_id, old, **BRIEFLY)
+    ours, theirs = (torch.load(run / "latest.pt") for run in (new, old))
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)

@@ -1,5 +1,6 @@
 """The frame kernel gives OpenCV's very pixels, and vecenv installs with it and without."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ import vecenv
 from tests.matrix import cases
 from tests.support import ROOT, run_script
 from vecenv._base import frames
-from vecenv._base.frames import AreaResize, resize
+from vecenv._base.frames import AreaResize, resizer
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="OpenCV is used here.")
 
@@ -32,7 +33,7 @@ def random_case(generator):
         size = halved if draw(5) == 0 else (int(draw(1, rows + 3)), int(draw(1, columns + 3)))
     color, values = draw(2), draw(0, 256, generator.choice([2, 256]), np.uint8)
     pictures = [generator.choice(values, (*shape, *[3] * color)) for _ in range(draw(1, 3))]
-    return AreaResize(size, tuple(crop), bool(draw(2))), pictures
+    return AreaResize(pictures[0].shape, size, tuple(crop), bool(draw(2))), pictures
 
 
 def opencvs(how, pictures):
@@ -53,27 +54,28 @@ def test_no_pixel_differs_from_opencvs_on_any_instruction_set(count):
     for _ in range(count):
         how, pictures = random_case(generator)
         expected = opencvs(how, pictures)
-        ways = [lambda *arrays: resize(how, *arrays)]  # noqa: B023
-        if prepared := frames._prepare(how, pictures[0].shape):
-            in_the_kernel += 1
-            plans = [(variant, *prepared.args[0][1:]) for variant in range(kernel.VARIANTS)]
-            ways = [lambda *arrays, plan=plan: kernel.resize(plan, *arrays) for plan in plans]
+        ways = [resizer(how)]
+        if plan := frames._plan(how):
+            in_the_kernel += ways[0].func is kernel.resize
+            ways += [
+                functools.partial(kernel.resize, (v, *plan)) for v in range(kernel.VARIANTS - 1)
+            ]
         for way in ways:
             out, pooled = np.zeros(expected.shape, np.uint8), [x.copy() for x in pictures[1:]]
             way(pictures[0], out, *pooled)
-            assert np.array_equal(out, expected), (how, pictures[0].shape)
+            assert np.array_equal(out, expected), how
             assert all(np.array_equal(x, np.maximum(*pictures)) for x in pooled)
     assert in_the_kernel > count / 2
 
 
 def test_without_the_kernel_the_pixels_are_the_same_and_bench_says_so(monkeypatch, caplog):
     monkeypatch.setattr(frames, "kernel", lambda: None)
-    monkeypatch.setattr(frames, "_prepare", frames._prepare.__wrapped__)
     generator = np.random.default_rng(1)
     for _ in range(200):
         how, pictures = random_case(generator)
         expected = opencvs(how, pictures)
-        resize(how, pictures[0], out := np.zeros(expected.shape, np.uint8), *pictures[1:])
+        out = np.zeros(expected.shape, np.uint8)
+        resizer.__wrapped__(how)(pictures[0], out, *pictures[1:])
         assert np.array_equal(out, expected)
     monkeypatch.setattr("vecenv._bench.benchmark._race", lambda *_: ([], 0.0))
     vecenv.bench("CartPole-v1")
@@ -83,7 +85,7 @@ def test_without_the_kernel_the_pixels_are_the_same_and_bench_says_so(monkeypatc
 
 
 def test_buffers_and_tables_that_do_not_fit_are_refused():
-    plan = frames._prepare(AreaResize((3, 3)), (7, 8)).args[0]
+    plan = resizer(AreaResize((7, 8), (3, 3))).args[0]
     frame, out = np.zeros((7, 8), np.uint8), np.zeros((3, 3), np.uint8)
     for arrays in [(frame[:6], out), (frame, out[:2]), (frame, out, frame[:6].copy())]:
         with pytest.raises(ValueError, match="must be 7x8x1 bytes, and the result 3x3x1"):
@@ -106,7 +108,7 @@ def test_buffers_and_tables_that_do_not_fit_are_refused():
 
 def test_other_threads_run_meanwhile():
     frame, out = np.zeros((3000, 3000), np.uint8), np.zeros((701, 701), np.uint8)
-    resize(AreaResize(out.shape), frame, out)
+    resize = resizer(AreaResize(frame.shape, out.shape))
     let_go, ran = threading.Event(), []
     other = threading.Thread(target=lambda: let_go.wait() and ran.append(True))
     interval = sys.getswitchinterval()
@@ -116,7 +118,7 @@ def test_other_threads_run_meanwhile():
         let_go.set()
         for _ in range(200):
             if not ran:
-                resize(AreaResize(out.shape), frame, out)
+                resize(frame, out)
         assert ran
     finally:
         sys.setswitchinterval(interval)

@@ -11,7 +11,7 @@ from gymnasium.utils import EzPickle
 
 from vecenv._base.checks import whole_number
 from vecenv._base.extras import require
-from vecenv._base.frames import AreaResize, resize
+from vecenv._base.frames import AreaResize, resizer
 
 if TYPE_CHECKING:
     import ale_py
@@ -109,7 +109,7 @@ class AtariEnv(ale_py.env.AtariEnv):
 
         colors = () if grayscale_obs else (3,)
         screen = (*self.ale.getScreenDims(), *colors)
-        self._resizing = AreaResize((height, width))
+        self._resizing = AreaResize(screen, (height, width))
         self._pooled, self._older = np.zeros(screen, np.uint8), np.zeros(screen, np.uint8)
         shape = (depth, height, width, *(colors or (1,) * grayscale_newaxis))
         self._stack = np.zeros(shape, np.uint8)
@@ -128,7 +128,7 @@ class AtariEnv(ale_py.env.AtariEnv):
         self._lives, self._score, self._game_is_over = self.ale.lives(), 0.0, False
         self._read_screen(self._pooled)
         self._older.fill(0)
-        resize(self._resizing, self._pooled, self._stack[-1])
+        resizer(self._resizing)(self._pooled, self._stack[-1])
         self._stack[:-1] = self._stack[-1]
         return self._observation(), info
 
@@ -150,7 +150,7 @@ class AtariEnv(ale_py.env.AtariEnv):
                 self._read_screen(self._older if frames_left else self._pooled)
         self._score += reward
         self._stack[:-1] = self._stack[1:]
-        resize(self._resizing, self._older, self._stack[-1], self._pooled)
+        resizer(self._resizing)(self._older, self._stack[-1], self._pooled)
         return self._observation(), reward, terminated, truncated, self._get_info()
 
     def render(self) -> np.ndarray | None:

@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import zlib
 from typing import Any
 
 import vecenv
-from benchmarks.engines import lock_step
 from benchmarks.section import Job, Options, Rows, number, table
-from benchmarks.turbo import PEER, turbo
+from benchmarks.turbo import OUR_PLAYER, PEER, turbo
 from vecenv._base.system import usable_cores
 from vecenv._bench.race import race
+from vecenv._bench.stepper import Stepper, random_batches
 from vecenv.doom._scenarios import find_scenario
 
 _OURS: dict[str, dict[str, Any]] = {"vecenv": {}, "vecenv, fast frames": {"resize": "fast"}}
+_ON_ITS_ENGINE = ", on its engine"
+_CHECKED_STEPS = 200
 _GAMES, _FRAME_SKIP, _FRAME_STACK = 32, 4, 4
 _SCENARIO = "defend_the_center"
 _RESOLUTIONS = ("160x120", "320x240")
@@ -25,11 +28,15 @@ def jobs(options: Options) -> list[Job]:
 def _measure(resolution: str, options: Options) -> Rows:
     """One row for the whole race, so that merging never pairs rates from different runs."""
     with contextlib.ExitStack() as stack:
-        ours = {
-            name: stack.enter_context(lock_step(_make(resolution, keywords)))
-            for name, keywords in _OURS.items()
-        }
-        peers, version = {}, None
+        ours, peers, version, same_frames = {}, {}, None, []
+        for name, keywords in _OURS.items():
+            workload = {"games": _GAMES, "resolution": resolution, **keywords}
+            envs = stack.enter_context(make_games(**workload))
+            if options.turbo_python:
+                player = turbo(options.turbo_python, workload, OUR_PLAYER)
+                ours[name + _ON_ITS_ENGINE], checksum = stack.enter_context(player)
+                same_frames.append(int(checksum) == frames_checksum(envs))
+            ours[name] = Stepper.after_reset(envs).lock_step()
         if options.turbo_python:
             for name, workload in _peer_workloads(resolution).items():
                 peers[name], version = stack.enter_context(turbo(options.turbo_python, workload))
@@ -39,13 +46,20 @@ def _measure(resolution: str, options: Options) -> Rows:
         best = max(peers, key=standings.rate)
         row["steps_per_second"][PEER] = standings.rate(best)
         row["ratios"] = {name: standings.ratio(name, best) for name in ours}
-        row["peer"] = {"version": version, "setting": best}
+        row["peer"] = {"version": version, "setting": best, "same_frames": all(same_frames)}
     return {f"`{_SCENARIO}`, {resolution}": row}
 
 
-def _make(resolution: str, keywords: dict[str, Any]) -> Any:
-    settings = {"resolution": resolution, "frame_stack": _FRAME_STACK, **keywords}
-    return vecenv.make(f"doom/{_SCENARIO}", _GAMES, frame_skip=_FRAME_SKIP, env_kwargs=settings)
+def make_games(games: int, **keywords: Any) -> Any:
+    settings = {"frame_stack": _FRAME_STACK, **keywords}
+    return vecenv.make(f"doom/{_SCENARIO}", games, frame_skip=_FRAME_SKIP, env_kwargs=settings)
+
+
+def frames_checksum(envs: Any) -> int:
+    checksum = zlib.crc32(envs.reset(seed=0)[0])
+    for actions in random_batches(envs.single_action_space, envs.num_envs)[:_CHECKED_STEPS]:
+        checksum = zlib.crc32(envs.step(actions)[0], checksum)
+    return checksum
 
 
 def _peer_workloads(resolution: str) -> dict[str, dict[str, Any]]:
@@ -63,10 +77,13 @@ def _peer_workloads(resolution: str) -> dict[str, dict[str, Any]]:
 
 
 def report(rows: Rows) -> str:
-    parts = ["Steps per second:", _table(rows, "steps_per_second", [*_OURS, PEER])]
+    ours = [*_OURS, *(name + _ON_ITS_ENGINE for name in _OURS)]
+    parts = ["Steps per second:", _table(rows, "steps_per_second", [*ours, PEER])]
     if raced := {title: row for title, row in rows.items() if "peer" in row}:
         versions = ", ".join(sorted({row["peer"]["version"] for row in raced.values()}))
-        parts += [f"As a multiple of {PEER} {versions}:", _table(raced, "ratios", [*_OURS])]
+        parts += [f"As a multiple of {PEER} {versions}:", _table(raced, "ratios", ours)]
+        are_same = all(row["peer"].get("same_frames") for row in raced.values())
+        parts.append(f"On its engine, vecenv's frames were {'the same' if are_same else 'others'}.")
     if len(raced) < len(rows):
         parts.append(f"{PEER} was not measured. Name its interpreter with --turbo-python.")
     return "\n\n".join(parts)
@@ -74,7 +91,7 @@ def report(rows: Rows) -> str:
 
 def _table(rows: Rows, key: str, names: list[str]) -> str:
     lines = [
-        [title, *(number(row[key][name]) if name in row[key] else "" for name in names)]
-        for title, row in rows.items()
+        [name, *(number(row[key][name]) if name in row[key] else "" for row in rows.values())]
+        for name in names
     ]
-    return table(["Workload", *names], lines)
+    return table(["Engine", *rows], lines)

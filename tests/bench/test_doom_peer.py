@@ -84,7 +84,9 @@ def test_the_peer_is_raced_reported_and_leaves_nothing(python, monkeypatch):
     assert not list(Path.cwd().iterdir())
     (row,) = rows.values()
     rates = row["steps_per_second"]
-    assert row["ratios"] == {"vecenv": rates["vecenv"] / rates["env-vizdoom-turbo"]}
+    ours = ["vecenv", "vecenv, on its engine"]
+    assert row["ratios"] == {name: rates[name] / rates["env-vizdoom-turbo"] for name in ours}
+    assert "frames were the same" in doom.report(rows)
     assert "multiple of env-vizdoom-turbo 9.9" in doom.report(rows)
     assert "not measured" not in doom.report(rows)
     assert "not measured" in doom.report({"alone": {"steps_per_second": {"vecenv": 1}}})

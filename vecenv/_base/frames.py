@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,9 @@ def kernel() -> ModuleType | None:
 
 
 class AreaResize(NamedTuple):
-    """From uint8 frames, gray or RGB, to `size`, which is (height, width)."""
+    """From uint8 frames of one `shape`, gray or RGB, to `size`, which is (height, width)."""
 
+    shape: tuple[int, ...]
     size: tuple[int, int]
     crop: tuple[int, int, int, int] = (0, 0, 0, 0)
     """The margins to remove first: top, bottom, left and right."""
@@ -37,49 +38,50 @@ class AreaResize(NamedTuple):
     """Of a result in colour."""
 
 
-def resize(how: AreaResize, frame: np.ndarray, out: np.ndarray, *pooled: np.ndarray) -> None:
-    """Write the resized frame into `out`. All arrays must be contiguous.
+@functools.lru_cache(maxsize=64)
+def resizer(how: AreaResize) -> Callable[..., None]:
+    """A function of a frame and the array for its result. All arrays must be contiguous.
 
-    A third array becomes the maximum of itself and `frame`, and is resized in its place.
+    A third array becomes the maximum of itself and the frame, and is resized in the frame's place.
     """
-    if prepared := _prepare(how, frame.shape):
-        prepared(frame, out, *pooled)
-        return
+    if (module := kernel()) and (plan := _plan(how)):
+        best_variant = module.VARIANTS - 1
+        return functools.partial(module.resize, (best_variant, *plan))
+    return functools.partial(_resize_with_opencv, how)
+
+
+def _resize_with_opencv(
+    how: AreaResize, frame: np.ndarray, out: np.ndarray, pooled: np.ndarray | None = None
+) -> None:
     cv2, (top, bottom, left, right) = load_cv2(), how.crop
-    if pooled:
-        frame = np.maximum(frame, pooled[0], out=pooled[0])
+    if pooled is not None:
+        frame = np.maximum(frame, pooled, out=pooled)
     frame = frame[top : frame.shape[0] - bottom, left : frame.shape[1] - right]
     frame = cv2.resize(frame, how.size[::-1], interpolation=cv2.INTER_AREA)
     is_planar = how.channels_first and frame.ndim == 3
     out[...] = frame.transpose(2, 0, 1) if is_planar else frame.reshape(out.shape)
 
 
-@functools.lru_cache(maxsize=64)
-def _prepare(how: AreaResize, shape: tuple[int, ...]) -> Callable[..., None] | None:
+def _plan(how: AreaResize) -> tuple[Any, ...] | None:
     """None where OpenCV takes another way: to enlarge, and for two whole ratios."""
-    (height, width, *colors), (top, bottom, left, right) = shape, how.crop
+    (height, width, *colors), (top, bottom, left, right) = how.shape, how.crop
     rows, columns, channels = height - top - bottom, width - left - right, math.prod(colors)
     ratios = rows / how.size[0], columns / how.size[1]
-    if min(ratios) < 1 or all(ratio.is_integer() for ratio in ratios):
-        return None
-    if max(shape) > _LARGEST_SIDE or not (module := kernel()):
+    if min(ratios) < 1 or all(map(float.is_integer, ratios)) or max(how.shape) > _LARGEST_SIDE:
         return None
     down = height, how.size[0], *_tables(top, rows, how.size[0], 1)
     across = width, how.size[1], *_tables(left, columns, how.size[1], channels)
-    best_variant = module.VARIANTS - 1
-    plan = best_variant, down, across, channels, how.channels_first
-    return functools.partial(module.resize, plan)
+    return down, across, channels, how.channels_first
 
 
-def _tables(margin: int, source: int, result: int, unit: int) -> tuple[bytes, bytes]:
-    """Each output pixel's first source pixel, in `unit`s of bytes, and the weights tap by tap."""
+def _tables(margin: int, source: int, result: int, pixel_bytes: int) -> tuple[bytes, bytes]:
+    """Where each output pixel's first source pixel lies, and the weights tap by tap."""
     firsts, covers = zip(*(_cover(at, source, result) for at in range(result)), strict=True)
     weights = np.zeros((max(map(len, covers)), -(-result // _LANES) * _LANES), np.float32)
     for at, cover in enumerate(covers):
         weights[: len(cover), at] = cover
-    return ((np.array(firsts, np.int32) + margin) * unit).astype(
-        np.int32
-    ).tobytes(), weights.tobytes()
+    offsets = np.array([(margin + first) * pixel_bytes for first in firsts], np.int32)
+    return offsets.tobytes(), weights.tobytes()
 
 
 def _cover(at: int, source: int, result: int) -> tuple[int, list[float]]:

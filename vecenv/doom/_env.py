@@ -228,23 +228,26 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             tics = int(self._tics_left)
         if self._spare:
             self._spare.start()
-        player = self._player
-        buttons = player.buttons(action)
-        self._apply_reward_settings([player.rewards])
+        player, settings, game = self._player, self.__dict__, self._game.doom
+        buttons, rewards = player.buttons(action), player.rewards
+        if (settings["reward_scale"], settings["shaping"]) != rewards.settings:
+            self._apply_reward_settings([rewards])
         if self._undrawn is not None:
             self._game.hold_undrawn(buttons, tics)
             self._tics_left -= tics
             return self._undrawn, 0.0, False, False, {}
-        reward = player.rewards.pay(self._game.hold(buttons, tics))
+        hold = self._game.hold if self._demos else game.make_action
+        reward = rewards.pay(hold(buttons, tics))
         if self._mirror:
             self._mirror.hold(buttons, tics)
-        game = self._game.doom
         state = game.get_state()
         self._tics_left = 0 if state is None else self._tics_left - tics
         observation = player.observe(state)
-        info = {"demo": str(self._demos.current)} if self._demos and not self._tics_left else {}
+        if self._tics_left:
+            return observation, reward, False, False, {}
+        info = {"demo": str(self._demos.current)} if self._demos else {}
         terminated = state is None and not _match_ran_out_of_time(game)
-        return observation, reward, terminated, not (terminated or self._tics_left), info
+        return observation, reward, terminated, not terminated, info
 
     @property
     def _steps_to_draw(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._base.frames import AreaResize, resize
+from vecenv._base.frames import AreaResize, resizer
 from vecenv._base.opencv import load_cv2
 from vecenv.doom._screen import Screen
 
@@ -50,7 +50,7 @@ class Frames:
 
     def __init__(self, buffer: str, screen: Screen, options: FrameOptions) -> None:
         is_picture = buffer in ("screen", "automap")
-        self._color = is_picture and options.color
+        self._color = is_picture and bool(options.color)
         self._convert = screen.converter(options.color) if is_picture else None
         # Labels are object numbers: averaging or scaling them would invent objects.
         way = "nearest" if buffer == "labels" else options.resize
@@ -66,8 +66,12 @@ class Frames:
             )
         self._window = np.s_[top : height - bottom, left : width - right] if options.crop else None
         height, width = map(int, options.size or cropped)
-        self._by_area = AreaResize(
-            (height, width), (top, bottom, left, right), bool(options.channels_first)
+        source, margins = (
+            (screen.height, screen.width, *[3] * self._color),
+            (top, bottom, left, right),
+        )
+        self._by_area = resizer(
+            AreaResize(source, (height, width), margins, bool(options.channels_first))
         )
         self._resizes = [] if way == "area" else _resizes(way, cropped[::-1], (width, height))
         """OpenCV's steps, for the other ways."""
@@ -103,7 +107,7 @@ class Frames:
         if self._resizes:
             frame = self._resized_by_opencv(image)
         else:
-            resize(self._by_area, image, frame := np.empty(self._frame_shape, np.uint8))
+            self._by_area(image, frame := np.empty(self._frame_shape, np.uint8))
         if self._normalize:
             frame = np.divide(frame, 255, dtype=np.float32)
         if self._depth == 1:

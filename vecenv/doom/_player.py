@@ -91,10 +91,9 @@ class DoomPlayer:
         """`state` is None once the engine has ended the episode, and the last frame stands in."""
         if state is not None:
             self.state = state
-        same_step = bool(self._steps_in_agent_step)
-        if self._steps_in_agent_step is not None:
-            self._steps_in_agent_step += 1
-        return self.observer.observe(self.state, same_step, state is None)
+        if (earlier_steps := self._steps_in_agent_step) is not None:
+            self._steps_in_agent_step = earlier_steps + 1
+        return self.observer.observe(self.state, bool(earlier_steps), state is None)
 
     def begin_agent_step(self, max_pool: bool) -> None:
         """The steps from here to the next call are one to the agent, and stack one frame."""

@@ -24,7 +24,8 @@ class _Term(NamedTuple):
 class Rewards:
     def __init__(self, game: vizdoom.DoomGame, has_opponents: bool) -> None:
         self._scale = 1.0
-        self._shaping: Any = None
+        self.settings: tuple[float, Any] = (1.0, None)
+        """The scale and the shaping."""
         self.scenario_return = 0.0
         self._has_opponents = has_opponents
         self._pays_frags = has_opponents and not any(
@@ -35,14 +36,14 @@ class Rewards:
 
     def configure(self, scale: float, shaping: dict[str, Any] | None) -> bool:
         """True if that changes anything."""
-        if scale == self._scale and shaping == self._shaping:
+        if (scale, shaping) == self.settings:
             return False
         if shaping and not all(isinstance(key, str) for key in shaping):
             raise ValueError(
                 f"Edit shaping by name, as in shaping['HEALTH'] = 0.01. It holds {shaping!r}."
             )
         self._terms = [_term(name, weight) for name, weight in (shaping or {}).items()]
-        self._scale, self._shaping = scale, copy.deepcopy(shaping)
+        self._scale, self.settings = scale, (scale, copy.deepcopy(shaping))
         if self._read:
             self._values = self._read_terms()
         return True
@@ -111,7 +112,7 @@ class RewardSettings:
 
     def _apply_reward_settings(self, rewards: Iterable[Rewards]) -> None:
         """Call it before the engine moves."""
-        settings = self.__dict__  # Each step comes here, and the properties would cost more.
+        settings = self.__dict__
         for each in rewards:
             if each.configure(settings["reward_scale"], settings["shaping"]):
                 self._rewards_changed = True

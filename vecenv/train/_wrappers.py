@@ -14,7 +14,7 @@ from vecenv._base.names import is_standard_atari
 
 TASK_RETURN, TASK_LENGTH = "task_return", "task_length"
 SCENARIO_RETURN, GAME_SCORE = "scenario_return", "game_score"
-STANDARD_ATARI = {"frameskip": 1, "obs_type": "grayscale"}
+STANDARD_ATARI: dict[str, Any] = {"frameskip": 1, "obs_type": "grayscale"}
 """The emulator's options beneath the standard preprocessing."""
 OBSERVATION = "unmasked_observation"
 """This and `MASK` are the keys of a `Masked` env's observations."""
