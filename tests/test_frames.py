@@ -33,6 +33,8 @@ def random_case(generator):
         size = halved if draw(5) == 0 else (int(draw(1, rows + 3)), int(draw(1, columns + 3)))
     color, values = draw(2), draw(0, 256, generator.choice([2, 256]), np.uint8)
     pictures = [generator.choice(values, (*shape, *[3] * color)) for _ in range(draw(1, 3))]
+    if draw(2):  # Rows that repeat.
+        pictures = [picture[np.sort(draw(0, shape[0], shape[0]))] for picture in pictures]
     return AreaResize(pictures[0].shape, size, tuple(crop), bool(draw(2))), pictures
 
 
@@ -66,6 +68,25 @@ def test_no_pixel_differs_from_opencvs_on_any_instruction_set(count):
             assert np.array_equal(out, expected), how
             assert all(np.array_equal(x, np.maximum(*pictures)) for x in pooled)
     assert in_the_kernel > count / 2
+
+
+def test_palettes_are_looked_up_and_a_missing_entry_is_told():
+    generator = np.random.default_rng(0)
+    for _ in range(300):
+        height, width = generator.integers(1, 40, 2).tolist()
+        rows = generator.integers(0, 256, (3, width), np.uint8)
+        numbers, grays = (
+            rows[generator.integers(3, size=height)],
+            np.zeros((height, width), np.uint8),
+        )
+        palette = generator.integers(0, 256, 256, np.int16)
+        assert frames.kernel().look_up(palette, numbers, grays, width)
+        assert np.array_equal(grays, palette[numbers])
+        palette[generator.choice(numbers.ravel())] = -1
+        assert not frames.kernel().look_up(palette, numbers, grays, width)
+    for wrong in [(palette[1:], numbers, grays, width), (palette, numbers, grays, 0)]:
+        with pytest.raises(ValueError, match="256 int16s"):
+            frames.kernel().look_up(*wrong)
 
 
 def test_without_the_kernel_the_pixels_are_the_same_and_bench_says_so(monkeypatch, caplog):

@@ -11,7 +11,7 @@ from gymnasium.utils import EzPickle
 
 from vecenv._base.checks import whole_number
 from vecenv._base.extras import require
-from vecenv._base.frames import AreaResize, resizer
+from vecenv._base.frames import AreaResize, kernel, resizer
 
 if TYPE_CHECKING:
     import ale_py
@@ -109,6 +109,8 @@ class AtariEnv(ale_py.env.AtariEnv):
 
         colors = () if grayscale_obs else (3,)
         screen = (*self.ale.getScreenDims(), *colors)
+        self._grays = np.full(256, -1, np.int16)
+        """The palette, as far as the emulator has shown it. The kernel looks it up far sooner."""
         self._resizing = AreaResize(screen, (height, width))
         self._pooled, self._older = np.zeros(screen, np.uint8), np.zeros(screen, np.uint8)
         shape = (depth, height, width, *(colors or (1,) * grayscale_newaxis))
@@ -158,10 +160,14 @@ class AtariEnv(ale_py.env.AtariEnv):
         return super().render() if self.render_mode else None
 
     def _read_screen(self, screen: np.ndarray) -> None:
-        if self.grayscale_obs:
-            self.ale.getScreenGrayscale(screen)
-        else:
+        if not self.grayscale_obs:
             self.ale.getScreenRGB(screen)
+            return
+        numbers, fast = self.ale.getScreen(), kernel()
+        if not (fast and fast.look_up(self._grays, numbers, screen, screen.shape[1])):
+            self.ale.getScreenGrayscale(screen)
+            if fast:
+                self._grays[numbers] = screen
 
     def _observation(self) -> np.ndarray:
         return (

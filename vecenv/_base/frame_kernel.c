@@ -1,4 +1,4 @@
-/* Pools, crops and resizes a frame by area. frames.py makes the tables.
+/* Looks up palettes, and pools, crops and resizes frames by area. frames.py makes the tables.
  *
  * The pixels are OpenCV's because the float32 operations are, in their order: across each row and
  * then down, each product rounded before it is added, and ties to even at the end. So this file
@@ -88,14 +88,18 @@ INLINE void run(const Job *job) {
     float *sums = job->sums;
 
     if (job->pooled) pool(job->pooled, job->source, job->down.source * row_size);
-    for (Size y = 0, resized = -1; y < height; y++) {
+    const uint8_t *resized = NULL;
+    for (Size y = 0; y < height; y++) {
         memset(sums, 0, channels * padded * sizeof(float));
         for (Size tap = 0; tap < job->down.taps; tap++) {
             const float weight = job->down.weights[tap * job->down.padded + y];
             const Size source_y = job->down.first[y] + tap;
             if (weight == 0 || source_y >= job->down.source) break;
-            if (source_y != resized) resize_row(job, source + source_y * row_size);
-            resized = source_y;
+            /* Two output rows may share a source row, and most of Atari's repeat the one above. */
+            const uint8_t *wanted = source + source_y * row_size;
+            if (wanted != resized && (!resized || memcmp(wanted, resized, row_size)))
+                resize_row(job, wanted);
+            resized = wanted;
             const float *row = job->row;
 #pragma GCC ivdep
             for (Size x = 0; x < (channels * padded & -LANES); x++) sums[x] += weight * row[x];
@@ -182,10 +186,47 @@ static PyObject *resize(PyObject *module, PyObject *arguments) {
     return is_done ? Py_NewRef(Py_None) : NULL;
 }
 
+/* 0 if the palette lacks one of the frame's numbers. */
+static int look_up_rows(const int16_t *restrict palette, const uint8_t *restrict numbers,
+                        uint8_t *restrict grays, Size size, Size width) {
+    int all_bits = 0;
+    for (Size row = 0; row < size; row += width) {
+        if (row && !memcmp(numbers + row, numbers + row - width, width)) {
+            memcpy(grays + row, grays + row - width, width);
+            continue;
+        }
+        for (Size at = row; at < row + width; at++) {
+            all_bits |= palette[numbers[at]];
+            grays[at] = palette[numbers[at]];
+        }
+    }
+    return all_bits >= 0;
+}
+
+static PyObject *look_up(PyObject *module, PyObject *arguments) {
+    Py_buffer palette, numbers, grays;
+    Size width;
+    int is_known = -1;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*n", &palette, &numbers, &grays, &width)) return NULL;
+    if (palette.len != 512 || width < 1 || numbers.len % width || grays.len != numbers.len) {
+        PyErr_SetString(PyExc_ValueError, "It takes 256 int16s, and two frames of the same rows.");
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        is_known = look_up_rows(palette.buf, numbers.buf, grays.buf, numbers.len, width);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&palette);
+    PyBuffer_Release(&numbers);
+    PyBuffer_Release(&grays);
+    return is_known < 0 ? NULL : PyBool_FromLong(is_known);
+}
+
 static PyMethodDef methods[] = {
     {"resize", resize, METH_VARARGS,
      "resize(plan, source, result[, pooled])\n\n`pooled` becomes the maximum of itself and "
      "`source`, and is resized in its place."},
+    {"look_up", look_up, METH_VARARGS,
+     "look_up(palette, numbers, grays, width)\n\nFalse if an entry that it needs is negative."},
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "frame_kernel", NULL, -1, methods};
