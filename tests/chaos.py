@@ -59,6 +59,7 @@ WORKLOADS = {
     "halfcheetah": Workload(lasting.half_cheetah),
     "doom": Workload("doom/defend_the_center", 4, 50, 2.0, {"frame_skip": 4}),
     "atari": Workload(lasting.sb3_atari, worker_timeout=1.0),
+    "standard_atari": Workload("atari/Breakout", worker_timeout=1.0),
     "normalised": Workload(lasting.normalised_cheetah),
     "dm_control": Workload(lasting.dm_cartpole),
     "curriculum": Workload(lasting.Curriculum),

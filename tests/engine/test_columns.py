@@ -13,6 +13,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, Scripted, Sleeper, cartpole, factories, play
+from tests.matrix import combinations
 from tests.support import alarm, assert_same, signalled
 from vecenv._data import infos as info_tables
 from vecenv._data.infos import info_of_row
@@ -79,8 +80,7 @@ def play_resetting(envs, steps):
 WAYS = [{}, {"shared_memory": False}, {"threads": 2, "num_workers": 0}, {"max_restarts": 1}]
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
-@pytest.mark.parametrize("kinds", KINDS)
+@combinations(mode=["NextStep", "SameStep", "Disabled"], kinds=[*KINDS])
 def test_keys_that_come_and_go(mode, kinds):
     made, run = factories(Moody, 5, kinds=kinds), play_resetting if mode == "Disabled" else play
     expected = run(SyncVectorEnv(made, autoreset_mode=mode), 60)
@@ -89,8 +89,7 @@ def test_keys_that_come_and_go(mode, kinds):
             assert_same(run(envs, 60), expected)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize("keywords", WAYS)
+@combinations(mode=["NextStep", "SameStep"], keywords=WAYS)
 def test_recv_takes_each_envs_own_row_whatever_its_neighbours_do(mode, keywords):
     made = factories(Moody, 5, kinds="loose")
     plain = SyncVectorEnv(made, autoreset_mode=mode)
