@@ -104,6 +104,7 @@ def test_importing_and_stepping_load_nothing_heavy():
 @pytest.mark.parametrize(
     ("module", "package", "extra"),
     [
+        ("atari", "ale_py", "atari"),
         ("cluster", "ray", "ray"),
         ("sb3", "stable_baselines3", "sb3"),
         ("torch", "torch", "torch"),

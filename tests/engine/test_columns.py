@@ -1,9 +1,12 @@
 """Infos, flags and ends travel in columns, and come out as a plain loop's."""
 
+import copy
 import functools
 import os
 import signal
 import time
+import warnings
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -20,6 +23,7 @@ from vecenv._data.infos import info_of_row
 from vecenv._engine.pool import episodes
 from vecenv._engine.pool.results import Results
 from vecenv._engine.worker.output import Slot
+from vecenv.sampling import WorkerSampler
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
@@ -66,6 +70,18 @@ class Moody(gymnasium.Env):
             "b": draw(1, np.float32 if draw() < 0.8 else float),
         }
         return observation, {key: make(draw()) for key, make in makers.items() if draw() < share}
+
+
+class Unpicklable:
+    def __deepcopy__(self, memo):
+        return self
+
+    def __reduce__(self):
+        raise TypeError("It stays here.")
+
+
+def stand_still(observations):
+    return np.zeros(len(observations), int)
 
 
 def play_resetting(envs, steps):
@@ -189,6 +205,44 @@ def test_a_frozen_copy_clears_the_ends_that_came_after_it():
         assert envs.log().episodes == 1
 
 
+def test_a_rollout_leaves_the_last_infos_in_the_workers():
+    class Locked(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"lock": Unpicklable()}
+
+    with vecenv.VecEnv([Locked], autoreset_mode="SameStep", context="fork") as envs:
+        assert WorkerSampler(envs, stand_still, seed=0).steps(7).terminated.sum() == 2
+
+
+def test_an_interrupted_step_does_not_haunt_a_later_rollout(tmp_path):
+    with vecenv.VecEnv(factories(Sleeper, 1), journal=True, context="fork") as envs:
+        envs.reset()
+        envs.save_state(tmp_path / "checkpoint")
+        board = envs._pool.transport.board
+        with (
+            mock.patch.object(board, "collect", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            envs.step([0])
+        envs.load_state(tmp_path / "checkpoint")
+        sampler = WorkerSampler(envs, stand_still, seed=0)
+        sampler.steps(2)
+        sampler.steps_async(2)
+        with (
+            mock.patch.object(envs._pool._requests, "expect", side_effect=SystemExit),
+            pytest.warns(match="discards"),
+        ):
+            envs.reset()
+
+
+def test_infinite_returns_are_logged_in_silence():
+    with vecenv.VecEnv(factories(Counter, 2, length=1), num_workers=0) as envs:
+        envs.set_attr("pay", [np.inf, -np.inf])
+        play(envs, 1)
+        with warnings.catch_warnings(action="error"):
+            assert np.isnan(envs.log().mean_return)
+
+
 def test_the_log_is_the_same_however_often_it_is_folded(monkeypatch):
     monkeypatch.setattr(episodes, "_MOST_CHUNKS", 3)
     monkeypatch.setattr(episodes, "_KEPT_EPISODES", 10)
@@ -227,7 +281,6 @@ def test_profile_splits_the_steps_among_the_wrappers_on_request(keywords):
         profile = envs.profile()
         envs.step([0, 0])
         assert not envs.profile().wrappers
-        assert envs._pool.call([0], lambda env: "step" in vars(env.unwrapped)) == [False]
     seconds = profile.wrappers
     assert [name for name in seconds if name != "FrameSkip"] == [
         "ClipReward",
@@ -239,6 +292,21 @@ def test_profile_splits_the_steps_among_the_wrappers_on_request(keywords):
     )
     assert seconds["ClipReward"] < seconds["Sleeper"]
     assert "Dawdling" in str(profile)
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_timing_the_wrappers_changes_no_copy_of_an_env_and_leaves_no_trace(copier):
+    class LooksAhead(gymnasium.Wrapper):
+        def step(self, action):
+            copier(self.env).step(action)
+            return self.env.step(action)
+
+    step = Counter.step
+    with vecenv.make(Counter, 1, wrappers=[LooksAhead], num_workers=0) as envs:
+        envs.profile(wrappers=True)
+        play(envs, 1)
+        assert envs.get_attr("steps_taken") == (1,)
+    assert Counter.step is step
 
 
 def test_timing_the_wrappers_changes_no_snapshot():

@@ -53,14 +53,17 @@ class ActionChecker:
 class StepCommands(ActionChecker):
     """Makes the parent's commands. Each holds all of a step, so a new worker can repeat it.
 
-    All workers get the same command unless it is over `largest_shared` bytes.
+    All workers get the same command unless it is over `largest_shared` bytes. If it is cut up,
+    the whole one is made only where a journal `keeps_whole` ones.
     """
 
-    def __init__(self, space: Space[Any], shares: list[range], largest_shared: int) -> None:
+    def __init__(
+        self, space: Space[Any], shares: list[range], largest_shared: int, keeps_whole: bool
+    ) -> None:
         super().__init__(space)
         self._shares = shares
-        has_objects = not all(leaf.fixed for leaf in self.tree.leaves)
-        self._largest_shared = 0 if has_objects else largest_shared
+        self._has_objects = not all(leaf.fixed for leaf in self.tree.leaves)
+        self._largest_shared, self._keeps_whole = largest_shared, keeps_whole
         self._heads: dict[Any, bytes] = {}
         """All but the actions, for small arrays that passed the checks unchanged."""
 
@@ -72,8 +75,11 @@ class StepCommands(ActionChecker):
             return head + actions.tobytes(), None
         shares = self._shares
         columns = self.check(actions, shares[-1].stop)
-        whole = self.for_some(range(shares[-1].stop), columns, *slots)
-        if len(whole) > self._largest_shared and len(shares) > 1:
+        is_large = sum(column.nbytes for column in columns) > self._largest_shared
+        is_cut, whole = len(shares) > 1 and (is_large or self._has_objects), b""
+        if self._keeps_whole or not is_cut:
+            whole = self.for_some(range(shares[-1].stop), columns, *slots)
+        if is_cut:
             return whole, [
                 self.for_some(ids, [c[ids.start : ids.stop] for c in columns], *slots)
                 for ids in shares

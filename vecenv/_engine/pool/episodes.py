@@ -47,7 +47,8 @@ class _Episodes(NamedTuple):
     def of(records: bytes, extras: dict[str, np.ndarray]) -> "_Episodes":
         ends = np.frombuffer(records, END)
         ends = ends[ends["length"] > 0]
-        sums = float(ends["total_reward"].sum()), int(ends["length"].sum())
+        with np.errstate(all="ignore"):  # Returns may be infinite.
+            sums = float(ends["total_reward"].sum()), int(ends["length"].sum())
         return _Episodes(ends, extras, len(ends), *sums)
 
 

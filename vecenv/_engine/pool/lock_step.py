@@ -14,7 +14,7 @@ from vecenv._data.columns import SCRATCH
 from vecenv._engine.pool.profile import Profiler
 from vecenv._engine.pool.requests import Requests
 from vecenv._engine.pool.results import AfterStep, Results
-from vecenv._engine.pool.state import PoolState
+from vecenv._engine.pool.state import ROLLOUT, PoolState
 
 TIMED_OUT = object()
 _ONLY_SCRATCH = (SCRATCH, 0)
@@ -64,15 +64,15 @@ class LockStep:
 
     def finish(self, assemble: AfterStep, timeout: float | None, began: float) -> Any:
         """Wait for the step. The result is that of `assemble`, or `TIMED_OUT`."""
-        profiler, step = self.profiler, self._posted
+        profiler, step, self._posted = self.profiler, self._posted, None
         if step and (replies := self._board.collect(timeout)) is not None:
-            self._posted = None
             profiler.waiting += self._board.waited
             self.results.accept_step(replies)
             if self.requests.accepted is not None:
                 self.requests.accepted.append(step[1] or step[0])
             result = assemble(self.results, None)
         else:
+            self._posted = step
             self.hand_over()
             left = timeout and max(timeout - (perf_counter() - began), 0.0)
             arrived = self.requests.wait(left)
@@ -84,7 +84,7 @@ class LockStep:
     def hand_over(self) -> None:
         """Let `requests` wait for a step that is on the board, and deal with any fault."""
         step, self._posted = self._posted, None
-        if step and self._board.is_posted:
+        if step and self._board.is_posted and self.state.phase is not ROLLOUT:
             self.requests.expect(self.requests.for_all(*step, self.results.accept_step))
 
     def _command_for_free_slots(self, actions: Any) -> tuple[bytes, list[bytes] | None]:

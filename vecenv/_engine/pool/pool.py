@@ -55,6 +55,8 @@ AfterReset = Callable[[Any, Infos], Result]
 """Makes an adapter's result of the observations and the infos."""
 EnvFunction = Callable[[Any], Any]
 
+_LARGEST_ON_THE_BOARD, _LARGEST_BY_PIPE = 32_000, 4000
+"""Above so many bytes of actions, it pays to cut a step into a command for each worker."""
 _DRAIN_SECONDS = 3.0
 _LOADING_SECONDS = 30.0
 """A rollout that is cancelled may be importing torch for its policy."""
@@ -94,8 +96,10 @@ class Pool:
         builder = Builder(transport, self.factories, adapt, settings)
         self.description = about = builder.build_all(requests)
         self.observation_space, self.action_space = agreed_spaces(about, settings.observation_mode)
-        largest = 32_000 if transport.board else 4000
-        self._commands = StepCommands(self.action_space, transport.shares, largest)
+        largest = _LARGEST_ON_THE_BOARD if transport.board else _LARGEST_BY_PIPE
+        self._commands = StepCommands(
+            self.action_space, transport.shares, largest, settings.journal
+        )
         tree, fd = Tree(self.observation_space), transport.memory_fd
         self._buffers = buffers = Buffers(tree, about.reward_shape, self.num_envs, fd, settings)
         builder.attach_all(requests, buffers.layout, self.action_space)

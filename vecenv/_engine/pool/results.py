@@ -55,8 +55,8 @@ class Results:
             tables[EXTRAS],
         )
         self._final_observations: dict[int, Any] = {}
-        self._loose = [table.loose for table in tables]
-        self._loose.insert(FINAL_OBSERVATIONS, self._final_observations)
+        self._loose = {number: tables[number].loose for number in TABLES}
+        self._loose[FINAL_OBSERVATIONS] = self._final_observations
         self.slot = SCRATCH
         """Where the latest lock-step call puts its observations."""
         self.command = b""
@@ -67,7 +67,7 @@ class Results:
         self.ready: list[int] = []
         """The envs that have answered a `send`, in order of arrival."""
         self._reset_infos: Infos = {}
-        for loose in self._loose:
+        for loose in self._loose.values():
             loose.clear()
 
     def release(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from vecenv._base.errors import name_envs, reraise_interrupt
 from vecenv._data.actions import ActionChecker
-from vecenv._data.columns import END, SCRATCH, Layout, TimelineLayout
+from vecenv._data.columns import END, FINAL_INFOS, SCRATCH, Layout, TimelineLayout
 from vecenv._data.failures import pack_error
 from vecenv._data.records import EpisodeStart
 from vecenv._data.trees import copy_columns, snapshot, to_batch
@@ -178,8 +178,9 @@ class Collector:
                 if output.needs_clearing and 1 in output.ended.tobytes():
                     starts[t + lag], self._ends[t] = output.columns.ended, output.ends.tobytes()
                     while group.loose:
-                        key, value = group.loose.popitem()
-                        self._loose[t, *key] = value
+                        (kind, env_id), value = group.loose.popitem()
+                        if kind != FINAL_INFOS:
+                            self._loose[t, kind, env_id] = value
         finally:
             for latest, column in zip(scratch.columns, slot.columns, strict=True):
                 latest[...] = column

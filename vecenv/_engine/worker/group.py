@@ -234,10 +234,10 @@ class EnvGroup:
             self.resets_in_the_same_step, self._reports_steps = own
 
     def take_over_report(self, part: "EnvGroup") -> None:
-        if part._infos or part.loose or part._starts or part._writer.widest:
+        self._writer.widest = max(self._writer.widest, part._writer.widest)
+        if part._infos or part.loose or part._starts or part._writer.new_forms:
             forms, loose, starts, _, _ = part.report([])
             self._writer.new_forms |= forms
-            self._writer.widest = max(self._writer.widest, part._writer.widest)
             self.loose |= loose
             self._starts += starts
             self._infos |= part._infos

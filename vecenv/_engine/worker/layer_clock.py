@@ -1,5 +1,8 @@
 """Splitting the time of envs' steps among their wrappers, for `profile(wrappers=True)`."""
 
+import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -9,32 +12,48 @@ import gymnasium
 from vecenv._engine.worker.env import ManagedEnv
 
 _METHODS = ("step", "_step_repeated")
+_clocks: dict[int, "LayerClock"] = {}
+"""By the id of each layer that is being timed."""
+_originals: dict[tuple[type, str], Callable[..., Any]] = {}
 
 
 class LayerClock:
     """Times one env's steps until `stop`.
 
-    The layers' methods are replaced only for as long as a step lasts, so that no snapshot or
-    restore point sees anything of it.
+    Methods are replaced in their classes. In the layers themselves, the stand-ins would become a
+    part of every snapshot and every copy.
     """
 
     def __init__(self, env: ManagedEnv) -> None:
-        layers = [*_layers(env.wrapped)]
-        self.seconds = dict.fromkeys(map(_name, layers), 0.0)
+        self._layers = [*_layers(env.wrapped)]
+        self.seconds = dict.fromkeys(map(_name, self._layers), 0.0)
         """In each layer's own code, from the outermost one in."""
         self._env, self._untimed = env, env.env_step
         self._in_inner_layers = 0.0
-        self._outermost = self._timed(_name(layers[0]), self._untimed)
-        self._stand_ins = [
-            (vars(layer), method, self._timed(_name(layer), getattr(layer, method)))
-            for layer in layers[1:]
-            for method in _METHODS
-            if hasattr(type(layer), method) and method not in getattr(layer, "__dict__", _METHODS)
-        ]
+        self.is_in_a_step = False
+        for layer in self._layers[1:]:
+            _clocks[id(layer)] = self
+            for kind, name in itertools.product(type(layer).__mro__, _METHODS):
+                if inspect.isfunction(vars(kind).get(name)) and (kind, name) not in _originals:
+                    _originals[kind, name] = vars(kind)[name]
+                    setattr(kind, name, _stand_in(_originals[kind, name]))
         self._use(self._step)
 
     def stop(self) -> None:
         self._use(self._untimed)
+        for layer in self._layers:
+            _clocks.pop(id(layer), None)
+        while _originals and not _clocks:
+            (kind, name), original = _originals.popitem()
+            setattr(kind, name, original)
+
+    def timed(self, layer: Any, call: Callable[[], Any]) -> Any:
+        before, began = self._in_inner_layers, perf_counter()
+        result = call()
+        whole = perf_counter() - began
+        self.seconds[_name(layer)] += whole - (self._in_inner_layers - before)
+        self._in_inner_layers = before + whole
+        return result
 
     def _use(self, step: Callable[[Any], Any]) -> None:
         if not self._env.abandoned:
@@ -43,23 +62,20 @@ class LayerClock:
 
     def _step(self, action: Any) -> Any:
         try:
-            for attributes, method, timed in self._stand_ins:
-                attributes[method] = timed
-            return self._outermost(action)
+            self.is_in_a_step = True
+            return self.timed(self._layers[0], functools.partial(self._untimed, action))
         finally:
-            for attributes, method, _ in self._stand_ins:
-                attributes.pop(method, None)
+            self.is_in_a_step = False
 
-    def _timed(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any, **keywords: Any) -> Any:
-            before, began = self._in_inner_layers, perf_counter()
-            result = method(*arguments, **keywords)
-            whole = perf_counter() - began
-            self.seconds[name] += whole - (self._in_inner_layers - before)
-            self._in_inner_layers = before + whole
-            return result
 
-        return timed
+def _stand_in(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def stand_in(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        call = functools.partial(method, layer, *arguments, **keywords)
+        clock = _clocks.get(id(layer))
+        return clock.timed(layer, call) if clock and clock.is_in_a_step else call()
+
+    return stand_in
 
 
 def _layers(env: Any) -> Iterator[Any]:

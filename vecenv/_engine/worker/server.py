@@ -205,6 +205,7 @@ class Server:
 
     def close(self, patience: float) -> None:
         self.closed = True
+        self._stop_layer_clocks()
         self._runner.close(self.envs, patience)
 
     def _build(
@@ -381,12 +382,16 @@ class Server:
         steps, resets = self.group.take_times()
         policy, self._collector.policy_seconds = self._collector.policy_seconds, 0.0
         transport, self._transport_seconds = self._transport_seconds, 0.0
-        layers = collections.Counter[str]()
-        for clock in self._layer_clocks:
-            clock.stop()
-            layers.update(clock.seconds)
+        layers = self._stop_layer_clocks()
         self._layer_clocks = [*map(LayerClock, self.group.envs)] if times_layers else []
-        return WorkerTimes(steps, resets, transport, policy, self._cores.take(), dict(layers))
+        return WorkerTimes(steps, resets, transport, policy, self._cores.take(), layers)
+
+    def _stop_layer_clocks(self) -> dict[str, float]:
+        seconds = collections.Counter[str]()
+        while self._layer_clocks:
+            (clock := self._layer_clocks.pop(0)).stop()
+            seconds.update(clock.seconds)
+        return dict(seconds)
 
 
 def _pickled(report: Report) -> bytes:

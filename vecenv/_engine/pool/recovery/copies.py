@@ -44,6 +44,7 @@ class FrozenCopies:
     def renew_if_due(self) -> None:
         if not self._wanted:
             self._missed_from, self._requests.accepted = {}, None
+            self._accepted.clear()
             self.due_at = math.inf
         elif (now := perf_counter()) >= self.due_at:
             seconds = max((frozen.seconds for frozen in self._latest.values()), default=0)

@@ -135,7 +135,7 @@ class Replay:
             self._stand_at(self._history)
             self._env.next_episode = self._record.next_episode
         doubts = findings.doubt(), findings.doubted()
-        return Restored(snapshot(dict(info or {})), None, *doubts, self._observation_today)
+        return Restored(snapshot(info or {}), None, *doubts, self._observation_today)
 
     def _latest_state_stands_in(self) -> bool:
         """Whether the replay was bound to lack something, all of which a checkpoint's state has."""
@@ -195,7 +195,7 @@ class Replay:
                     played += 1
                     group.status[PROGRESS] += 1
                     group.play_again(env, action)
-                    info = env.info or {}
+                    info = dict(env.info or {})
                     group.status[RUNNING] = env.env_id
                     if env.finished and not group.has_fillers and env.next_episode < last_episode:
                         info = group.begin_episode(env, None, env.task)  # As the caller did.
