@@ -18,6 +18,7 @@ from tests.media.support import read_video
 from tests.support import assert_same
 from vecenv._cli import main
 from vecenv.atari import AtariEnv
+from vecenv.train._wrappers import standard_atari, wrapped_atari
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
@@ -91,14 +92,25 @@ def test_every_game(game):
     ("make", "message"),
     [
         (lambda: vecenv.make("atari/Brakeout", 1), "Did you mean Breakout"),
-        (lambda: vecenv.make("atari/Pong", 1, frame_skip=4), "skips 4 frames by itself"),
-        (lambda: vecenv.bench("atari/Pong", frame_skip=4), "--kwarg frame_skip=4"),
+        (
+            lambda: vecenv.make("atari/Pong", 1, frame_skip=4, num_workers=0),
+            "skips 4 frames by itself",
+        ),
+        (
+            lambda: vecenv.VecEnv([lambda: AtariEnv("Pong")], frame_skip=2, num_workers=0),
+            "--kwarg frame_skip=2",
+        ),
+        (lambda: AtariEnv("PongNoFrameskip-v4"), "Did you mean Pong"),
+        (lambda: AtariEnv("Pong", frameskip=1), "Did you mean frame_skip"),
+        (lambda: AtariEnv("Pong", scale_obs="false"), "True or False"),
+        (lambda: AtariEnv("Pong", repeat_action_probability=25), "between 0 and 1"),
+        (lambda: AtariEnv("Pong", max_num_frames_per_episode=1e4), "whole number"),
         (lambda: AtariEnv("Pong", screen_size=(1, 2, 3)), "one side or"),
         (lambda: AtariEnv("Pong", frame_stack=0), "frame_stack"),
     ],
 )
 def test_mistakes_are_named(make, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         make()
 
 
@@ -175,3 +187,13 @@ def test_the_trainer_learns_from_it_what_a_stored_run_learns_from_the_wrappers(
     train(gymnasium_id, old, **BRIEFLY)
     ours, theirs = (torch.load(run / "latest.pt") for run in (new, old))
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+
+
+@pytest.mark.parametrize("make", [standard_atari, wrapped_atari])
+def test_the_trainer_takes_its_options_for_an_id_too(make):
+    from vecenv.train._request import RunRequest
+    from vecenv.train._settings import choose_settings
+
+    settings = choose_settings(RunRequest("ALE/Pong-v5", {"frame_skip": "2"}), ["atari"])
+    env = make("ALE/Pong-v5", frame_skip=settings.frame_skip, frame_stack=3, noop_max=0)
+    assert env.reset()[0].shape == (3, 84, 84) and env.step(0)[-1]["episode_frame_number"] == 2

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
-from vecenv._base.checks import whole_number
+from vecenv._base.checks import check_fraction, whole_number
 from vecenv._base.extras import require
 from vecenv._base.frames import AreaResize, kernel, resizer
 
@@ -21,6 +21,20 @@ else:
 __all__ = ["AtariEnv"]
 
 _FRAMES_PER_SECOND = 60
+_NO_OPTIONS = ("self", "__class__", "unknown")
+_IN_GYMNASIUM = {
+    "frameskip": "frame_skip",
+    "obs_type": "grayscale_obs",
+    "max_episode_steps": "max_num_frames_per_episode",
+}
+_FLAGS = (
+    "terminal_on_life_loss",
+    "grayscale_obs",
+    "grayscale_newaxis",
+    "scale_obs",
+    "full_action_space",
+    "continuous",
+)
 
 
 class AtariEnv(ale_py.env.AtariEnv):
@@ -49,6 +63,7 @@ class AtariEnv(ale_py.env.AtariEnv):
         render_mode: "rgb_array" renders the whole screen in colour. "human" opens a window.
 
     Raises:
+        TypeError: There is no such option.
         ValueError: There is no such game, or an option is out of range.
 
     >>> env = AtariEnv("Pong")
@@ -77,8 +92,10 @@ class AtariEnv(ale_py.env.AtariEnv):
         continuous_action_threshold: float = 0.5,
         max_num_frames_per_episode: int | None = 108_000,
         render_mode: str | None = "rgb_array",
+        **unknown: Any,
     ) -> None:
-        options = {name: x for name, x in locals().items() if name not in ("self", "__class__")}
+        options = {name: x for name, x in locals().items() if name not in _NO_OPTIONS}
+        _check_options(options, unknown)
         depth = whole_number("frame_stack", frame_stack, 1)
         self.noop_max = whole_number("noop_max", noop_max, 0)
         self.frame_skip = whole_number("frame_skip", frame_skip, 1)
@@ -117,7 +134,7 @@ class AtariEnv(ale_py.env.AtariEnv):
         self._stack = np.zeros(shape, np.uint8)
         high, dtype = (1, np.float32) if scale_obs else (255, np.uint8)
         self.observation_space = gymnasium.spaces.Box(0, high, shape, dtype)
-        self._lives, self._score, self._game_is_over = 0, 0.0, False
+        self._lives, self._score = 0, 0.0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
         """Begin a new game, and play its no-ops."""
@@ -127,7 +144,7 @@ class AtariEnv(ale_py.env.AtariEnv):
             if self.ale.game_over():
                 _, info = super().reset(seed=seed, options=options)
         info.update(self._get_info())
-        self._lives, self._score, self._game_is_over = self.ale.lives(), 0.0, False
+        self._lives, self._score = self.ale.lives(), 0.0
         self._read_screen(self._pooled)
         self._older.fill(0)
         resizer(self._resizing)(self._pooled, self._stack[-1])
@@ -146,7 +163,6 @@ class AtariEnv(ale_py.env.AtariEnv):
                 lives, self._lives = self._lives, ale.lives()
                 terminated = terminated or self._lives < lives
             if terminated or truncated:  # Gymnasium shows the screens that it has read by then.
-                self._game_is_over = True
                 break
             if frames_left < 2:
                 self._read_screen(self._older if frames_left else self._pooled)
@@ -174,9 +190,19 @@ class AtariEnv(ale_py.env.AtariEnv):
             np.divide(self._stack, 255, dtype=np.float32) if self.scale_obs else self._stack.copy()
         )
 
+    def _cover_frames(self, frames: int, outermost_space: Any) -> None:
+        """A vector env is about to repeat each action so often."""
+        if self.frame_skip > 1:
+            raise ValueError(
+                f"An AtariEnv skips {self.frame_skip} frames by itself, and frame_skip={frames} "
+                "would multiply that. Leave it out, or give it to the env: "
+                f"env_kwargs={{'frame_skip': {frames}}} in Python, and --kwarg frame_skip={frames} "
+                "in a command."
+            )
+
     def _episode_extras(self) -> dict[str, float]:
-        """Wrappers may clip the rewards, or end an episode while its game goes on."""
-        return {"game_score": self._score if self._game_is_over else math.nan}
+        """Wrappers may clip the rewards, and an episode may end while its game goes on."""
+        return {"game_score": self._score if self.ale.game_over() else math.nan}
 
 
 def find_game(name: str) -> str:
@@ -184,14 +210,34 @@ def find_game(name: str) -> str:
     roms = {
         spec.kwargs["game"].replace("_", ""): spec.kwargs["game"]
         for spec in gymnasium.registry.values()
-        if spec.namespace == "ALE"
+        if spec.namespace == "ALE" and spec.entry_point == "ale_py.env:AtariEnv"
     }
     plain = "".join(filter(str.isalnum, str(name).removeprefix("ALE/").removesuffix("-v5"))).lower()
     if plain not in roms:
-        close = [_title(roms[each]) for each in difflib.get_close_matches(plain, roms, 1)]
+        close = [
+            _title(roms[each])
+            for each in difflib.get_close_matches(plain.partition("noframeskip")[0], roms, 1)
+        ]
         hint = f"Did you mean {close[0]}?" if close else "Names are such as Pong or SpaceInvaders."
         raise ValueError(f"There is no Atari game {name!r}. {hint}")
     return str(roms[plain])
+
+
+def _check_options(options: dict[str, Any], unknown: dict[str, Any]) -> None:
+    for name in unknown:
+        close = (
+            [_IN_GYMNASIUM[name]]
+            if name in _IN_GYMNASIUM
+            else difflib.get_close_matches(name, options, 1)
+        )
+        hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(options)}."
+        raise TypeError(f"AtariEnv has no option {name!r}. {hint}")
+    for name in _FLAGS:
+        if options[name] not in (True, False):
+            raise ValueError(f"{name} is True or False, not {options[name]!r}.")
+    check_fraction("repeat_action_probability", options["repeat_action_probability"])
+    if (frames := options["max_num_frames_per_episode"]) is not None:
+        whole_number("max_num_frames_per_episode", frames, 0)
 
 
 def _title(rom: str) -> str:

@@ -177,3 +177,12 @@ def test_missing_openal_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     with pytest.raises(RuntimeError, match=r"needs OpenAL.*libopenal1"):
         AUDIO()
+
+
+def test_a_released_checkpoint_of_a_skip_beneath_a_wrapper_loads_in_silence(caplog):
+    wrappers = [functools.partial(gymnasium.wrappers.TimeLimit, max_episode_steps=30)]
+    keywords = {"env_kwargs": {"size": (21, 21)}, "wrappers": wrappers, "frame_skip": 4}
+    with vecenv.make("doom/basic", 1, journal=True, num_workers=0, **keywords) as envs:
+        envs.load_state(Path(__file__).with_name("skip-format-3.checkpoint"))
+        assert "restarted" not in envs.step([0])[-1]
+    assert not caplog.text

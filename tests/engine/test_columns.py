@@ -282,7 +282,7 @@ def test_profile_splits_the_steps_among_the_wrappers_on_request(keywords):
         envs.step([0, 0])
         assert not envs.profile().wrappers
     seconds = profile.wrappers
-    assert [name for name in seconds if name != "FrameSkip"] == [
+    assert [*seconds] == [
         "ClipReward",
         "Dawdling",
         "Sleeper",

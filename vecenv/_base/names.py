@@ -27,7 +27,7 @@ def is_doom(text: str) -> bool:
 
 
 def is_standard_atari(text: str) -> bool:
-    return text.startswith("atari/") and not is_doom(text)
+    return text.startswith("atari/") and not (is_doom(text) or _registered_as(text))
 
 
 def is_atari(text: str) -> bool:

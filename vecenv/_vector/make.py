@@ -63,7 +63,6 @@ def factories_for(
             f"{', '.join(list(inspect.signature(VecEnv).parameters)[1:])}."
         )
     wrappers = tuple(wrappers)
-    _check_atari_skip(env, keywords.get("frame_skip", 1))
     factory = env_factory(
         env,
         env_kwargs=env_kwargs,
@@ -86,7 +85,6 @@ def env_factory(
     max_pool: bool = False,
 ) -> Callable[[], Any]:
     """A factory for one env as `make` builds it."""
-    _check_atari_skip(env, frame_skip)
     options = dict(env_kwargs or {})
     if render_mode is not None:
         options["render_mode"] = render_mode
@@ -96,15 +94,6 @@ def env_factory(
             raise TypeError(f"A wrapper must be a function from env to env, not {wrapper!r}.")
     build = functools.partial(_constructor(env), **options)
     return Recipe(build, wrappers, whole_number("frame_skip", frame_skip, 1), max_pool)
-
-
-def _check_atari_skip(env: Any, frame_skip: Any) -> None:
-    if isinstance(env, str) and is_standard_atari(env) and frame_skip != 1:
-        raise ValueError(
-            f"{env} skips 4 frames by itself, and frame_skip={frame_skip} would multiply that. "
-            f"Leave it out, or give it to the env: env_kwargs={{'frame_skip': {frame_skip}}} in "
-            f"Python, and --kwarg frame_skip={frame_skip} in a command."
-        )
 
 
 def _constructor(env: Any) -> Callable[..., Any]:

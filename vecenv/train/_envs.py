@@ -94,6 +94,6 @@ class EnvPlan:
                 if self.settings.atari_wrappers
                 else _wrappers.standard_atari
             )
-            env = functools.partial(game, env, keywords.pop("frame_skip"))
+            env = functools.partial(game, env, frame_skip=keywords.pop("frame_skip"))
         build = vecenv.cluster.make if "num_nodes" in keywords else vecenv.make
         return build(env, count, wrappers=wrappers, **keywords)

@@ -27,7 +27,7 @@ from vecenv.train._play import load_envs, named_network
 from vecenv.train._request import texts_of
 from vecenv.train._run import Run
 from vecenv.train._spaces import leaves_of, name_of_leaf, space_from_json
-from vecenv.train._wrappers import OBSERVATION, Statistics
+from vecenv.train._wrappers import OBSERVATION, STANDARD_ATARI, Statistics
 
 _OPSET = 18
 """The oldest that the exporter writes without converting."""
@@ -225,7 +225,8 @@ def _notes_on_the_env(run: Run, folded: _Folded | None) -> Iterator[str]:
     yield f"It plays {request.env}{f' with {options}' * bool(options)}."
     if ":" in request.env or request.env.startswith("<"):  # A factory's wrappers have no names.
         yield "Any wrappers that it applies itself are not in the graph, and are still needed."
-    if is_standard_atari(request.env):
+    has_own_options = settings.atari_preprocessing and kwargs.keys() - STANDARD_ATARI.keys()
+    if is_standard_atari(request.env) or has_own_options:
         skip = f" and frame_skip={settings.frame_skip}" * ("frame_skip" not in kwargs)
         yield (
             "Atari preprocessing is not in the graph. Make the game as a vecenv.atari.AtariEnv, "

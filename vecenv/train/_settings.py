@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
+from vecenv._base import literals
 from vecenv.train._request import RunRequest
 from vecenv.train._sides import Sides, checked_teams
 
@@ -174,6 +175,9 @@ def _tables(request: RunRequest, kinds: Collection[str]) -> dict[str, Any]:
         "atari_preprocessing": overrides.get("atari_preprocessing", request.is_plain_atari),
         "a2c": overrides.get("algo") == "a2c",
     }
+    if "frame_skip" in request.kwargs:  # It is the same option of an AtariEnv.
+        skip = {"frame_skip": request.kwargs["frame_skip"]}
+        presets["atari_preprocessing"] |= literals.parsed(skip)
     return tables | {name: presets[name] for name, does in suits.items() if does}
 
 

@@ -29,27 +29,31 @@ Statistics = dict[str, np.ndarray]
 Wrapper = gymnasium.Wrapper[Any, Any, Any, Any]
 
 
-def standard_atari(env_id: str, frame_skip: int, **options: Any) -> Any:
+def standard_atari(env_id: str, **options: Any) -> Any:
     """An `AtariEnv` for "atari/<game>" or for Gymnasium's id, unless only the wrappers will do."""
     from vecenv.atari import AtariEnv
 
     if is_standard_atari(env_id):
-        return AtariEnv(env_id.removeprefix("atari/"), **{"frame_skip": frame_skip, **options})
+        return AtariEnv(env_id.removeprefix("atari/"), **options)
     spec = gymnasium.registry.get(env_id.removeprefix("ale_py:"))
-    if spec and spec.entry_point == "ale_py.env:AtariEnv" and not spec.max_episode_steps:
+    is_plain = spec and not (spec.max_episode_steps or spec.additional_wrappers)
+    if spec and is_plain and spec.entry_point == "ale_py.env:AtariEnv":
         own = {"max_num_frames_per_episode": None, **spec.kwargs, **options}
         own = {name: value for name, value in own.items() if name not in STANDARD_ATARI}
-        if not (
-            spec.additional_wrappers or own.keys() - inspect.signature(AtariEnv).parameters.keys()
-        ):
-            return AtariEnv(**{"frame_skip": frame_skip, **own})
-    return wrapped_atari(env_id, frame_skip, **options)
+        if own.keys() <= inspect.signature(AtariEnv).parameters.keys():
+            return AtariEnv(**own)
+    return wrapped_atari(env_id, **options)
 
 
-def wrapped_atari(env_id: str, frame_skip: int, **options: Any) -> Any:
+def wrapped_atari(env_id: str, frame_skip: int, frame_stack: int = 4, **options: Any) -> Any:
     """The same frames from Gymnasium's wrappers, whose state the checkpoints of some runs hold."""
+    if is_standard_atari(env_id):
+        raise ValueError(f"atari_wrappers needs an id such as ALE/Pong-v5, and not {env_id}.")
+    of_the_wrapper = options.keys() & inspect.signature(wrappers.AtariPreprocessing).parameters
+    preprocessing = {name: options.pop(name) for name in of_the_wrapper}
     env = gymnasium.make(env_id, **options | STANDARD_ATARI)
-    env = wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env, frame_skip=frame_skip), 4)
+    env = wrappers.AtariPreprocessing(env, frame_skip=frame_skip, **preprocessing)
+    env = wrappers.FrameStackObservation(env, frame_stack)
     env.metadata = {**env.metadata, "render_fps": _ATARI_FPS / frame_skip}
     return env
 

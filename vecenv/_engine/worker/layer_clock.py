@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import gymnasium
 
 from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.skipping import FrameSkip
 
-_METHODS = ("step", "_step_repeated")
 _clocks: dict[int, "LayerClock"] = {}
 """By the id of each layer that is being timed."""
-_originals: dict[tuple[type, str], Callable[..., Any]] = {}
+_originals: dict[Any, Callable[..., Any]] = {}
+"""The `step` of each class that has a stand-in."""
 
 
 class LayerClock:
@@ -33,10 +33,10 @@ class LayerClock:
         self.is_in_a_step = False
         for layer in self._layers[1:]:
             _clocks[id(layer)] = self
-            for kind, name in itertools.product(type(layer).__mro__, _METHODS):
-                if inspect.isfunction(vars(kind).get(name)) and (kind, name) not in _originals:
-                    _originals[kind, name] = vars(kind)[name]
-                    setattr(kind, name, _stand_in(_originals[kind, name]))
+            for kind in type(layer).__mro__:
+                if inspect.isfunction(vars(kind).get("step")) and kind not in _originals:
+                    _originals[kind] = kind.step
+                    kind.step = _stand_in(kind.step)
         self._use(self._step)
 
     def stop(self) -> None:
@@ -44,8 +44,8 @@ class LayerClock:
         for layer in self._layers:
             _clocks.pop(id(layer), None)
         while _originals and not _clocks:
-            (kind, name), original = _originals.popitem()
-            setattr(kind, name, original)
+            kind, original = _originals.popitem()
+            kind.step = original
 
     def timed(self, layer: Any, call: Callable[[], Any]) -> Any:
         before, began = self._in_inner_layers, perf_counter()
@@ -87,4 +87,5 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 def _name(layer: Any) -> str:
-    return type(layer).__name__
+    """The engine's frame skip counts for what it steps, which may skip in a call of its own."""
+    return type(layer.env if type(layer) is FrameSkip else layer).__name__

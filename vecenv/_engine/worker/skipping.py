@@ -21,7 +21,8 @@ def skipping_step(env: Any, frames: int, max_pool: bool) -> Step:
         if frames == 1:
             return env.step
         if not max_pool:
-            return lambda action: env._step_repeated(action, frames)
+            step_repeated = env._step_repeated  # Checkpoints hold a digest of this closure.
+            return lambda action: step_repeated(action, frames)
     step = env.step if frames == 1 else _repeating(env, frames, max_pool)
     begin_agent_step = getattr(env.unwrapped, "_begin_agent_step", None)
     if begin_agent_step is None or env.has_wrapper_attr("_skips_for_engine"):
