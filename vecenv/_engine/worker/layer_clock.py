@@ -33,7 +33,8 @@ class LayerClock:
         self.is_in_a_step = False
         for layer in self._layers[1:]:
             _clocks[id(layer)] = self
-            for kind in type(layer).__mro__:
+            classes: tuple[Any, ...] = type(layer).__mro__
+            for kind in classes:
                 if inspect.isfunction(vars(kind).get("step")) and kind not in _originals:
                     _originals[kind] = kind.step
                     kind.step = _stand_in(kind.step)
