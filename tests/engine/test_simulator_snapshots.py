@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
 gymnasium.register_envs(ale_py)
 GAMES = [name for name in gymnasium.registry if name.startswith("ALE/") and "-ram" not in name]
-SAMPLE = [("ALE/Qbert-v5", 0.0), ("ALE/Tetris-v5", 0.25)]
+SAMPLE = [("ALE/Tetris-v5", 0.25)]
 
 
 @cases(

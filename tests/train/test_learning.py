@@ -23,10 +23,13 @@ def scores():
     "shown,answer,more",
     [
         ("vector", "box", "--steps 5000 sampling=workers learning_rate=0.003"),
-        ("image", "multibinary", "--steps 2500"),
         ("text", "discrete", "--steps 6000 --algo a2c"),
     ],
-    [("category", "multidiscrete", "--steps 4000"), ("vector", "dict", "--steps 4000")],
+    [
+        ("image", "multibinary", "--steps 2500"),
+        ("category", "multidiscrete", "--steps 4000"),
+        ("vector", "dict", "--steps 4000"),
+    ],
 )
 def test_every_kind_of_space_is_learned(command, shown, answer, more):
     steps, count, *rest = more.split()
@@ -61,6 +64,7 @@ def test_a_wrappers_statistics_go_with_the_weights_and_its_rewards_do_not(comman
     assert 7 < json.loads(Path("run/curve.json").read_text())[-1]["means"]["return"] <= 8
 
 
+@pytest.mark.matrix
 def test_only_the_gru_remembers(command):
     train = f"train tests.train.envs:Recall --steps 3000 {QUICK} gamma=0.9 minibatch_size=64"
     command(f"{train} --recurrent")

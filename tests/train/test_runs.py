@@ -16,6 +16,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import vecenv
+from tests.matrix import cases
 from tests.media.support import environment
 from tests.support import run_python
 from vecenv.sampling import WorkerSampler, evaluate
@@ -42,9 +43,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(
-    ("name", "more"), [("SIGINT", "--recurrent"), ("SIGTERM", "sampling=central")]
-)
+@cases("name,more", [("SIGINT", "--recurrent")], [("SIGTERM", "sampling=central")])
 def test_a_stopped_run_ends_with_the_weights_of_an_unbroken_one(command, name, more):
     command(f"{TRAIN} {more} --out unbroken")
     Path("signal").write_text(f"{name} trainer")

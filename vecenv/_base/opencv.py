@@ -1,17 +1,14 @@
 """Importing OpenCV."""
 
-import functools
-import importlib
 from types import ModuleType
 
 _DESKTOP_LIBRARIES = ("libGL", "libglib", "libgthread", "libxcb", "libX11")
 
 
-@functools.cache
 def load_cv2() -> ModuleType:
     """Import cv2, or say how to make it importable."""
     try:
-        return importlib.import_module("cv2")
+        import cv2
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cv2":
             raise ModuleNotFoundError(
@@ -28,3 +25,4 @@ def load_cv2() -> ModuleType:
                 name="cv2",
             ) from None
         raise
+    return cv2
