@@ -16,7 +16,7 @@ from tests.doom.match_support import needs_namespaces, write_arena
 from tests.doom.support import engines
 from tests.doom.test_leftovers import shared_files
 from tests.matrix import cases
-from tests.support import ROOT, alive, eventually
+from tests.support import ROOT, alive, eventually, run_script
 from vecenv.doom import DoomMatch, _lobby
 
 IDLE = {"player_0": 0, "player_1": 0}
@@ -191,3 +191,18 @@ def test_nothing_outlives_a_script_that_never_closes(tmp_path, workers, ending):
 
     assert eventually(lambda: not left()), left()
     assert os.listdir() == [temporary.name]
+
+
+def test_a_match_starts_while_blas_has_threads(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    script = """
+        import numpy as np, scipy.linalg
+        from vecenv.doom import DoomMatch
+        match, matrix = DoomMatch("multi_duel"), np.ones((400, 400))
+        for seed in range(4):
+            scipy.linalg.blas.dgemm(1.0, matrix, matrix @ matrix)
+            observations, _ = match.reset(seed=seed)
+        match.close()
+        print(*observations)
+    """
+    assert run_script(script) == "player_0 player_1\n"

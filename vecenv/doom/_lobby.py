@@ -19,6 +19,7 @@ from vecenv.doom._network import Network
 
 JOIN_SECONDS = 30.0
 _NUDGE_SECONDS = 0.01
+_FORK_SECONDS = 0.001
 # The engine counts its naps as time, and nudges make them short.
 _NO_OWN_DEADLINE = "+viz_connect_timeout 100000"
 
@@ -40,10 +41,18 @@ def gather(
     deadline = time.monotonic() + JOIN_SECONDS
     # A fork for one engine would hold another's half-written script open, which then cannot run.
     all_ready = threading.Barrier(len(games))
+
+    def follow_the_host() -> None:
+        # OpenBLAS ends its threads at a fork, and can hang if two forks find them running.
+        all_ready.wait()
+        while games[0].launcher.pid is None and not all_ready.broken:
+            time.sleep(_FORK_SECONDS)
+
     launches = []
     try:
         for game in games:
-            launches.append(threads.submit(game.launch, start.level, all_ready.wait))
+            when_ready = all_ready.wait if game is games[0] else follow_the_host
+            launches.append(threads.submit(game.launch, start.level, when_ready))
         while True:
             waiting = wait(launches, _NUDGE_SECONDS, FIRST_EXCEPTION).not_done
             for name, launch in zip(names, launches, strict=True):
