@@ -10,7 +10,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.sections.throughput import COLUMNS
 from benchmarks.workloads import WORKLOADS
 
-_WIDEST = 1.3
+_WIDEST = 1.55
 _OURS, _PYTHON_PEER, _NATIVE_PEER = "#1668c1", "#a9afb7", "#e0a24a"
 _COLORS = {"vecenv": _OURS, "first-ready": _OURS, "envpool": _NATIVE_PEER, "ale": _NATIVE_PEER}
 
@@ -37,7 +37,7 @@ def _panel(axes: Any, title: str, row: dict[str, Any], slots: int) -> None:
     for place, engine in enumerate(engines):
         share = row[engine]["share"]
         axes.barh(place, share, 0.75, color=_COLORS.get(engine, _PYTHON_PEER))
-        cut_off = share > _WIDEST - 0.12
+        cut_off = share > _WIDEST - 0.16
         axes.annotate(
             f"{share:.2f}" + " \N{RIGHTWARDS ARROW}" * (share > _WIDEST),
             (min(share, _WIDEST), place),
@@ -46,6 +46,7 @@ def _panel(axes: Any, title: str, row: dict[str, Any], slots: int) -> None:
             ha="right" if cut_off else "left",
             va="center",
             fontsize=9,
+            bbox=None if cut_off else {"color": "white", "pad": 0.5},
         )
     axes.axvline(1, color="#444444", linestyle="--", linewidth=0.8)
     axes.set_yticks(range(len(engines)), [ENGINES[engine].title for engine in engines], fontsize=9)
