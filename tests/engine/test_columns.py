@@ -138,10 +138,10 @@ def test_a_reset_of_other_envs_leaves_what_waits_for_recv():
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_once_the_keys_are_known_no_worker_sends_a_message(mode, monkeypatch):
+    taxi = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+
     def make():
-        env = gymnasium.wrappers.RecordEpisodeStatistics(
-            gymnasium.make("Taxi-v4", max_episode_steps=5)
-        )
+        env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make(taxi, max_episode_steps=5))
         return gymnasium.wrappers.FlattenObservation(env)
 
     keywords = {"autoreset_mode": mode, "info_keywords": ["episode.l"], "context": "fork"}
