@@ -23,7 +23,6 @@ class _Term(NamedTuple):
 
 class Rewards:
     def __init__(self, game: vizdoom.DoomGame, has_opponents: bool) -> None:
-        self._scale = 1.0
         self.settings: tuple[float, Any] = (1.0, None)
         """The scale and the shaping."""
         self.scenario_return = 0.0
@@ -43,7 +42,7 @@ class Rewards:
                 f"Edit shaping by name, as in shaping['HEALTH'] = 0.01. It holds {shaping!r}."
             )
         self._terms = [_term(name, weight) for name, weight in (shaping or {}).items()]
-        self._scale, self.settings = scale, (scale, copy.deepcopy(shaping))
+        self.settings = scale, copy.deepcopy(shaping)
         if self._read:
             self._values = self._read_terms()
         return True
@@ -68,7 +67,7 @@ class Rewards:
             was_dead, self._is_dead = self._is_dead, self._read(vizdoom.GameVariable.DEAD)
             respawned = was_dead and not self._is_dead
         self.scenario_return += reward
-        reward *= self._scale
+        reward *= self.settings[0]
         return reward + self._shaped(respawned) if self._terms else reward
 
     def _shaped(self, respawned: bool) -> float:

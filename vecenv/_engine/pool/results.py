@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.columns import EXTRAS, FINAL, FINAL_INFOS, FIRST_FREE_SLOT, INFOS, SCRATCH, TABLES
+from vecenv._data.columns import EXTRAS, FINAL, FIRST_FREE_SLOT, SCRATCH, TABLES
 from vecenv._data.infos import Form, Infos, InfoTable
 from vecenv._data.messages import STEP_TAG, result_of
 from vecenv._data.records import FINAL_OBSERVATIONS, EnvReset, Report, record_of
@@ -49,11 +49,7 @@ class Results:
         self._copy_scratch = columns.slots[SCRATCH][0].copy if is_simple else None
         self._forms: dict[int, Form] = {}
         tables = [InfoTable(self._forms, columns.form_ids[t], columns.tables[t]) for t in TABLES]
-        self.infos, self.final_infos, self._extras = (
-            tables[INFOS],
-            tables[FINAL_INFOS],
-            tables[EXTRAS],
-        )
+        self.infos, self.final_infos, self._extras = tables
         self._final_observations: dict[int, Any] = {}
         self._loose = {number: tables[number].loose for number in TABLES}
         self._loose[FINAL_OBSERVATIONS] = self._final_observations

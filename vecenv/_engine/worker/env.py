@@ -131,3 +131,13 @@ def _checking_rewards(step: Step, shape: tuple[int, ...]) -> Step:
         return result
 
     return checked
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers from the outermost one in, the env, and the layers that it says it holds."""
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    if hasattr(type(layers[-1]), "_inner_layers"):
+        layers += layers[-1]._inner_layers()
+    return layers

@@ -2,13 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import gymnasium
-
-from vecenv._engine.worker.env import ManagedEnv
+from vecenv._engine.worker.env import ManagedEnv, layers_of
 from vecenv._engine.worker.skipping import FrameSkip
 
 _clocks: dict[int, "LayerClock"] = {}
@@ -25,7 +23,7 @@ class LayerClock:
     """
 
     def __init__(self, env: ManagedEnv) -> None:
-        self._layers = [*_layers(env.wrapped)]
+        self._layers = layers_of(env.wrapped)
         self.seconds = dict.fromkeys(map(_name, self._layers), 0.0)
         """In each layer's own code, from the outermost one in."""
         self._env, self._untimed = env, env.env_step
@@ -77,14 +75,6 @@ def _stand_in(method: Callable[..., Any]) -> Callable[..., Any]:
         return clock.timed(layer, call) if clock and clock.is_in_a_step else call()
 
     return stand_in
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
-    yield env
-    yield from env._inner_layers() if hasattr(type(env), "_inner_layers") else ()
 
 
 def _name(layer: Any) -> str:

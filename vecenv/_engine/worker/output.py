@@ -111,7 +111,7 @@ class RowWriter:
 
     @functools.cached_property
     def private(self) -> "RowWriter":
-        return self.in_private(self._layout, len(self.ended), shared=True)
+        return self.in_private(self._layout, self._count, shared=True)
 
     def write_end(self, row: int, *end: Any) -> None:
         """`end` has the fields of `END`."""
@@ -158,7 +158,7 @@ class RowWriter:
             numbers += [TABLE_COLUMN + INFOS]
         numbers += [FORM_IDS_COLUMN + table for table in TABLES]
         piped = self._pipe(slot, numbers, first_env, rows, width)
-        if ended := [row for row in rows or range(len(self.ended)) if self.ended[row]]:
+        if ended := [row for row in rows or range(self._count) if self.ended[row]]:
             numbers = [TABLE_COLUMN + EXTRAS, TABLE_COLUMN + FINAL_INFOS]
             if with_finals:
                 leaves = enumerate(self.tree.leaves, LEAF_COLUMN + len(self.tree.leaves))
@@ -170,7 +170,7 @@ class RowWriter:
         self, slot: int, numbers: Sequence[int], first: int, rows: list[int] | None, width: int = 0
     ) -> PipedRows:
         columns, piped = self.columns.numbered(slot), PipedRows()
-        env_ids = [first + row for row in rows] if rows else slice(first, first + len(self.ended))
+        env_ids = [first + row for row in rows] if rows else slice(first, first + self._count)
         for number in numbers:
             column = columns[number][rows] if rows else columns[number]
             if TABLE_COLUMN <= number < LEAF_COLUMN:

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import gymnasium
-
 from vecenv._data.pickling import dumps
+from vecenv._engine.worker.env import layers_of
 from vecenv._engine.worker.recovery.state import plain
 
 
@@ -72,12 +71,7 @@ def by_unique_name(holders: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def _by_name(env: Any) -> dict[str, Any]:
     """Innermost first, so that adding a wrapper renames none."""
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    if hasattr(type(layers[-1]), "_inner_layers"):
-        layers += layers[-1]._inner_layers()
-    return by_unique_name((type(layer).__name__, layer) for layer in reversed(layers))
+    return by_unique_name((type(layer).__name__, layer) for layer in reversed(layers_of(env)))
 
 
 def _keep_attributes_fast(holder: Any) -> None:
