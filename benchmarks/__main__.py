@@ -25,6 +25,7 @@ SECTIONS = (
     "snapshots",
     "sb3",
     "training",
+    "device",
     "sampling",
     "rollouts",
     "resets",

@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.engines import subproc_vec_env
 from benchmarks.monitors import COLUMN, EPISODES, arrival
-from vecenv._vector.make import env_factory
+from vecenv._vector.make import make_factory
 from vecenv.train._agent import Agent
 from vecenv.train._run import Run
 
@@ -85,7 +85,7 @@ def train(run: Run, logs: Path, target: float) -> None:
 
 def _env(run: Run, log: Path) -> gymnasium.Env:
     settings = run.settings
-    env = env_factory(
+    env = make_factory(
         run.request.env, env_kwargs=settings.env_kwargs, frame_skip=settings.frame_skip
     )()
     if settings.max_episode_steps:

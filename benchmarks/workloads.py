@@ -10,7 +10,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import vecenv
 from benchmarks.envs import Computing, Free
-from vecenv._vector.make import env_factory
+from vecenv._vector.make import make_factory
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Workload:
     for_python_peers: Callable[[], Any] | None = None
 
     def factory(self) -> Callable[[], Any]:
-        return self.for_python_peers or env_factory(
+        return self.for_python_peers or make_factory(
             self.env, env_kwargs=self.env_kwargs, frame_skip=self.frame_skip
         )
 

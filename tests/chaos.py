@@ -38,7 +38,7 @@ from tests import lasting
 from tests.sampling.support import contents
 from tests.support import alive, assert_same, eventually
 from tests.trap import AWAITED, CALLS_TO_PASS, CAUGHT_PID, NOTHING, REPLAY, RESET, Trap
-from vecenv._vector.make import env_factory
+from vecenv._vector.make import make_factory
 from vecenv.sampling import WorkerSampler
 
 
@@ -388,9 +388,9 @@ def compare(ordeal, envs, seed, method):
 
 def check(workload, faults, seed, mode, board_path):
     board = np.memmap(board_path, np.int64, "w+", shape=3)
-    plain = env_factory(workload.env, **workload.keywords)
+    plain = make_factory(workload.env, **workload.keywords)
     trap = functools.partial(Trap, board_path=board_path)
-    trapped = env_factory(workload.env, wrappers=[trap], **workload.keywords)
+    trapped = make_factory(workload.env, wrappers=[trap], **workload.keywords)
     # As many workers in both runs, since each has its own generators for the policy.
     make = functools.partial(vecenv.VecEnv, num_workers=2, autoreset_mode=mode)
     # Half of the envs stay unwrapped, to keep the engine's hooks into them under test.

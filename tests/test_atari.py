@@ -173,7 +173,7 @@ def test_the_trainer_learns_from_it_what_a_stored_run_learns_from_the_wrappers(
 
     from vecenv.train import load_envs, train
 
-    monkeypatch.setattr("vecenv.train._train._result", lambda *_: None)
+    monkeypatch.setattr("vecenv.train._training._result", lambda *_: (0, None))
     new, old = tmp_path / "new", tmp_path / "old"
     train(env, new, **BRIEFLY)
     with load_envs(new, 1, num_workers=0) as envs:
@@ -193,7 +193,10 @@ def test_the_trainer_learns_from_it_what_a_stored_run_learns_from_the_wrappers(
 def test_the_trainer_takes_its_options_for_an_id_too(make):
     from vecenv.train._request import RunRequest
     from vecenv.train._settings import choose_settings
+    from vecenv.train._tasks import Task
 
-    settings = choose_settings(RunRequest("ALE/Pong-v5", {"frame_skip": "2"}), ["atari"])
+    settings = choose_settings(
+        RunRequest([Task.parse("ALE/Pong-v5")], {"frame_skip": "2"}), ["atari"]
+    )
     env = make("ALE/Pong-v5", frame_skip=settings.frame_skip, frame_stack=3, noop_max=0)
     assert env.reset()[0].shape == (3, 84, 84) and env.step(0)[-1]["episode_frame_number"] == 2

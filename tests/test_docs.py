@@ -85,6 +85,7 @@ TORCH_PAGES = [
         "examples",
         "multiagent",
         "recurrent",
+        "research",
         "sampling",
         "sb3",
         "self-play",

@@ -40,8 +40,8 @@ MAY_IMPORT = {
     "multiagent": [*ENGINE, "_vector", "sampling"],
     "cluster": [*ENGINE, "_vector", "sampling"],
     "_bench": ["_vector"],
-    "train": ["", "atari", "multiagent", "sampling", "torch"],
-    "_cli": ["", "_bench", "_media", "_vector", "multiagent", "sampling", "train"],
+    "train": ["", "atari", "doom", "multiagent", "sampling", "torch"],
+    "_cli": ["", "_bench", "_media", "_vector", "doom", "multiagent", "sampling", "train"],
 }
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vecenv._engine.pool.recovery import Snapshot
     from vecenv._media.recorder import VideoRecorder
     from vecenv._media.tiling import tile_images
-    from vecenv._vector.make import make
+    from vecenv._vector.make import make, make_factory
     from vecenv._vector.vec_env import VecEnv
 
 __version__ = "0.1.0"
@@ -27,6 +27,7 @@ __all__ = [
     "WorkerTimeout",
     "bench",
     "make",
+    "make_factory",
     "tile_images",
     "tune",
 ]
@@ -42,6 +43,7 @@ _HOMES = {
     "WorkerTimeout": "_base.errors",
     "bench": "_bench.benchmark",
     "make": "_vector.make",
+    "make_factory": "_vector.make",
     "tile_images": "_media.tiling",
     "tune": "_bench.tuning",
 }

@@ -11,6 +11,7 @@ from vecenv.train._outputs import outputs_of
 from vecenv.train._request import RunRequest
 from vecenv.train._run import Run
 from vecenv.train._settings import choose_settings
+from vecenv.train._tasks import Task
 
 
 def test_arrival_needs_100_episodes_on_the_clock_of_all_files(tmp_path):
@@ -38,7 +39,7 @@ def test_the_report_leaves_runs_that_fell_short_out_of_the_time_ratio():
 def test_sb3_trains_the_presets_network_and_stops_at_the_target(tmp_path):
     pytest.importorskip("stable_baselines3")
     overrides = {"num_envs": 1, "max_episode_steps": 1, "rollout_steps": 64, "steps": 1000}
-    request = RunRequest("doom/basic", overrides=overrides)
+    request = RunRequest([Task.parse("doom/basic")], overrides=overrides)
     settings = choose_settings(request, ["pixels"])
     with DoomEnv("basic", **settings.env_kwargs) as env:
         blueprint = Blueprint(inputs_of(env.observation_space, {}), outputs_of(env.action_space))

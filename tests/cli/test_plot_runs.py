@@ -1,13 +1,16 @@
+import contextlib
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import ROOT, run_script
 from vecenv._cli import main
-from vecenv._cli._bands import band_of, seed_groups
+from vecenv._cli._bands import band_of
 from vecenv._cli._curves import load_curves
+from vecenv._cli.plot import labelled_groups
 
 FORMAT_1 = ROOT / "tests/train/cartpole-format-1/run.json"
 TOP = '#{"t_start": %d, "autoreset_mode": "SameStep"}\n'
@@ -53,15 +56,17 @@ def test_seeds_share_a_band_where_all_have_a_value(tmp_path):
     write_run(tmp_path / "b", {200: 6, 300: 8}, seed=2, workers=7, threads=3)
     write_run(tmp_path / "c", {100: 1}, seed=3, gamma=0.5)
     write_run(tmp_path / "copy", {100: 0}, seed=1)
-    groups = seed_groups(load_curves([tmp_path], "return"))
-    assert [[curve.label.rpartition("/")[2] for curve in group] for group in groups] == [
-        ["a", "b"],
-        ["c"],
-        ["copy"],
-    ]
-    band = band_of(groups[0], "steps")
+    with contextlib.chdir(tmp_path):
+        curves = load_curves([Path()], "return")
+    assert labelled_groups(curves) == {
+        "gamma=0.99, a and 1 more (2 seeds)": ["a", "b"],
+        "gamma=0.5": ["c"],
+        "gamma=0.99, copy": ["copy"],
+    }
+    band = band_of(curves[:2], "steps")
     assert (band.positions.tolist(), band.mean.tolist()) == ([200, 300], [4, 6])
-    assert (band.lowest.tolist(), band.highest.tolist()) == ([2, 4], [6, 8])
+    assert band.high - band.mean == pytest.approx([2 * 12.7062] * 2)  # Student's t for two.
+    assert band.mean - band.low == pytest.approx(band.high - band.mean)
 
 
 def test_the_legend_names_the_band_and_torch_stays_out(tmp_path):
@@ -77,7 +82,8 @@ def test_the_legend_names_the_band_and_torch_stays_out(tmp_path):
     first, *_, begun, _, has_torch = run_script(script).splitlines()
     assert first.endswith("0: 20 episodes, 200 steps, 2.0 s; mean return of recent episodes: 5")
     assert begun.endswith("no episodes in its curve yet") and has_torch == "False"
-    assert "mean of 3 seeds, band from lowest to highest" in (tmp_path / "a.svg").read_text()
+    drawn = (tmp_path / "a.svg").read_text()
+    assert "and 2 more (3 seeds)" in drawn and "Mean over the seeds, with its 95% interval" in drawn
 
 
 def test_the_return_in_monitor_files_is_the_tasks_own(tmp_path):
@@ -128,7 +134,7 @@ def test_teams_part_only_runs_with_self_play(tmp_path):
             write_run(
                 tmp_path / f"{name}{seed}", {1: 1}, seed=seed, self_play=self_play, teams=teams
             )
-    assert [*map(len, seed_groups(load_curves([tmp_path], "return")))] == [2, 1, 1]
+    assert [*map(len, labelled_groups(load_curves([tmp_path], "return")).values())] == [2, 1, 1]
 
 
 def test_another_programs_run_json_is_no_run(tmp_path):
@@ -145,7 +151,7 @@ def test_another_programs_run_json_is_no_run(tmp_path):
         ("curve.json", '[{"steps": 1}]', "is damaged: 'episodes' is missing"),
         ("run.json", "", "is damaged"),
         ("run.json", '{"format": "vecenv run", "version": 2}', "is damaged: 'request' is missing"),
-        ("run.json", '{"format": "vecenv run", "version": 3}', "is of version 3"),
+        ("run.json", '{"format": "vecenv run", "version": 4}', "is of version 4"),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, capsys, name, text, message):

@@ -17,7 +17,7 @@ from tests.cluster.conftest import STORE_BYTES, env_workers
 from tests.envs import Chatty, Counter, Random, Sleeper, cartpole, factories, play, with_fault
 from tests.lasting import Hidden, kill
 from tests.support import assert_same, eventually
-from vecenv._vector.make import env_factory
+from vecenv._vector.make import make_factory
 from vecenv.cluster import RayVecEnv
 
 
@@ -75,7 +75,7 @@ def test_a_step_is_one_message_per_node_and_recv_is_first_ready(cluster, monkeyp
 
 @pytest.mark.matrix
 def test_doom_checkpoints_move_both_ways(cluster, tmp_path):
-    made = [env_factory("doom/basic")] * 2
+    made = [make_factory("doom/basic")] * 2
     options = {"frame_skip": 4, "journal": True}
     with vecenv.VecEnv(made, **options) as local, RayVecEnv(made, 2, **options) as remote:
         play(local, 25)

@@ -113,3 +113,13 @@ def test_a_rollout_of_fillers_has_nothing_to_learn_from():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(collect(counters(9, 9), 4))
+
+
+def test_other_rewards_take_the_place_of_the_envs():
+    rollout = collect([*counters(2), *counters(2, truncates=True)], 4)
+    tripled, values = 3 * rollout.rewards, critic(rollout.observations)
+    assert_same(rollout.returns(0.5, rewards=tripled[..., None]), 3 * rollout.returns(0.5))
+    gain = rollout.advantages(values, critic, 0.5, 1, rewards=tripled)
+    assert_same(gain - rollout.advantages(values, critic, 0.5, 1), 2 * rollout.returns(0.5))
+    with pytest.raises(ValueError, match=r"rewards has shape \(2,\)"):
+        rollout.returns(rewards=tripled[0])

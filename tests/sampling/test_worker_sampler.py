@@ -39,7 +39,7 @@ from tests.strategies import any_space
 from tests.support import alarm, assert_not_loaded, assert_same, eventually, signalled
 from vecenv import VecEnv
 from vecenv._data.trees import Tree
-from vecenv._vector.make import env_factory
+from vecenv._vector.make import make_factory
 from vecenv.sampling import PolicyOutput, Sampler, WorkerSampler, evaluate
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -136,7 +136,7 @@ def assert_equal_to_a_sampler(
 
 @pytest.mark.fresh_workers
 def test_doom_and_a_killed_worker():
-    made, options = [env_factory("doom/basic")] * 2, {"frame_skip": 4, "max_restarts": 1}
+    made, options = [make_factory("doom/basic")] * 2, {"frame_skip": 4, "max_restarts": 1}
 
     def policy(screens):
         return screens.reshape(len(screens), -1).sum(1, int) % 8

@@ -21,4 +21,4 @@ def command(capfd):
 @pytest.fixture
 def unscored(monkeypatch):
     """`train` ends after its last save, which spares a second set of envs."""
-    monkeypatch.setattr("vecenv.train._train._result", lambda *_: None)
+    monkeypatch.setattr("vecenv.train._training._result", lambda *_: (0, None))

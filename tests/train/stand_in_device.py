@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 _MAY_MIX = ("copy_", "__set__", "_has_compatible_shallow_copy_type")
-_DRAWS = ("exponential_", "randn_like", "uniform_", "dropout")
+_DRAWS = ("exponential_", "normal_", "randn_like", "uniform_", "dropout")
 
 
 def is_on_device(tensor):

@@ -11,8 +11,8 @@ import vecenv
 from tests.doom.support import UNLIKE_SCENARIOS, write_config
 from tests.matrix import sampled
 from tests.media.support import read_video
-from vecenv._base.literals import parsed, to_text
-from vecenv._cli._options import assignments
+from tests.support import run_script
+from vecenv._base.literals import assignments, parsed, to_text
 from vecenv.doom import DoomEnv
 from vecenv.doom._scenarios import bundled_scenarios
 from vecenv.train._agent import Agent
@@ -21,6 +21,7 @@ from vecenv.train._inputs import inputs_of
 from vecenv.train._outputs import outputs_of
 from vecenv.train._request import RunRequest
 from vecenv.train._settings import checked_settings, choose_settings, preset_caveat
+from vecenv.train._tasks import Task
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 
@@ -44,7 +45,7 @@ def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
     saved = json.loads((folder / "run.json").read_text())
     assert saved["settings"]["frame_skip"] == 4 and "torch" in saved["versions"]
     frames = read_video(folder / "agent.mp4").frames
-    assert frames.shape == (9, 480, 640, 3) and np.ptp(frames, axis=3).mean() > 10
+    assert frames.shape == (35, 480, 640, 3) and np.ptp(frames, axis=3).mean() > 10
 
     monkeypatch.chdir(tmp_path)
     result = json.loads(command(f"eval {folder} --json --episodes 4"))
@@ -65,8 +66,8 @@ def test_atari_gets_the_standard_frames_unless_the_user_brings_wrappers(command)
     assert "an image of 84x84 with 4 channels" in printed and "ale-py" in saved["versions"]
     assert saved["settings"]["clip_rewards"] and saved["settings"]["frame_skip"] == 4
     for request in (
-        RunRequest("ALE/Breakout-v5", wrappers=["mine:prepare"]),
-        RunRequest("ALE/Breakout-v5", {"obs_type": "'ram'"}),
+        RunRequest([Task.parse("ALE/Breakout-v5")], wrappers=["mine:prepare"]),
+        RunRequest([Task.parse("ALE/Breakout-v5")], {"obs_type": "'ram'"}),
     ):
         settings = choose_settings(request, ["atari"])
         assert (settings.atari_preprocessing, settings.frame_skip) == (False, 1)
@@ -107,22 +108,24 @@ PLAYABLE = sorted(bundled_scenarios().keys() - {"doom", "doom2", "multi", "multi
 
 @pytest.mark.parametrize("name", PLAYABLE)
 def test_every_preset_is_valid(name):
-    settings = choose_settings(RunRequest(f"doom/{name}"), ["pixels"])
+    settings = choose_settings(RunRequest([Task.parse(f"doom/{name}")]), ["pixels"])
     assert checked_settings(vars(settings)).steps >= 10_000
 
 
 def test_a_preset_counts_as_measured_only_if_the_manual_has_its_score():
     results = (Path(__file__).parents[2] / "docs/training.md").read_text().partition("## Results")
     scored = set(re.findall(r"^\| `doom/(\w+)`", results[2], re.MULTILINE))
-    caveats = {name: preset_caveat(RunRequest(f"doom/{name}")) or "" for name in PLAYABLE}
+    caveats = {
+        name: preset_caveat(RunRequest([Task.parse(f"doom/{name}")])) or "" for name in PLAYABLE
+    }
     assert scored == {name for name, caveat in caveats.items() if "not measured" not in caveat}
     assert [name for name in scored if caveats[name]] == ["cig"]
-    assert preset_caveat(RunRequest("CartPole-v1")) is None
+    assert preset_caveat(RunRequest([Task.parse("CartPole-v1")])) is None
 
 
 @sampled("name", PLAYABLE, UNLIKE_SCENARIOS)
 def test_every_preset_builds_an_agent_that_plays(name):
-    settings = choose_settings(RunRequest(f"doom/{name}"), ["pixels"])
+    settings = choose_settings(RunRequest([Task.parse(f"doom/{name}")]), ["pixels"])
     with DoomEnv(name, **settings.env_kwargs) as env:
         agent = Agent(
             Blueprint(inputs_of(env.observation_space, {}), outputs_of(env.action_space)), settings
@@ -136,7 +139,7 @@ def test_every_preset_builds_an_agent_that_plays(name):
 
 def test_the_users_doom_options_displace_the_presets():
     kwargs = {"frame_skip": "2", "resolution": "320x240"}
-    settings = choose_settings(RunRequest("doom/defend_the_center", kwargs))
+    settings = choose_settings(RunRequest([Task.parse("doom/defend_the_center")], kwargs))
     assert settings.frame_skip == 1 and "crop" not in settings.env_kwargs
 
 
@@ -169,3 +172,22 @@ def test_values_are_read_as_they_are_typed(text, value):
 def test_a_list_that_the_shell_has_split_is_refused():
     with pytest.raises(ValueError, match="single quotes"):
         parsed({"size": "[60,"})
+
+
+@pytest.mark.fresh_workers
+def test_torch_is_imported_once_the_workers_are_on_their_way():
+    script = """
+        import sys
+        import psutil
+        from vecenv._cli import main
+
+        def note(event, arguments):
+            if event == "import" and arguments[0] == "torch":
+                print("workers:", len(psutil.Process().children()))
+                raise KeyboardInterrupt
+
+        sys.addaudithook(note)
+        main("train CartPole-v1 --out run --set workers=2".split())
+    """
+    assert run_script(script).strip() == "workers: 2"
+    assert not Path("run").exists()

@@ -3,17 +3,21 @@
 import concurrent.futures
 import contextlib
 import functools
+import json
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch import nn
 
 from tests.matrix import cases
+from tests.support import eventually
 from tests.train.stand_in_device import StandInDevice, is_on_device
 from tests.train.test_from_python import Reader, weights_of
-from vecenv.train import load_policy, train
+from vecenv.train import Extension, load_policy, train
 from vecenv.train._machine import borrowed_torch
 from vecenv.train._optimizer import _orthogonalised
 
@@ -61,7 +65,7 @@ def test_the_stand_in_has_a_devices_rules():
     [("cuda", Mixed, {"algo": "a2c"}), ("cuda", "CartPole-v1", {"network": Reader})],
 )
 def test_a_device_resumes_exactly_and_keeps_the_callers_generator(unscored, kind, env, options):
-    learn = functools.partial(train, env, device=kind, **BRIEF, **options)
+    learn = functools.partial(train, env, device=kind, sampling="central", **BRIEF, **options)
     with StandInDevice(kind).plugged_in() as device:
         before = device.generator.manual_seed(1).get_state()
         learn("unbroken")
@@ -71,6 +75,51 @@ def test_a_device_resumes_exactly_and_keeps_the_callers_generator(unscored, kind
         learn("run")
     assert {"linear", "exponential_", "grad"} <= device.calls
     torch.testing.assert_close(weights_of("run"), weights_of("unbroken"), rtol=0, atol=0)
+
+
+class Wide(nn.Sequential):
+    """Few weights, which it applies in many places."""
+
+    def __init__(self, space):
+        spread = nn.Unflatten(1, (1, 4)), nn.Upsample(4000), nn.Conv1d(1, 64, 1)
+        super().__init__(*spread, nn.Conv1d(64, 64, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten())
+
+
+class Noisy(Wide):
+    def forward(self, observations):
+        return super().forward(observations) + np.random.random()
+
+
+@cases("network,sampling", [(None, "workers"), (Wide, "overlap")], [(Noisy, "central")])
+def test_by_default_only_a_large_policy_plays_on_the_device(unscored, network, sampling):
+    with StandInDevice("cuda").plugged_in():
+        train("CartPole-v1", "run", device="cuda", network=network, **BRIEF)
+    assert json.loads(Path("run/run.json").read_text())["settings"]["sampling"] == sampling
+
+
+class Meets(Extension):
+    def rewards(self, rollout):
+        Path("learning").touch()
+        assert eventually(Path("stepped meanwhile").exists)
+        return rollout.rewards
+
+
+class Waits(gymnasium.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 6:  # In the second rollout.
+            assert eventually(Path("learning").exists)
+            Path("stepped meanwhile").touch()
+        return super().step(action)
+
+
+@cases("sampling", ["overlap"], ["workers"])
+def test_the_envs_step_while_the_learner_learns(unscored, sampling):
+    keywords = BRIEF | {"sampling": sampling, "max_restarts": 0}
+    train("CartPole-v1", "run", wrappers=[Waits], extensions=[Meets], **keywords)
+    assert Path("stepped meanwhile").exists()
 
 
 def test_a_run_goes_on_and_plays_on_another_device(unscored):

@@ -22,10 +22,11 @@ from vecenv.train._blueprint import Blueprint
 from vecenv.train._folder import RunFolder
 from vecenv.train._inputs import inputs_of
 from vecenv.train._outputs import outputs_of
-from vecenv.train._request import RunRequest, name_of
+from vecenv.train._request import RunRequest
 from vecenv.train._run import Run, Weights
 from vecenv.train._settings import TrainSettings
 from vecenv.train._spaces import space_to_json
+from vecenv.train._tasks import Task, name_of
 from vecenv.train._wrappers import OBSERVATION
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -67,7 +68,7 @@ def write_run(
     """Its weights and statistics are far from a new agent's, and differ between its two files."""
     inputs, outputs = inputs_of(observed, {}), outputs_of(actions)
     blueprint = Blueprint(inputs, outputs, masks, space_to_json(observed))
-    request = RunRequest("CartPole-v1", wrappers=[*wrappers])
+    request = RunRequest([Task.parse("CartPole-v1")], wrappers=[*wrappers])
     if network:
         request = replace(request, network=name_of(network))
     settings = TrainSettings(hidden_size=16, channels=4, **settings)
@@ -284,7 +285,7 @@ def test_a_folded_graph_takes_the_dtype_of_the_env_itself(export, tmp_path, monk
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     statistics = moments("NormalizeObservation.obs_rms", [50] * 4, [400] * 4)
     run = Run.open(write_run(tmp_path / "run", statistics=statistics))
-    replace(run, request=RunRequest(spec.id, wrappers=[NORMALIZE])).write()
+    replace(run, request=RunRequest([Task.parse(spec.id)], wrappers=[NORMALIZE])).write()
     session, printed = export(tmp_path / "run")
     assert f"observation: {dtype} [batch, 4]" in printed
     raw = sample(Gauge(dtype).observation_space, 33)
@@ -295,7 +296,7 @@ def test_a_folded_graph_takes_the_dtype_of_the_env_itself(export, tmp_path, monk
 def test_an_env_that_cannot_be_made_is_exported_with_a_note(command, out, tmp_path, no_graph):
     statistics = moments("NormalizeObservation.obs_rms", [0] * 4, [1] * 4)
     run = Run.open(write_run(tmp_path / "run", statistics=statistics))
-    replace(run, request=RunRequest("<lambda>", wrappers=[NORMALIZE])).write()
+    replace(run, request=RunRequest([Task.parse("<lambda>")], wrappers=[NORMALIZE])).write()
     printed = command(f"export {run.folder} --out {out}")
     assert "observation: float32" in printed and "cast its observations" in printed
 
@@ -341,7 +342,9 @@ def test_what_the_graph_lacks_is_said(export, tmp_path):
 
 def test_statistics_that_were_never_saved_are_missed(command, out, tmp_path, no_graph):
     run = Run.open(write_run(tmp_path / "run"))
-    replace(run, request=RunRequest("games:make", {"level": "2"}, [NORMALIZE])).write()
+    replace(
+        run, request=RunRequest([Task.parse("games:make")], {"level": "2"}, [NORMALIZE])
+    ).write()
     printed = command(f"export {run.folder} --out {out}")
     assert "It plays games:make with level=2.\nAny wrappers that it applies itself" in printed
     assert "Warning: latest.pt holds no running statistics of NormalizeObservation" in printed

@@ -16,8 +16,8 @@ from vecenv.sampling import Sampler
 from vecenv.train._actions import ActionDistribution
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import blueprints_of
+from vecenv.train._envs import env_seeds
 from vecenv.train._learner import Learner
-from vecenv.train._loop import env_seeds
 from vecenv.train._loss import Samples, loss_of
 from vecenv.train._machine import borrowed_torch, seed_generators
 from vecenv.train._outputs import outputs_of
@@ -273,7 +273,7 @@ def test_the_learner_replays_a_gru_as_it_played_across_episodes():
     zeros = np.zeros(rollout.valid.shape, np.float32)
     (batch,) = rollout.sequences(4, None, 0, advantages=zeros, targets=rollout.extras["values"])
     assert batch.episode_starts[1:].any()
-    samples = learner.samples(batch)
+    samples, _ = learner.samples(batch)
     assert len(samples.values) == 22
     torch.testing.assert_close(samples.values, samples.targets)
     torch.testing.assert_close(samples.log_probs, samples.old_log_probs)

@@ -148,7 +148,7 @@ def test_another_nameless_argument_is_another_run_and_earlier_runs_still_resume(
     assert learn() == [] and contents("run") == before
 
     saved = json.loads(Path("run/run.json").read_text())
-    assert [*saved["request"]] == ["env", "kwargs", "wrappers", "overrides", "network", "init"]
+    assert "fingerprints" not in saved["request"]
     fingerprints, plotted_as = saved.pop("fingerprints"), read_identity(Path("run"))
     Path("run/run.json").write_text(json.dumps(saved))
     assert read_identity(Path("run")) != plotted_as

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from vecenv.train._optimizer import Optimizer
+from vecenv.train._optimizer import Optimizer, descend
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_adam_goes_on_as_torchs_would(network, earlier_steps, max_grad_norm):
     optimizer.load_state_dict(adam.state_dict())
     for step in range(earlier_steps, 8):
         descend_with_torch(adam, network, step, max_grad_norm)
-        optimizer.descend(loss_of(ours, step), 0.01, max_grad_norm)
+        descend(loss_of(ours, step), [optimizer], 0.01, max_grad_norm)
     torch.testing.assert_close(ours.state_dict(), network.state_dict())
 
 
@@ -49,7 +49,7 @@ def test_muon_keeps_the_gradients_directions_and_evens_out_their_sizes(shape):
     weight = nn.Parameter(torch.zeros(shape))
     left, _, right = torch.linalg.svd(torch.randn(shape).flatten(1), full_matrices=False)
     gradient = left * torch.logspace(0, -1.5, len(right)) @ right
-    Optimizer([weight], [weight]).descend((weight.flatten(1) * gradient).sum(), 1, 1000)
+    descend((weight.flatten(1) * gradient).sum(), [Optimizer([weight], [weight])], 1, 1000)
     along = left.T @ -weight.detach().flatten(1) @ right.T / (0.3 * max(gradient.shape) ** 0.5)
     torch.testing.assert_close(along, along.diag().diag(), atol=0.01, rtol=0)
     assert along.diag().min() > 0.65 and along.diag().max() < 1.25
@@ -59,8 +59,8 @@ def test_muon_resumes_exactly(network):
     def optimizer_of(module):
         return Optimizer([*module.parameters()], [module[0].weight, module[2].weight])
 
-    (first := optimizer_of(network)).descend(loss_of(network, 0), 0.01, 0.5)
+    descend(loss_of(network, 0), [first := optimizer_of(network)], 0.01, 0.5)
     (second := optimizer_of(resumed := copy.deepcopy(network))).load_state_dict(first.state_dict())
-    first.descend(loss_of(network, 1), 0.01, 0.5)
-    second.descend(loss_of(resumed, 1), 0.01, 0.5)
+    descend(loss_of(network, 1), [first], 0.01, 0.5)
+    descend(loss_of(resumed, 1), [second], 0.01, 0.5)
     torch.testing.assert_close(resumed.state_dict(), network.state_dict(), atol=0, rtol=0)

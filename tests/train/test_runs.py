@@ -110,7 +110,7 @@ def test_without_restarts_no_action_is_played_twice(command, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", without_locks)
     train = f"train CartPole-v1 --wrapper tests.train.envs:Diary --out run {BRIEF} max_restarts=0"
     for steps in (128, 256):
-        monkeypatch.setattr("vecenv.train._train._result", lambda *_: mock.Mock(steps=steps))  # noqa: B023
+        monkeypatch.setattr("vecenv.train._training._result", lambda *_: (0, mock.Mock(tasks={})))
         printed = command(f"{train} --steps {steps}")
         assert Path("diary").stat().st_size == steps
     assert "no action is played twice" in printed
@@ -119,7 +119,7 @@ def test_without_restarts_no_action_is_played_twice(command, monkeypatch):
 def test_a_stalled_env_is_named_and_cannot_hold_off_sigterm(command, monkeypatch, caplog):
     monkeypatch.setattr("vecenv._engine.transport.subprocess.watchdog._STALL_SECONDS", 0.3)
     monkeypatch.setattr("vecenv.train._signals._SECONDS_TO_SAVE", 0.2)
-    monkeypatch.setattr("vecenv.train._train._SECONDS_TO_CLOSE", 0.2)
+    monkeypatch.setattr("vecenv.train._envs._SECONDS_TO_CLOSE", 0.2)
     train = f"train CartPole-v1 --wrapper tests.train.envs:Stalls --out run {BRIEF}"
     assert "Stopped without a new save" in command(train, status=143)
     assert "Env 0 (in the process" in caplog.text and "worker_timeout" in caplog.text
@@ -203,7 +203,7 @@ class Trap:
         ("latest.pt", Path.unlink, "not saved yet"),
         ("run.json", Path.unlink, "has no run.json"),
         ("run.json", lambda path: path.write_text("[]"), "is damaged"),
-        ("run.json", replacing('"version": 1', '"version": 3'), "Upgrade vecenv"),
+        ("run.json", replacing('"version": 1', '"version": 4'), "Upgrade vecenv"),
         (
             "run.json",
             replacing('"gamma": 0.99', '"gamma": 9'),

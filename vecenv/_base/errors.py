@@ -30,6 +30,16 @@ class LogWriteError(OSError):
     """Episodes cannot be written to `log_dir`. The call that raises this has changed nothing."""
 
 
+class UnequalSpaces(RuntimeError):
+    """The env `env_id` has `space` for its `kind`, action or observation, and not `expected`."""
+
+    def __init__(
+        self, message: str, env_id: int = 0, kind: str = "", space: Any = None, expected: Any = None
+    ) -> None:
+        super().__init__(message)
+        self.env_id, self.kind, self.space, self.expected = env_id, kind, space, expected
+
+
 class SeveralAgents(TypeError):
     """The commands catch this, and build the envs again as those of several agents."""
 

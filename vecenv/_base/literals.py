@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,18 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float
 _LOOKS_LIKE_A_NAME = re.compile(r"0\d+|\d+(_\d+)*_(\d{1,2}|\d{4,})(_\d+)*")
 """Python reads 00 and 2024_01 as numbers, and would lose a part of what was typed."""
 _ERRORS = (MemoryError, RecursionError, SyntaxError, TypeError, ValueError)
+
+
+def assignments(texts: Iterable[str], flag: str) -> dict[str, str]:
+    """Of NAME=VALUE. Each value is still text. The last one given for a name counts."""
+    values = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        name = name.replace("-", "_")
+        if not (equals and name.isidentifier()):
+            raise ValueError(f"{flag} takes NAME=VALUE, with no space around the =, not {text!r}.")
+        values[name] = value
+    return values
 
 
 def parsed(values: Mapping[str, str]) -> dict[str, Any]:

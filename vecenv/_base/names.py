@@ -1,4 +1,4 @@
-"""Finding the env, the wrappers and the network that a command or a run names."""
+"""Finding the env, the wrappers, the network and the extensions that a command or a run names."""
 
 import functools
 import importlib
@@ -89,6 +89,10 @@ def resolve_wrapper(text: str) -> Callable[[Any], Any]:
 
 def resolve_network(text: str) -> Callable[[Any], Any]:
     return _resolve(text, "network", "my_nets:Encoder", "makes a torch module from a space")
+
+
+def resolve_extension(text: str) -> Callable[..., Any]:
+    return _resolve(text, "extension", "my_ideas:Curiosity", "makes a vecenv.train.Extension")
 
 
 def _resolve(text: str, noun: str, example: str, duty: str) -> Callable[[Any], Any]:

@@ -20,7 +20,7 @@ from vecenv._bench.machine import this_machine
 from vecenv._bench.race import SLICE_SECONDS, Contender, Standings, quartiles, race
 from vecenv._bench.records import Arrangement, Figures, Measurement, name_of, plain
 from vecenv._bench.stepper import Stepper
-from vecenv._vector.make import env_factory, make
+from vecenv._vector.make import make, make_factory
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def bench(
     }
     threads = whole_number("threads", threads, 1)
     build = functools.partial(make, env, threads=threads, **options)
-    factory = env_factory(env, **options)
+    factory = make_factory(env, **options)
     may_resize = not isinstance(env, str) or is_doom(env) or is_standard_atari(env)
     if may_resize and not frames.kernel():
         logging.getLogger("vecenv").warning(

@@ -10,7 +10,7 @@ import gymnasium
 
 from vecenv import __version__
 
-_SUBCOMMANDS = ("train", "eval", "watch", "bench", "tune", "plot", "export")
+_SUBCOMMANDS = ("train", "eval", "watch", "bench", "tune", "plot", "export", "scenarios")
 _USER_ERRORS = (ValueError, TypeError, RuntimeError, OSError, ImportError, gymnasium.error.Error)
 _INTERRUPTED = 130
 

@@ -1,30 +1,21 @@
 """Joining the curves of runs that differ only in their seed."""
 
-from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from vecenv._cli._curves import Curve
+from vecenv._cli._groups import mean_and_interval
 
 
 @dataclass(frozen=True)
 class Band:
+    """The mean over the seeds, and the ends of its 95% interval."""
+
     positions: np.ndarray
     mean: np.ndarray
-    lowest: np.ndarray
-    highest: np.ndarray
-
-
-def seed_groups(curves: list[Curve]) -> list[list[Curve]]:
-    """A seed that comes again is no further evidence, and so begins another group."""
-    groups: dict[object, list[Curve]] = defaultdict(list)
-    seen: Counter[object] = Counter()
-    for curve in curves:
-        seen[curve.identity] += 1
-        key = (curve.identity.experiment, seen[curve.identity]) if curve.identity else curve.label
-        groups[key].append(curve)
-    return list(groups.values())
+    low: np.ndarray
+    high: np.ndarray
 
 
 def band_of(group: list[Curve], x: str) -> Band | None:
@@ -38,4 +29,4 @@ def band_of(group: list[Curve], x: str) -> Band | None:
         return None
     positions = np.unique(np.concatenate([xs for xs, _ in lines]).clip(first, last))
     values = np.array([np.interp(positions, xs, ys) for xs, ys in lines])
-    return Band(positions, values.mean(0), values.min(0), values.max(0))
+    return Band(positions, *mean_and_interval(values))

@@ -33,12 +33,16 @@ class Curve:
     """In the order they ended. `curve.json` has only the means."""
     episodes_in_last_mean: int | None = None
     identity: RunIdentity | None = None
+    task: str = ""
+    """A run has a curve for each of its tasks, and for each that it scored on the way."""
 
 
 def load_curves(paths: Iterable[Path], figure: str, window: int | None = None) -> list[Curve]:
-    """One curve for each run in or below `paths`. A `window` asks for the monitor files."""
+    """The curves of each run in or below `paths`. A `window` asks for the monitor files."""
     curves = {
-        curve.label: curve for path in paths for curve in _curves_in(path, figure.strip(), window)
+        (curve.label, curve.task): curve
+        for path in paths
+        for curve in _curves_in(path, figure.strip(), window)
     }
     return list(curves.values())
 
@@ -64,29 +68,57 @@ def _curves_in(path: Path, figure: str, window: int | None) -> Iterator[Curve]:
     logs_of_runs = {folder: files.pop(folder / "logs", []) for folder in identities}
     for folder in sorted(files.keys() | identities.keys()):
         if folder in identities:
-            curve = _of_run(folder, logs_of_runs[folder], figure, window)
-            yield replace(curve, identity=identities[folder])
+            yield from _of_run(folder, identities[folder], logs_of_runs[folder], figure, window)
         if folder not in files:
             continue
-        sittings = _sittings(folder, _read(files[folder], figure))
         whole_path = folder.resolve()
         if whole_path.name == "logs" and (identity := read_identity(whole_path.parent)):
-            yield replace(_merge(str(folder), [*sittings.values()], window), identity=identity)
+            yield from _of_logs(folder, identity, files[folder], figure, window)
         else:
+            sittings = _sittings(folder, _read(files[folder], figure))
             yield from (_merge(label, [logs], window) for label, logs in sittings.items())
 
 
-def _of_run(folder: Path, logs: list[Path], figure: str, window: int | None) -> Curve:
+def _of_run(
+    folder: Path, identity: RunIdentity, logs: list[Path], figure: str, window: int | None
+) -> list[Curve]:
     file = folder / "curve.json"
     if file.exists() and window is None:
-        stored = read_means(file)
-        if means := stored.get("length" if figure == "l" else figure):
-            return Curve(str(folder), means)
+        parts = read_means(file)
+        titles = {("means", ""): identity.tasks[0]} if len(identity.tasks) == 1 else {}
+        for kind, task in [*parts][1:]:
+            is_held_out = task not in identity.tasks
+            remark = " (held out)" if is_held_out else " (score)" * (kind == "tests")
+            titles[kind, task] = task + remark
+        titles, name = titles or {("means", ""): ""}, "length" if figure == "l" else figure
+        if having := [part for part in titles if name in parts[part]]:
+            return [
+                Curve(str(folder), parts[part][name], identity=identity, task=titles[part])
+                for part in having
+            ]
         if not logs:
-            raise ValueError(f"{file} has no figure {figure!r}. Choose from: {', '.join(stored)}.")
+            choices = ", ".join(dict.fromkeys(each for own in parts.values() for each in own))
+            raise ValueError(f"{file} has no figure {figure!r}. Choose from: {choices}.")
     if file.exists() and not logs:
         raise FileNotFoundError(f"--window needs the monitor files in {folder / 'logs'}. Omit it.")
-    return _merge(str(folder), [*_sittings(folder, _read(logs, figure)).values()], window)
+    return _of_logs(folder, identity, logs, figure, window)
+
+
+def _of_logs(
+    folder: Path, identity: RunIdentity, logs: list[Path], figure: str, window: int | None
+) -> list[Curve]:
+    """A run deals its envs among its tasks in turn, and each file is named after its env."""
+    curves, count = [], len(identity.tasks)
+    for number, task in enumerate(identity.tasks):
+        own = [log for log in logs if int("0" + re.sub(r"\D.*", "", log.name)) % count == number]
+        curve = _merge(str(folder), [*_sittings(folder, _read(own, figure)).values()], window)
+        means, episodes = (
+            points and replace(points, steps=points.steps * count)  # Those of the whole run.
+            for points in (curve.means, curve.episodes)
+        )
+        assert means
+        curves.append(replace(curve, means=means, episodes=episodes, identity=identity, task=task))
+    return curves
 
 
 def _read(files: list[Path], figure: str) -> _Sitting:

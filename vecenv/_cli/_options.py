@@ -1,10 +1,9 @@
 """Flags that several commands take: `--kwarg` and `--wrapper`, and those of a trained agent."""
 
 import argparse
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from vecenv._base.literals import parsed
+from vecenv._base.literals import assignments, parsed
 from vecenv._base.names import resolve_wrapper
 
 if TYPE_CHECKING:
@@ -20,6 +19,14 @@ def add_agent_options(parser: argparse.ArgumentParser) -> None:
         metavar="random|RUN",
         help="who takes the other side: random play, another run, or a .pt file of a run",
     )
+    add(
+        "--test",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="ENV",
+        help="play these tasks too, each with options of its own after commas",
+    )
 
 
 def agent_of(folder: str, arguments: argparse.Namespace) -> "TrainedAgent":
@@ -27,7 +34,9 @@ def agent_of(folder: str, arguments: argparse.Namespace) -> "TrainedAgent":
     from vecenv.train import TrainedAgent
 
     kwargs = parsed(assignments(arguments.kwarg, "--kwarg"))
-    agent = TrainedAgent.of(folder, arguments.weights, arguments.greedy, kwargs, arguments.wrapper)
+    agent = TrainedAgent.of(
+        folder, arguments.weights, arguments.greedy, kwargs, arguments.wrapper, arguments.test
+    )
     return agent.against(arguments.against) if arguments.against else agent
 
 
@@ -54,15 +63,3 @@ def env_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         "env_kwargs": parsed(assignments(arguments.kwarg, "--kwarg")),
         "wrappers": list(map(resolve_wrapper, arguments.wrapper)),
     }
-
-
-def assignments(texts: Iterable[str], flag: str) -> dict[str, str]:
-    """Each value is still text. The last one given for a name counts."""
-    values = {}
-    for text in texts:
-        name, equals, value = (part.strip() for part in text.partition("="))
-        name = name.replace("-", "_")
-        if not (equals and name.isidentifier()):
-            raise ValueError(f"{flag} takes NAME=VALUE, with no space around the =, not {text!r}.")
-        values[name] = value
-    return values

@@ -1,4 +1,4 @@
-"""What `plot` needs of a run's `run.json` and `curve.json`. `vecenv.train` would import torch."""
+"""What `plot` and `eval` need of a run's `run.json` and `curve.json`, read without torch."""
 
 import contextlib
 import json
@@ -6,24 +6,30 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from vecenv._base.literals import parsed
 from vecenv._cli._points import Points
 
-_FORMAT, _VERSION = "vecenv run", 2
+_FORMAT, _VERSION = "vecenv run", 3
 _NO_PART_OF_THE_EXPERIMENT = (
     *("seed", "workers", "threads", "device", "nodes", "worker_timeout", "max_restarts"),
-    *("save_seconds", "score_episodes", "video_seconds", "env_threads"),
+    *("save_seconds", "score_episodes", "video_seconds", "env_threads", "eval_steps"),
 )
+_ARGUMENTS = ("wrappers", "network", "extensions", "init")
 
 
 @dataclass(frozen=True)
 class RunIdentity:
-    """Runs that differ only in their seed have the same `experiment`."""
-
-    experiment: str
+    experiment: dict[str, Any]
+    """Runs that differ only in their seed have the same one. What is empty is left out."""
+    given: frozenset[str]
+    """Those of its keys that the user has chosen, where others follow from presets."""
     seed: int
+    tasks: list[str]
+    """The names of the training tasks."""
 
 
 def read_identity(folder: Path) -> RunIdentity | None:
@@ -36,21 +42,35 @@ def read_identity(folder: Path) -> RunIdentity | None:
         if saved.get("format") != _FORMAT and "request" not in saved:
             return None  # Sacred, for one, also writes a run.json.
         if saved["version"] <= _VERSION:
-            request = saved["request"] | {"overrides": None}  # The settings hold them too.
-            request["fingerprints"] = saved.get("fingerprints", {})
-            settings = saved["settings"] | dict.fromkeys(_NO_PART_OF_THE_EXPERIMENT)
-            if not settings.get("self_play"):  # Only then do they change what is learned.
-                settings["teams"] = None
-            experiment = json.dumps([request, settings, saved.get("inputs")], sort_keys=True)
-            return RunIdentity(experiment, int(saved["settings"]["seed"]))
+            return _identity_in(saved)
     raise ValueError(
         f"{file} is of version {saved['version']}, and this vecenv reads runs up to version "
         f"{_VERSION}. Upgrade vecenv."
     )
 
 
-def read_means(file: Path) -> dict[str, Points]:
-    """The curve of each figure in a `curve.json`. There is always a "return"."""
+def _identity_in(saved: dict[str, Any]) -> RunIdentity:
+    request, settings = saved["request"], dict(saved["settings"])
+    envs = request["env"] if isinstance(request["env"], list) else [request["env"]]
+    arguments = {"env": request["env"]} | {name: request.get(name) for name in _ARGUMENTS}
+    for name, value in parsed(request["kwargs"]).items():
+        arguments[f"the env's {name}" if name in settings | arguments else name] = value
+    for name in (*_NO_PART_OF_THE_EXPERIMENT, *["teams"] * (not settings.get("self_play"))):
+        settings.pop(name, None)
+    hashes = {k: x for k, x in saved.get("fingerprints", {}).items() if not k.startswith("test[")}
+    experiment = arguments | settings | {"code": hashes, "inputs": saved.get("inputs")}
+    return RunIdentity(
+        {name: value for name, value in experiment.items() if value not in (None, "", [], {})},
+        frozenset([*arguments, *request["overrides"]]),
+        int(saved["settings"]["seed"]),
+        request.get("names", envs)[: len(envs)],
+    )
+
+
+def read_means(file: Path) -> dict[tuple[str, str], dict[str, Points]]:
+    """The curve of each figure in a `curve.json`, by part: ("means", ""), ("tasks", name) or
+    ("tests", name). Each part has a "return".
+    """
     with _naming(file):
         saved = json.loads(file.read_bytes())
         if not isinstance(saved, list):
@@ -61,11 +81,19 @@ def read_means(file: Path) -> dict[str, Points]:
             raise ValueError("its steps, episodes and seconds must be finite")
         # Points from before a run of format 1 was resumed know only their steps.
         episodes, seconds = np.where(episodes == 0, math.nan, [episodes, seconds])
-        curves = {}
-        for name in dict.fromkeys(["return", *(name for p in saved for name in p["means"])]):
-            values = np.array([float(point["means"].get(name, math.nan)) for point in saved])
-            curves[name] = Points(values, episodes, steps, seconds).at(np.isfinite(values))
-        return curves
+
+        def curves_of(means: list[dict[str, float]]) -> dict[str, Points]:
+            curves = {}
+            for name in dict.fromkeys(["return", *(name for own in means for name in own)]):
+                values = np.array([float(own.get(name, math.nan)) for own in means])
+                curves[name] = Points(values, episodes, steps, seconds).at(np.isfinite(values))
+            return curves
+
+        parts = {("means", ""): curves_of([point["means"] for point in saved])}
+        for kind in ("tasks", "tests"):
+            for task in dict.fromkeys(task for point in saved for task in point.get(kind, ())):
+                parts[kind, task] = curves_of([p.get(kind, {}).get(task, {}) for p in saved])
+        return parts
 
 
 @contextlib.contextmanager

@@ -2,14 +2,16 @@
 
 import argparse
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vecenv._base.extras import require
-from vecenv._cli._bands import Band, band_of, seed_groups
+from vecenv._cli._bands import Band, band_of
 from vecenv._cli._curves import DEFAULT_WINDOW, Curve, load_curves
+from vecenv._cli._groups import label_of, seed_groups, settings_apart
 
 _X_LABELS = {"steps": "Agent steps", "episodes": "Episodes", "seconds": "Seconds"}
 _Y_LABELS = {"return": "Return", "r": "Return", "length": "Episode length", "l": "Episode length"}
@@ -56,6 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.out.suffix:
         raise ValueError(f"--out needs a format: end {arguments.out} with .png, .svg or .pdf.")
     curves = load_curves(arguments.log_dirs, arguments.y, arguments.window)
+    if len({curve.label for curve in curves}) == len(curves):  # They share one panel.
+        curves = [replace(curve, task="") for curve in curves]
     for curve in curves:
         print(_summary(curve, arguments.y))
     curves = [curve for curve in curves if curve.means.values.size]
@@ -69,8 +73,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _summary(curve: Curve, figure: str) -> str:
     means, count = curve.means, curve.episodes_in_last_mean
+    label = f"{curve.label}, {curve.task}" if curve.task else curve.label
     if not means.values.size:
-        return f"{curve.label}: no episodes" + (" in its curve yet" if count is None else "")
+        return f"{label}: no episodes" + (" in its curve yet" if count is None else "")
     totals = [
         form.format(total[-1])
         for form, total in [
@@ -81,53 +86,84 @@ def _summary(curve: Curve, figure: str) -> str:
         if math.isfinite(total[-1])
     ]
     recent = f"the last {count}" if count else "recent episodes"
-    return f"{curve.label}: {', '.join(totals)}; mean {figure} of {recent}: {means.values[-1]:.6g}"
+    return f"{label}: {', '.join(totals)}; mean {figure} of {recent}: {means.values[-1]:.6g}"
 
 
 def _draw(curves: list[Curve], x: str, y: str, window: int) -> Any:
+    tasks = [*dict.fromkeys(curve.task for curve in curves)]
+    columns = math.ceil(math.sqrt(len(tasks)))
+    rows = math.ceil(len(tasks) / columns)
+    size = (8, 4.5) if len(tasks) == 1 else (4.5 * columns, 3.2 * rows + 1)
     # Without pyplot, no display is ever needed.
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.add_subplot()
-    legend = {}
-    for group in seed_groups(curves):
-        if band := band_of(group, x):
-            label = (
-                f"{group[0].label} and {len(group) - 1} more: mean of {len(group)} seeds, "
-                "band from lowest to highest"
-            )
-            legend[label] = _draw_seeds(axes, group, band, x)
-        else:
-            legend |= {curve.label: _draw_run(axes, curve, x) for curve in group}
-    axes.set_xlabel(_X_LABELS[x])
-    axes.set_ylabel(_literal(f"{_Y_LABELS.get(y, y)} (line: mean of up to {window} episodes)"))
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend([*legend.values()], [*map(_literal, legend)], fontsize="small")
+    figure = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
+    panels = {task: figure.add_subplot(rows, columns, at) for at, task in enumerate(tasks, 1)}
+    legend, has_bands = {}, False
+    for number, (label, runs) in enumerate(labelled_groups(curves).items()):
+        for task, axes in panels.items():
+            group = [curve for curve in curves if curve.label in runs and curve.task == task]
+            if band := band_of(group, x):
+                legend[label], has_bands = _draw_seeds(axes, group, band, x, f"C{number}"), True
+            else:
+                for curve in group:
+                    legend.setdefault(label, _draw_run(axes, curve, x, f"C{number}"))
+    for task, axes in panels.items():
+        axes.set_title(_literal(task), fontsize="medium")
+        axes.set_xlabel(_X_LABELS[x])
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    name = f"{_Y_LABELS.get(y, y)} (line: mean of up to {window} episodes)"
+    figure.supylabel(_literal(name), fontsize="medium")
+    title = "Mean over the seeds, with its 95% interval" if has_bands else None
+    style = {"fontsize": "small", "title_fontsize": "small", "frameon": False}
+    figure.legend(
+        [*legend.values()],
+        [*map(_literal, legend)],
+        loc="outside lower center",
+        title=title,
+        **style,
+    )
     return figure
 
 
-def _draw_run(axes: Any, curve: Curve, x: str) -> Any:
-    line = _draw_line(axes, getattr(curve.means, x), curve.means.values)
+def labelled_groups(curves: list[Curve]) -> dict[str, list[str]]:
+    """The labels of the curves in each group of seeds, by what sets the group apart."""
+    identities = {curve.label: curve.identity for curve in curves}
+    runs = [*identities]
+    groups = [[runs[at] for at in group] for group in seed_groups([*identities.values()])]
+    known = {group[0]: identity for group in groups if (identity := identities[group[0]])}
+    settings = dict(zip(known, map(label_of, settings_apart([*known.values()])), strict=True))
+    labelled: dict[str, list[str]] = {}
+    for group in groups:
+        folders = group[0] + f" and {len(group) - 1} more" * (len(group) > 1)
+        label = settings.get(group[0])
+        if not label or [*settings.values()].count(label) > 1:
+            label = f"{label}, {folders}" if label else folders
+        labelled[label + f" ({len(group)} seeds)" * (len(group) > 1)] = group
+    return labelled
+
+
+def _draw_run(axes: Any, curve: Curve, x: str, colour: str) -> Any:
     if curve.episodes:
         dots = curve.episodes.at(np.s_[:: len(curve.episodes.values) // _MOST_DOTS + 1])
-        axes.scatter(getattr(dots, x), dots.values, s=8, alpha=0.25, color=line.get_color(), lw=0)
-    return line
+        axes.scatter(getattr(dots, x), dots.values, s=8, alpha=0.25, color=colour, lw=0)
+    return _draw_line(axes, getattr(curve.means, x), curve.means.values, colour)
 
 
-def _draw_seeds(axes: Any, group: list[Curve], band: Band, x: str) -> Any:
-    line = _draw_line(axes, band.positions, band.mean)
-    colour = line.get_color()
-    area = axes.fill_between(
-        band.positions, band.lowest, band.highest, color=colour, alpha=0.2, lw=0
-    )
+def _draw_seeds(axes: Any, group: list[Curve], band: Band, x: str, colour: str) -> Any:
+    line = _draw_line(axes, band.positions, band.mean, colour)
     for curve in group:  # They show what the longer runs did beyond the mean.
         axes.plot(getattr(curve.means, x), curve.means.values, color=colour, alpha=0.5, lw=0.6)
+    # The interval of a few seeds can be far wider than the curves, which it should not flatten.
+    limits = axes.dataLim.frozen()
+    area = axes.fill_between(band.positions, band.low, band.high, color=colour, alpha=0.2, lw=0)
+    axes.dataLim.set(limits)
+    axes.margins(y=0.15)
     return area, line
 
 
-def _draw_line(axes: Any, positions: np.ndarray, values: np.ndarray) -> Any:
+def _draw_line(axes: Any, positions: np.ndarray, values: np.ndarray, colour: str) -> Any:
     marker = "o" if len(values) == 1 else ""
-    return axes.plot(positions, values, linewidth=2, marker=marker, zorder=3)[0]
+    return axes.plot(positions, values, color=colour, linewidth=2, marker=marker, zorder=3)[0]
 
 
 def _literal(text: str) -> str:

@@ -1,17 +1,18 @@
 """`vecenv train`: the flags of `vecenv.train.train`."""
 
 import argparse
+import functools
 import gc
 import signal
 from pathlib import Path
 from typing import Any
 
-from vecenv._base.literals import parsed
+from vecenv._base.literals import assignments, parsed
 from vecenv._base.names import ENV_HELP
-from vecenv._cli._options import add_env_options, assignments
+from vecenv._cli._options import add_env_options
 
 _SETTINGS_WITH_FLAGS = (
-    *("algo", "steps", "seed", "recurrent", "self_play"),
+    *("algo", "steps", "seed", "recurrent", "self_play", "preset"),
     *("device", "nodes", "frame_skip", "env_threads"),
 )
 
@@ -20,16 +21,44 @@ class _Terminated(BaseException):
     """SIGTERM, after the run has saved."""
 
 
+class _Help(argparse.Action):
+    """Reads the settings only when they are asked for, as every command builds this parser."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        try:
+            from vecenv.train import settings_help
+        except ModuleNotFoundError as error:
+            settings = str(error)
+        else:
+            settings = f"settings for --set, and their defaults before presets:\n{settings_help()}"
+        print(f"{parser.format_help()}\n{settings}")
+        parser.exit()
+
+
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "train",
         help="train an agent with PPO or A2C",
         description="Train an agent on ENV, score it and film it. Ctrl-C saves and stops, and the "
         "same command then resumes. With more --steps, it goes on.",
+        add_help=False,
     )
     add = parser.add_argument
-    add("env", metavar="ENV", help=ENV_HELP)
+    add("-h", "--help", action=_Help, nargs=0, help="show this and all settings, and exit")
+    add(
+        "env",
+        nargs="+",
+        metavar="ENV",
+        help=f"{ENV_HELP}. Each is a task, and may have options after commas, as in "
+        "doom/freedoom2,map=MAP02",
+    )
     add("--out", type=Path, required=True, metavar="RUN", help="the run's folder")
+    add_several = functools.partial(add, action="extend", nargs="+", default=[])
+    add_several("--test", metavar="ENV", help="tasks that are scored, and never trained on")
+    add_several(
+        "--extension", metavar="MODULE:CLASS", help="your own rewards, losses or curriculum"
+    )
+    add("--preset", metavar="NAME", help="borrow a preset, such as doom/basic")
     add("--algo", choices=("ppo", "a2c"), help="default: ppo")
     add("--steps", type=float, metavar="N", help="agent steps, such as 1e6 (default: the preset's)")
     add("--seed", type=int, metavar="S", help="default: 0")
@@ -37,32 +66,21 @@ def add_parser(subparsers: Any) -> None:
     add("--self-play", action="store_const", const=True, help="also play its earlier versions")
     add("--network", metavar="MODULE:CLASS", help="your own torch module, beneath the heads")
     add("--init", type=Path, metavar="RUN", help="start from that run's weights and statistics")
-    add("--device", metavar="D", help="such as cuda, where the policy then runs (default: cpu)")
+    add("--device", metavar="D", help="where the agent learns, such as cuda (default: cpu)")
     add("--nodes", type=int, metavar="N", help="put the envs on N nodes of a Ray cluster")
     add("--frame-skip", type=int, metavar="K", help="default: 4 for Doom, or else 1")
     add(
         "--env-threads", type=int, metavar="N", help="envs that a worker runs at once, if they wait"
     )
-    add(
-        "--set",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="NAME=VALUE",
-        help="any setting, such as learning_rate=3e-4",
-    )
+    add_several("--set", metavar="NAME=VALUE", help="any setting, such as learning_rate=3e-4")
     add_env_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    gc.disable()  # Torch's objects live for ever, and each collection would walk them all.
-    try:
-        from vecenv.train import checked_overrides, train
-    finally:
-        gc.freeze()
-        gc.enable()
+    from vecenv.train import checked_overrides, score_lines, train
 
+    gc.freeze()
     flags = {name: getattr(arguments, name) for name in _SETTINGS_WITH_FLAGS}
     settings = {name: value for name, value in flags.items() if value is not None}
     settings = checked_overrides(settings | parsed(assignments(arguments.set, "--set")))
@@ -75,13 +93,15 @@ def run(arguments: argparse.Namespace) -> int:
             wrappers=arguments.wrapper,
             network=arguments.network,
             init=arguments.init,
+            test=arguments.test,
+            extensions=arguments.extension,
             **settings,
         )
     except _Terminated:
         return 128 + signal.SIGTERM
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    print(f"{arguments.env} after {result.steps:,} steps: {result.score}")
+    print(*score_lines(result.score, f" after {result.steps:,} steps"), sep="\n")
     return 0
 
 

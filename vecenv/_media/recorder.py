@@ -1,5 +1,6 @@
 """Recording a vector env."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from vecenv._media.encoder import VideoEncoder, check_video_settings, playback_fps
-from vecenv._media.tiling import Image, tile_images
+from vecenv._media.camera import Camera
+from vecenv._media.encoder import VideoEncoder, check_video_settings
 
 
 class VideoRecorder(VectorWrapper):
@@ -28,6 +29,8 @@ class VideoRecorder(VectorWrapper):
         length: End each clip after this many frames instead.
         fps: Frames per second. By default the video plays in the env's real time.
         on_video: Called with the path of each finished clip.
+        seconds: In place of `length`, end each clip when it has played for so long.
+        every_tic: For Doom envs with a `render_resolution`, record a frame for each tic of a step.
     """
 
     def __init__(
@@ -41,6 +44,8 @@ class VideoRecorder(VectorWrapper):
         length: int | None = None,
         fps: float | None = None,
         on_video: Callable[[Path], object] | None = None,
+        seconds: float | None = None,
+        every_tic: bool = False,
     ) -> None:
         super().__init__(envs)
         if envs.render_mode != "rgb_array":
@@ -55,8 +60,10 @@ class VideoRecorder(VectorWrapper):
                 raise TypeError(
                     f"A trigger is a function such as `lambda n: n % 100 == 0`, not {trigger!r}."
                 )
-        if fps is None:
-            fps = playback_fps(envs.metadata, getattr(envs.unwrapped, "frame_skip", 1))
+        if seconds is not None and not (length is None and 0 < seconds < math.inf):
+            raise ValueError(f"seconds must be above 0, and not given with length: {seconds!r}.")
+        self._camera = Camera(envs, every_tic)
+        fps = self._camera.fps if fps is None else fps
         check_video_settings(path, fps)
         self.videos: list[Path] = []
         """The finished clips, oldest first."""
@@ -65,7 +72,7 @@ class VideoRecorder(VectorWrapper):
         self._step_trigger = step_trigger
         self._episode_trigger = episode_trigger
         self._has_trigger = step_trigger is not None or episode_trigger is not None
-        self._length = length
+        self._length = math.ceil(seconds * fps) if seconds else length
         self._fps = fps
         self._on_video = on_video
         self._autoreset = AutoresetMode(envs.metadata.get("autoreset_mode", "NextStep"))
@@ -153,23 +160,16 @@ class VideoRecorder(VectorWrapper):
 
     def _capture(self) -> None:
         if self._clip is None:
+            self._camera.pause()
             return
-        picture = self._picture()
-        try:
-            self._clip.write(picture)
-        except (OSError, RuntimeError):
-            self._clip = None  # A broken clip is reported once, and never listed in `videos`.
-            raise
-        if self._clip.frame_count == self._length:
-            self.stop()
-
-    def _picture(self) -> Image:
-        envs: Any = self.env.unwrapped
-        if hasattr(envs, "render_tiled"):
-            picture: Image = envs.render_tiled(self._env_ids)
-            return picture
-        frames = envs.render()
-        return tile_images(frames[i] for i in self._env_ids)
+        for picture in self._camera.pictures(self._env_ids):
+            try:
+                self._clip.write(picture)
+            except (OSError, RuntimeError):
+                self._clip = None  # A broken clip is reported once, and never listed in `videos`.
+                raise
+            if self._clip.frame_count == self._length:
+                return self.stop()
 
 
 def _checked_ids(env_ids: Sequence[int] | None, num_envs: int) -> list[int]:

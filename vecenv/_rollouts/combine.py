@@ -16,13 +16,6 @@ _BY_STEP = (
 """The fields whose second axis is the env."""
 
 
-def with_observations(rollout: Rollout, pick: Callable[[Any], Any], **changes: Any) -> Rollout:
-    """A rollout that observes the part of each nested observation which `pick` returns."""
-    return replace(
-        rollout, _timeline=pick(rollout._timeline), _finals=pick(rollout._finals), **changes
-    )
-
-
 def last_state(rollout: Rollout) -> Any:
     """A copy of the state with which a recurrent policy goes on."""
     states = rollout._next_states

@@ -1,7 +1,7 @@
 """A fixed number of steps from every env, and the learning targets that follow from them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,17 +57,31 @@ class Rollout:
         """What each step led to: at an episode's end, its last observation. Built on each use."""
         return self._next_observations(*np.indices(self.valid.shape))
 
-    def returns(self, gamma: float = 0.99, bootstrap: Bootstrap | None = None) -> np.ndarray:
+    def with_observations(self, pick: Callable[[Any], Any]) -> "Rollout":
+        """The same rollout, observing only what `pick` takes out of nested observations."""
+        return replace(self, _timeline=pick(self._timeline), _finals=pick(self._finals))
+
+    def returns(
+        self, gamma: float = 0.99, bootstrap: Bootstrap | None = None, *, rewards: Any = None
+    ) -> np.ndarray:
         """The discounted return from each step to its episode's end, and 0 on fillers.
 
         `bootstrap` values what follows a truncation or the rollout's end, as in `advantages`.
-        Without it, nothing follows.
+        Without it, nothing follows. `rewards` take the place of the envs' own.
         """
+        if rewards is not None:
+            return self._with_rewards(rewards).returns(gamma, bootstrap)
         zeros = np.zeros(self.rewards.shape)
         return self.advantages(zeros, zeros if bootstrap is None else bootstrap, gamma, 1.0)
 
     def advantages(
-        self, values: Any, bootstrap: Bootstrap, gamma: float = 0.99, gae_lambda: float = 0.95
+        self,
+        values: Any,
+        bootstrap: Bootstrap,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        *,
+        rewards: Any = None,
     ) -> np.ndarray:
         """Generalised advantage estimates, and 0 on fillers. Add `values` for the critic's targets.
 
@@ -75,7 +89,10 @@ class Rollout:
         function of a batch of observations. It is called at most once, on those that `values`
         does not cover: the last of each truncated episode, and of the rollout. An array of values
         for `next_observations` also serves. With `states`, it gets theirs as a second argument.
+        `rewards` take the place of the envs' own, such as those plus an intrinsic reward.
         """
+        if rewards is not None:
+            return self._with_rewards(rewards).advantages(values, bootstrap, gamma, gae_lambda)
         check_fraction("gamma", gamma)
         check_fraction("gae_lambda", gae_lambda)
         values = self._per_step("values", values)
@@ -125,6 +142,17 @@ class Rollout:
         parts = _shuffled(np.flatnonzero(has_steps), size, rng)
         return (self._sequence_batch(part, length, order, extras) for part in parts)
 
+    def _with_rewards(self, rewards: Any) -> "Rollout":
+        rewards = as_array(rewards)
+        if rewards.shape == (*self.valid.shape, 1) != self.rewards.shape:
+            rewards = rewards[..., 0]
+        if rewards.shape not in (self.valid.shape, self.rewards.shape):
+            raise ValueError(
+                f"rewards has shape {rewards.shape}. Give one for each of the rollout's "
+                f"(steps, envs), {self.valid.shape}."
+            )
+        return replace(self, rewards=rewards)
+
     def _following_steps(self) -> np.ndarray:
         """Where each transition's episode goes on, or the rollout's length where it does not."""
         steps, envs = np.indices(self.valid.shape)
@@ -158,6 +186,7 @@ class Rollout:
             state=None if self.states is None else take(self.states, (steps[0], env_ids)),
             episode_starts=self.episode_starts[index] & inside,
             valid=self.valid[index] & inside,
+            _rollout=self,
         )
 
     def _minibatch(self, flat_index: np.ndarray, extras: dict[str, np.ndarray]) -> "Minibatch":
@@ -252,6 +281,14 @@ class SequenceBatch(_Transitions):
     state: Any
     episode_starts: np.ndarray
     valid: np.ndarray
+    _rollout: Any = None
 
     def __len__(self) -> int:
         return self.valid.shape[1]
+
+    def as_minibatch(self) -> Minibatch:
+        """The valid steps as rows, in the order that indexing with `valid` gives."""
+        rows = {
+            each.name: take(getattr(self, each.name), self.valid) for each in fields(_Transitions)
+        }
+        return Minibatch(**rows, _rollout=self._rollout)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._data.trees import map_leaves, put, take
-from vecenv._rollouts.combine import with_observations
 from vecenv._rollouts.rollout import Rollout
 
 TAKES_TURNS = "agents_take_turns"
@@ -97,7 +96,7 @@ def is_in_sight(masks: Mapping[str, np.ndarray]) -> np.ndarray:
 
 def masks_of(joint: Rollout) -> Rollout:
     """It observes only the `MASKS`, whose `next_observations` cost little."""
-    return with_observations(joint, lambda seen: {name: seen[name] for name in MASKS})
+    return joint.with_observations(lambda seen: {name: seen[name] for name in MASKS})
 
 
 def moves_of(joint: Rollout, position: int) -> Move:

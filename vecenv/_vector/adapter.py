@@ -138,6 +138,10 @@ class PoolAdapter:
         self._wrappers.check(self)
         return self._pool.restore(snapshots, self._ids(env_ids), seed, assemble)
 
+    def _lasting_settings(self) -> list[tuple[Any, dict[str, Any]]]:
+        """For each env, the options of `reset_task` and the latest value of each `set_attr`."""
+        return self._pool.recovery.lasting_settings()
+
     def _ids(self, env_ids: EnvIds) -> list[int]:
         return checked_env_ids(env_ids, self._pool.num_envs)
 

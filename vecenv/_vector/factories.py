@@ -33,6 +33,8 @@ class Recipe:
     wrappers: Sequence[Callable[[Any], Any]]
     frame_skip: int
     max_pool: bool
+    _task_name: str = ""
+    """For the env's monitor file."""
 
     def __call__(self) -> Any:
         env = self.build()

@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecenv._base.checks import whole_number
 from vecenv._base.names import (
+    is_doom,
     is_standard_atari,
     names_a_factory,
     resolve_env,
@@ -63,7 +64,7 @@ def factories_for(
             f"{', '.join(list(inspect.signature(VecEnv).parameters)[1:])}."
         )
     wrappers = tuple(wrappers)
-    factory = env_factory(
+    factory = make_factory(
         env,
         env_kwargs=env_kwargs,
         wrappers=wrappers,
@@ -75,7 +76,7 @@ def factories_for(
     return [factory] * count
 
 
-def env_factory(
+def make_factory(
     env: Any,
     *,
     env_kwargs: dict[str, Any] | None = None,
@@ -83,8 +84,16 @@ def env_factory(
     render_mode: str | None = None,
     frame_skip: int = 1,
     max_pool: bool = False,
+    task: str = "",
 ) -> Callable[[], Any]:
-    """A factory for one env as `make` builds it."""
+    """A function that builds one env as `make` does. With several, a `VecEnv` mixes unlike envs.
+
+    Args:
+        env: As for `make`, and so are `env_kwargs`, `wrappers` and `render_mode`.
+        frame_skip: Skips frames inside `wrappers`, in place of the vector env's own skip.
+        max_pool: Pools the last two of those frames.
+        task: A name for the first line of the env's monitor file.
+    """
     options = dict(env_kwargs or {})
     if render_mode is not None:
         options["render_mode"] = render_mode
@@ -93,7 +102,7 @@ def env_factory(
         if not callable(wrapper):
             raise TypeError(f"A wrapper must be a function from env to env, not {wrapper!r}.")
     build = functools.partial(_constructor(env), **options)
-    return Recipe(build, wrappers, whole_number("frame_skip", frame_skip, 1), max_pool)
+    return Recipe(build, wrappers, whole_number("frame_skip", frame_skip, 1), max_pool, task)
 
 
 def _constructor(env: Any) -> Callable[..., Any]:
@@ -107,14 +116,10 @@ def _constructor(env: Any) -> Callable[..., Any]:
             )
         return env
     name = os.fspath(env)
-    is_file = isinstance(env, os.PathLike) or name.lower().endswith(".cfg")
-    if is_file or name.startswith("doom/"):
-        from vecenv.doom import find_scenario
+    if isinstance(env, os.PathLike) or is_doom(name):
+        from vecenv.doom import config_of
 
-        bundled = not is_file or (name.startswith("doom/") and not os.path.exists(name))
-        return functools.partial(
-            doom_env, find_scenario(name.removeprefix("doom/") if bundled else name)
-        )
+        return functools.partial(doom_env, config_of(env))
     if is_standard_atari(name):
         from vecenv.atari import AtariEnv, find_game
 

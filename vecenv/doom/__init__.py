@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING
 
 from vecenv._base.lazy import loading_on_first_use
 from vecenv.doom._adopt import adopt as adopt
+from vecenv.doom._catalogue import describe_scenarios as describe_scenarios
+from vecenv.doom._classes import CLASSES
 from vecenv.doom._env import DoomEnv
-from vecenv.doom._scenarios import find_scenario as find_scenario
+from vecenv.doom._observer import BUFFERS
+from vecenv.doom._scenarios import common_options
+from vecenv.doom._scenarios import config_of as config_of
 
 if TYPE_CHECKING:
     from vecenv.doom._match import DoomMatch
 
-# `adopt` and `find_scenario` serve `vecenv.make` and the workers, and are not public.
-__all__ = ["DoomEnv"]
+# The other names serve `vecenv.make`, the workers and the commands, and are not public.
+__all__ = ["BUFFERS", "CLASSES", "DoomEnv", "common_options"]
 if importlib.util.find_spec("pettingzoo"):  # Or `import *` would need it.
     __all__ += ["DoomMatch"]
 

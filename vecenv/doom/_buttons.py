@@ -85,6 +85,16 @@ class Buttons:
         return press
 
 
+def replace_buttons(game: vizdoom.DoomGame, names: list[Any]) -> None:
+    buttons = [*dict.fromkeys(member(vizdoom.Button, name, "buttons") for name in names)]
+    if game.is_running() and buttons != game.get_available_buttons():
+        raise ValueError(
+            "The DoomGame is already started, so its buttons cannot change. Leave out its init() "
+            "call."
+        )
+    game.set_available_buttons(buttons)
+
+
 def default_groups(game: vizdoom.DoomGame) -> list[list[Press]]:
     """Groups and their entries come in the order of the game's buttons."""
     groups: dict[Any, list[Press]] = {}

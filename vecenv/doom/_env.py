@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 import vizdoom
 
 from vecenv._base.checks import whole_number
@@ -18,7 +19,8 @@ from vecenv.doom._frames import FrameOptions
 from vecenv.doom._game import Game, Start, coming_game_seed, draw_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._mirror import Mirror
-from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
+from vecenv.doom._names import as_list
+from vecenv.doom._player import DoomPlayer, PlayerOptions
 from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
 from vecenv.doom._screen import check_rendering, screen_size
@@ -47,7 +49,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         channels_first: (channels, height, width) in place of (height, width, channels).
         frame_stack: How many steps' frames to join along the channels, oldest first.
         normalize: float32 from 0 to 1 in place of uint8.
-        buffers: Any of "depth", "labels", "automap", "gamevariables", "audio" and
+        buffers: Any of "depth", "labels", "classes", "automap", "gamevariables", "audio" and
             "notifications". The observation becomes a dict of these and "screen".
         actions: "combinations", "single", "multibinary", "groups", a list of entries, or a dict
             of groups of entries. Unless it is given, a game with many buttons gets "groups".
@@ -66,10 +68,12 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         render_resolution: Have `render` show the game in colour on a screen such as "640x480".
         scenario_variables: False leaves out the scenario's own game variables, so that unlike
             scenarios have the same `variables` in the same order.
+        buttons: Names of buttons in place of the scenario's own, so that unlike scenarios have
+            the same actions.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
-    _never_pooled = ("audio",)
+    _never_pooled = ("audio", "classes")
     _has_fixed_luck = True
     _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
@@ -104,6 +108,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         resize: str = "area",
         render_resolution: str | tuple[int, int] | None = None,
         scenario_variables: bool = True,
+        buttons: Iterable[str | vizdoom.Button] | None = None,
     ) -> None:
         check_rendering(render_mode, render_resolution)
         self.render_mode, self.render_resolution = render_mode, render_resolution
@@ -125,6 +130,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             frames,
             resolution,
             buffers,
+            buttons,
             actions,
             variables,
             scenario_variables,
@@ -218,6 +224,11 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     def get_game_variables(self) -> dict[str, float]:
         """The scenario's game variables and those added with `variables=`, by name."""
         return dict(self._ending.variables) if self._ending else self._player.game_variables()
+
+    def _render_tics(self, go_on: bool) -> list[np.ndarray]:
+        """A picture for each tic since the last call, if that said to `go_on`."""
+        screen = self._player.view()
+        return self._mirror.render_tics(screen, go_on) if self._mirror else [screen]
 
     def _step_repeated(self, action: Any, repeats: int) -> _Step:
         """Hold an action for `repeats` steps. The engine draws only the last tic."""

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from vecenv._base.frames import AreaResize, resizer
 from vecenv._base.opencv import load_cv2
+from vecenv.doom._classes import CLASSES
 from vecenv.doom._screen import Screen
 
 
@@ -52,9 +53,11 @@ class Frames:
         is_picture = buffer in ("screen", "automap")
         self._color = is_picture and bool(options.color)
         self._convert = screen.converter(options.color) if is_picture else None
-        # Labels are object numbers: averaging or scaling them would invent objects.
-        way = "nearest" if buffer == "labels" else options.resize
-        self._normalize = options.normalize and buffer != "labels"
+        # Averaging or scaling the numbers of objects would invent other objects.
+        has_numbers = buffer in ("labels", "classes")
+        way = "nearest" if has_numbers else options.resize
+        self._normalize = options.normalize and not has_numbers
+        self._may_pool = buffer != "classes"
 
         height, width = screen.height, screen.width
         top, bottom, left, right = map(int, options.crop or (0, 0, 0, 0))
@@ -88,7 +91,7 @@ class Frames:
         self.space = (
             spaces.Box(0, 1, shape, np.float32)
             if self._normalize
-            else spaces.Box(0, 255, shape, np.uint8)
+            else spaces.Box(0, len(CLASSES) - 1 if buffer == "classes" else 255, shape, np.uint8)
         )
 
     def forget(self) -> None:
@@ -96,7 +99,7 @@ class Frames:
 
     def close_step(self, max_pool: bool) -> None:
         """Keep the frame that the agent saw, which the vector env may have pooled from two."""
-        if max_pool and self._replaced is not None:
+        if max_pool and self._may_pool and self._replaced is not None:
             self._history[-1] = np.maximum(self._replaced, self._history[-1])
         self._replaced = None
 

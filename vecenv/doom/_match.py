@@ -21,8 +21,8 @@ from vecenv.doom._frames import FrameOptions
 from vecenv.doom._game import Start, coming_game_seed, draw_game_seed
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._lockstep import Lockstep
-from vecenv.doom._names import hint
-from vecenv.doom._player import DoomPlayer, PlayerOptions, as_list
+from vecenv.doom._names import as_list, hint
+from vecenv.doom._player import DoomPlayer, PlayerOptions
 from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import find_scenario, load_scenario
 from vecenv.doom._screen import check_rendering, configure_screen
@@ -69,12 +69,12 @@ class DoomMatch(RewardSettings, ParallelEnv):
     }
     skill: int
     map: str
-    _never_pooled = ("audio",)
+    _never_pooled = ("audio", "classes")
     _has_fixed_luck = True
     _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("_arena", "_players", "_template", "observation_spaces", "action_spaces"),
-        *("_match", "_film", "_film_views", "_tics_left", "agents"),
+        *("_match", "_film", "_film_views", "_tic_pictures", "_tics_left", "agents"),
         *("_spare", "_level", "_counts_early_frags"),
     )
 
@@ -120,6 +120,8 @@ class DoomMatch(RewardSettings, ParallelEnv):
         self._film: Lockstep | None = None
         """More engines that play along at `render_resolution`, only to be looked at."""
         self._film_views: dict[str, np.ndarray] = {}
+        self._tic_pictures: list[Any] | None = None
+        """Those since the last `_render_tics`. None while they are not kept."""
         self._counts_early_frags = False
         self._tics_left: float = 0
 
@@ -193,6 +195,11 @@ class DoomMatch(RewardSettings, ParallelEnv):
         """For each agent, the scenario's game variables and those added with `variables=`."""
         return {agent: player.game_variables() for agent, player in self._players.items()}
 
+    def _render_tics(self, go_on: bool) -> list[Any]:
+        """A picture for each tic since the last call, if that said to `go_on`."""
+        pictures, self._tic_pictures = self._tic_pictures or [self.render()], [] if go_on else None
+        return pictures
+
     def _step_repeated(self, actions: _ByAgent, repeats: int) -> _Steps:
         """Hold the actions for `repeats` steps. The engines draw only the last tic."""
         match, agents = self._match, self.agents
@@ -206,8 +213,8 @@ class DoomMatch(RewardSettings, ParallelEnv):
         self._spare.start()
         try:
             held = match.hold(buttons, tics)
-            if self._film and not self._film.hold(buttons, tics).map_ended:
-                self._look_at_film()
+            if self._film:
+                self._play_film(self._film, buttons, tics)
         except BaseException:  # Engines that stopped within a tic would wait for each other.
             self._stop()
             raise
@@ -276,6 +283,14 @@ class DoomMatch(RewardSettings, ParallelEnv):
     def _configure_film(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         configure_screen(game, self.render_resolution, color=True, palette=None, buffers=())
 
+    def _play_film(self, film: Lockstep, buttons: dict[str, list[float]], tics: int) -> None:
+        for length in [tics] if self._tic_pictures is None else [1] * tics:
+            if film.hold(buttons, length).map_ended:
+                return
+            self._look_at_film()
+            if self._tic_pictures is not None:
+                self._tic_pictures.append(self.render())
+
     def _look_at_film(self) -> None:
         engines = self._film.engines if self._film else {}
         self._film_views = {a: engine.get_state().screen_buffer for a, engine in engines.items()}
@@ -309,6 +324,8 @@ def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict
 def _player_options(options: dict[str, Any]) -> PlayerOptions:
     frames = FrameOptions(**{name: options[name] for name in FrameOptions.__annotations__})
     lists = {name: as_list(options[name]) for name in ("buffers", "variables", "log_variables")}
+    if options["buttons"] is not None:
+        lists["buttons"] = as_list(options["buttons"])
     values: dict[str, Any] = options | lists | {"frames": frames}
     return PlayerOptions(*(values[name] for name in PlayerOptions._fields))
 

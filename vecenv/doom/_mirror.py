@@ -1,6 +1,7 @@
 """A second engine that plays along, only to be looked at."""
 
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ class Mirror:
         self.resolution, self._original = resolution, original
         self._picture: np.ndarray | None = None
         """None while no engine follows the original's episode."""
+        self._tics: list[np.ndarray | None] | None = None
+        """The pictures since the last `render_tics`. None while they are not kept."""
         self._game = None
         if config:  # A DoomGame that was given to us cannot be copied.
             wads = original.launcher.wads
@@ -38,6 +41,10 @@ class Mirror:
             return load_cv2().resize(own_screen, screen_size(self.resolution))
         return self._picture.copy()
 
+    def render_tics(self, own_screen: np.ndarray, go_on: bool) -> list[np.ndarray]:
+        pictures, self._tics = self._tics or [self._picture], [] if go_on else None
+        return [self.render(own_screen) if each is None else each for each in pictures]
+
     def begin_episode(self, start: Start) -> None:
         if self._game:
             self._game.begin_episode(start)
@@ -45,8 +52,13 @@ class Mirror:
 
     def hold(self, buttons: list[float], tics: int) -> None:
         if self._game and self._picture is not None:
-            self._game.hold(buttons, tics)
+            if self._tics is None:
+                self._game.hold(buttons, tics)
+            else:
+                self._tics += self._pictures_while_holding(self._game, buttons, tics)
             self._look(self._game.doom)
+        elif self._tics is not None:
+            self._tics += [None] * tics
 
     def close(self) -> None:
         if self._game:
@@ -55,6 +67,15 @@ class Mirror:
     def _configure(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         game.set_available_buttons(self._original.doom.get_available_buttons())
         configure_screen(game, self.resolution, color=True, palette=None, buffers=())
+
+    def _pictures_while_holding(
+        self, game: Game, buttons: list[float], tics: int
+    ) -> Iterator[np.ndarray]:
+        for _ in range(tics):
+            game.hold(buttons, 1)
+            if not (state := game.doom.get_state()):
+                return
+            yield state.screen_buffer
 
     def _look(self, ours: vizdoom.DoomGame) -> None:
         theirs = self._original.doom

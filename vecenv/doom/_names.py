@@ -32,3 +32,9 @@ def member(enum: Any, name: Any, option: str) -> Any:
     if isinstance(name, str) and name.upper() in enum.__members__:
         return enum.__members__[name.upper()]
     raise ValueError(f"{option} has the unknown name {name!r}. {hint(name, enum.__members__)}")
+
+
+def as_list(names: Any) -> list[Any]:
+    if names is None:
+        return []
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]

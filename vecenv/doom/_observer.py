@@ -7,6 +7,7 @@ import numpy as np
 import vizdoom
 from gymnasium import spaces
 
+from vecenv.doom._classes import classes_of
 from vecenv.doom._frames import FrameOptions, Frames
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._names import hint
@@ -14,8 +15,9 @@ from vecenv.doom._screen import Screen, configure_screen
 from vecenv.doom._sound import audio_space, lengthen_audio
 from vecenv.doom._variables import Variables
 
-_IMAGES = ("depth", "labels", "automap")
-_BUFFERS = (*_IMAGES, "gamevariables", "audio", "notifications")
+_IMAGES = ("depth", "labels", "classes", "automap")
+BUFFERS = (*_IMAGES, "gamevariables", "audio", "notifications")
+"""The names that the option `buffers` takes."""
 _MOST_CHARACTERS = 32_768
 
 
@@ -29,8 +31,8 @@ class Observer:
         tics: int,
     ) -> None:
         for name in buffers:
-            if name not in _BUFFERS:
-                raise ValueError(f"buffers has the unknown name {name!r}. {hint(name, _BUFFERS)}")
+            if name not in BUFFERS:
+                raise ValueError(f"buffers has the unknown name {name!r}. {hint(name, BUFFERS)}")
         if "gamevariables" in buffers and not variables.names:
             raise ValueError(
                 "buffers asks for 'gamevariables', and this game has none. "
@@ -48,6 +50,7 @@ class Observer:
     def configure(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         """Have the engine make what the observation needs, and nothing else."""
         enabled = [name for name in self._buffers if name != "gamevariables"]
+        enabled = ["labels" if name == "classes" else name for name in enabled]
         options = self._options
         wants_palette = options.resize == "fast" and not (options.color or game.is_running())
         palette = launcher.files.wads.palette if wants_palette else None
@@ -105,7 +108,7 @@ class Observer:
         if not self._buffers:
             return self._screen_frames.observe(state.screen_buffer, same_step)
         observation: dict[str, Any] = {
-            name: frames.observe(getattr(state, f"{name}_buffer"), same_step)
+            name: frames.observe(_image_of(state, name), same_step)
             for name, frames in self._frames.items()
         }
         if "gamevariables" in self._buffers:
@@ -117,3 +120,7 @@ class Observer:
         if "notifications" in self._buffers:
             observation["notifications"] = "" if stale else state.notifications_buffer
         return observation
+
+
+def _image_of(state: Any, buffer: str) -> np.ndarray:
+    return classes_of(state) if buffer == "classes" else getattr(state, f"{buffer}_buffer")

@@ -1,7 +1,7 @@
 """One player's side of a game: what it sees, presses and earns."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -9,7 +9,9 @@ import numpy as np
 import vizdoom
 
 from vecenv.doom._actions import make_controls
+from vecenv.doom._buttons import replace_buttons
 from vecenv.doom._frames import FrameOptions
+from vecenv.doom._names import as_list
 from vecenv.doom._observer import Observer
 from vecenv.doom._rewards import Rewards
 from vecenv.doom._variables import Variables, by_name
@@ -27,6 +29,7 @@ class PlayerOptions(NamedTuple):
     frames: FrameOptions
     resolution: Any
     buffers: Any
+    buttons: Any
     actions: Any
     variables: Any
     scenario_variables: bool
@@ -40,6 +43,8 @@ class DoomPlayer:
     def __init__(
         self, game: vizdoom.DoomGame, options: PlayerOptions, opponents: int | None
     ) -> None:
+        if options.buttons is not None:
+            replace_buttons(game, as_list(options.buttons))
         controls = make_controls(options.actions, game)
         self.action_space, self.buttons = controls.space, controls.buttons
         self.rewards = Rewards(game, has_opponents=bool(opponents))
@@ -134,9 +139,3 @@ class DoomPlayer:
         figures = self._logged.read() if started else dict.fromkeys(self._logged.names, 0.0)
         kills = figures.pop("kills")
         return {"kills": kills, "scenario_return": self.rewards.scenario_return, **figures}
-
-
-def as_list(names: Any) -> list[Any]:
-    if names is None:
-        return []
-    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]

@@ -4,14 +4,15 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import vizdoom
 
 from vecenv._base.text import decode
-from vecenv.doom._names import hint
+from vecenv.doom._names import as_list, hint, member
+from vecenv.doom._variables import by_name
 
 DUELS = ("multi", "multi_duel")
 _CIG_BOTS = 7
@@ -56,6 +57,14 @@ def find_scenario(name_or_path: str | os.PathLike[str]) -> Path:
             f"bundled scenario: {', '.join(bundled)}."
         )
     raise ValueError(f"There is no Doom scenario {text!r}. {hint(text, bundled)}")
+
+
+def config_of(env: str | os.PathLike[str]) -> Path:
+    """`find_scenario`, for a name that may begin with "doom/"."""
+    name = os.fspath(env)
+    is_file = isinstance(env, os.PathLike) or name.lower().endswith(".cfg")
+    is_bundled = not is_file or (name.startswith("doom/") and not os.path.exists(name))
+    return find_scenario(name.removeprefix("doom/") if is_bundled else name)
 
 
 def bots_for(config: Path | None, bots: Any) -> Any:
@@ -104,6 +113,28 @@ def load_scenario(path: Path) -> vizdoom.DoomGame:
                 f"{' '.join(setting.split())!r}. Correct or remove that setting."
             )
     return game
+
+
+def common_options(games: Iterable[Any]) -> dict[str, Any]:
+    """The options that give any `DoomEnv` the buttons and variables of all these, in one order.
+
+    Args:
+        games: Scenarios, each alone or in a pair with a dict of its own options.
+    """
+    buttons: list[str] = []
+    variables: list[str] = []
+    for given in games:
+        scenario, options = given if isinstance(given, tuple) else (given, {})
+        game, own = load_scenario(config_of(scenario)), options.get("buttons")
+        chosen = game.get_available_buttons() if own is None else as_list(own)
+        buttons += [member(vizdoom.Button, each, "buttons").name for each in chosen]
+        chosen = game.get_available_game_variables() * bool(options.get("scenario_variables", True))
+        variables += by_name([*chosen, *as_list(options.get("variables"))], "variables")
+    return {
+        "buttons": [*dict.fromkeys(buttons)],
+        "variables": [*dict.fromkeys(variables)],
+        "scenario_variables": False,
+    }
 
 
 def names_a_map(path: Path) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from vecenv._base.checks import whole_number
-from vecenv._vector.make import env_factory
+from vecenv._vector.make import make_factory
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
 
 
@@ -21,5 +21,5 @@ def make(
 
     `keywords` go to `MultiAgentVecEnv`, which skips frames outside the `wrappers`.
     """
-    factory = env_factory(env, env_kwargs=env_kwargs, wrappers=wrappers, render_mode=render_mode)
+    factory = make_factory(env, env_kwargs=env_kwargs, wrappers=wrappers, render_mode=render_mode)
     return MultiAgentVecEnv([factory] * whole_number("num_envs", num_envs, 1), **keywords)

@@ -8,7 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from vecenv._data.trees import copy_columns, map_leaves, put, take
-from vecenv._rollouts.combine import interleave_rollouts, with_observations
+from vecenv._rollouts.combine import interleave_rollouts
 from vecenv._rollouts.rollout import Rollout
 from vecenv._rollouts.turns import (
     MASKS,
@@ -81,10 +81,10 @@ def _split_rollout(joint: Rollout, agents: list[Any]) -> dict[Any, Rollout]:
     acted = masks.observations["alive"] & joint.valid[..., None]
     terminated, truncated = _endings(joint, acted, masks.next_observations)
     starts = masks.observations["joined"] & acted
+    of_agents = joint.with_observations(operator.itemgetter("agents"))
     return {
-        agent: with_observations(
-            with_observations(joint, operator.itemgetter("agents")),
-            operator.itemgetter(agent),
+        agent: dataclasses.replace(
+            of_agents.with_observations(operator.itemgetter(agent)),
             actions=joint.actions[agent],
             rewards=np.where(acted[..., i], joint.rewards[..., i], 0.0),
             terminated=terminated[..., i],

@@ -1,19 +1,51 @@
 """Recording what a Player plays as Episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecenv._data.infos import info_of_row
 from vecenv._data.trees import take
+from vecenv._engine.pool.recovery import Snapshot
+from vecenv._vector.adapter import pool_of
 from vecenv.sampling._episode import Episode, EpisodeBuilder
 from vecenv.sampling._player import Player, Step
 
 
+def checked_starts(envs: Any, starts: Any) -> list[Snapshot]:
+    """The snapshots as a list, if an episode can be played from each in `envs`."""
+    if not pool_of(envs):
+        raise TypeError(
+            f"A {type(envs).__name__} cannot be restored, as starts asks. Pass a bare "
+            "vecenv.VecEnv, with any wrappers around each env."
+        )
+    snapshots = [*starts] if isinstance(starts, Iterable) else [starts]
+    if not snapshots:
+        raise ValueError("starts is empty. Pass a snapshot for each episode.")
+    for position, snapshot in enumerate(snapshots):
+        if not isinstance(snapshot, Snapshot):
+            raise TypeError(
+                f"starts[{position}] is a {type(snapshot).__name__}. Pass snapshots, as "
+                "envs.snapshot() returns them."
+            )
+        if snapshot._is_at_episode_end:
+            raise ValueError(
+                f"starts[{position}] was taken at the end of an episode, so nothing is left to "
+                "play. Take it before the last step, or after the reset."
+            )
+    return snapshots
+
+
 class EpisodeCollector:
     def __init__(
-        self, envs: Any, player: Player, frames: bool, attributes: Sequence[str], flatten: bool
+        self,
+        envs: Any,
+        player: Player,
+        frames: bool,
+        attributes: Sequence[str],
+        flatten: bool,
+        starts: Sequence[Any] | None,
     ) -> None:
         self._spaces = envs.single_observation_space, envs.single_action_space
         if frames and envs.render_mode != "rgb_array":
@@ -28,6 +60,7 @@ class EpisodeCollector:
         self._frames = frames
         self._attributes = [attributes] if isinstance(attributes, str) else list(attributes)
         self._flatten = flatten
+        self._starts = starts
         self._begun = 0
         self._open: dict[int, tuple[int, EpisodeBuilder]] = {}
         self._finished: dict[int, Episode] = {}
@@ -44,7 +77,7 @@ class EpisodeCollector:
                 # Each open episode has at least one more step to give.
                 wanted = max(0, min_steps - steps - len(self._open))
             if len(env_ids := free[:wanted]):
-                self._begin(env_ids, [next_seed() for _ in env_ids])
+                self._begin(env_ids, next_seed)
             self._record_attributes()
 
         for step in self._player.play(offer):
@@ -54,8 +87,13 @@ class EpisodeCollector:
                 bar.update((len(self._finished) if n else min(steps, bar.total)) - bar.n)
         return [self._finished[number] for number in range(self._begun)]
 
-    def _begin(self, env_ids: np.ndarray, seeds: list[int | None]) -> None:
-        infos = self._player.start(env_ids, seeds)
+    def _begin(self, env_ids: np.ndarray, next_seed: Callable[[], int | None]) -> None:
+        seeds = [None if self._starts else next_seed() for _ in env_ids]
+        if self._starts:
+            snapshots = self._starts[self._begun : self._begun + len(env_ids)]
+            infos = self._player.start_from(env_ids, snapshots)
+        else:
+            infos = self._player.start(env_ids, seeds)
         for env_id, seed in zip(env_ids, seeds, strict=True):
             first = take(self._player.observations, env_id), info_of_row(infos, env_id)
             own_seed = seed if self._player.seeds_each_env else None

@@ -29,6 +29,8 @@ class Evaluation:
     lengths: np.ndarray
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     """What `log().extras` holds of these episodes. NaN where `max_steps` cut one short."""
+    env_ids: np.ndarray | None = None
+    """The env that played each episode."""
 
     @property
     def mean(self) -> Any:
@@ -76,6 +78,7 @@ def evaluate(
     player = Player(envs, actor, SamplerTimes(), max_steps, options)
     episode_of_env = np.zeros(envs.num_envs, int)
     returns, lengths = np.empty(0), np.zeros(episodes, int)
+    env_of_episode = np.zeros(episodes, int)
     waiting, replayed = deque(range(episodes)), set()
     pool = pool_of(envs.unwrapped)
     names, latest = (pool.description.extra_names, pool.log.latest_extras) if pool else ([], {})
@@ -84,6 +87,7 @@ def evaluate(
     def offer(free: np.ndarray) -> None:
         if len(env_ids := free[: len(waiting)]):
             episode_of_env[env_ids] = numbers = [waiting.popleft() for _ in env_ids]
+            env_of_episode[numbers] = env_ids
             player.start(env_ids, [episode_seed(seed, number) for number in numbers])
         latest.clear()
 
@@ -107,7 +111,7 @@ def evaluate(
                     returns[number] = lengths[number] = 0
             if bar is not None:
                 bar.update(episodes - len(waiting) - int(player.running.sum()) - bar.n)
-    return Evaluation(returns, lengths, extras)
+    return Evaluation(returns, lengths, extras, env_of_episode)
 
 
 def _student_975(degrees: int) -> float:

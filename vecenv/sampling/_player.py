@@ -104,6 +104,19 @@ class Player:
         self._lengths[env_ids] = 0
         return infos
 
+    def start_from(self, env_ids: np.ndarray, snapshots: Sequence[Any]) -> dict[str, Any]:
+        """`start`, with a snapshot for each env in place of a reset."""
+        claim(self._envs)
+        if self.observations is None:  # The policy sees the idle envs too.
+            self._reset(self._env_ids, None)
+        began = perf_counter()
+        observations, infos = self._envs.restore(snapshots, env_ids)
+        self._times.env += perf_counter() - began
+        self._store(env_ids, observations, env_ids)
+        self.running[env_ids] = True
+        self._lengths[env_ids] = 0
+        return infos
+
     def _step(self) -> Step:
         # The policy sees idle envs too, so that its batches keep one size.
         observations = to_batch(copy_columns(self.observations))

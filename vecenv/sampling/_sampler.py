@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from vecenv._base.checks import check_count, check_seed
 from vecenv._base.errors import LogWriteError
 from vecenv._data.trees import copy_columns, put, take
+from vecenv._engine.pool.recovery import Snapshot
 from vecenv._rollouts.buffer import Position
 from vecenv._rollouts.policy import ActionNoise, Actor, Policy
 from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
@@ -19,7 +20,7 @@ from vecenv._rollouts.turns import TurnFollower
 from vecenv._vector.adapter import pool_of
 from vecenv._vector.watcher import EnvWatcher
 from vecenv.sampling._episode import Episode
-from vecenv.sampling._episodes import EpisodeCollector
+from vecenv.sampling._episodes import EpisodeCollector, checked_starts
 from vecenv.sampling._options import ResetOptions
 from vecenv.sampling._player import Player, episode_seed
 from vecenv.sampling._progress import progress_bar
@@ -109,6 +110,7 @@ class Sampler:
         n: int | None = None,
         *,
         min_steps: int | None = None,
+        starts: Snapshot | Sequence[Snapshot] | None = None,
         max_steps: int | None = None,
         options: ResetOptions = None,
         frames: bool = False,
@@ -122,17 +124,25 @@ class Sampler:
         Args:
             n: How many episodes.
             min_steps: In place of `n`, begin episodes until this many steps have been taken.
+            starts: In place of `n`, play one episode from each of these snapshots, in this order.
             max_steps: Truncate each episode after this many steps.
             options: For each reset: one dict, or a list with one for each env.
             frames: Record what `render` returns.
             attributes: Env attributes to record before each action.
             flatten: Record observations and actions as vectors, as `gymnasium.spaces.flatten` does.
         """
+        if starts is not None:
+            if not (n is None and min_steps is None and options is None):
+                raise ValueError(
+                    "starts says how many episodes there are and how each begins. Leave out n, "
+                    "min_steps and options."
+                )
+            n = len(starts := checked_starts(self.envs, starts))
         if (n is None) == (min_steps is None):
             raise ValueError("Give either a number of episodes or min_steps, and not both.")
         check_count(*(("min_steps", min_steps) if n is None else ("n", n)))
         player = Player(self.envs, self._actor, self.times, max_steps, options)
-        collector = EpisodeCollector(self.envs, player, frames, attributes, flatten)
+        collector = EpisodeCollector(self.envs, player, frames, attributes, flatten, starts)
         with self._working(n or min_steps, "episode" if n else "step") as bar:
             return collector.run(n, min_steps, self._next_episode_seed, bar)
 

@@ -1,4 +1,4 @@
-"""PPO and A2C on any env, written on vecenv's public API. `vecenv train` is a layer over it."""
+"""PPO and A2C on any envs. `vecenv train` is a layer over it."""
 
 import importlib.util
 from typing import TYPE_CHECKING
@@ -14,24 +14,36 @@ for _package in ("torch", "tensorboard", "matplotlib"):
 
 if TYPE_CHECKING:
     from vecenv.train._export import export_policy as export_policy
+    from vecenv.train._extensions import Extension
     from vecenv.train._play import TrainedAgent as TrainedAgent
     from vecenv.train._play import load_envs, load_policy
     from vecenv.train._score import Score
+    from vecenv.train._score import in_digits as in_digits
+    from vecenv.train._score import json_without_nan as json_without_nan
+    from vecenv.train._score import score_lines as score_lines
+    from vecenv.train._score import score_to_json as score_to_json
     from vecenv.train._settings import checked_overrides as checked_overrides
+    from vecenv.train._settings import settings_help as settings_help
     from vecenv.train._train import TrainResult, train
 
-__all__ = ["Score", "TrainResult", "load_envs", "load_policy", "train"]
+__all__ = ["Extension", "Score", "TrainResult", "load_envs", "load_policy", "train"]
 
 # Workers import this package for its wrappers, and should not pay for torch. The names that are
 # not in `__all__` serve the `vecenv` command, and are not public.
 _HOMES = {
+    "Extension": "_extensions",
     "TrainedAgent": "_play",
     "Score": "_score",
     "TrainResult": "_train",
     "checked_overrides": "_settings",
     "export_policy": "_export",
+    "in_digits": "_score",
+    "json_without_nan": "_score",
     "load_envs": "_play",
     "load_policy": "_play",
+    "score_lines": "_score",
+    "score_to_json": "_score",
+    "settings_help": "_settings",
     "train": "_train",
 }
 __getattr__ = loading_on_first_use(__name__, _HOMES)

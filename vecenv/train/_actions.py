@@ -1,6 +1,7 @@
 """The distribution over actions, written out because torch.distributions is slow on a few rows."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ class ActionDistribution(nn.Module):
     padding: Tensor
     choice_at: Tensor
     first: Tensor
+    generator: torch.Generator | None = None
+    """One on the CPU to draw from, in place of torch's global one."""
 
     def __init__(self, outputs: list[Output], initial_std: float) -> None:
         super().__init__()
@@ -68,11 +71,13 @@ class ActionDistribution(nn.Module):
         if self._groups:
             logits = self._padded_logits(outputs)
             if not greedy:  # The Gumbel-max trick.
-                logits = logits - torch.empty_like(logits).exponential_().log_()
+                logits = logits - self._noise(logits, Tensor.exponential_).log_()
             parts.append(logits.argmax(2).float())
         if self._means:
             means = outputs[:, self._logits :]
-            parts.append(means if greedy else means + torch.randn_like(means) * self.log_std.exp())
+            if not greedy:
+                means = means + self._noise(means, Tensor.normal_) * self.log_std.exp()
+            parts.append(means)
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def draw_at_random(self, rows: int, mask: Tensor | None) -> Tensor:
@@ -115,6 +120,11 @@ class ActionDistribution(nn.Module):
     def actions(self, draws: Tensor) -> Any:
         """The `leaves`, nested as the action space is."""
         return nested([output.path for output in self._outputs], self.leaves(draws))
+
+    def _noise(self, like: Tensor, fill: Callable[..., Tensor]) -> Tensor:
+        if self.generator is None:
+            return fill(torch.empty_like(like))
+        return fill(torch.empty(like.shape), generator=self.generator).to(like.device)
 
     def _padded_logits(self, outputs: Tensor) -> Tensor:
         logits = outputs[:, : self._logits] if self._means else outputs

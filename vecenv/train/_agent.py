@@ -29,6 +29,8 @@ class Estimates(NamedTuple):
     """For the distribution, with the mask applied."""
     values: Tensor
     state: Tensor | None
+    features: Tensor
+    """What the actor's last layer has taken."""
 
 
 class Seen(NamedTuple):
@@ -89,27 +91,35 @@ class Agent(nn.Module):
                 state = self.gru(step, state if starts is None else state * ~starts[t, :, None])
                 states.append(state)
             features = features + torch.cat(states)  # What is in sight need not pass the gates.
-        outputs = self.actor(features)
+        *hidden_layers, last_layer = self.actor
+        actors_features = features
+        for layer in hidden_layers:
+            actors_features = layer(actors_features)
+        outputs = last_layer(actors_features)
         if mask is not None:
             outputs = self.distribution.masked(outputs, mask)
-        return Estimates(outputs, self.critic(features)[:, 0], state)
+        return Estimates(outputs, self.critic(features)[:, 0], state, actors_features)
 
     def see(self, observations: Any) -> Seen:
-        """The env's own observations, and a row of legal choices for each."""
+        """The policy's part of the env's own observations, and a row of legal choices for each."""
         blueprint = self.blueprint
         if blueprint.masks == "observation":
             parts = [_legal_choices(observations, leaf) for leaf in self._mask_leaves]
-            return Seen(observations, parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+            return Seen(
+                blueprint.seen(observations), parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+            )
         if isinstance(observations, dict) and OBSERVATION in observations:
             mask = observations[MASK]
-            return Seen(observations[OBSERVATION], mask.reshape(-1, mask.shape[-1]) != 0)
+            return Seen(
+                blueprint.seen(observations[OBSERVATION]), mask.reshape(-1, mask.shape[-1]) != 0
+            )
         if blueprint.masks and not self._misses_masks:
             self._misses_masks = True
             logger.warning(
                 "This agent was trained with masks, and gets none from these envs, so it may "
                 "choose illegal actions. Make them with vecenv.train.load_envs."
             )
-        return Seen(observations, None)
+        return Seen(blueprint.seen(observations), None)
 
     def update_statistics(self, observations: Any) -> None:
         for encoder in self.encoders:
@@ -133,7 +143,7 @@ class Agent(nn.Module):
         return self.play_with_state(observations, None)[0]
 
     def play_with_state(self, observations: Any, state: Any) -> tuple[PolicyOutput, Any]:
-        outputs, values, state = self(observations, state)
+        outputs, values, state, _ = self(observations, state)
         draws = self.distribution.draw(outputs, self.greedy)
         log_probs = self.distribution.likelihood(outputs, draws).log_probs
         extras = {"draws": draws, "log_probs": log_probs, "values": values}

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from vecenv import VecEnv
 from vecenv._base.masks import (
@@ -20,9 +20,10 @@ from vecenv.train._inputs import Input, inputs_of
 from vecenv.train._outputs import Output, outputs_of
 from vecenv.train._request import BuiltDoom
 from vecenv.train._settings import TrainSettings
-from vecenv.train._spaces import space_to_json
-from vecenv.train._wrappers import OBSERVATION, WITHOUT_MASKS
+from vecenv.train._spaces import dict_entries, name_of_leaf, space_to_json, without_parts
+from vecenv.train._wrappers import WITHOUT_MASKS, unmasked
 
+Envs = VecEnv | MultiAgentVecEnv
 MASK_SOURCES = {"": "none found"} | {source: f"from {origin}" for source, origin in ORIGINS.items()}
 _LARGEST_BOUND_OF_FORMAT_1 = 1e6
 
@@ -44,12 +45,18 @@ class Blueprint:
     """As JSON. A run of format 1 has none."""
     agents: list[str] = field(default_factory=list)
     """The names of those that share this network. A Gymnasium env has none."""
+    privileged: list[list[Any]] = field(default_factory=list)
+    """The paths of the parts that only extensions see. The fields above leave them out."""
 
     @staticmethod
     def of(space: Any, action_space: Any, mask_source: str, settings: TrainSettings) -> "Blueprint":
         """`mask_source` is where the env has masks, unless they are in its observation."""
+        hidden = [path for name, path in dict_entries(space).items() if name in settings.privileged]
+        space = without_parts(space, hidden)
         inputs, outputs = inputs_of(space, settings.read_as), outputs_of(action_space)
-        blueprint = Blueprint(inputs, outputs, "", space_to_json(space))
+        if hidden and not inputs:
+            raise ValueError("privileged names the whole observation. Leave the policy a part.")
+        blueprint = Blueprint(inputs, outputs, "", space_to_json(space), privileged=hidden)
         if not (settings.masks and blueprint.choices):
             return blueprint
         source, mask_space = find_mask(space, None)
@@ -61,12 +68,34 @@ class Blueprint:
         return replace(blueprint, masks=source or mask_source)
 
     @property
+    def first_agent(self) -> str | None:
+        return self.agents[0] if self.agents else None
+
+    @property
     def choices(self) -> int:
         return sum(size for output in self.outputs for size in output.sizes)
 
     @property
     def moves_masks(self) -> bool:
         return self.masks in ("info", "method")
+
+    @property
+    def has_lone_input(self) -> bool:
+        """Such an input may come alone, or in a dict beside privileged parts, as Doom's screen."""
+        path = self.inputs[0].path if len(self.inputs) == 1 else [0]
+        return not path or (len(path) == 1 and isinstance(path[0], str))
+
+    def seen(self, observations: Any) -> Any:
+        """What the policy gets of an env's own observations."""
+        observations = without_parts(observations, self.privileged)
+        if not self.has_lone_input:
+            return observations
+        path = self.inputs[0].path
+        if isinstance(observations, dict) and not path:
+            [observations] = observations.values()
+        return (
+            {path[0]: observations} if path and not isinstance(observations, dict) else observations
+        )
 
     def mask_leaves(self) -> list[MaskLeaf]:
         """The parts of the observation that hold the mask, in the order of the actions."""
@@ -84,34 +113,45 @@ class Blueprint:
 
     def misfit(self, observation_space: Space[Any], action_space: Space[Any]) -> str:
         """Why an agent of this blueprint cannot play in these spaces, or nothing."""
-        if isinstance(observation_space, spaces.Dict) and OBSERVATION in observation_space.spaces:
-            observation_space = observation_space[OBSERVATION]
-        theirs = Blueprint(inputs_of(observation_space, {}), outputs_of(action_space))
-        if theirs._form() == self._form():
+        seen = without_parts(unmasked(observation_space), self.privileged)
+        theirs = Blueprint(inputs_of(seen, {}), outputs_of(action_space))._form()
+        ours = self._form()
+        if [*theirs.items()] == [*ours.items()]:
             return ""
+        parts = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         shapes = ", ".join(str(tuple(leaf.shape)) for leaf in self.inputs)
         return (
-            f"has other spaces than these envs, which observe {observation_space} and take "
-            f"{action_space}. It was trained on shapes {shapes}, and its "
+            f"has other spaces than these envs, in {' and '.join(parts) or 'their order'}. They "
+            f"observe {seen} and take {action_space}. It was trained on shapes {shapes}, and its "
             f"{'; '.join(map(str, self.outputs))}"
         )
 
-    def _form(self) -> list[Any]:
-        """Without how it is read, which is the run's own affair."""
+    def _form(self) -> dict[str, Any]:
+        """Of each leaf, without how it is read, which is the run's own affair."""
 
         def known(bounds: list[Any]) -> list[Any]:
             return [b if abs(b or 0) < _LARGEST_BOUND_OF_FORMAT_1 else None for b in bounds]
 
-        return [
-            [(leaf.path, leaf.shape, leaf.low, leaf.high) for leaf in self.inputs],
-            [(o.path, o.kind, o.shape, o.dtype, known(o.low), known(o.high)) for o in self.outputs],
-        ]
+        form: dict[str, Any] = {}
+        for leaf in self.inputs:
+            name = name_of_leaf("observation", [] if self.has_lone_input else leaf.path)
+            form[name] = leaf.shape, leaf.low, leaf.high
+        for each in self.outputs:
+            bounds = known(each.low), known(each.high)
+            form[name_of_leaf("action", each.path)] = each.kind, each.shape, each.dtype, bounds
+        return form
+
+
+def sampled(envs: Envs) -> VecEnv:
+    """What a sampler steps."""
+    return envs.joint if isinstance(envs, MultiAgentVecEnv) else envs
 
 
 def blueprints_of(
     envs: Any, first_infos: dict[Any, Any], settings: TrainSettings
 ) -> list[Blueprint]:
     """One for a `VecEnv`, or one for each set of agents with equal spaces."""
+    _check_privileged(envs, settings.privileged)
     if not isinstance(envs, MultiAgentVecEnv):
         source = find_mask(None, first_infos)[0] or "method" * envs_have(envs, MASK_METHOD)
         spaces = envs.single_observation_space, envs.single_action_space
@@ -130,12 +170,26 @@ def blueprints_of(
     ]
 
 
-def spaces_of(envs: MultiAgentVecEnv, name: str) -> tuple[Space[Any], Space[Any]]:
+def _check_privileged(envs: Envs, privileged: list[str]) -> None:
+    agents = [*map(str, envs.possible_agents)] if isinstance(envs, MultiAgentVecEnv) else [None]
+    entries = {name: 0 for agent in agents for name in dict_entries(spaces_of(envs, agent)[0])}
+    if unknown := [name for name in privileged if name not in entries]:
+        raise ValueError(
+            f"privileged names {unknown[0]!r}, which is no part of the observation. "
+            + (f"Its parts are {', '.join(entries)}." if entries else "Make that a Dict with it.")
+            + " For Doom, name a buffer such as depth or classes." * envs_have(envs, "_log_title")
+        )
+
+
+def spaces_of(envs: Envs, name: str | None) -> tuple[Space[Any], Space[Any]]:
+    """The observation and action space of this agent, or of a Gymnasium env's only one."""
+    if not isinstance(envs, MultiAgentVecEnv):
+        return envs.single_observation_space, envs.single_action_space
     agent = next(agent for agent in envs.possible_agents if str(agent) == name)
     return envs.single_observation_space(agent), envs.single_action_space(agent)
 
 
-def kinds_of(envs: VecEnv | MultiAgentVecEnv, blueprints: list[Blueprint]) -> list[str]:
+def kinds_of(envs: Envs, blueprints: list[Blueprint]) -> list[str]:
     """The presets that suit these envs, from the most general on."""
     inputs = [leaf for blueprint in blueprints for leaf in blueprint.inputs]
     suits = {
@@ -151,17 +205,20 @@ def kinds_of(envs: VecEnv | MultiAgentVecEnv, blueprints: list[Blueprint]) -> li
     return [kind for kind, does in suits.items() if does]
 
 
-def doom_in(envs: VecEnv | MultiAgentVecEnv) -> BuiltDoom | None:
+def doom_in(envs: Envs) -> BuiltDoom | None:
     def attribute(name: str) -> Any:
         return envs.call_envs(0, "get_wrapper_attr", name)[0] if envs_have(envs, name) else None
 
-    if not (name := attribute("_log_title")):
+    if not all(envs.call("has_wrapper_attr", "_log_title")):
         return None
+    titles = set(envs.call("get_wrapper_attr", "_log_title"))
     # Gymnasium's and Stable-Baselines3's wrappers call it `_skip`.
     skips = [attribute(each) for each in ("_tics_per_step", "_skip", "skip")]
     skips_frames = any(isinstance(skip, int) and skip > 1 for skip in skips)
-    return BuiltDoom(name, isinstance(envs, MultiAgentVecEnv), skips_frames)
+    return BuiltDoom(
+        titles.pop() if len(titles) == 1 else "", isinstance(envs, MultiAgentVecEnv), skips_frames
+    )
 
 
-def envs_have(envs: VecEnv | MultiAgentVecEnv, attribute: str) -> bool:
+def envs_have(envs: Envs, attribute: str) -> bool:
     return bool(envs.call_envs(0, "has_wrapper_attr", attribute)[0])

@@ -22,6 +22,7 @@ from vecenv._base.names import is_standard_atari
 from vecenv.train._actions import nested
 from vecenv.train._agent import Agent
 from vecenv.train._blueprint import MASK_SOURCES, Blueprint
+from vecenv.train._envs import doom_layout
 from vecenv.train._folder import RunFolder
 from vecenv.train._play import load_envs, named_network
 from vecenv.train._request import texts_of
@@ -85,7 +86,7 @@ class _GreedyPolicy(nn.Module):
             observations = ((observations.double() - self.mean) / self.deviation).float()
         if blueprint.moves_masks:
             observations = {OBSERVATION: observations, MASK: inputs[len(paths)]}
-        outputs, _, state = self.agent(observations, inputs[-1] if self.agent.gru else None)
+        outputs, _, state, _ = self.agent(observations, inputs[-1] if self.agent.gru else None)
         actions = distribution.leaves(distribution.draw(outputs, greedy=True))
         return actions if state is None else [*actions, state]
 
@@ -105,7 +106,8 @@ def export_policy(
     run = Run.open(folder)
     agent, statistics = _agent(run, weights, network, name), run.weights(weights).statistics
     _refuse_text(agent.blueprint)
-    folded = _foldable(run, statistics)
+    # Each of several tasks has statistics of its own.
+    folded = _foldable(run, statistics) if len(run.request.tasks) == 1 else None
     inputs, outputs = _input_ports(agent, folded), _output_ports(agent)
     lines = [
         *(f"  input   {port}" for port in inputs),
@@ -173,7 +175,11 @@ def _dtype_beneath(run: Run, position: int) -> str | None:
 
 
 def _holders(statistics: Statistics) -> list[str]:
-    return [name.removesuffix(".mean") for name in statistics if name.endswith(".mean")]
+    return [
+        name.removesuffix(".mean")
+        for name in statistics
+        if name.endswith(".mean") and "/" not in name
+    ]
 
 
 def _layer(holder: str) -> str:
@@ -221,12 +227,15 @@ def _notes_on_ports(agent: Agent) -> Iterator[str]:
 def _notes_on_the_env(run: Run, folded: _Folded | None) -> Iterator[str]:
     request, settings = run.request, run.settings
     kwargs = texts_of(settings.env_kwargs) | request.kwargs
+    if len(request.tasks) > 1 and request.is_doom:
+        kwargs |= texts_of(doom_layout(request, settings, {}))
     options = ", ".join(f"{name}={text}" for name, text in kwargs.items())
-    yield f"It plays {request.env}{f' with {options}' * bool(options)}."
-    if ":" in request.env or request.env.startswith("<"):  # A factory's wrappers have no names.
+    yield f"It plays {' and '.join(map(str, request.tasks))}{f' with {options}' * bool(options)}."
+    # A factory's wrappers have no names.
+    if any(":" in task.env or task.env.startswith("<") for task in request.tasks):
         yield "Any wrappers that it applies itself are not in the graph, and are still needed."
     has_own_options = settings.atari_preprocessing and kwargs.keys() - STANDARD_ATARI.keys()
-    if is_standard_atari(request.env) or has_own_options:
+    if is_standard_atari(request.tasks[0].env) or has_own_options:
         skip = f" and frame_skip={settings.frame_skip}" * ("frame_skip" not in kwargs)
         yield (
             "Atari preprocessing is not in the graph. Make the game as a vecenv.atari.AtariEnv, "

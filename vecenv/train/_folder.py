@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vecenv.train._lock import locked
 
 RESULTS = ("score.json", "curve.png", "agent.mp4")
@@ -41,6 +39,8 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
 
     def save(self, name: str, content: Any) -> None:
+        import torch  # Only now, as a new run imports it while its envs start.
+
         torch.save(content, data := io.BytesIO())
         self.replace(name, data.getvalue())
 
@@ -57,6 +57,8 @@ class RunFolder:
                 path.unlink()
 
     def load(self, name: str) -> Any:
+        import torch
+
         path = self.path / name
         if not path.is_file():
             raise FileNotFoundError(f"{path} is not saved yet. Let the training run for longer.")

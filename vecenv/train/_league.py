@@ -7,6 +7,7 @@ import numpy as np
 from vecenv import EpisodeStats
 from vecenv.train._figures import agent_figures, elo_scores
 from vecenv.train._settings import TrainSettings
+from vecenv.train._tasks import task_of_each_env
 from vecenv.train._team import Tensors
 
 _ELO_STEP, _ELO_SCALE = 16, 400
@@ -28,11 +29,12 @@ class League:
     versions, and the next opponent is drawn. `sides` is of (sides, agents).
     """
 
-    def __init__(self, settings: TrainSettings, sides: np.ndarray) -> None:
+    def __init__(self, settings: TrainSettings, sides: np.ndarray, num_tasks: int = 1) -> None:
         self._settings, self._sides = settings, sides
-        # Spread evenly, so that every worker has as much to do.
+        # Spread evenly, so that every worker and every task has its share.
         counts = np.ceil(np.arange(settings.num_envs + 1) * settings.opponent_share)
-        env_ids = np.flatnonzero(np.diff(counts)).tolist()
+        by_task = np.argsort(task_of_each_env(settings.num_envs, num_tasks), kind="stable")
+        env_ids = by_task[np.flatnonzero(np.diff(counts))].tolist()
         self._learner_side = {env_id: number % len(sides) for number, env_id in enumerate(env_ids)}
         """For each env in which an earlier version plays."""
         self.seats = np.ones((settings.num_envs, sides.shape[1]), bool)

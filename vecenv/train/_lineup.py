@@ -5,21 +5,23 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from vecenv.multiagent import MultiAgentVecEnv, merge_agents
 from vecenv.sampling import Rollout
 from vecenv.torch import to_numpy
+from vecenv.train._blueprint import Envs
 from vecenv.train._league import League
 from vecenv.train._seats import Seats
 from vecenv.train._settings import TrainSettings
 from vecenv.train._sides import check_has_opponents, seats_of, sides_of
-from vecenv.train._team import Envs, Team, Tensors
+from vecenv.train._team import Team, Tensors
 
 
 class Lineup:
     """The latest weights take every seat, unless a `league` gives some to an earlier version."""
 
-    def __init__(self, team: Team, envs: Envs, settings: TrainSettings) -> None:
+    def __init__(self, team: Team, envs: Envs, settings: TrainSettings, num_tasks: int) -> None:
         self._team, self._envs = team, envs
         self._agents = team.agents_in(envs) if isinstance(envs, MultiAgentVecEnv) else []
         self.league: League | None = None
@@ -30,15 +32,20 @@ class Lineup:
             assert isinstance(envs, MultiAgentVecEnv)
             check_has_opponents(sides)
             agents = envs.possible_agents
-            self.league = League(settings, seats_of(sides, agents))
+            self.league = League(settings, seats_of(sides, agents), num_tasks)
             seats = self.league.seats
             self._learning = [seats[:, [*map(agents.index, own)]].ravel() for own in self._agents]
         device = "cpu" if settings.sampling == "workers" else settings.device
-        policies, self.how_it_plays = team.players(envs, device)
+        overlaps = settings.sampling == "overlap"
+        policies, self.how_it_plays = team.players(envs, device, may_compile=not overlaps)
+        team.module.to(device)  # And with it the copies that play the earlier version.
+        earlier = copy.deepcopy(policies) if self.league else []
+        self.generator = torch.Generator()
+        """With `sampling=overlap` the policies draw from this, and the learner from torch's own."""
+        for policy in [*policies, *earlier] * overlaps:
+            policy.policy.__self__.distribution.generator = self.generator
         if self.league:
-            team.module.to(device)  # And with it the copies that play the earlier version.
-            parts = policies, copy.deepcopy(policies), self._learning
-            policies = [Seats(*own) for own in zip(*parts, strict=True)]
+            policies = [Seats(*own) for own in zip(policies, earlier, self._learning, strict=True)]
         self.policy = team.policy_for(envs, policies)
 
     def weights_for_policy(self, latest: Tensors) -> Any:

@@ -13,8 +13,9 @@ _NAMES = {
 _CHECKED_BYTES = 64
 
 
-def log_ends(folder: Path) -> LogEnds:
-    sizes = {name: (folder / name).stat().st_size for name in _logs_in(folder)}
+def log_ends(folder: Path, subfolder: str = "") -> LogEnds:
+    names = [name for name in _logs_in(folder) if name.startswith(subfolder)]
+    sizes = {name: (folder / name).stat().st_size for name in names}
     return {name: (size, _checksum(folder / name, size)) for name, size in sizes.items()}
 
 

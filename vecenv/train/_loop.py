@@ -1,63 +1,83 @@
 """The training loop, which can be stopped and resumed without changing its result."""
 
 import contextlib
+import functools
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecenv.sampling import Rollout, Sampler, WorkerSampler
+from vecenv.sampling import Rollout
+from vecenv.train._blueprint import Envs, sampled, spaces_of
+from vecenv.train._collectors import COLLECTORS
+from vecenv.train._extensions import ExtensionFactory, Extensions
 from vecenv.train._folder import RESULTS
-from vecenv.train._history import RATING, History
+from vecenv.train._history import RATING, History, Means, named
 from vecenv.train._learner import Learner
 from vecenv.train._lineup import Lineup
-from vecenv.train._logs import log_ends
+from vecenv.train._logs import LogEnds, log_ends
 from vecenv.train._machine import seed_generators
 from vecenv.train._network import Network
 from vecenv.train._network_state import NetworkCheck
 from vecenv.train._place import Place, rollout_from_tensors, rollout_to_tensors
 from vecenv.train._report import Progress, say
 from vecenv.train._run import Run, Weights
-from vecenv.train._team import Envs, Team, sampled
-from vecenv.train._wrappers import pooled
+from vecenv.train._team import Team
+from vecenv.train._wrappers import Statistics, pooled_by_task, unmasked
 
 OnUpdate = Callable[[dict[str, Any]], Any]
-_BUILDING, _RESETTING, _PLAYING, _LEARNING = range(1, 5)
-"""Each use of a run's seed has a stream of its own."""
-
-
-def env_seeds(seed: int, num_envs: int, steps_done: int = 0) -> list[int]:
-    """Not `seed + i`, with which the runs of seeds 0 and 1 would share most envs."""
-    return np.random.SeedSequence([seed, steps_done, _RESETTING]).generate_state(num_envs).tolist()
+ScoreTests = Callable[[Weights], dict[str, Means]]
+_BUILDING, _PLAYING, _LEARNING, _BETWEEN_ROLLOUTS = 1, 3, 4, 5
+"""Each use of a run's seed has a stream of its own. The envs' resets have 2."""
 
 
 class TrainingLoop:
-    def __init__(self, run: Run, envs: Envs, network: Network | None, keeps_score: bool) -> None:
-        self._run, self._envs, settings = run, sampled(envs), run.settings
+    def __init__(
+        self,
+        run: Run,
+        envs: Envs,
+        network: Network | None,
+        extensions: Sequence[ExtensionFactory],
+        keeps_score: bool,
+    ) -> None:
+        self._run, self._envs, settings = run, envs, run.settings
+        tasks = [task.name for task in run.request.tasks]
         seed_generators(settings.seed, 0, _BUILDING)
-        self._team = Team(run.blueprints, settings, network)
+        self._team = players = Team(run.blueprints, settings, network)
         self._network_check = NetworkCheck(self._team, network, settings.device)
-        self._lineup = lineup = Lineup(self._team, envs, settings)
-        self.how_it_plays = lineup.how_it_plays
-        kind = WorkerSampler if settings.sampling == "workers" else Sampler
-        self._sampler: Sampler | WorkerSampler = kind(self._envs, lineup.policy, seed=settings.seed)
-        self._learners = [
-            Learner(each.to(settings.device), settings) for each in self._team.members
-        ]
-        self.place = Place(self._envs, self._sampler, settings, run.request.is_bundled_doom)
-        self.history = History(settings.num_envs, run.agent_counts)
+        if settings.sampling == "overlap":  # The learner changes its own weights meanwhile.
+            players = Team(run.blueprints, settings, network)
+        self._lineup = Lineup(players, envs, settings, len(tasks))
+        self.how_it_plays = self._lineup.how_it_plays
+        self._collector = COLLECTORS[settings.sampling](sampled(envs), self._lineup, settings)
+        self._learners = []
+        for member in self._team.members:
+            observation_space, action_space = spaces_of(envs, member.blueprint.first_agent)
+            arguments = unmasked(observation_space), action_space, settings.hidden_size
+            own = Extensions(extensions, arguments, settings.device)
+            self._learners.append(Learner(member.to(settings.device), settings, own, len(tasks)))
+        self._has_curriculum = bool(own.having("between_rollouts"))
+        self.place = Place(
+            sampled(envs),
+            self._collector.sampler,
+            settings,
+            run.request.is_bundled_doom,
+            self._has_curriculum,
+        )
+        self.history = History(settings.num_envs, run.agent_counts, tasks)
         self.steps, self._seconds_before = 0, 0.0
-        self.statistics = pooled([*envs.call("running_statistics")]) if keeps_score else {}
+        self.statistics = self._wrappers_statistics() if keeps_score else {}
         self._playing = self._best = self._weights()
-        """The workers play the next rollout with the weights from before the last update."""
-        self._best_return = -math.inf
+        """The next rollout may be played with the weights from before the last update."""
+        self._best_returns: list[float] = []
+        self._losses: dict[str, float] = {}
         self._unlearned: list[Rollout] = []
 
     def begin(self, observations: Any) -> None:
-        self._sampler.resume(observations)
+        self._collector.sampler.resume(observations)
         if self._lineup.league:
             self._lineup.league.begin(self._playing.network)
 
@@ -71,94 +91,132 @@ class TrainingLoop:
                 "same network, hidden_size, channels and recurrent."
             ) from error
         if earlier.folder.has("resume.pt"):
+            ours, theirs = ([*map(str, run.request.tasks)] for run in (self._run, earlier))
+            tasks = {at: theirs.index(task) for at, task in enumerate(ours) if task in theirs}
             saved = _of_learners(earlier.folder.load("resume.pt"))
             for learner, own in zip(self._learners, saved, strict=True):
-                learner.adopt_return_statistics(own)
+                learner.adopt_return_statistics(own, {0: 0} if len(ours + theirs) == 2 else tasks)
         self._playing = self._best = self._weights()
 
     def resume(self, state: dict[str, Any]) -> None:
-        settings, weights = self._run.settings, state["weights"]
+        weights = state["weights"]
         self.steps, self._seconds_before = state["steps"], state["seconds"]
         self._run.load_into(self._team, Weights.split(weights["latest"]), "resume.pt")
         self._playing, self._best = (
             Weights.split(weights["playing"]),
             Weights.split(weights["best"]),
         )
-        self._best_return = state["best_return"]
+        self._best_returns = [*filter(math.isfinite, np.ravel(state["best_return"]).tolist())]
+        self._losses = state.get("losses", {})
         for learner, own in zip(self._learners, _of_learners(state), strict=True):
             learner.load_state_dict(own)
         if self._lineup.league:
             self._lineup.league.load_state_dict(state["league"])
             if not self._lineup.league.can_compare_with(state["league"]):
-                self._best_return = -math.inf
+                self._best_returns = []
         self.history.load_state_dict(state["history"])
         self._unlearned = [*map(rollout_from_tensors, state["rollout"] or ())]
         say(f"Resuming at step {self.steps:,}")
-        if not self.place.go_back_to(state["place"]):
-            seeds = env_seeds(settings.seed, settings.num_envs, self.steps)
-            self._sampler.resume(self._envs.reset(seed=seeds)[0])
+        self.place.go_back_to(state["place"], self.steps)
 
-    def run(self, on_update: OnUpdate | None, signals: list[int]) -> None:
-        settings, saved_at, is_last = self._run.settings, -math.inf, False
+    def run(self, on_update: OnUpdate | None, score_tests: ScoreTests, signals: list[int]) -> None:
+        settings, collector = self._run.settings, self._collector
+        saved_at, is_last = -math.inf, False
         self._began = time.monotonic()
-        if not self._unlearned:
-            self._ask_for_rollout()
-        with contextlib.closing(Progress(self._run, self.steps)) as progress:
+        if collector.plays_ahead and not self._unlearned:
+            self._start_rollout(self.steps)
+        with (
+            contextlib.closing(Progress(self._run, self.steps)) as progress,
+            contextlib.closing(collector),
+        ):
+            first_step, first_seconds = self.steps, self._seconds_before
             while not is_last:
                 lessons, self._unlearned = self._unlearned or self._receive_rollout(), []
                 is_last = self._steps_after_rollout >= settings.steps or bool(signals)
                 is_due = is_last or time.monotonic() - saved_at >= settings.save_seconds
-                place = self.place.take() if is_due else None  # Only now are the envs at rest.
+                place = self._take_place() if is_due else None  # Only now are the envs at rest.
                 self._playing = self._weights()
-                if not is_last:
-                    self._ask_for_rollout()
-                losses = self._learn(lessons)
+                if collector.plays_ahead and not is_last:
+                    self._start_rollout(self._steps_after_rollout)
+                self._losses = collector.meanwhile(functools.partial(self._learn, lessons))
+                steps_before, self.steps = self.steps, self._steps_after_rollout
+                tests = {} if signals else self._tests_if_due(steps_before, score_tests)
+                self.history.mark(self.steps, settings.steps, self._seconds, tests)
+                rate = (self.steps - first_step) / (self._seconds - first_seconds)
+                figures = self._figures() | {"train/steps_per_second": rate} | named("test", tests)
                 # Before the save, as a resume keeps only the events that came before it.
-                figures = progress.show(self.steps, self.history.means, losses)
+                progress.show(self.steps, figures, self.history, tests)
                 if place is not None:
                     self._save(place)
                     saved_at = time.monotonic()
-                if on_update and _is_true(on_update(figures)) and not is_last:
+                if (
+                    on_update
+                    and _is_true(on_update({"steps": self.steps} | figures))
+                    and not is_last
+                ):
                     return self._save_now()
 
-    def _ask_for_rollout(self) -> None:
-        if isinstance(self._sampler, WorkerSampler):
-            self._sampler.set_weights(self._lineup.weights_for_policy(self._playing.network))
-            self._sampler.steps_async(self._run.settings.rollout_steps)
+    def _start_rollout(self, first_step: int) -> None:
+        self._collector.start(
+            self._playing.network, (self._run.settings.seed, first_step, _PLAYING)
+        )
 
     def _receive_rollout(self) -> list[Rollout]:
         """What each learner gets of it."""
-        if isinstance(self._sampler, WorkerSampler):
-            rollout = self._sampler.steps_wait()
-        else:
+        if not self._collector.plays_ahead:
             self._playing = self._weights()
-            self._lineup.policy.set_weights(self._lineup.weights_for_policy(self._playing.network))
-            seed_generators(self._run.settings.seed, self.steps, _PLAYING)
-            rollout = self._sampler.steps(self._run.settings.rollout_steps)
+            self._start_rollout(self.steps)
+        rollout = self._collector.finish()
         if self.statistics:
-            self.statistics = pooled([*self._envs.call("running_statistics")])
-        stats, league = self._envs.log(), self._lineup.league
+            self.statistics = self._wrappers_statistics()
+        stats, league = sampled(self._envs).log(), self._lineup.league
         has_news = self.history.add(stats)
         if league:
             league.rate(stats)
             league.advance(self._steps_after_rollout, self._playing.network)
             self.history.rate(league.rating)
-        recent = self.history.means.get(RATING if league else "return", -math.inf)
-        is_settled = self.history.is_settled and not (league and self._is_in_first_round)
-        if not is_settled or (has_news and recent >= self._best_return):
-            self._best = self._playing._replace(statistics=self.statistics)
-            self._best_return = recent if is_settled else self._best_return
+        self._keep_if_best(has_news)
+        if self._has_curriculum:
+            seed_generators(self._run.settings.seed, self.steps, _BETWEEN_ROLLOUTS)
+            figures = {"steps": self._steps_after_rollout} | self._figures()
+            for learner in self._learners:
+                learner.extensions.between_rollouts(self._envs, figures)
         return self._lineup.lessons(rollout)
 
+    def _keep_if_best(self, has_news: bool) -> None:
+        league, history = self._lineup.league, self.history
+        recent = [means.get("return", -math.inf) for means in history.task_means.values()]
+        if league:
+            recent = [history.means[RATING]]
+        is_settled = history.is_settled and not (league and self._is_in_first_round)
+        if not is_settled or (has_news and _is_as_good(recent, self._best_returns)):
+            self._best = self._playing._replace(statistics=self.statistics)
+            self._best_returns = recent if is_settled else self._best_returns
+
     def _learn(self, lessons: list[Rollout]) -> dict[str, float]:
-        settings, losses = self._run.settings, dict[str, float]()
-        seed_generators(settings.seed, self.steps, _LEARNING)  # So that no generator needs saving.
+        losses: dict[str, float] = {}
+        seed_generators(self._run.settings.seed, self.steps, _LEARNING)  # So none needs saving.
         for learner, rollout in zip(self._learners, lessons, strict=True):
             whose = f"/{learner.agent.blueprint.agents[0]}" if len(lessons) > 1 else ""
             losses |= {name + whose: x for name, x in learner.update(rollout, self.steps).items()}
-        self.steps = self._steps_after_rollout
-        self.history.mark(self.steps, settings.steps, self._seconds)
         return losses
+
+    def _tests_if_due(self, steps_before: int, score_tests: ScoreTests) -> dict[str, Means]:
+        """The run's clock stands still meanwhile."""
+        interval = self._run.settings.eval_steps
+        if not interval or self.steps // interval == steps_before // interval:
+            return {}
+        began = time.monotonic()
+        tests = score_tests(self._weights())
+        self._began += time.monotonic() - began
+        return tests
+
+    def _figures(self) -> dict[str, float]:
+        return self.history.figures | {f"train/{name}": x for name, x in self._losses.items()}
+
+    def _wrappers_statistics(self) -> Statistics:
+        each_envs = [*self._envs.call("running_statistics")]
+        return pooled_by_task(each_envs, len(self._run.request.tasks))
 
     @property
     def _steps_after_rollout(self) -> int:
@@ -182,31 +240,43 @@ class TrainingLoop:
             {name: t.to("cpu", copy=True) for name, t in network.items()}, self.statistics
         )
 
-    def _save_now(self) -> None:
-        """The rollout that the workers have begun is saved too, and is the first after a resume."""
-        if isinstance(self._sampler, WorkerSampler):
-            self._unlearned = self._receive_rollout()
-        self._save(self.place.take())
+    def _take_place(self) -> tuple[dict[str, Any], LogEnds]:
+        """With the ends of the monitor files, which the next rollout may extend before the save."""
+        return self.place.take(), log_ends(self._run.folder.path, "logs")
 
-    def _save(self, place: dict[str, Any]) -> None:
+    def _save_now(self) -> None:
+        """A rollout that has begun is saved too, and is the first after a resume."""
+        if self._collector.plays_ahead:
+            self._unlearned = self._receive_rollout()
+        self._save(self._take_place())
+
+    def _save(self, taken: tuple[dict[str, Any], LogEnds]) -> None:
         self._network_check.verify()
+        place, monitor_ends = taken
         weights = {"latest": self._weights(), "playing": self._playing, "best": self._best}
         state = {
             "steps": self.steps,
             "seconds": self._seconds,
             "weights": {name: each.joined() for name, each in weights.items()},
-            "best_return": self._best_return,
+            "best_return": self._best_returns,
+            "losses": self._losses,
             "learner": self._learners[0].state_dict(),
             "other_learners": [learner.state_dict() for learner in self._learners[1:]],
             "league": self._lineup.league and self._lineup.league.state_dict(),
             "history": self.history.state_dict(),
-            "logs": log_ends(self._run.folder.path),
+            "logs": log_ends(self._run.folder.path, "tensorboard") | monitor_ends,
             "place": place,
             "rollout": [*map(rollout_to_tensors, self._unlearned)],
         }
         self._run.folder.remove(*RESULTS)
         self._run.folder.save("resume.pt", state)
         publish(self._run, state)
+
+
+def _is_as_good(returns: list[float], best: list[float]) -> bool:
+    """Each task's change counts in proportion to its returns, whatever their scale."""
+    pairs = zip(returns, best or returns, strict=True)
+    return sum((new - old) / (abs(new) + abs(old)) for new, old in pairs if new != old) >= 0
 
 
 def publish(run: Run, state: dict[str, Any]) -> None:

@@ -22,15 +22,6 @@ _accelerators = contextvars.ContextVar[tuple[Any, ...]]("accelerators", default=
 """Modules such as `torch.cuda` whose generators will be put back, and so may be seeded."""
 
 
-def worker_keywords(settings: TrainSettings) -> dict[str, Any]:
-    workers, cores = settings.workers, usable_cores()
-    if settings.nodes:
-        return {"num_nodes": settings.nodes, "num_workers": workers or None}
-    if not workers and cores > 4 and settings.device == "cpu":  # The learner needs some too.
-        workers = min(cores // 2, settings.num_envs)
-    return {"num_workers": workers or None}
-
-
 def learner_threads(settings: TrainSettings, workers: int, has_images: bool) -> int:
     spare_cores = usable_cores() - (0 if settings.nodes else workers)
     return settings.threads or (min(max(spare_cores, 1), _MOST_THREADS) if has_images else 1)
@@ -56,9 +47,13 @@ def check_device(name: str) -> None:
         ) from None
 
 
+def seed_from(*entropy: int) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
 def seed_generators(*entropy: int) -> None:
     """The global ones, from which an agent draws, and a user's network may."""
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    seed = seed_from(*entropy)
     torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reach every device.
     for module in _accelerators.get():
         getattr(module, "manual_seed_all", module.manual_seed)(seed)

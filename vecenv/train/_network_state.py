@@ -9,18 +9,17 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from vecenv.torch import to_torch
-from vecenv.train._fingerprint import fingerprint
+from vecenv.train._attributes import fingerprints_of_attributes, loose_attributes
 from vecenv.train._machine import kept_generators, seed_generators
 from vecenv.train._network import Network, OwnNetwork
 from vecenv.train._spaces import probe_batch
 from vecenv.train._team import Team
 
 _PROBE_ROWS = 13
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class NetworkCheck:
@@ -42,7 +41,7 @@ class _Comparison:
         with kept_generators():
             seed_generators(0)  # Not the run's seed, as `load_policy` builds it without that.
             self._rebuilt = _copy_of(OwnNetwork(factory, network.space, network.inputs))
-        self._as_built = _fingerprints(self._rebuilt)
+        self._as_built = fingerprints_of_attributes(self._rebuilt.module)
 
     def verify(self) -> None:
         module = self._network.module
@@ -51,7 +50,7 @@ class _Comparison:
                 f"The network's state_dict holds {', '.join(others)}, and a run saves only "
                 "tensors. Keep it in a tensor, with register_buffer."
             )
-        attributes = _fingerprints(self._network).items()
+        attributes = fingerprints_of_attributes(module).items()
         changed = [name for name, value in attributes if value != self._as_built.get(name)]
         if changed and not self._computes_the_same():
             raise ValueError(
@@ -92,25 +91,9 @@ def _copy_of(network: OwnNetwork) -> OwnNetwork:
     with _CopyingActivations():
         with contextlib.suppress(TypeError, RuntimeError):
             return copy.deepcopy(network)
-        for value in _attributes(network.module).values():
+        for value in loose_attributes(network.module).values():
             try:
                 copy.deepcopy(value)
             except (TypeError, RuntimeError):
                 shared[id(value)] = value
         return copy.deepcopy(network, shared)
-
-
-def _fingerprints(network: OwnNetwork) -> dict[str, str]:
-    attributes = _attributes(network.module).items()
-    return {name: fingerprint(value, generators=True) for name, value in attributes}
-
-
-def _attributes(network: nn.Module) -> dict[str, Any]:
-    """Those that the `state_dict` leaves out, by their paths."""
-    saved, found = network.state_dict(), {}
-    for path, module in network.named_modules():
-        plain = {name: x for name, x in vars(module).items() if name not in _OF_EVERY_MODULE}
-        for name, value in (plain | dict(module.named_buffers(recurse=False))).items():
-            if (key := f"{path}.{name}".lstrip(".")) not in saved:
-                found[key] = value
-    return found

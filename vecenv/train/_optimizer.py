@@ -4,7 +4,7 @@ They work on one vector of all parameters. For a small network `torch.optim` spe
 Python than on the arithmetic, and its first use imports torch's compiler, which takes seconds.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ class Optimizer:
     """`matrices` are those of the parameters that follow Muon."""
 
     def __init__(self, parameters: list[nn.Parameter], matrices: Collection[Tensor] = ()) -> None:
-        self._parameters, self._steps = parameters, 0
+        self.parameters, self._steps = parameters, 0
         sizes, device = [each.numel() for each in parameters], parameters[0].device
         self._vectors = torch.zeros(4, sum(sizes), device=device)
         self._gradients, self._means, self._squares, self._directions = (
@@ -29,13 +29,16 @@ class Optimizer:
         )
         self._matrices = [at for at, each in enumerate(parameters) if each in set(matrices)]
 
-    def descend(self, loss: Tensor, learning_rate: float, max_grad_norm: float) -> None:
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+    def step(
+        self, gradients: Sequence[Tensor], learning_rate: float, max_grad_norm: float
+    ) -> Tensor:
+        """Return the norm of the gradient before it was clipped."""
         gradient, mean, square, direction = self._vectors
         self._steps += 1
         with torch.no_grad():
-            torch._foreach_copy_(self._gradients, gradients)
-            gradient *= (max_grad_norm / (gradient.dot(gradient).sqrt() + 1e-6)).clamp(max=1)
+            torch._foreach_copy_(self._gradients, [*gradients])
+            norm = gradient.dot(gradient).sqrt()
+            gradient *= (max_grad_norm / (norm + 1e-6)).clamp(max=1)
             mean.lerp_(gradient, 1 - _MOMENTUM)
             square.mul_(_SQUARES_DECAY).addcmul_(gradient, gradient, value=1 - _SQUARES_DECAY)
             torch.div(square, 1 - _SQUARES_DECAY**self._steps, out=direction)
@@ -44,7 +47,8 @@ class Optimizer:
             for at in self._matrices:
                 ahead = self._gradients[at].lerp(self._means[at], _MOMENTUM)  # As Nesterov's.
                 self._directions[at].flatten(1).copy_(_orthogonalised(ahead.flatten(1)))
-            torch._foreach_add_([*self._parameters], self._directions, alpha=-learning_rate)
+            torch._foreach_add_([*self.parameters], self._directions, alpha=-learning_rate)
+        return norm
 
     def state_dict(self) -> dict[str, Any]:
         """In the form of `torch.optim.Adam`, which earlier runs hold."""
@@ -57,6 +61,21 @@ class Optimizer:
             self._means[at].copy_(own["exp_avg"])
             self._squares[at].copy_(own["exp_avg_sq"])
             self._steps = max(self._steps, int(own["step"]))
+
+
+def descend(
+    loss: Tensor, optimizers: list[Optimizer], learning_rate: float, max_grad_norm: float
+) -> Tensor:
+    """One gradient step. Each optimizer clips its own gradient. Return the sum of their norms."""
+    parameters = [each for optimizer in optimizers for each in optimizer.parameters]
+    gradients = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
+    norms = [
+        optimizer.step(
+            [next(gradients) for _ in optimizer.parameters], learning_rate, max_grad_norm
+        )
+        for optimizer in optimizers
+    ]
+    return sum(norms[1:], norms[0])
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:

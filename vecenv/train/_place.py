@@ -10,6 +10,8 @@ import torch
 
 from vecenv import VecEnv
 from vecenv.sampling import Rollout, Sampler, WorkerSampler
+from vecenv.train._attributes import Packer
+from vecenv.train._envs import env_seeds
 from vecenv.train._report import say
 from vecenv.train._settings import TrainSettings
 
@@ -23,8 +25,10 @@ class Place:
         sampler: Sampler | WorkerSampler,
         settings: TrainSettings,
         known_to_load: bool,
+        has_curriculum: bool,
     ) -> None:
-        self._envs, self._sampler = envs, sampler
+        self._envs, self._sampler, self._settings = envs, sampler, settings
+        self._has_curriculum = has_curriculum
         self._verifies = not known_to_load
         """The first checkpoint only: verifying takes a second set of envs."""
         self._why_no_replay = ""
@@ -44,6 +48,14 @@ class Place:
         return self._why_no_replay and f"no action is played twice, since {self._why_no_replay}"
 
     def take(self) -> dict[str, Any]:
+        place = self._checkpoint()
+        if self._has_curriculum and (packer := Packer()).can_pack(
+            own := self._envs._lasting_settings()
+        ):
+            place["curriculum"] = packer.pack(own)
+        return place
+
+    def _checkpoint(self) -> dict[str, Any]:
         if why_not := self.say_if_it_never_replays():
             return {"why_not": why_not}
         verifies, self._verifies = self._verifies, False
@@ -61,8 +73,7 @@ class Place:
             checkpoint = torch.from_numpy(np.fromfile(path, np.uint8))
         return {"envs": checkpoint, "sampler": self._sampler.state_dict()}
 
-    def go_back_to(self, place: dict[str, Any]) -> bool:
-        """False if the envs need a reset instead."""
+    def go_back_to(self, place: dict[str, Any], steps: int) -> None:
         self._verifies = False
         why_not = self.say_if_it_never_replays() or place.get("why_not")
         if why_not is None:
@@ -70,14 +81,27 @@ class Place:
                 place["envs"].numpy().tofile(path := Path(folder, "envs.checkpoint"))
                 try:
                     self._sampler.resume(self._envs.load_state(path)[0], place["sampler"])
-                    return True
+                    return
                 except Exception as error:  # An env may raise anything in a replay.
                     why_not = _cause(error, path)
         say(
             "The weights are resumed, but the envs begin new episodes, so this run will differ "
             f"from one that was never stopped. The cause: {why_not}"
         )
-        return False
+        seeds = env_seeds(self._settings.seed, self._envs.num_envs, steps)
+        self._sampler.resume(self._reset(place, seeds))
+
+    def _reset(self, place: dict[str, Any], seeds: list[int]) -> Any:
+        """With the tasks and attributes that a curriculum had given the envs."""
+        if "curriculum" not in place:
+            if self._has_curriculum:
+                say("The envs lack what between_rollouts had set, as that could not be saved.")
+            return self._envs.reset(seed=seeds)[0]
+        tasks, attributes = zip(*Packer().unpack(place["curriculum"]), strict=True)
+        for env_id, own in enumerate(attributes):
+            for name, value in own.items():
+                self._envs.set_attr(name, [value], env_id)
+        return self._envs.reset_task(tasks, seed=seeds)[0]
 
     def _save(self, path: Path, verify: bool) -> str:
         try:

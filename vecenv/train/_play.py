@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,15 +19,15 @@ from vecenv._base.system import usable_cores
 from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy
 from vecenv.sampling import Sampler, evaluate
 from vecenv.torch import TorchPolicy
-from vecenv.train._blueprint import envs_have
+from vecenv.train._blueprint import Envs, sampled
 from vecenv.train._envs import EnvPlan
 from vecenv.train._folder import OPPONENTS
 from vecenv.train._machine import check_device, seed_generators
 from vecenv.train._network import Network
 from vecenv.train._report import say
-from vecenv.train._request import EnvSource
+from vecenv.train._request import EnvSource, RunRequest, stored_sources
 from vecenv.train._run import Run
-from vecenv.train._score import Score, score_against, score_of, score_to_json
+from vecenv.train._score import Score, score_against, score_of, score_over_tasks
 from vecenv.train._sides import (
     Sides,
     check_has_opponents,
@@ -37,13 +36,14 @@ from vecenv.train._sides import (
     sides_in_words,
     sides_of,
 )
-from vecenv.train._team import Envs, Team, sampled
+from vecenv.train._tasks import Task, tasks_in
+from vecenv.train._team import Team
+from vecenv.train._wrappers import Statistics
 
 AT_RANDOM = "random"
 _SCORE_SEED = 10_000
 _LONGEST_EPISODE = 30_000
 _DRAWN, _DOOM_SCREEN = "rgb_array", "640x480"
-_DOOM_SHAPING = ("reward_scale", "shaping")
 
 
 def load_policy(
@@ -90,15 +90,31 @@ def load_envs(
     Args:
         run: The folder. The modules that it names are imported.
         num_envs: How many.
-        env: In place of the run's. It is needed if that has no importable name.
+        env: The name of one of the run's tasks, or other tasks as `train` takes them. By default
+            the envs are dealt among the training tasks. It is needed if they have no name.
         env_kwargs: On top of the run's.
         wrappers: In place of the run's, likewise.
         weights: Those whose running statistics the wrappers get.
         keywords: For `vecenv.make`.
     """
     saved = Run.open(run)
-    source = EnvSource.stored_in(saved.request, env, env_kwargs, wrappers)
-    return _envs_for(saved, source, weights, num_envs, **keywords)
+    sources = stored_sources(saved.request, _tasks_for(saved.request, env), env_kwargs, wrappers)
+    plan = _plan_for(saved, sources)
+    if plan.keeps_score:
+        plan = replace(plan, statistics=saved.weights(weights).statistics)
+    return _checked_envs(saved, plan, num_envs, **keywords)
+
+
+def _tasks_for(request: RunRequest, env: Any) -> list[tuple[Task, Any]]:
+    known = {task.name: task for task in (*request.tasks, *request.tests)}
+    if env is None:
+        return [(task, None) for task in request.tasks]
+    if isinstance(env, str) and env in known:
+        return [(known[env], None)]
+    given = tasks_in(env, "env")
+    if len(given) == len(request.tasks) == 1:  # It stands in for the run's own.
+        return [(replace(task, name=request.tasks[0].name), own) for task, own in given]
+    return given
 
 
 class Rival(NamedTuple):
@@ -109,21 +125,40 @@ class Rival(NamedTuple):
 @dataclass(frozen=True)
 class TrainedAgent:
     run: Run
-    source: EnvSource
+    sources: list[EnvSource]
+    """The tasks that it is scored and shown in."""
     team: Team
-    weights: str = "latest"
+    statistics: Statistics
     opponent: Rival | str | None = None
     """Who takes the other sides: a run's weights, `AT_RANDOM`, or by default the team itself."""
 
     @staticmethod
     def of(
-        folder: Any, weights: str, greedy: bool, kwargs: Mapping[str, Any], wrappers: list[str]
+        folder: Any,
+        weights: str,
+        greedy: bool,
+        kwargs: Mapping[str, Any],
+        wrappers: list[str],
+        tests: list[str],
     ) -> "TrainedAgent":
-        """For a command. It imports what the run names, and adds these kwargs and wrappers."""
+        """For a command. It imports what the run names, and adds the last three arguments."""
         run = Run.open(folder)
-        source = EnvSource.stored_in(run.request, kwargs=kwargs)
-        source = EnvSource.of(source.env, source.kwargs, source.wrappers + wrappers)
-        return TrainedAgent(run, source, _named_team(run, weights, greedy), weights)
+        given = [task for task, _ in tasks_in(tests, "--test")]
+        tasks: dict[str, Task] = {}
+        for task in (*run.request.tasks, *run.request.tests, *given):
+            tasks.setdefault(task.name, task)
+        pairs = [(task, None) for task in tasks.values()]
+        added = [*map(names.resolve_wrapper, wrappers)]
+        sources = [
+            replace(source, wrappers=source.wrappers + added)
+            for source in stored_sources(run.request, pairs, kwargs)
+        ]
+        team = _named_team(run, weights, greedy)
+        return TrainedAgent(run, sources, team, run.weights(weights).statistics)
+
+    def only_in(self, tasks: list[str]) -> "TrainedAgent":
+        chosen = [Task.parse(text).name for text in tasks]
+        return replace(self, sources=[each for each in self.sources if each.task.name in chosen])
 
     def against(self, opponent: str) -> "TrainedAgent":
         """`opponent` is `AT_RANDOM`, a run's folder, or a file of weights in one."""
@@ -153,11 +188,15 @@ class TrainedAgent:
             say(f"Teams: {sides_in_words(self.sides)}")
 
     def score(self, episodes: int, seed: int | None = None) -> Score:
-        with self.scoring(episodes) as score:
-            return score(episodes, seed)
+        """Of so many episodes in each task."""
+        scores = {}
+        for source in self.sources:
+            with self.scoring(source, episodes) as score:
+                scores[source.task.name] = score(episodes, seed)
+        return score_over_tasks(scores)
 
     @contextlib.contextmanager
-    def scoring(self, most_episodes: int) -> Iterator[Callable[..., Score]]:
+    def scoring(self, source: EnvSource, most_episodes: int) -> Iterator[Callable[..., Score]]:
         """Gives `score(episodes, seed, at_random)`, whose calls share one set of envs."""
         settings = self.run.settings
         limit = settings.max_episode_steps or _LONGEST_EPISODE  # A good agent may never lose.
@@ -167,11 +206,17 @@ class TrainedAgent:
             count = min(count, max(settings.env_threads, 4) * usable_cores())
         # Each episode has a seed of its own, so an autoreset would be work for nothing.
         options = {"max_restarts": settings.max_restarts, "autoreset_mode": "Disabled"}
-        with _envs_for(limited, self.source, self.weights, count, **options) as envs:
-            yield functools.partial(self._score, envs)
+        plan = _plan_for(limited, [source], self.statistics)
+        with _checked_envs(limited, plan, count, **options) as envs:
+            yield functools.partial(self._score, envs, source)
 
     def _score(
-        self, envs: Envs, episodes: int, seed: int | None = None, at_random: bool = False
+        self,
+        envs: Envs,
+        source: EnvSource,
+        episodes: int,
+        seed: int | None = None,
+        at_random: bool = False,
     ) -> Score:
         """Training resets its envs by another scheme, so no seed gives one of its episodes."""
         seed_generators(seed := _SCORE_SEED if seed is None else seed)
@@ -184,7 +229,7 @@ class TrainedAgent:
         cut = score.lengths.count(_LONGEST_EPISODE)
         if cut and not self.run.settings.max_episode_steps:
             say(f"{cut} of the episodes were cut off at {_LONGEST_EPISODE:,} steps.")
-        return score
+        return replace(score, env=source.description, held_out=source.number is None)
 
     def _score_on_each_side(
         self, envs: MultiAgentVecEnv, episodes: int, seed: int, at_random: bool
@@ -209,25 +254,30 @@ class TrainedAgent:
             envs, theirs | {agent: ours[agent] for agent in ours if str(agent) in side}
         )
 
-    def never_ends(self) -> Score | None:
+    def never_ends(self, source: EnvSource) -> Score | None:
         """The score of a few episodes, if all of them had to be cut off."""
-        few = self.score(min(usable_cores(), self.run.settings.score_episodes))
+        episodes = min(usable_cores(), self.run.settings.score_episodes)
+        with self.scoring(source, episodes) as score:
+            few = score(episodes)
         return few if set(few.lengths) == {_LONGEST_EPISODE} else None
 
-    as_json = staticmethod(score_to_json)
+    def envs_to_show(self, num_envs: int | None = None, **keywords: Any) -> Envs:
+        """By default one for each task, or for the first two and the last two.
 
-    def envs_to_show(self, num_envs: int, **keywords: Any) -> Envs:
-        """A Doom agent keeps its small frames, and is shown large and in colour."""
+        A Doom agent keeps its small frames, and is shown large and in colour.
+        """
+        sources = self.sources if num_envs else self.sources[:2] + self.sources[2:][-2:]
+        plan = _plan_for(self.run, sources, self.statistics)
 
         def make(mode: str | None, count: int = 1) -> Envs:
-            options = keywords | {"render_mode": mode}
-            return _envs_for(self.run, self.source, self.weights, count, **options)
+            return _checked_envs(self.run, plan, count, **keywords | {"render_mode": mode})
 
-        name, is_known = self.run.request.env, self.run.request.is_bundled_doom
-        mode = working_render_mode(name, make) if self.source.wrappers or not is_known else _DRAWN
-        envs = make(mode, num_envs)
-        if envs_have(envs, "render_resolution") and not any(envs.get_attr("render_resolution")):
-            envs.set_attr("render_resolution", _DOOM_SCREEN)
+        is_known = self.run.request.is_bundled_doom and not sources[0].wrappers
+        mode = _DRAWN if is_known else working_render_mode(sources[0].task.name, make)
+        envs = make(mode, len(sources) if num_envs is None else num_envs)
+        if all(envs.call("has_wrapper_attr", "render_resolution")):
+            chosen = [own or _DOOM_SCREEN for own in envs.get_attr("render_resolution")]
+            envs.set_attr("render_resolution", chosen)
         return envs
 
     def sampler(self, envs: Envs, stepped: Any, seed: int | None) -> Sampler:
@@ -242,11 +292,19 @@ class TrainedAgent:
         return sampler
 
     def film(self, path: Path, seconds: float, seed: int | None = None) -> None:
-        with self.envs_to_show(1) as envs:
-            fps = float(envs.metadata.get("render_fps") or 30) / envs.frame_skip
-            frames = math.ceil(seconds * fps)
-            with vecenv.VideoRecorder(sampled(envs), path, length=frames, fps=fps) as recorder:
-                self.sampler(envs, recorder, _SCORE_SEED if seed is None else seed).steps(frames)
+        with (
+            self.envs_to_show() as envs,
+            vecenv.VideoRecorder(sampled(envs), path, seconds=seconds, every_tic=True) as recorder,
+        ):
+            sampler = self.sampler(envs, recorder, _SCORE_SEED if seed is None else seed)
+            while recorder.recording:
+                sampler.steps(1)
+
+
+def check_tests(run: Run, tests: list[EnvSource]) -> None:
+    """Before the training, and not after it."""
+    for test in tests:
+        _checked_envs(run, _plan_for(run, [test]), 1).close()
 
 
 def named_network(run: Run) -> Network | None:
@@ -275,18 +333,15 @@ def _imported_network(run: Run) -> Network | None:
     )
 
 
-def _envs_for(run: Run, source: EnvSource, weights: str, num_envs: int, **keywords: Any) -> Envs:
-    settings = run.settings
-    if run.request.is_doom:
-        unshaped = {k: v for k, v in settings.env_kwargs.items() if k not in _DOOM_SHAPING}
-        own = {k: v for k, v in source.kwargs.items() if k not in _DOOM_SHAPING}
-        settings, source = replace(settings, env_kwargs=unshaped), replace(source, kwargs=own)
-    plan = EnvPlan(source, settings, bool(run.blueprint.agents), run.blueprints)
-    if plan.keeps_score:
-        plan = replace(plan, statistics=run.weights(weights).statistics)
+def _plan_for(run: Run, sources: list[EnvSource], statistics: Statistics | None = None) -> EnvPlan:
+    has_agents = bool(run.blueprint.agents)
+    return EnvPlan(run.request, sources, run.settings, has_agents, run.blueprints, statistics or {})
+
+
+def _checked_envs(run: Run, plan: EnvPlan, num_envs: int, **keywords: Any) -> Envs:
     with contextlib.ExitStack() as on_failure:
         envs = plan.for_playing(num_envs, **keywords)
         on_failure.callback(envs.close)
-        run.check_spaces(envs)
+        run.check_spaces(envs, [each.task.name for each in plan.sources if each.number is None])
         on_failure.pop_all()
     return envs

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vecenv._base import literals, names
-from vecenv.train._fingerprint import fingerprint
+from vecenv.train._tasks import Task, name_of
 from vecenv.train._wrappers import STANDARD_ATARI
 
 
@@ -14,7 +14,7 @@ class BuiltDoom(NamedTuple):
     """The Doom game that a factory has turned out to build."""
 
     name: str
-    """As "doom/<scenario>"."""
+    """As "doom/<scenario>", or "" if the tasks have several."""
     is_match: bool
     skips_frames: bool
 
@@ -23,42 +23,63 @@ class BuiltDoom(NamedTuple):
 class RunRequest:
     """Whatever has no name or literal is described in angle brackets, and must be given again."""
 
-    env: str
+    tasks: list[Task]
     kwargs: dict[str, str] = field(default_factory=dict)
-    """Each value as a literal."""
+    """For every task. Each value is a literal."""
     wrappers: list[str] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)
     network: str = ""
     init: str = ""
+    tests: list[Task] = field(default_factory=list)
+    extensions: list[str] = field(default_factory=list)
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Of what is described in angle brackets. Earlier runs have none."""
     built_doom: BuiltDoom | None = None
     """It only chooses the presets of a new run, and is not stored."""
 
     @property
+    def title(self) -> str:
+        return self.tasks[0].name if len(self.tasks) == 1 else f"{len(self.tasks)} tasks"
+
+    @property
     def is_doom(self) -> bool:
-        return names.is_doom(self.env) or "vecenv/Doom" in self.env or bool(self.built_doom)
+        return all(is_named_doom(task.env) for task in self.tasks) or bool(self.built_doom)
+
+    @property
+    def scenario(self) -> str:
+        """The Doom scenario that all tasks play, or "" if they differ."""
+        games = {self.built_doom.name} if self.built_doom else {task.env for task in self.tasks}
+        return games.pop().removeprefix("doom/") if len(games) == 1 else ""
 
     @property
     def is_bundled_doom(self) -> bool:
         """With nothing of the user's own in it or around it."""
-        is_named = self.env.startswith("doom/") and not self.env.lower().endswith(".cfg")
-        return is_named and not (self.wrappers or self.kwargs)
+        envs = [task.env for task in self.tasks]
+        is_named = all(env.startswith("doom/") and not env.lower().endswith(".cfg") for env in envs)
+        return is_named and not (self.wrappers or self.extensions or any(self.options_by_task))
 
     @property
     def is_match(self) -> bool:
         if self.built_doom:
             return self.built_doom.is_match
-        return self.is_doom and "players" in self.kwargs
+        return self.is_doom and any("players" in options for options in self.options_by_task)
 
     @property
     def is_plain_atari(self) -> bool:
-        """An Atari game whose frames the user has not begun to prepare."""
-        if names.is_standard_atari(self.env):
-            return True
-        usual = {name: literals.to_text(value) for name, value in STANDARD_ATARI.items()}
-        has_own_frames = any(self.kwargs.get(name, text) != text for name, text in usual.items())
-        return not (self.wrappers or has_own_frames) and names.is_atari(self.env)
+        """Whether the tasks are Atari games whose frames the user has not begun to prepare."""
+        has_own_frames = bool(self.wrappers) or any(
+            literals.parsed(options).get(name, value) != value
+            for options in self.options_by_task
+            for name, value in STANDARD_ATARI.items()
+        )
+        return all(
+            names.is_standard_atari(task.env) or (not has_own_frames and names.is_atari(task.env))
+            for task in self.tasks
+        )
+
+    @property
+    def options_by_task(self) -> list[dict[str, str]]:
+        return [self.kwargs | task.options for task in self.tasks]
 
     def differences_from(self, other: "RunRequest") -> dict[str, str]:
         here, there = self._flat(), other._flat()
@@ -75,79 +96,112 @@ class RunRequest:
 
     def _flat(self) -> dict[str, Any]:
         kwargs = {f"the env's {name}": value for name, value in self.kwargs.items()}
-        parts = {"ENV": self.env, "--wrapper": self.wrappers, "--network": self.network}
-        named = {name: value for name, value in (parts | {"--init": self.init}).items() if value}
-        return named | kwargs | self.overrides
+        parts = {
+            "ENV": " ".join(map(str, self.tasks)),
+            "--test": " ".join(map(str, self.tests)),
+            "--wrapper": self.wrappers,
+            "--network": self.network,
+            "--extension": self.extensions,
+            "--init": self.init,
+        }
+        return {name: value for name, value in parts.items() if value} | kwargs | self.overrides
 
 
 @dataclass(frozen=True)
 class EnvSource:
-    """What `vecenv.make` builds a run's envs from."""
+    """What `vecenv.make` builds the envs of one task from."""
 
+    task: Task
     env: Any
     kwargs: dict[str, Any]
     wrappers: list[Any]
+    number: int | None
+    """Among the training tasks. It is None for a task that is held out."""
+
+    @property
+    def description(self) -> str:
+        """The task as it is typed, with all the options that the user has given it."""
+        typed = {name: _as_typed(value) for name, value in self.kwargs.items()}
+        is_file = os.path.isabs(self.task.env)
+        typed_env = self.task.name.partition(",")[0].strip()
+        is_as_typed = is_file and os.path.basename(typed_env) == os.path.basename(self.task.env)
+        return str(Task("", typed_env if is_as_typed else self.task.env, typed))
 
     @staticmethod
-    def of(env: Any, kwargs: Mapping[str, Any] | None, wrappers: Iterable[Any]) -> "EnvSource":
-        """The env and each wrapper may be given by name."""
-        if callable(wrappers) or isinstance(wrappers, str):
-            raise TypeError(f"wrappers must be a list. Pass [{wrappers!r}].")
-        return EnvSource(
-            names.resolve_env(env) if isinstance(env, str) else env,
-            dict(kwargs or {}),
-            [names.resolve_wrapper(each) if isinstance(each, str) else each for each in wrappers],
-        )
-
-    @staticmethod
-    def stored_in(
-        request: RunRequest,
-        env: Any = None,
-        kwargs: Mapping[str, Any] | None = None,
-        wrappers: Iterable[Any] | None = None,
+    def of(
+        task: Task, env: Any, kwargs: Mapping[str, Any], wrappers: list[Any], number: int | None
     ) -> "EnvSource":
-        """`env` and `wrappers` take the place of the request's, and `kwargs` come on top."""
-        texts = {name: text for name, text in request.kwargs.items() if name not in (kwargs or {})}
-        needed = {
-            "env=": [request.env] * (env is None),
-            "wrappers=": request.wrappers * (wrappers is None),
-            **{f"env_kwargs={{{name!r}: ...}}": [text] for name, text in texts.items()},
-        }
-        for keyword, stored in needed.items():
-            if nameless := [text for text in stored if text.startswith("<")]:
-                raise ValueError(
-                    f"This run was given {nameless[0]}, which has no importable name. From "
-                    f"Python, pass it again as {keyword} to vecenv.train.load_envs."
-                )
-        return EnvSource.of(
-            request.env if env is None else env,
-            literals.parsed(texts) | dict(kwargs or {}),
-            request.wrappers if wrappers is None else wrappers,
+        """The env and each wrapper may be given by name. The task's options prevail."""
+        return EnvSource(
+            task,
+            names.resolve_env(env) if isinstance(env, str) else env,
+            {**kwargs, **literals.parsed(task.options)},
+            [names.resolve_wrapper(each) if isinstance(each, str) else each for each in wrappers],
+            number,
         )
 
 
-def name_of(value: Any) -> str:
-    """Of an env, a wrapper or a network."""
-    if isinstance(value, str | os.PathLike):
-        text = os.fspath(value)
-        is_file = text.lower().endswith(".cfg") and os.path.isfile(text)
-        return os.path.abspath(text) if is_file else text
-    inner = getattr(value, "func", value)
-    described = getattr(inner, "__name__", getattr(inner, "id", type(inner).__name__))
-    return names.importable_name(value) or f"<{described.strip('<>')}>"
+def stored_sources(
+    request: RunRequest,
+    tasks: list[tuple[Task, Any]],
+    kwargs: Mapping[str, Any] | None = None,
+    wrappers: Iterable[Any] | None = None,
+) -> list[EnvSource]:
+    """For these tasks, which may be new ones, each with its env or None for the one that it names.
+
+    `wrappers` take the place of the request's, and `kwargs` come on top of all other options.
+    """
+    kwargs = dict(kwargs or {})
+    texts = {name: text for name, text in request.kwargs.items() if name not in kwargs}
+    needed = {
+        "env=": [task.env for task, env in tasks if env is None],
+        "wrappers=": request.wrappers * (wrappers is None),
+        **{f"env_kwargs={{{name!r}: ...}}": [text] for name, text in texts.items()},
+    }
+    for keyword, stored in needed.items():
+        if nameless := [text for text in stored if text.startswith("<")]:
+            raise ValueError(
+                f"This run was given {nameless[0]}, which has no importable name. From "
+                f"Python, pass it again as {keyword} to vecenv.train.load_envs."
+            )
+    wrappers = request.wrappers if wrappers is None else listed(wrappers, "wrappers")
+    numbers = {task.name: number for number, task in enumerate(request.tasks)}
+    sources = []
+    for task, env in tasks:
+        env = task.env if env is None else env
+        source = EnvSource.of(task, env, literals.parsed(texts), wrappers, numbers.get(task.name))
+        sources.append(replace(source, kwargs=source.kwargs | kwargs))
+    return sources
 
 
-def fingerprints_of(
-    env: Any, kwargs: Mapping[str, Any], wrappers: Iterable[Any], network: Any
-) -> dict[str, str]:
-    named = {"env": env, **{f"wrappers[{at}]": each for at, each in enumerate(wrappers)}}
-    named |= {} if network is None else {"network": network}
-    nameless = {key: value for key, value in named.items() if name_of(value).startswith("<")}
+def is_named_doom(env: str) -> bool:
+    return names.is_doom(env) or "vecenv/Doom" in env
+
+
+def listed(values: Any, argument: str) -> list[Any]:
+    if callable(values) or isinstance(values, str):
+        raise TypeError(f"{argument} must be a list. Pass [{values!r}].")
+    return list(values)
+
+
+def fingerprints_of(arguments: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
+    """Of those arguments of `train` that have no name, and of the kwargs that have no literal."""
+    nameless = {key: value for key, value in arguments.items() if name_of(value).startswith("<")}
     for key, text in texts_of(kwargs).items():
         if text.startswith("<"):
             nameless[f"env_kwargs[{key!r}]"] = kwargs[key]
+    if not nameless:
+        return {}
+    from vecenv.train._fingerprint import fingerprint  # It imports torch.
+
     # A network's first weights may be chance, and a resume replaces them.
     return {key: fingerprint(value, weights=key != "network") for key, value in nameless.items()}
+
+
+def _as_typed(value: Any) -> str:
+    is_word = isinstance(value, str) and value.isidentifier()
+    needs_no_quotes = is_word and literals.parsed({"": value})[""] == value
+    return value if needs_no_quotes else texts_of({"": value})[""]
 
 
 def texts_of(kwargs: Mapping[str, Any]) -> dict[str, str]:

@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,20 +18,23 @@ import vecenv
 from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.train import _format_1
 from vecenv.train._agent import Agent
-from vecenv.train._blueprint import MASK_SOURCES, Blueprint, spaces_of
+from vecenv.train._blueprint import MASK_SOURCES, Blueprint, Envs, spaces_of
 from vecenv.train._folder import OPPONENTS, STARTING, RunFolder
 from vecenv.train._inputs import Input
 from vecenv.train._network import Network
 from vecenv.train._outputs import Output
 from vecenv.train._request import RunRequest
 from vecenv.train._settings import TrainSettings, checked_overrides, checked_settings
-from vecenv.train._team import Envs, Team
+from vecenv.train._tasks import Task
+from vecenv.train._team import Team
 from vecenv.train._wrappers import Statistics
 
-_FORMAT, _VERSION = "vecenv run", 2
+_FORMAT, _VERSION = "vecenv run", 3
 _PACKAGES = ("gymnasium", "numpy", "torch", "vizdoom", "ale-py", "mujoco", "minigrid", "pettingzoo")
 _AS_IN_EARLIER_RUNS = {"compile": False, "precision": "float32", "optimizer": "adam"}
 _AS_IN_EARLIER_RUNS |= {"teams": "spaces", "replay": "auto"}
+_AS_IN_EARLIER_RUNS |= {"preset": "", "privileged": [], "eval_steps": 0}
+_REST_OF_THE_REQUEST = ("kwargs", "wrappers", "overrides", "network", "init", "extensions")
 _OF_WRAPPERS = "wrappers."
 _OPPONENT = re.compile(rf"{OPPONENTS}/\d+")
 
@@ -97,15 +101,19 @@ class Run:
         for name in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[name] = importlib.metadata.version(name)
-        request = dataclasses.asdict(self.request)
-        del request["built_doom"]
-        fingerprints = request.pop("fingerprints")  # Earlier releases refuse them in the request.
+        tasks, tests = self.request.tasks, self.request.tests
+        request = {
+            "env": str(tasks[0]) if len(tasks) == 1 else [*map(str, tasks)],
+            "test": [*map(str, tests)],
+            "names": [task.name for task in (*tasks, *tests)],
+            **{name: getattr(self.request, name) for name in _REST_OF_THE_REQUEST},
+        }
         saved = {
             "format": _FORMAT,
             "version": _VERSION,
             "versions": versions,
             "request": request,
-            "fingerprints": fingerprints,
+            "fingerprints": self.request.fingerprints,
             "settings": dataclasses.asdict(self.settings),
             **dataclasses.asdict(self.blueprint),
             "other_networks": [*map(dataclasses.asdict, self.other_networks)],
@@ -113,7 +121,8 @@ class Run:
         self.folder.replace("run.json", json.dumps(saved, indent=1).encode())
         self.folder.remove(STARTING)
 
-    def check_spaces(self, envs: Envs) -> None:
+    def check_spaces(self, envs: Envs, tests: Sequence[str] = ()) -> None:
+        """`tests` are the names of the held-out tasks that `envs` play, if they do."""
         ours = [name for blueprint in self.blueprints for name in blueprint.agents]
         theirs = [*map(str, envs.possible_agents)] if isinstance(envs, MultiAgentVecEnv) else []
         if sorted(ours) != sorted(theirs):
@@ -123,10 +132,21 @@ class Run:
         else:
             spaces = envs.single_observation_space, envs.single_action_space
             misfits = [self.blueprint.misfit(*spaces)]
-        if misfit := next(filter(None, misfits), ""):
+        misfit = next(filter(None, misfits), "")
+        if misfit and tests:
+            raise ValueError(
+                f"{' and '.join(tests)} cannot be a test of this run. Its agent {misfit}. Give the "
+                "test the same spaces, by an option or a wrapper, or leave it out."
+            )
+        if misfit:
             raise ValueError(
                 f"The agent in {self.folder} {misfit}. Leave out the options that change them."
             )
+
+    def steps_if_unfinished(self) -> int:
+        """How far the run has come, or 0 if it has had all its steps, or that is not known."""
+        steps = self.folder.load("resume.pt")["steps"] if self.folder.has("resume.pt") else 0
+        return steps if steps < self.settings.steps else 0
 
     def weights(self, which: str) -> Weights:
         if which not in ("latest", "best") and not _OPPONENT.fullmatch(str(which)):
@@ -140,10 +160,12 @@ class Run:
         return Weights.split(joined)
 
     def team(self, which: str, network: Network | None) -> Team:
-        weights = self.weights(which)
+        return self.team_with(self.weights(which), network, f"{which}.pt")
+
+    def team_with(self, weights: Weights, network: Network | None, file: str = "") -> Team:
         with torch.random.fork_rng(devices=[]):  # The caller's draws should not change.
             team = Team(self.blueprints, self.settings, network)
-        self.load_into(team, weights, f"{which}.pt")
+        self.load_into(team, weights, file)
         return team
 
     def agent(self, which: str, network: Network | None, name: Any = None) -> Agent:
@@ -176,17 +198,32 @@ class Run:
 
 
 def _run_from(folder: RunFolder, saved: dict[str, Any]) -> Run:
-    request = RunRequest(**saved["request"], fingerprints=_fingerprints_from(saved))
-    texts = [request.env, request.network, request.init, *request.wrappers]
-    if not all(isinstance(text, str) for text in (*texts, *request.kwargs.values())):
-        raise ValueError("the request's env, kwargs, wrappers, network and init must be text")
-    request = dataclasses.replace(request, overrides=checked_overrides(request.overrides))
+    request = _request_from(dict(saved["request"]), _fingerprints_from(saved))
     wrapped = {"atari_wrappers": saved["settings"].get("atari_preprocessing", False)}
     settings = _AS_IN_EARLIER_RUNS | wrapped | saved["settings"]
     if missing := vars(TrainSettings()).keys() - settings.keys():
         raise KeyError(min(missing))
     blueprint, *others = map(_blueprint_from, [saved, *saved["other_networks"]])
     return Run(folder, request, checked_settings(settings), blueprint, others)
+
+
+def _request_from(saved: dict[str, Any], fingerprints: dict[str, str]) -> RunRequest:
+    env, tests = saved.pop("env"), saved.pop("test", [])
+    trained = env if isinstance(env, list) else [env]
+    names = saved.pop("names", [*trained, *tests])
+    request = RunRequest([], **saved, fingerprints=fingerprints)
+    texts = [*trained, *tests, *names, request.network, request.init, *request.wrappers]
+    if not all(isinstance(x, str) for x in (*texts, *request.extensions, *request.kwargs.values())):
+        raise ValueError("the request's env, kwargs, wrappers, network and init must be text")
+    if not trained or len(names) != len(trained) + len(tests):
+        raise ValueError("the request needs an env, and one of its names for each env and test")
+    tasks = [*map(Task.parse, [*trained, *tests], names)]
+    return dataclasses.replace(
+        request,
+        tasks=tasks[: len(trained)],
+        tests=tasks[len(trained) :],
+        overrides=checked_overrides(request.overrides),
+    )
 
 
 def _fingerprints_from(saved: dict[str, Any]) -> dict[str, str]:
@@ -206,4 +243,5 @@ def _blueprint_from(saved: dict[str, Any]) -> Blueprint:
     agents = saved["agents"]
     if not (isinstance(agents, list) and all(isinstance(name, str) for name in agents)):
         raise ValueError("agents must be a list of names")
-    return Blueprint(inputs, outputs, saved["masks"], saved["observation_space"], agents)
+    hidden = [[*path] for path in saved.get("privileged", [])]
+    return Blueprint(inputs, outputs, saved["masks"], saved["observation_space"], agents, hidden)

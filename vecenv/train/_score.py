@@ -16,7 +16,10 @@ _RATES = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
 
 @dataclass(frozen=True)
 class Score:
-    """Over whole episodes, in the task's own rewards. `extras` has the means of other figures."""
+    """Over whole episodes, in the task's own rewards. `extras` has the means of other figures.
+
+    A run's score has each task's in `tasks`, and its own figures are means over the training tasks.
+    """
 
     episodes: int
     mean_return: float
@@ -29,6 +32,17 @@ class Score:
     draw_rate: float | None = None
     loss_rate: float | None = None
     """These three are None unless there was an opponent."""
+    env: str = ""
+    """What was played, with the options that the user gave it."""
+    held_out: bool = False
+    tasks: dict[str, "Score"] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def _means(self) -> dict[str, float]:
+        """Named as those of training's episodes are."""
+        rates = {name: getattr(self, name) for name in _RATES if self.win_rate is not None}
+        means = {"return": self.mean_return, "length": self.mean_length} | self.extras | rates
+        return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
     def __str__(self) -> str:
         low, high = map(in_digits, self.confidence_interval)
@@ -81,11 +95,70 @@ def _score(figures: Figures, lengths: np.ndarray) -> Score:
     )
 
 
-def score_to_json(score: Score, **more: Any) -> str:
-    """JSON has no NaN, which is the interval of a single episode."""
-    fields = {name: x for name, x in dataclasses.asdict(score).items() if x is not None}
-    text = json.dumps(fields | more)
-    return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=1)
+def score_over_tasks(tasks: dict[str, Score]) -> Score:
+    trained = [score for score in tasks.values() if not score.held_out] or [*tasks.values()]
+    if len(trained) == 1:
+        return replace(trained[0], tasks=tasks)
+    mean = mean_of([each.mean_return for each in trained])
+    margins = [each.confidence_interval[1] - each.mean_return for each in trained]
+    margin = math.hypot(*margins) / len(trained)  # The tasks' errors are independent.
+    names = dict.fromkeys(name for each in trained for name in each.extras)
+    rates: Any = {
+        name: mean_of([getattr(each, name) for each in trained])
+        for name in _RATES
+        if trained[0].win_rate is not None
+    }
+    return Score(
+        sum(each.episodes for each in trained),
+        mean,
+        (mean - margin, mean + margin),
+        mean_of([each.mean_length for each in trained]),
+        {name: mean_of([each.extras.get(name, math.nan) for each in trained]) for name in names},
+        [value for each in trained for value in each.returns],
+        [value for each in trained for value in each.lengths],
+        **rates,
+        env=" ".join(each.env for each in trained),
+        tasks=tasks,
+    )
+
+
+def score_lines(score: Score, remark: str = "") -> list[str]:
+    """One for each task, and one for their mean. `remark` follows each name."""
+    lines = [f"{title_of(name, own)}{remark}: {own}" for name, own in score.tasks.items()]
+    trained = sum(not own.held_out for own in score.tasks.values())
+    return lines + [f"Over the {trained} training tasks{remark}: {score}"] * (trained > 1)
+
+
+def title_of(name: str, score: Score) -> str:
+    """What was played, after the task's name if that is one of the user's own."""
+    is_as_typed = score.env.partition(",")[0] == name.partition(",")[0].strip()
+    return (score.env if is_as_typed else f"{name} ({score.env})") + " (held out)" * score.held_out
+
+
+def score_to_json(score: Score, random: Score | None = None) -> str:
+    def fields_of(own: Score, at_random: Score | None) -> dict[str, Any]:
+        fields = {name: x for name, x in vars(own).items() if x is not None and name != "tasks"}
+        return fields | ({"random_mean_return": at_random.mean_return} if at_random else {})
+
+    randoms = random.tasks if random and len(score.tasks) > 1 else {}
+    tasks = {name: fields_of(own, randoms.get(name)) for name, own in score.tasks.items()}
+    return json_without_nan(fields_of(score, random) | {"tasks": tasks})
+
+
+def score_from_json(saved: dict[str, Any]) -> Score:
+    def number(value: float | None) -> float:
+        return math.nan if value is None else value
+
+    fields = {name: value for name, value in saved.items() if name != "random_mean_return"}
+    fields["confidence_interval"] = tuple(map(number, saved["confidence_interval"]))
+    fields["extras"] = {name: number(value) for name, value in saved["extras"].items()}
+    fields["tasks"] = {name: score_from_json(own) for name, own in saved.get("tasks", {}).items()}
+    return Score(**fields)
+
+
+def json_without_nan(value: Any) -> str:
+    """JSON has no NaN, which is the interval of a single episode or seed."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: None), indent=1)
 
 
 def mean_of(values: Any) -> float:

@@ -1,5 +1,6 @@
 """Every setting of a run, and how presets and the user's own combine into them."""
 
+import copy
 import dataclasses
 import difflib
 import math
@@ -17,15 +18,18 @@ from vecenv.train._sides import Sides, checked_teams
 READINGS = ("vector", "image", "channels_first", "channels_last")
 _CHOICES = {
     "algo": ("ppo", "a2c"),
-    "sampling": ("workers", "central"),
+    "sampling": ("auto", "workers", "central", "overlap"),
     "activation": ("tanh", "relu"),
     "precision": ("auto", "float32", "bfloat16"),
     "optimizer": ("adam", "muon"),
 }
+_KINDS = ("several_agents", "turns", "tabular", "continuous", "pixels", "atari", "mujoco", "mpe")
+"""The presets that a run gets by what its envs turn out to be."""
 _FRACTIONS = ("gamma", "gae_lambda")
 _MAY_BE_ZERO = (
     *("seed", "nodes", "workers", "threads", "max_restarts", "max_episode_steps", "worker_timeout"),
-    *("entropy_weight", "value_weight", "save_seconds", "video_seconds", *_FRACTIONS),
+    *("entropy_weight", "value_weight", "save_seconds", "video_seconds", "eval_steps"),
+    *_FRACTIONS,
 )
 _MOST = {
     "hidden_size": 16_384,
@@ -37,71 +41,88 @@ _MOST = {
 }
 
 
+def _setting(default: Any, meaning: str) -> Any:
+    return field(default_factory=lambda: copy.copy(default), metadata={"meaning": meaning})
+
+
 @dataclass(frozen=True)
 class TrainSettings:
-    """docs/training.md says what each one means."""
+    """docs/training.md has more on each one."""
 
-    algo: str = "ppo"
-    steps: int = 100_000
-    seed: int = 0
-    recurrent: bool = False
+    algo: str = _setting("ppo", "ppo or a2c")
+    steps: int = _setting(100_000, "agent steps of all envs together")
+    seed: int = _setting(0, "of the envs, the weights and the actions")
+    recurrent: bool = _setting(False, "give the agent a GRU")
+    preset: str = _setting("", "a preset to borrow, such as doom/basic")
 
-    self_play: bool = False
-    opponents: int = 10
-    opponent_share: float = 0.5
-    opponent_steps: int = 10_000
-    teams: str | Sides = "auto"
+    self_play: bool = _setting(False, "also play against earlier versions")
+    opponents: int = _setting(10, "earlier versions that self-play keeps")
+    opponent_share: float = _setting(0.5, "share of the envs in which one of them plays")
+    opponent_steps: int = _setting(10_000, "steps until the next opponent")
+    teams: str | Sides = _setting("auto", "auto, spaces, none, or a list of each team's agents")
 
-    num_envs: int = 16
-    frame_skip: int = 1
-    max_episode_steps: int = 0
+    num_envs: int = _setting(16, "envs of all tasks together")
+    frame_skip: int = _setting(1, "frames that an action lasts")
+    max_episode_steps: int = _setting(0, "truncate episodes after so many steps; 0 for never")
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """The preset's. The user's own are in the request."""
-    preset_env_kwargs: bool = True
-    atari_preprocessing: bool = False
-    atari_wrappers: bool = False
-    """Whether that is done by Gymnasium's wrappers, in place of `AtariEnv`."""
-    masks: bool = True
-    info_keywords: list[str] = field(default_factory=list)
-    max_restarts: int = 100
-    replay: bool | str = "auto"
-    worker_timeout: float = 0.0
-    env_threads: int = 1
+    preset_env_kwargs: bool = _setting(True, "use the preset's env options")
+    atari_preprocessing: bool = _setting(False, "make Atari's standard frames")
+    atari_wrappers: bool = _setting(False, "make them with Gymnasium's wrappers")
+    masks: bool = _setting(True, "obey the env's action masks")
+    info_keywords: list[str] = _setting([], "entries of an episode's last info to log")
+    max_restarts: int = _setting(100, "crashed envs to heal before the run fails")
+    replay: bool | str = _setting("auto", "whether a heal or a resume may play actions again")
+    worker_timeout: float = _setting(0.0, "seconds until a stalled env counts as crashed")
+    env_threads: int = _setting(1, "envs that a worker runs at once")
 
-    device: str = "cpu"
-    sampling: str = "workers"
-    compile: bool = True
-    precision: str = "auto"
-    nodes: int = 0
-    workers: int = 0
-    threads: int = 0
+    device: str = _setting("cpu", "where the agent learns, such as cuda")
+    sampling: str = _setting("auto", "where the policy plays: workers, central or overlap")
+    compile: bool = _setting(True, "play the policy compiled, on the CPU")
+    precision: str = _setting("auto", "float32 or bfloat16, for learning from images")
+    nodes: int = _setting(0, "nodes of a Ray cluster for the envs")
+    workers: int = _setting(0, "worker processes; 0 for automatic")
+    threads: int = _setting(0, "torch's threads in the learner; 0 for automatic")
 
-    read_as: dict[str, str] = field(default_factory=dict)
-    hidden_size: int = 64
-    activation: str = "tanh"
-    channels: int = 16
-    initial_std: float = math.exp(-0.5)
-    normalize_observations: bool = True
-    normalize_returns: bool = True
-    clip_rewards: bool = False
+    read_as: dict[str, str] = _setting({}, "vector, image, channels_first or channels_last")
+    privileged: list[str] = _setting([], "parts of the observation that only extensions see")
+    hidden_size: int = _setting(64, "width of the layers")
+    activation: str = _setting("tanh", "tanh or relu, in the MLPs")
+    channels: int = _setting(16, "width of the first convolution")
+    initial_std: float = _setting(math.exp(-0.5), "first spread of continuous actions")
+    normalize_observations: bool = _setting(True, "by their running mean and variance")
+    normalize_returns: bool = _setting(True, "scale each task's rewards by its returns' spread")
+    clip_rewards: bool = _setting(False, "learn from rewards clipped to -1 and 1")
 
-    rollout_steps: int = 32
-    epochs: int = 4
-    minibatch_size: int = 128
-    sequence_length: int = 16
-    optimizer: str = "adam"
-    learning_rate: float = 1e-3
-    gamma: float = 0.99
-    gae_lambda: float = 0.95
-    clip: float = 0.2
-    entropy_weight: float = 0.01
-    anneal_entropy: bool = False
-    value_weight: float = 0.5
-    max_grad_norm: float = 0.5
+    rollout_steps: int = _setting(32, "steps of each env for one update")
+    epochs: int = _setting(4, "PPO's passes over a rollout")
+    minibatch_size: int = _setting(128, "transitions in one of PPO's gradient steps")
+    sequence_length: int = _setting(16, "steps through which the GRU's gradient flows")
+    optimizer: str = _setting("adam", "adam or muon")
+    learning_rate: float = _setting(1e-3, "it falls linearly to 0")
+    gamma: float = _setting(0.99, "the discount")
+    gae_lambda: float = _setting(0.95, "of generalised advantage estimation")
+    clip: float = _setting(0.2, "PPO's limit on the change of a probability")
+    entropy_weight: float = _setting(0.01, "of the entropy in the loss")
+    anneal_entropy: bool = _setting(False, "let that fall to 0 with the learning rate")
+    value_weight: float = _setting(0.5, "of the critic's error in the loss")
+    max_grad_norm: float = _setting(0.5, "the gradient is clipped to this norm")
 
-    save_seconds: float = 30.0
-    score_episodes: int = 100
-    video_seconds: float = 20.0
+    save_seconds: float = _setting(30.0, "time between saves")
+    eval_steps: int = _setting(0, "steps between scores of the test tasks; 0 for none")
+    score_episodes: int = _setting(100, "episodes in a score, for each task")
+    video_seconds: float = _setting(20.0, "length of agent.mp4; 0 for no video")
+
+
+def settings_help() -> str:
+    """A line for each setting that a user can give."""
+    defaults, lines = TrainSettings(), []
+    for each in dataclasses.fields(TrainSettings):
+        if each.metadata:
+            value = getattr(defaults, each.name)
+            text = f"{value:g}" if type(value) is float else str(value).lower()
+            lines.append(f"  {f'{each.name}={text}':<29}{each.metadata['meaning']}")
+    return "\n".join(lines)
 
 
 def checked_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,19 +149,30 @@ def choose_settings(request: RunRequest, kinds: Collection[str] = ()) -> TrainSe
     for table in _tables(request, kinds).values():
         kwargs = chosen["env_kwargs"] | table.get("env_kwargs", {})
         chosen.update({name: table[name] for name in table.keys() - {"like"}}, env_kwargs=kwargs)
-    if request.is_doom and "frame_skip" in request.kwargs:  # The two skips would multiply.
-        chosen["frame_skip"] = 1
+    options = request.options_by_task
     if request.built_doom:  # The factory has chosen the env's options.
         chosen["env_kwargs"] = {}
         if request.built_doom.skips_frames:
             chosen["frame_skip"] = 1
-    if "resolution" in request.kwargs:  # A crop is in the preset's pixels.
+    if any("resolution" in own for own in options):  # A crop is in the preset's pixels.
         chosen["env_kwargs"].pop("crop", None)
-    if overrides.get("device", "cpu") != "cpu":
-        chosen["sampling"] = "central"
     if not overrides.get("preset_env_kwargs", True):
         chosen["env_kwargs"] = {}
-    return TrainSettings(**(chosen | overrides))
+    if request.is_doom and any("frame_skip" in own for own in options):  # Two skips multiply.
+        if not (request.built_doom or all("frame_skip" in own for own in options)):
+            chosen["env_kwargs"]["frame_skip"] = chosen["frame_skip"]
+        chosen["frame_skip"] = 1
+    settings, num_tasks = TrainSettings(**(chosen | overrides)), len(request.tasks)
+    if "num_envs" not in overrides:
+        return dataclasses.replace(
+            settings, num_envs=-(-settings.num_envs // num_tasks) * num_tasks
+        )
+    if settings.num_envs < num_tasks:
+        raise ValueError(
+            f"Each of the {num_tasks} tasks needs an env, and num_envs is {settings.num_envs}. "
+            "Raise it."
+        )
+    return settings
 
 
 def presets_for(request: RunRequest, kinds: Collection[str]) -> list[str]:
@@ -151,9 +183,18 @@ def preset_caveat(request: RunRequest) -> str | None:
     """What to tell a user whose Doom game has an unmeasured preset, or one that learns little."""
     if not request.is_doom:
         return None
-    presets, name = _presets(), request.env.removeprefix("doom/")
+    presets, name = _presets(), "" if request.built_doom else request.scenario
     measured = presets["measured"]["matches" if request.is_match else "scenarios"]
     return presets["caveats"].get(name if name in measured else "unmeasured")
+
+
+def check_preset_suits(request: RunRequest) -> None:
+    """Once the envs are built, as a factory may turn out to make Doom games."""
+    if not request.is_doom and (name := request.overrides.get("preset", "")) not in ("", *_KINDS):
+        raise ValueError(
+            f"The preset {name} is Doom's, and {request.title} is no Doom game. Leave it out, or "
+            f"borrow one of {', '.join(_KINDS)}."
+        )
 
 
 def _presets() -> dict[str, Any]:
@@ -163,9 +204,12 @@ def _presets() -> dict[str, Any]:
 def _tables(request: RunRequest, kinds: Collection[str]) -> dict[str, Any]:
     presets, overrides = _presets(), request.overrides
     tables = {kind: presets[kind] for kind in kinds}
+    borrowed = _preset_named(overrides["preset"]) if overrides.get("preset") else ""
+    if borrowed in _KINDS:
+        tables[borrowed] = presets[borrowed]
     if request.is_doom:
-        game = request.built_doom.name if request.built_doom else request.env
-        scenarios, lineage = presets["scenarios"], [game.removeprefix("doom/")]
+        scenario = borrowed.partition("/")[2] if borrowed not in ("", *_KINDS) else request.scenario
+        scenarios, lineage = presets["scenarios"], [scenario]
         while like := scenarios.get(lineage[0], {}).get("like"):
             lineage.insert(0, like)
         tables["doom"] = presets["doom"]
@@ -175,9 +219,8 @@ def _tables(request: RunRequest, kinds: Collection[str]) -> dict[str, Any]:
         "atari_preprocessing": overrides.get("atari_preprocessing", request.is_plain_atari),
         "a2c": overrides.get("algo") == "a2c",
     }
-    if "frame_skip" in request.kwargs:  # It is the same option of an AtariEnv.
-        skip = {"frame_skip": request.kwargs["frame_skip"]}
-        presets["atari_preprocessing"] |= literals.parsed(skip)
+    if skip := request.options_by_task[0].get("frame_skip"):  # An AtariEnv has the same option.
+        presets["atari_preprocessing"] |= literals.parsed({"frame_skip": skip})
     return tables | {name: presets[name] for name, does in suits.items() if does}
 
 
@@ -200,7 +243,7 @@ def _checked(name: str, value: Any) -> Any:
         wanted, fits = " or ".join(_CHOICES[name]), value in _CHOICES[name]
     elif name == "replay":
         wanted, fits = "true, false or auto", type(value) is bool or value == "auto"
-    elif name == "info_keywords":
+    elif name in ("info_keywords", "privileged"):
         value = [*value] if isinstance(value, list | tuple) else [value]
         wanted, fits = "a name or a list of names", all(type(each) is str for each in value)
     elif name == "read_as":
@@ -215,6 +258,14 @@ def _checked(name: str, value: Any) -> Any:
     if not fits:
         raise ValueError(f"The setting {name} must be {wanted}, not {given!r}.")
     return value
+
+
+def _preset_named(name: str) -> str:
+    choices = [*_KINDS, "doom", *(f"doom/{scenario}" for scenario in _presets()["scenarios"])]
+    for candidate in (name, f"doom/{name}"):
+        if candidate in choices:
+            return candidate
+    raise ValueError(f"There is no preset {name!r}. The presets are {', '.join(choices)}.")
 
 
 def _checked_number(name: str, value: Any, kind: Any) -> Any:

@@ -1,6 +1,6 @@
 """Walking Gymnasium's spaces, and storing them as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,36 @@ def leaves_of(space: Space[Any], path: tuple[Any, ...] = ()) -> Iterator[SpaceLe
 
 def name_of_leaf(root: str, path: list[Any]) -> str:
     return ".".join(map(str, [root, *path]))
+
+
+def without_parts(tree: Any, paths: list[list[Any]]) -> Any:
+    """A Dict space, or a dict of observations, without the entries at these paths."""
+    if not (paths and isinstance(tree, Mapping)):
+        return tree
+    kept = [
+        (key, without_parts(part, [path[1:] for path in paths if path[0] == key]))
+        for key, part in tree.items()
+        if [key] not in paths
+    ]
+    return spaces.Dict(kept) if isinstance(tree, spaces.Dict) else dict(kept)
+
+
+def dict_entries(space: Space[Any], path: tuple[Any, ...] = ()) -> dict[str, list[Any]]:
+    """The path of each entry of a Dict and of the Dicts in it, by a name such as "camera.depth"."""
+    entries = {}
+    for key, part in space.items() if isinstance(space, spaces.Dict) else ():
+        entries[".".join(map(str, [*path, key]))] = [*path, key]
+        entries |= dict_entries(part, (*path, key))
+    return entries
+
+
+def differing_part(root: str, one: Space[Any], other: Space[Any]) -> tuple[str, Any, Any]:
+    """The name of the first leaf in which two unequal spaces differ, and what each has there."""
+    leaves = [{name_of_leaf(root, path): x for path, x in leaves_of(each)} for each in (one, other)]
+    for name in leaves[0] | leaves[1] if root not in leaves[0] | leaves[1] else ():
+        if leaves[0].get(name) != leaves[1].get(name):
+            return name, leaves[0].get(name, "missing"), leaves[1].get(name, "missing")
+    return root, one, other
 
 
 def category_ranges(space: Any) -> CategoryRanges:

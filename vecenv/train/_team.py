@@ -4,23 +4,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from vecenv import VecEnv
 from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy
 from vecenv.torch import TorchPolicy, compile_policy
 from vecenv.train._agent import Agent
-from vecenv.train._blueprint import Blueprint, spaces_of
+from vecenv.train._blueprint import Blueprint, Envs, spaces_of
 from vecenv.train._network import Network
 from vecenv.train._settings import TrainSettings
 from vecenv.train._spaces import probe_batch
 
-Envs = VecEnv | MultiAgentVecEnv
 Tensors = dict[str, Tensor]
 _PROBE_ROWS = 13
-
-
-def sampled(envs: Envs) -> VecEnv:
-    """What a sampler steps."""
-    return envs.joint if isinstance(envs, MultiAgentVecEnv) else envs
 
 
 class Players(NamedTuple):
@@ -55,13 +48,13 @@ class Team:
         by_name = {str(agent): agent for agent in envs.possible_agents}
         return [[by_name[name] for name in member.blueprint.agents] for member in self.members]
 
-    def players(self, envs: Envs, device: str = "cpu") -> Players:
+    def players(self, envs: Envs, device: str = "cpu", may_compile: bool = True) -> Players:
         policies = [member.policy(device) for member in self.members]
-        if not self._compiles or device != "cpu":
+        if not (self._compiles and may_compile) or device != "cpu":
             return Players(policies, f"in torch on {device}")
         try:
             compiled = [
-                compile_policy(policy.policy, _probe_for(member, envs), required=True)
+                compile_policy(policy.policy, probe_for(member, envs), required=True)
                 for member, policy in zip(self.members, policies, strict=True)
             ]
         except ValueError as error:
@@ -86,7 +79,5 @@ class Team:
         return policies[0]
 
 
-def _probe_for(member: Agent, envs: Envs) -> Any:
-    if isinstance(envs, MultiAgentVecEnv):
-        return probe_batch(spaces_of(envs, member.blueprint.agents[0])[0], _PROBE_ROWS)
-    return probe_batch(envs.single_observation_space, _PROBE_ROWS)
+def probe_for(member: Agent, envs: Envs) -> Any:
+    return probe_batch(spaces_of(envs, member.blueprint.first_agent)[0], _PROBE_ROWS)

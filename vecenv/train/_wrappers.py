@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -185,13 +185,31 @@ def with_statistics(env: Any, statistics: Statistics, frozen: bool) -> Any:
     return env
 
 
+def pooled_by_task(each_envs: list[Statistics], num_tasks: int) -> Statistics:
+    """Over all envs, and under "<number>/..." for each of several tasks."""
+    result = pooled(each_envs)
+    for number in range(num_tasks if num_tasks > 1 else 0):
+        own = pooled(each_envs[number::num_tasks])
+        result |= {f"{number}/{name}": value for name, value in own.items()}
+    return result
+
+
+def statistics_of_task(statistics: Statistics, number: int | None) -> Statistics:
+    """A task that was not trained on gets those of all envs."""
+    prefix = f"{number}/"
+    own = {
+        name.removeprefix(prefix): x for name, x in statistics.items() if name.startswith(prefix)
+    }
+    return {name: value for name, value in statistics.items() if "/" not in name} | own
+
+
 def pooled(each_envs: list[Statistics]) -> Statistics:
     """The moments of all that they have seen. The count is one env's share, as each gets it."""
     result: Statistics = {}
     for name in (key.removesuffix(".mean") for key in each_envs[0] if key.endswith(".mean")):
-        means, variances, counts = (
-            np.array([e[f"{name}.{m}"] for e in each_envs]) for m in _MOMENTS
-        )
+        key = f"{name}.mean"
+        alike = [e for e in each_envs if key in e and e[key].shape == each_envs[0][key].shape]
+        means, variances, counts = (np.array([e[f"{name}.{m}"] for e in alike]) for m in _MOMENTS)
         shares = counts / counts.sum() if counts.sum() else np.full(len(counts), 1 / len(counts))
         mean = np.tensordot(shares, means, 1)
         variance = np.tensordot(shares, variances + (means - mean) ** 2, 1)
@@ -231,6 +249,12 @@ class Masked(Wrapper):
 
 def masked_space(space: Any, choices: int) -> spaces.Dict:
     return spaces.Dict({OBSERVATION: space, MASK: spaces.MultiBinary(choices)})
+
+
+def unmasked(observations: Any) -> Any:
+    """The env's own part of what `Masked` gives, be it a space or observations."""
+    is_masked = isinstance(observations, Mapping) and OBSERVATION in observations.keys()  # noqa: SIM118
+    return observations[OBSERVATION] if is_masked else observations
 
 
 def with_mask(observation: Any, given: Any, actions: Any, choices: int, origin: str | None) -> Any:

@@ -8,7 +8,8 @@ import gymnasium
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
-from vecenv._base.errors import reraise_interrupt
+from vecenv._base.errors import UnequalSpaces, reraise_interrupt
+from vecenv._base.lazy import import_deferred
 from vecenv._data.columns import Layout
 from vecenv._data.messages import Command, command
 from vecenv._data.pickling import dumps_with_code
@@ -67,12 +68,14 @@ class Builder:
     def build_all(self, requests: Requests) -> Description:
         """Start the workers side by side. The result has the spaces of all envs."""
         builds = [self.start(requests, worker) for worker in range(len(self._builds))]
+        import_deferred()
         requests.wait(until=lambda: False)
         parts: list[Description] = [build.result for build in builds]
         return parts[0]._replace(
             observation_spaces=[space for part in parts for space in part.observation_spaces],
             action_spaces=[space for part in parts for space in part.action_spaces],
             columns=[columns for part in parts for columns in part.columns],
+            extra_names=[*dict.fromkeys(name for part in parts for name in part.extra_names)],
         )
 
     def attach_all(self, requests: Requests, layout: Layout, action_space: Space[Any]) -> None:
@@ -119,19 +122,21 @@ def agreed_spaces(description: Description, mode: Any) -> tuple[Space[Any], Spac
         observation = mode[1]
     for env_id, space in _distinct(description.action_spaces):
         if space is not action and space != action:
-            raise RuntimeError(
+            raise UnequalSpaces(
                 f"Env {env_id} has the action space {space}, but env 0 has {action}. "
-                "All envs need the same one: wrap them, or use a VecEnv for each kind."
+                "All envs need the same one: wrap them, or use a VecEnv for each kind.",
+                *(env_id, "action", space, action),
             )
     _check_columns(description.columns)
     for env_id, space in _distinct(description.observation_spaces):
         if space is observation or space == observation:
             continue
         if mode == "same" or not is_space_dtype_shape_equiv(space, observation):
-            raise RuntimeError(
+            raise UnequalSpaces(
                 f"Env {env_id} has the observation space {space}, but {observation} is expected. "
                 "Shapes and dtypes must agree. If only bounds differ, pass "
-                'observation_mode="different".'
+                'observation_mode="different".',
+                *(env_id, "observation", space, observation),
             )
     return observation, action
 

@@ -7,6 +7,7 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class MonitorFiles:
     A row that cannot be written waits, so that the step which ended its episode still returns.
     """
 
-    def __init__(self, settings: Settings, description: Description, num_envs: int) -> None:
+    def __init__(self, settings: Settings, description: Description, factories: list[Any]) -> None:
         self.paths: list[Path] = []
         self.unwritten: collections.deque[_Row] = collections.deque()
         if settings.log_dir is None:
@@ -52,11 +53,14 @@ class MonitorFiles:
         self._started = time.time()
         header = {"t_start": self._started, "env_id": description.title}
         columns = ",".join(["r", "l", "t", *description.extra_names])
-        top = f"#{json.dumps(header | settings.that_decide_results())}\n{columns}\r\n"
-        first = settings.env_index_offset
+        tops = {}
+        for index, factory in enumerate(factories, settings.env_index_offset):
+            task = getattr(factory, "_task_name", "")
+            own = header | ({"env_id": task, "task": task} if task else {})
+            tops[index] = f"#{json.dumps(own | settings.that_decide_results())}\n{columns}\r\n"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._create(range(first, first + num_envs), top)
+            self._create(tops)
         except OSError as error:
             raise self._unwritable(error, "Free some space, or choose another log_dir") from error
 
@@ -83,11 +87,12 @@ class MonitorFiles:
             )
             raise self._unwritable(error, advice) from error
 
-    def _create(self, indices: range, top: str) -> None:
+    def _create(self, tops: dict[int, str]) -> None:
+        """`tops` has the first two lines of each env's file, by its index."""
         for run in itertools.count():
             suffix = f".{run}.monitor.csv" if run else ".monitor.csv"
             try:
-                for index in indices:
+                for index, top in tops.items():
                     path = self._folder / f"{index}{suffix}"
                     path.touch(exist_ok=False)
                     self.paths.append(path)

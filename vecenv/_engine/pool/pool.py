@@ -103,7 +103,7 @@ class Pool:
         tree, fd = Tree(self.observation_space), transport.memory_fd
         self._buffers = buffers = Buffers(tree, about.reward_shape, self.num_envs, fd, settings)
         builder.attach_all(requests, buffers.layout, self.action_space)
-        self._monitor = MonitorFiles(settings, about, self.num_envs)
+        self._monitor = MonitorFiles(settings, about, self.factories)
         self.log = EpisodeLog(self._monitor, about.extra_names)
         self.recovery = recovery = Recovery(
             state, requests, builder, buffers, self._commands.tree, settings, about.name

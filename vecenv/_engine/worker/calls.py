@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-ONLY_LOOKING = ("render", "action_masks", "state", "get_game_variables")
+ONLY_LOOKING = ("render", "_render_tics", "action_masks", "state", "get_game_variables")
 """Methods that are called at every step, and that a replay can do without."""
 
 

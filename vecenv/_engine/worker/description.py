@@ -16,7 +16,8 @@ def describe(envs: list[ManagedEnv], info_keywords: tuple[str, ...]) -> Descript
     spec = first.unwrapped.spec
     title = getattr(first.unwrapped, "_log_title", None)
     name = spec.id if spec and not title else type(first.unwrapped).__name__
-    extra_names = list(first.episode_extras()) if first.episode_extras else []
+    extras = [env.episode_extras() for env in envs if env.episode_extras]
+    extra_names = [*dict.fromkeys(name for own in extras for name in own)]
     if taken := sorted(set(extra_names) & set(info_keywords)):
         raise ValueError(f"These envs log {taken} themselves. Take that out of info_keywords.")
     return Description(

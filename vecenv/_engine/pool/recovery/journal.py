@@ -131,6 +131,14 @@ class Journal:
             self._sort()
             self._extend(env_id, attribute, len(dumps(attribute)) + _EVENT_OVERHEAD_BYTES)
 
+    def lasting_settings(self) -> list[tuple[Any, dict[str, Any]]]:
+        """For each env, the options of `reset_task` and the latest value of each `set_attr`."""
+        latest = [self._latest_attributes.get(env_id, {}) for env_id in range(len(self.records))]
+        return [
+            (record.task, {each.name: each.value for each in attributes.values()})
+            for record, attributes in zip(self.records, latest, strict=True)
+        ]
+
     def note_call(self, env_id: int, function: bytes) -> None:
         is_new = function != self._last_call.function  # Some loops make the same one every step.
         if is_new:

@@ -40,7 +40,7 @@ class Recovery:
         self._journal = journal = Journal(buffers, settings, actions)
         self.note_step, self.note_send = journal.note_step, journal.note_send
         """These two matter only where episodes are kept, and come before `note_starts`."""
-        self.note_starts = journal.note_starts
+        self.note_starts, self.lasting_settings = journal.note_starts, journal.lasting_settings
         self._copies = copies = FrozenCopies(
             requests, settings.max_restarts > 0, settings.threads > 1
         )

@@ -41,6 +41,11 @@ class Snapshot:
         assert self._record.history
         return self._record.history.length
 
+    @property
+    def _is_at_episode_end(self) -> bool:
+        assert self._record.history
+        return self._record.history.finished
+
     def __repr__(self) -> str:
         way = "replayed" if self._record.is_replayed_snapshot else "copied"
         return (

@@ -1,0 +1,79 @@
+"""Starting a new run's envs, and finding out what they are. It needs no torch."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from vecenv._base.errors import SeveralAgents
+from vecenv.train._blueprint import Envs, doom_in
+from vecenv.train._envs import EnvPlan
+from vecenv.train._folder import RunFolder
+from vecenv.train._request import EnvSource, RunRequest
+from vecenv.train._settings import check_preset_suits, choose_settings
+from vecenv.train._wrappers import Statistics
+
+
+@dataclass(frozen=True)
+class Order:
+    """A call of `train`, with the objects that its request only names."""
+
+    folder: RunFolder
+    request: RunRequest
+    sources: list[EnvSource]
+    """The training tasks, and then the tests."""
+    network: Any
+    extensions: list[Any]
+
+    @property
+    def trained(self) -> list[EnvSource]:
+        return self.sources[: len(self.request.tasks)]
+
+    @property
+    def tests(self) -> list[EnvSource]:
+        return self.sources[len(self.request.tasks) :]
+
+
+class StartedEnvs(NamedTuple):
+    plan: EnvPlan
+    envs: Envs
+
+
+def new_envs(
+    order: Order,
+    stack: contextlib.ExitStack,
+    inherited: Mapping[str, Any] = {},
+    statistics: Statistics = {},  # noqa: B006
+) -> StartedEnvs:
+    """`inherited` settings and `statistics` are those of the run that this one starts from."""
+    request = replace(order.request, overrides={**inherited, **order.request.overrides})
+    started = _first_envs(order, request, statistics, stack)
+    if not request.is_doom and (doom := doom_in(started.envs)):  # Its presets shape the envs.
+        stack.close()
+        request = replace(request, built_doom=doom)
+        started = _first_envs(order, request, statistics, stack)
+    check_preset_suits(request)
+    return started
+
+
+def _first_envs(
+    order: Order, request: RunRequest, statistics: Statistics, stack: contextlib.ExitStack
+) -> StartedEnvs:
+    """Only a built env shows whether it has several agents."""
+
+    def start(kinds: list[str]) -> StartedEnvs:
+        settings = choose_settings(request, kinds)
+        return start_envs(
+            order, EnvPlan(request, order.trained, settings, bool(kinds), [], statistics), stack
+        )
+
+    if not request.is_match:
+        with contextlib.suppress(SeveralAgents):
+            return start([])
+    return start(["several_agents"])
+
+
+def start_envs(order: Order, plan: EnvPlan, stack: contextlib.ExitStack) -> StartedEnvs:
+    """For a run that has no logs worth keeping yet."""
+    order.folder.forget_logs()
+    return StartedEnvs(plan, stack.enter_context(plan.for_training(order.folder.path / "logs")))
