@@ -189,6 +189,8 @@ def test_unlike_scenarios_get_the_same_buttons_and_variables():
         env.reset(seed=0)
         assert [button.name for button in env.game.get_available_buttons()] == options["buttons"]
         assert [*env.get_game_variables()] == ["AMMO2", "HEALTH", "ARMOR"]
+        env.step(2**6 - 1)
+        assert env.game.get_last_action() == [1, 1, 0, 0, 0, 0]  # It has only the first two.
 
 
 @cases("video_seconds", [0], [0.2])

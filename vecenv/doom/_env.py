@@ -68,8 +68,8 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         render_resolution: Have `render` show the game in colour on a screen such as "640x480".
         scenario_variables: False leaves out the scenario's own game variables, so that unlike
             scenarios have the same `variables` in the same order.
-        buttons: Names of buttons in place of the scenario's own, so that unlike scenarios have
-            the same actions.
+        buttons: The buttons that actions are made of, so that unlike scenarios have the same
+            actions. One that the scenario lacks does nothing, unless `actions` names it.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012

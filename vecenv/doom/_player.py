@@ -1,7 +1,8 @@
 """One player's side of a game: what it sees, presses and earns."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -43,10 +44,14 @@ class DoomPlayer:
     def __init__(
         self, game: vizdoom.DoomGame, options: PlayerOptions, opponents: int | None
     ) -> None:
+        own_buttons = game.get_available_buttons()
         if options.buttons is not None:
             replace_buttons(game, as_list(options.buttons))
         controls = make_controls(options.actions, game)
         self.action_space, self.buttons = controls.space, controls.buttons
+        is_live = [button in own_buttons for button in game.get_available_buttons()]
+        if isinstance(options.actions, str) and not all(is_live):  # A list adds what it names.
+            self.buttons = functools.partial(_only_live, controls.buttons, is_live)
         self.rewards = Rewards(game, has_opponents=bool(opponents))
         if not isinstance(options.scenario_variables, bool | np.bool_):
             raise ValueError(
@@ -139,3 +144,10 @@ class DoomPlayer:
         figures = self._logged.read() if started else dict.fromkeys(self._logged.names, 0.0)
         kills = figures.pop("kills")
         return {"kills": kills, "scenario_return": self.rewards.scenario_return, **figures}
+
+
+def _only_live(
+    press: Callable[[Any], list[float]], is_live: list[bool], action: Any
+) -> list[float]:
+    """With a button that it lacks, a scenario would be another game, with other scores."""
+    return [value if live else 0.0 for value, live in zip(press(action), is_live, strict=True)]
