@@ -2,17 +2,17 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import vizdoom
 from gymnasium import spaces
 
-from vecenv.doom._buttons import Buttons, Press, default_groups, is_list
+from vecenv.doom._buttons import Buttons, Press, aiming_groups, default_groups, is_list
 from vecenv.doom._names import hint
 
-_MODES = ("combinations", "single", "multibinary", "groups")
+_MODES = ("combinations", "single", "multibinary", "groups", "aim")
 _MOST_COMBINED_BUTTONS = 8
 
 
@@ -103,10 +103,32 @@ def can_combine(available: Sequence[vizdoom.Button]) -> bool:
     return len(available) <= _MOST_COMBINED_BUTTONS and not has_delta
 
 
-def make_controls(
+class Controls(NamedTuple):
+    space: spaces.Space[Any]
+    buttons: Callable[[Any], list[float]]
+    """From an action to a value for each of the game's buttons."""
+
+
+def make_controls(actions: Any, game: vizdoom.DoomGame, own: list[vizdoom.Button]) -> Controls:
+    """The game gains any button that `actions` names and that it lacks.
+
+    Otherwise only the scenario's `own` buttons have an effect, or it would be another game.
+    """
+    if isinstance(actions, str) and actions == "aim" and game.get_available_buttons():
+        groups = ButtonGroups(aiming_groups(game, own), game.get_available_buttons())
+        return Controls(groups.space, groups.buttons)
+    chosen = _of_all_buttons(actions, game)
+    is_own = [button in own for button in game.get_available_buttons()]
+    if not isinstance(actions, str) or all(is_own):
+        return Controls(chosen.space, chosen.buttons)
+    return Controls(
+        chosen.space, lambda action: [*map(operator.mul, chosen.buttons(action), is_own)]
+    )
+
+
+def _of_all_buttons(
     actions: Any, game: vizdoom.DoomGame
 ) -> ButtonTable | ButtonGroups | ButtonVector:
-    """The game gains any button that `actions` names and that it lacks."""
     buttons = Buttons(game)
     if isinstance(actions, Mapping) and actions:
         groups = [buttons.group(name, entries) for name, entries in actions.items()]

@@ -1,5 +1,6 @@
 """Reading the entries of `actions`, and sorting a scenario's buttons into groups."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ _RIVALS = (
 _LARGEST_DELTAS = {"TURN_LEFT_RIGHT_DELTA": 10.0, "LOOK_UP_DOWN_DELTA": 2.5}
 _LARGEST_SPEED = 50.0
 _DELTA_FRACTIONS = (-1, -0.2, 0.2, 1)
+_TURN = vizdoom.Button.TURN_LEFT_RIGHT_DELTA
+_TURN_KEYS = {vizdoom.Button.TURN_LEFT: -1, vizdoom.Button.TURN_RIGHT: 1}
+# In degrees for each tic. The slow turn goes as far as a key that is held for one tic of four.
+_SLOW_TURN, _TURN_OF_A_KEY, _FAST_TURN = 0.44, 2.0, 7.0
+_NO_AUTOAIM = re.compile(r"sv_noautoaim\s+(1|true)\b", re.IGNORECASE)
 
 
 class Buttons:
@@ -107,6 +113,35 @@ def default_groups(game: vizdoom.DoomGame) -> list[list[Press]]:
             rivals = next((names for names in _RIVALS if button.name in names), button)
             groups.setdefault(rivals, []).append({button: 1.0})
     return list(groups.values())
+
+
+def aiming_groups(game: vizdoom.DoomGame, own: list[vizdoom.Button]) -> list[list[Press]]:
+    """The default groups, except that turning and firing are one choice, which has slow turns.
+
+    As a group of its own, fire is pressed in half of all steps, and no single press then matters.
+    An entry is empty where the scenario's `own` buttons could not do the same.
+    """
+    listed, fire = game.get_available_buttons(), vizdoom.Button.ATTACK
+    aims_by_itself = not _NO_AUTOAIM.search(game.get_game_args())
+
+    def live(press: Press) -> Press:
+        [button] = press
+        is_needless = aims_by_itself and button.name.startswith("LOOK_")
+        return press if button in own and not is_needless else {}
+
+    aim: list[Press] = []
+    for key, side in _TURN_KEYS.items():
+        if key in listed or _TURN in listed:
+            slow = Buttons(game).press({_TURN: side * _SLOW_TURN})
+            aim.append(slow if key in own else live(slow))
+            is_key = key in own and key in listed
+            aim.append({key: 1.0} if is_key else live({_TURN: side * _TURN_OF_A_KEY}))
+            aim += [live({_TURN: side * _FAST_TURN})] * (_TURN in listed)
+    aim += [live({fire: 1.0})] * (fire in listed)
+    others = [
+        group for group in default_groups(game) if not group[0].keys() & {*_TURN_KEYS, _TURN, fire}
+    ]
+    return [[*map(live, group)] for group in others] + [aim] * bool(aim)
 
 
 def is_list(value: Any) -> bool:

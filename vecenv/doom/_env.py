@@ -51,8 +51,8 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         normalize: float32 from 0 to 1 in place of uint8.
         buffers: Any of "depth", "labels", "classes", "automap", "gamevariables", "audio" and
             "notifications". The observation becomes a dict of these and "screen".
-        actions: "combinations", "single", "multibinary", "groups", a list of entries, or a dict
-            of groups of entries. Unless it is given, a game with many buttons gets "groups".
+        actions: "combinations", "single", "multibinary", "groups", "aim", a list of entries, or
+            a dict of groups of entries. By default a game with many buttons gets "groups".
         reward_scale: Multiplies the scenario's reward.
         shaping: Reward to add for each unit that a game variable changes, by name: a weight, or
             one for gains and one for losses.
@@ -70,6 +70,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             scenarios have the same `variables` in the same order.
         buttons: The buttons that actions are made of, so that unlike scenarios have the same
             actions. One that the scenario lacks does nothing, unless `actions` names it.
+        dense_horizon: Spend most of the observation's rows near the horizon, where far things are.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
@@ -109,6 +110,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         render_resolution: str | tuple[int, int] | None = None,
         scenario_variables: bool = True,
         buttons: Iterable[str | vizdoom.Button] | None = None,
+        dense_horizon: bool = False,
     ) -> None:
         check_rendering(render_mode, render_resolution)
         self.render_mode, self.render_resolution = render_mode, render_resolution
@@ -124,7 +126,9 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         self._timeout = scenario.get_episode_timeout()
         bots = bots_for(config, bots)
 
-        frames = FrameOptions(size, crop, color, channels_first, frame_stack, normalize, resize)
+        frames = FrameOptions(
+            size, crop, color, channels_first, frame_stack, normalize, resize, dense_horizon
+        )
         buffers = as_list(buffers)
         options = PlayerOptions(
             frames,
@@ -137,7 +141,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             log_variables,
             frame_skip,
         )
-        self._player = player = DoomPlayer(scenario, options, bots)
+        self._player = player = DoomPlayer(scenario, options, bots, config)
         self.action_space = player.action_space
         self.reward_scale, self.shaping = reward_scale, shaping
         warn_of_missing_cue(config, buffers)
@@ -224,6 +228,10 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     def get_game_variables(self) -> dict[str, float]:
         """The scenario's game variables and those added with `variables=`, by name."""
         return dict(self._ending.variables) if self._ending else self._player.game_variables()
+
+    def _read_variables(self, names: tuple[str, ...]) -> list[float]:
+        """For a wrapper, straight after its `step` or `reset`."""
+        return self._player.read_variables(names)
 
     def _render_tics(self, go_on: bool) -> list[np.ndarray]:
         """A picture for each tic since the last call, if that said to `go_on`."""

@@ -12,6 +12,9 @@ from vecenv._base.opencv import load_cv2
 from vecenv.doom._classes import CLASSES
 from vecenv.doom._screen import Screen
 
+_DENSE_ABOVE, _DENSE_BELOW = 0.05, 0.12
+"""How far from the horizon the rows are half as dense, in shares of the way to the screen's top."""
+
 
 @dataclass(frozen=True)
 class FrameOptions:
@@ -22,6 +25,7 @@ class FrameOptions:
     frame_stack: int
     normalize: bool
     resize: str
+    dense_horizon: bool
 
     def __post_init__(self) -> None:
         if self.size is not None and not _are_integers(self.size, count=2, least=1):
@@ -35,7 +39,7 @@ class FrameOptions:
             raise ValueError(f"frame_stack is an integer of 1 or more, not {self.frame_stack!r}.")
         if self.resize not in ("area", "fast"):
             raise ValueError(f"resize is 'area' or 'fast', not {self.resize!r}.")
-        for name in ("color", "channels_first", "normalize"):
+        for name in ("color", "channels_first", "normalize", "dense_horizon"):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"{name} is True or False, not {getattr(self, name)!r}.")
 
@@ -49,7 +53,7 @@ class _Resize(NamedTuple):
 class Frames:
     """Crops, resizes and stacks the frames of one buffer."""
 
-    def __init__(self, buffer: str, screen: Screen, options: FrameOptions) -> None:
+    def __init__(self, buffer: str, screen: Screen, options: FrameOptions, horizon: float) -> None:
         is_picture = buffer in ("screen", "automap")
         self._color = is_picture and bool(options.color)
         self._convert = screen.converter(options.color) if is_picture else None
@@ -69,10 +73,13 @@ class Frames:
             )
         self._window = np.s_[top : height - bottom, left : width - right] if options.crop else None
         height, width = map(int, options.size or cropped)
-        source, margins = (
-            (screen.height, screen.width, *[3] * self._color),
-            (top, bottom, left, right),
-        )
+        rows, self._picked_rows = screen.height, None
+        if options.dense_horizon:  # Two rows are picked for each that the resize leaves.
+            rows = 2 * height
+            self._picked_rows = _rows_around(horizon, range(top, screen.height - bottom), rows)
+            top, bottom, cropped = 0, 0, (rows, cropped[1])
+            self._window = np.s_[0:rows, left : screen.width - right]
+        source, margins = (rows, screen.width, *[3] * self._color), (top, bottom, left, right)
         self._by_area = resizer(
             AreaResize(source, (height, width), margins, bool(options.channels_first))
         )
@@ -105,6 +112,8 @@ class Frames:
 
     def observe(self, image: np.ndarray, same_step: bool) -> np.ndarray:
         """Add a frame or replace the newest, and return the observation as a new array."""
+        if self._picked_rows is not None:
+            image = image.take(self._picked_rows, 0)
         if self._convert:
             image = self._convert(image)
         if self._resizes:
@@ -129,6 +138,14 @@ class Frames:
         if self._color and self._axis == 0:
             return frame.transpose(2, 0, 1).copy()
         return frame.reshape(self._frame_shape)
+
+
+def _rows_around(horizon: float, rows: range, count: int) -> np.ndarray:
+    """Things grow as they come nearer and leave the horizon, so the gaps between rows may too."""
+    offsets = (np.array(rows) + 0.5 - horizon) / horizon
+    density = 1 / (1 + np.abs(offsets) / np.where(offsets < 0, _DENSE_ABOVE, _DENSE_BELOW))
+    shares = density.cumsum() / density.sum()
+    return rows.start + shares.searchsorted((np.arange(count) + 0.5) / count)
 
 
 def _resizes(way: str, source: tuple[int, ...], target: tuple[int, int]) -> list[_Resize]:

@@ -105,7 +105,9 @@ class DoomMatch(RewardSettings, ParallelEnv):
         self.observation_spaces, self.action_spaces = {}, {}
         for agent in self.possible_agents:
             doom = load_scenario(config)
-            player = self._players[agent] = DoomPlayer(doom, each_players, players - 1 + bots)
+            player = self._players[agent] = DoomPlayer(
+                doom, each_players, players - 1 + bots, config
+            )
             self._template = self._arena.new_game(doom, player.observer.configure)
             self.observation_spaces[agent] = player.observer.make_space(doom)
             self.action_spaces[agent] = player.action_space

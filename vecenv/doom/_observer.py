@@ -19,6 +19,7 @@ _IMAGES = ("depth", "labels", "classes", "automap")
 BUFFERS = (*_IMAGES, "gamevariables", "audio", "notifications")
 """The names that the option `buffers` takes."""
 _MOST_CHARACTERS = 32_768
+_ABOVE_STATUS_BAR = 168 / 200
 
 
 class Observer:
@@ -29,6 +30,7 @@ class Observer:
         options: FrameOptions,
         variables: Variables,
         tics: int,
+        has_status_bar: bool,
     ) -> None:
         for name in buffers:
             if name not in BUFFERS:
@@ -41,6 +43,7 @@ class Observer:
         self._buffers, self._resolution, self._options = buffers, resolution, options
         self.variables, self.frame_stack = variables, options.frame_stack
         self._audio_tics = self._notification_tics = tics
+        self._share_of_view = _ABOVE_STATUS_BAR if has_status_bar else 1
 
     @property
     def columns(self) -> list[str]:
@@ -72,7 +75,10 @@ class Observer:
 
     def make_space(self, game: vizdoom.DoomGame) -> spaces.Space[Any]:
         images = [name for name in self._buffers if name in _IMAGES]
-        self._frames = {n: Frames(n, self.screen, self._options) for n in ("screen", *images)}
+        horizon = self.screen.height * self._share_of_view / 2
+        self._frames = {
+            n: Frames(n, self.screen, self._options, horizon) for n in ("screen", *images)
+        }
         self._screen_frames = self._frames["screen"]
         parts: dict[str, Any] = {name: frames.space for name, frames in self._frames.items()}
         if "gamevariables" in self._buffers:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -15,7 +16,8 @@ from vecenv.doom._frames import FrameOptions
 from vecenv.doom._names import as_list
 from vecenv.doom._observer import Observer
 from vecenv.doom._rewards import Rewards
-from vecenv.doom._variables import Variables, by_name
+from vecenv.doom._scenarios import has_status_bar
+from vecenv.doom._variables import COUNTS, Variables, by_name
 
 _KILLS = {"kills": vizdoom.GameVariable.KILLCOUNT}
 _MATCH_FIGURES = {
@@ -42,16 +44,17 @@ class DoomPlayer:
     """`opponents` counts bots and other players. It is None unless this is a deathmatch."""
 
     def __init__(
-        self, game: vizdoom.DoomGame, options: PlayerOptions, opponents: int | None
+        self,
+        game: vizdoom.DoomGame,
+        options: PlayerOptions,
+        opponents: int | None,
+        config: Path | None,
     ) -> None:
         own_buttons = game.get_available_buttons()
         if options.buttons is not None:
             replace_buttons(game, as_list(options.buttons))
-        controls = make_controls(options.actions, game)
+        controls = make_controls(options.actions, game, own_buttons)
         self.action_space, self.buttons = controls.space, controls.buttons
-        is_live = [button in own_buttons for button in game.get_available_buttons()]
-        if isinstance(options.actions, str) and not all(is_live):  # A list adds what it names.
-            self.buttons = functools.partial(_only_live, controls.buttons, is_live)
         self.rewards = Rewards(game, has_opponents=bool(opponents))
         if not isinstance(options.scenario_variables, bool | np.bool_):
             raise ValueError(
@@ -62,6 +65,7 @@ class DoomPlayer:
         with_scenarios = by_name(game.get_available_game_variables(), "variables") | chosen
         self.variables = Variables(with_scenarios if options.scenario_variables else chosen)
         self._old_variables = Variables(with_scenarios, keep_early_frags=True)
+        self._counts = Variables(COUNTS)
         self._logged = Variables(
             _KILLS
             | (_MATCH_FIGURES if opponents is not None else {})
@@ -73,6 +77,7 @@ class DoomPlayer:
             options.frames,
             self.variables,
             options.frame_skip,
+            has_status_bar(config),
         )
         self.state: Any = None
         """The latest one that the engine drew."""
@@ -87,7 +92,7 @@ class DoomPlayer:
                 "The Doom episode ended before its first frame. Lower episode_start_time."
             )
         self.state, self._steps_in_agent_step = state, None
-        for part in (self.variables, self._old_variables, self._logged, self.rewards):
+        for part in (self.variables, self._old_variables, self._counts, self._logged, self.rewards):
             part.begin_episode(game)
         self.observer.forget()
         return self.observer.observe(state)
@@ -138,6 +143,10 @@ class DoomPlayer:
             raise gymnasium.error.ResetNeeded("Call reset() before get_game_variables().")
         return self.variables.read()
 
+    def read_variables(self, names: tuple[str, ...]) -> list[float]:
+        """Any of the game's, whether or not the options have named them."""
+        return [self._counts.value_of(*named) for named in _variables_named(names)]
+
     def figures(self) -> dict[str, float]:
         """The episode so far, for the logs."""
         started = self.state is not None
@@ -146,8 +155,6 @@ class DoomPlayer:
         return {"kills": kills, "scenario_return": self.rewards.scenario_return, **figures}
 
 
-def _only_live(
-    press: Callable[[Any], list[float]], is_live: list[bool], action: Any
-) -> list[float]:
-    """With a button that it lacks, a scenario would be another game, with other scores."""
-    return [value if live else 0.0 for value, live in zip(press(action), is_live, strict=True)]
+@functools.cache
+def _variables_named(names: tuple[str, ...]) -> list[tuple[str, vizdoom.GameVariable]]:
+    return [item for name in names for item in by_name([name], "game_variables").items()]

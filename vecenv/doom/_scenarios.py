@@ -141,6 +141,15 @@ def names_a_map(path: Path) -> bool:
     return any(_key_of(line) == "doommap" for _, line in _settings(decode(path.read_bytes())))
 
 
+def has_status_bar(path: Path | None) -> bool:
+    """A `DoomGame` does not tell, so one that comes without a file counts as having none."""
+    lines = [line for _, line in _settings(decode(path.read_bytes()))] if path else []
+    is_on = {
+        _key_of(line): line.partition("=")[2].strip().lower() in ("true", "1") for line in lines
+    }
+    return is_on.get("renderhud", False) and not is_on.get("renderminimalhud", False)
+
+
 def _key_of(setting: str) -> str:
     return setting.partition("=")[0].strip().lower().replace("_", "")
 

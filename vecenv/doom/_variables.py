@@ -11,6 +11,7 @@ from vecenv.doom._names import member
 _CARRIED_OVER = ("DAMAGE_TAKEN", "DAMAGECOUNT", "DEATHCOUNT", "HITCOUNT", "HITS_TAKEN")
 # Players can be telefragged before a match's first frame.
 _FRAGS = tuple(name for name in vizdoom.GameVariable.__members__ if name.endswith("FRAGCOUNT"))
+COUNTS = {name: vizdoom.GameVariable.__members__[name] for name in _CARRIED_OVER + _FRAGS}
 
 
 class Variables:
@@ -31,6 +32,9 @@ class Variables:
 
     def read(self) -> dict[str, float]:
         return {name: self._read(v) - self._origins[name] for name, v in self.names.items()}
+
+    def value_of(self, name: str, variable: vizdoom.GameVariable) -> float:
+        return self._read(variable) - self._origins.get(name, 0.0)
 
 
 def by_name(names: Iterable[Any], option: str) -> dict[str, vizdoom.GameVariable]:

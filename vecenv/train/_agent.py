@@ -18,7 +18,7 @@ from vecenv.train._encoders import Encoder
 from vecenv.train._network import Network, OwnNetwork
 from vecenv.train._settings import TrainSettings
 from vecenv.train._spaces import space_from_json
-from vecenv.train._wrappers import OBSERVATION
+from vecenv.train._wrappers import BESIDE_VARIABLES, OBSERVATION, own_part
 
 logger = logging.getLogger("vecenv")
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -102,7 +102,7 @@ class Agent(nn.Module):
 
     def see(self, observations: Any) -> Seen:
         """The policy's part of the env's own observations, and a row of legal choices for each."""
-        blueprint = self.blueprint
+        blueprint, observations = self.blueprint, own_part(observations, (BESIDE_VARIABLES,))
         if blueprint.masks == "observation":
             parts = [_legal_choices(observations, leaf) for leaf in self._mask_leaves]
             return Seen(

@@ -21,7 +21,7 @@ from vecenv.train._outputs import Output, outputs_of
 from vecenv.train._request import BuiltDoom
 from vecenv.train._settings import TrainSettings
 from vecenv.train._spaces import dict_entries, name_of_leaf, space_to_json, without_parts
-from vecenv.train._wrappers import WITHOUT_MASKS, unmasked
+from vecenv.train._wrappers import WITHOUT_MASKS, own_part
 
 Envs = VecEnv | MultiAgentVecEnv
 MASK_SOURCES = {"": "none found"} | {source: f"from {origin}" for source, origin in ORIGINS.items()}
@@ -113,7 +113,7 @@ class Blueprint:
 
     def misfit(self, observation_space: Space[Any], action_space: Space[Any]) -> str:
         """Why an agent of this blueprint cannot play in these spaces, or nothing."""
-        seen = without_parts(unmasked(observation_space), self.privileged)
+        seen = without_parts(own_part(observation_space), self.privileged)
         theirs = Blueprint(inputs_of(seen, {}), outputs_of(action_space))._form()
         ours = self._form()
         if [*theirs.items()] == [*ours.items()]:
@@ -154,7 +154,7 @@ def blueprints_of(
     _check_privileged(envs, settings.privileged)
     if not isinstance(envs, MultiAgentVecEnv):
         source = find_mask(None, first_infos)[0] or "method" * envs_have(envs, MASK_METHOD)
-        spaces = envs.single_observation_space, envs.single_action_space
+        spaces = own_part(envs.single_observation_space), envs.single_action_space
         return [Blueprint.of(*spaces, source, settings)]
     names = [str(agent) for agent in envs.possible_agents]
     pairs = [spaces_of(envs, name) for name in names]
@@ -172,7 +172,8 @@ def blueprints_of(
 
 def _check_privileged(envs: Envs, privileged: list[str]) -> None:
     agents = [*map(str, envs.possible_agents)] if isinstance(envs, MultiAgentVecEnv) else [None]
-    entries = {name: 0 for agent in agents for name in dict_entries(spaces_of(envs, agent)[0])}
+    spaces = [own_part(spaces_of(envs, agent)[0]) for agent in agents]
+    entries = {name: 0 for space in spaces for name in dict_entries(space)}
     if unknown := [name for name in privileged if name not in entries]:
         raise ValueError(
             f"privileged names {unknown[0]!r}, which is no part of the observation. "

@@ -42,6 +42,8 @@ class EnvPlan:
     blueprints: list[Blueprint] = field(default_factory=list)
     """Masks that they expect from an info or a method are moved into the observation."""
     statistics: Statistics = field(default_factory=dict)
+    game_variables: tuple[str, ...] = ()
+    """Doom's, which extensions read."""
 
     @property
     def keeps_score(self) -> bool:
@@ -143,6 +145,8 @@ class EnvPlan:
         self, source: EnvSource, options: dict[str, Any], keywords: Any, is_training: bool
     ) -> Any:
         task = source.task.name if len(self.sources) > 1 else ""
+        if self.has_agents and self.game_variables:
+            raise TypeError(_wrappers.NEEDS_DOOM)
         if self.has_agents:  # Their vector env skips frames outside the wrappers.
             wrappers = [*source.wrappers, *self._masking_of_agents()]
             return make_factory(source.env, env_kwargs=options, wrappers=wrappers, task=task)
@@ -178,7 +182,7 @@ class EnvPlan:
         else:
             outer = [*[_wrappers.PlaysTheTask] * keeps_score, *time_limit]
         wrappers = [*[_wrappers.keeping_score] * keeps_score, *source.wrappers]
-        wrappers += [refuse_several_agents] * bool(outer)
+        wrappers += [refuse_several_agents] * bool(outer or self.game_variables)
         if statistics := _wrappers.statistics_of_task(self.statistics, source.number):
             options: dict[str, Any] = {"statistics": statistics, "frozen": not is_training}
             wrappers.append(functools.partial(_wrappers.with_statistics, **options))
@@ -187,6 +191,10 @@ class EnvPlan:
             if blueprint.moves_masks:
                 options = {"source": blueprint.masks, "choices": blueprint.choices}
                 wrappers.append(functools.partial(_wrappers.Masked, **options))
+        if self.game_variables:
+            wrappers.append(
+                functools.partial(_wrappers.WithGameVariables, names=self.game_variables)
+            )
         return wrappers
 
 

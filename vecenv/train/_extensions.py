@@ -5,10 +5,11 @@ import copy
 import dataclasses
 import functools
 import numbers
+import operator
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from vecenv.sampling import Minibatch, Rollout
 from vecenv.torch import to_numpy, to_torch
 from vecenv.train._attributes import ChangedAttributes
 from vecenv.train._report import say
-from vecenv.train._wrappers import unmasked
+from vecenv.train._wrappers import VARIABLES, own_part
 
 _METHODS = ("rewards", "losses", "between_rollouts")
 
@@ -36,6 +37,9 @@ class Extension(nn.Module):
         features: The width of the features that `losses` gets.
     """
 
+    game_variables: ClassVar[Sequence[str]] = ()
+    """Names of Doom's variables, which the policy does not see. With "HEALTH", the `extras` of
+    rollouts and batches have "HEALTH" from before each step, and "next_HEALTH" from after it."""
     device = torch.device("cpu")
     """Where the trainer has put the extension, once it is built."""
 
@@ -90,7 +94,7 @@ class _TensorBatch(Minibatch):
 
     @functools.cached_property
     def next_observations(self) -> Any:
-        return _tensors(unmasked(self._arrays.next_observations), self._device)
+        return _tensors(own_part(self._arrays.next_observations), self._device)
 
 
 def _tensors(arrays: Any, device: str) -> Any:
@@ -110,7 +114,9 @@ class Extensions:
         factories: Sequence[ExtensionFactory] = (),
         arguments: tuple[Any, ...] = (),
         device: str = "cpu",
+        game_variables: Sequence[str] = (),
     ) -> None:
+        self._game_variables = game_variables
         self.by_name: dict[str, Extension] = {}
         self._device, self._said_to_be_lost = device, set[str]()
         for factory in factories:
@@ -125,11 +131,24 @@ class Extensions:
     def having(self, method: str) -> dict[str, Extension]:
         return {name: each for name, each in self.by_name.items() if _overrides(each, method)}
 
+    def with_game_variables(self, rollout: Rollout) -> Rollout:
+        """In its `extras`, from where the envs' wrapper has put them."""
+        if not self._game_variables:
+            return rollout
+        variables = rollout.with_observations(operator.itemgetter(VARIABLES))
+        both = {"": variables.observations, "next_": variables.next_observations}
+        extras = {
+            prefix + name: values[..., column]
+            for prefix, values in both.items()
+            for column, name in enumerate(self._game_variables)
+        }
+        return replace(rollout, extras=rollout.extras | extras)
+
     def rewards(self, rollout: Rollout) -> tuple[np.ndarray, dict[str, float]]:
         """The rewards to learn from, and how much each extension has added to a step's."""
         rewards, valid, figures = rollout.rewards, rollout.valid, {}
         for name, extension in self.having("rewards").items():
-            shown = replace(rollout.with_observations(unmasked), rewards=rewards.copy())
+            shown = replace(rollout.with_observations(own_part), rewards=rewards.copy())
             with _naming(name, "rewards"), torch.no_grad():
                 result = extension.rewards(shown)
             rewards, before = _checked_rewards(name, result, shown, rewards), rewards
@@ -140,7 +159,7 @@ class Extensions:
     def losses(self, arrays: Minibatch, features: Tensor) -> dict[tuple[str, str], Tensor]:
         """By the extension's name and the loss's."""
         fields = {each.name: getattr(arrays, each.name) for each in dataclasses.fields(arrays)}
-        rollout, fields["observations"] = fields.pop("_rollout"), unmasked(arrays.observations)
+        rollout, fields["observations"] = fields.pop("_rollout"), own_part(arrays.observations)
         tensors = _tensors(fields, self._device)
         batch = _TensorBatch(**tensors, _rollout=rollout, _arrays=arrays, _device=self._device)
         losses: dict[tuple[str, str], Tensor] = {}

@@ -89,6 +89,7 @@ class Learner:
         settings = replace(settings, learning_rate=settings.learning_rate * remaining)
         if settings.anneal_entropy:
             settings = replace(settings, entropy_weight=settings.entropy_weight * remaining)
+        rollout = self.extensions.with_game_variables(rollout)
         rewards, added_rewards = self.extensions.rewards(rollout)
         advantages = self.advantages(replace(rollout, rewards=rewards))
         targets = (advantages + values).astype(np.float32)

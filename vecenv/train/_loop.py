@@ -13,6 +13,7 @@ import numpy as np
 from vecenv.sampling import Rollout
 from vecenv.train._blueprint import Envs, sampled, spaces_of
 from vecenv.train._collectors import COLLECTORS
+from vecenv.train._envs import EnvPlan
 from vecenv.train._extensions import ExtensionFactory, Extensions
 from vecenv.train._folder import RESULTS
 from vecenv.train._history import RATING, History, Means, named
@@ -26,7 +27,7 @@ from vecenv.train._place import Place, rollout_from_tensors, rollout_to_tensors
 from vecenv.train._report import Progress, say
 from vecenv.train._run import Run, Weights
 from vecenv.train._team import Team
-from vecenv.train._wrappers import Statistics, pooled_by_task, unmasked
+from vecenv.train._wrappers import Statistics, own_part, pooled_by_task
 
 OnUpdate = Callable[[dict[str, Any]], Any]
 ScoreTests = Callable[[Weights], dict[str, Means]]
@@ -41,7 +42,7 @@ class TrainingLoop:
         envs: Envs,
         network: Network | None,
         extensions: Sequence[ExtensionFactory],
-        keeps_score: bool,
+        plan: EnvPlan,
     ) -> None:
         self._run, self._envs, settings = run, envs, run.settings
         tasks = [task.name for task in run.request.tasks]
@@ -56,8 +57,8 @@ class TrainingLoop:
         self._learners = []
         for member in self._team.members:
             observation_space, action_space = spaces_of(envs, member.blueprint.first_agent)
-            arguments = unmasked(observation_space), action_space, settings.hidden_size
-            own = Extensions(extensions, arguments, settings.device)
+            arguments = own_part(observation_space), action_space, settings.hidden_size
+            own = Extensions(extensions, arguments, settings.device, plan.game_variables)
             self._learners.append(Learner(member.to(settings.device), settings, own, len(tasks)))
         self._has_curriculum = bool(own.having("between_rollouts"))
         self.place = Place(
@@ -69,7 +70,7 @@ class TrainingLoop:
         )
         self.history = History(settings.num_envs, run.agent_counts, tasks)
         self.steps, self._seconds_before = 0, 0.0
-        self.statistics = self._wrappers_statistics() if keeps_score else {}
+        self.statistics = self._wrappers_statistics() if plan.keeps_score else {}
         self._playing = self._best = self._weights()
         """The next rollout may be played with the weights from before the last update."""
         self._best_returns: list[float] = []

@@ -18,7 +18,6 @@ from vecenv.train._blueprint import MASK_SOURCES
 from vecenv.train._history import RATING, History, Means
 from vecenv.train._run import Run
 from vecenv.train._score import Score, in_digits
-from vecenv.train._settings import preset_caveat
 from vecenv.train._sides import has_teams, sides_in_words, sides_of
 from vecenv.train._spaces import name_of_leaf
 from vecenv.train._tasks import task_of_each_env
@@ -29,6 +28,10 @@ _SAMPLING = {
     "central": "it takes turns with the learner",
     "overlap": "it plays while the envs step and the learner learns",
 }
+_SHAPING = [
+    "adds what health and ammunition prove to be worth, and at first pays for damage, kills",
+    "and travel. Scores are the scenario's own. --set auto_shaping=false turns it off.",
+]
 
 
 def say(text: str) -> None:
@@ -70,7 +73,8 @@ def describe(run: Run, presets: list[str], statistics: Iterable[str], how_it_pla
         "Self-play": [opponents] * settings.self_play,
         "Extended": [f"by {', '.join(name.strip('<>') for name in request.extensions)}"]
         * bool(request.extensions),
-        "Presets": [", ".join(presets) or "none", *filter(None, [preset_caveat(request)])],
+        "Presets": [", ".join(presets) or "none"],
+        "Shaping": _SHAPING * settings.auto_shaping,
         "Saved too": [f"the running statistics of {name}" for name in wrappers],
         "Policy": [f"{how_it_plays.rstrip('.')}; {_SAMPLING[settings.sampling]}"],
         "Machine": [

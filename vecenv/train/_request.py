@@ -35,7 +35,9 @@ class RunRequest:
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Of what is described in angle brackets. Earlier runs have none."""
     built_doom: BuiltDoom | None = None
-    """It only chooses the presets of a new run, and is not stored."""
+    inherited_frames: dict[str, Any] | None = None
+    """Doom's options for observations and actions, as in the run that `init` names. This and
+    `built_doom` only choose the settings of a new run, and are not stored."""
 
     @property
     def title(self) -> str:

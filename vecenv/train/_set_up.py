@@ -10,8 +10,8 @@ from vecenv.train._blueprint import Envs, doom_in
 from vecenv.train._envs import EnvPlan
 from vecenv.train._folder import RunFolder
 from vecenv.train._request import EnvSource, RunRequest
-from vecenv.train._settings import check_preset_suits, choose_settings
-from vecenv.train._wrappers import Statistics
+from vecenv.train._settings import TrainSettings, check_preset_suits, choose_settings
+from vecenv.train._wrappers import SHAPING_VARIABLES, Statistics
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,14 @@ class Order:
     def tests(self) -> list[EnvSource]:
         return self.sources[len(self.request.tasks) :]
 
+    def game_variables(self, settings: TrainSettings) -> tuple[str, ...]:
+        """Those that any of the run's extensions reads."""
+        names = [*SHAPING_VARIABLES] * settings.auto_shaping
+        for factory in self.extensions:
+            own = getattr(getattr(factory, "func", factory), "game_variables", ())
+            names += [own] if isinstance(own, str) else own
+        return tuple(dict.fromkeys(names))
+
 
 class StartedEnvs(NamedTuple):
     plan: EnvPlan
@@ -44,9 +52,11 @@ def new_envs(
     stack: contextlib.ExitStack,
     inherited: Mapping[str, Any] = {},
     statistics: Statistics = {},  # noqa: B006
+    frames: dict[str, Any] | None = None,
 ) -> StartedEnvs:
-    """`inherited` settings and `statistics` are those of the run that this one starts from."""
-    request = replace(order.request, overrides={**inherited, **order.request.overrides})
+    """The last three arguments are from the run that this one starts from."""
+    overrides = {**inherited, **order.request.overrides}
+    request = replace(order.request, overrides=overrides, inherited_frames=frames)
     started = _first_envs(order, request, statistics, stack)
     if not request.is_doom and (doom := doom_in(started.envs)):  # Its presets shape the envs.
         stack.close()
@@ -63,9 +73,9 @@ def _first_envs(
 
     def start(kinds: list[str]) -> StartedEnvs:
         settings = choose_settings(request, kinds)
-        return start_envs(
-            order, EnvPlan(request, order.trained, settings, bool(kinds), [], statistics), stack
-        )
+        variables = order.game_variables(settings)
+        plan = EnvPlan(request, order.trained, settings, bool(kinds), [], statistics, variables)
+        return start_envs(order, plan, stack)
 
     if not request.is_match:
         with contextlib.suppress(SeveralAgents):

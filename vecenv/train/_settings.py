@@ -25,6 +25,19 @@ _CHOICES = {
 }
 _KINDS = ("several_agents", "turns", "tabular", "continuous", "pixels", "atari", "mujoco", "mpe")
 """The presets that a run gets by what its envs turn out to be."""
+DOOM_FRAMES = (
+    *("size", "resolution", "crop", "dense_horizon", "resize", "color", "channels_first"),
+    *(
+        "frame_stack",
+        "normalize",
+        "buffers",
+        "variables",
+        "scenario_variables",
+        "buttons",
+        "actions",
+    ),
+)
+"""The options that make a Doom agent's observations and actions."""
 _FRACTIONS = ("gamma", "gae_lambda")
 _MAY_BE_ZERO = (
     *("seed", "nodes", "workers", "threads", "max_restarts", "max_episode_steps", "worker_timeout"),
@@ -93,6 +106,7 @@ class TrainSettings:
     normalize_observations: bool = _setting(True, "by their running mean and variance")
     normalize_returns: bool = _setting(True, "scale each task's rewards by its returns' spread")
     clip_rewards: bool = _setting(False, "learn from rewards clipped to -1 and 1")
+    auto_shaping: bool = _setting(False, "learn from Doom's general shaping too")
 
     rollout_steps: int = _setting(32, "steps of each env for one update")
     epochs: int = _setting(4, "PPO's passes over a rollout")
@@ -148,20 +162,9 @@ def choose_settings(request: RunRequest, kinds: Collection[str] = ()) -> TrainSe
     overrides, chosen = request.overrides, dict[str, Any](env_kwargs={})
     for table in _tables(request, kinds).values():
         kwargs = chosen["env_kwargs"] | table.get("env_kwargs", {})
-        chosen.update({name: table[name] for name in table.keys() - {"like"}}, env_kwargs=kwargs)
-    options = request.options_by_task
-    if request.built_doom:  # The factory has chosen the env's options.
-        chosen["env_kwargs"] = {}
-        if request.built_doom.skips_frames:
-            chosen["frame_skip"] = 1
-    if any("resolution" in own for own in options):  # A crop is in the preset's pixels.
-        chosen["env_kwargs"].pop("crop", None)
-    if not overrides.get("preset_env_kwargs", True):
-        chosen["env_kwargs"] = {}
-    if request.is_doom and any("frame_skip" in own for own in options):  # Two skips multiply.
-        if not (request.built_doom or all("frame_skip" in own for own in options)):
-            chosen["env_kwargs"]["frame_skip"] = chosen["frame_skip"]
-        chosen["frame_skip"] = 1
+        chosen.update(table, env_kwargs=kwargs)
+    if request.is_doom:
+        _yield_to_the_user(chosen, request)
     settings, num_tasks = TrainSettings(**(chosen | overrides)), len(request.tasks)
     if "num_envs" not in overrides:
         return dataclasses.replace(
@@ -175,17 +178,34 @@ def choose_settings(request: RunRequest, kinds: Collection[str] = ()) -> TrainSe
     return settings
 
 
+def _yield_to_the_user(chosen: dict[str, Any], request: RunRequest) -> None:
+    """Take out of Doom's presets whatever would clash with the user's own choices."""
+    options, kwargs = request.options_by_task, chosen["env_kwargs"]
+    given = {name for own in options for name in own}
+    if "resolution" in given:  # A crop is in the preset's pixels.
+        kwargs.pop("crop", None)
+    if given & {"size", "crop"}:
+        kwargs.pop("dense_horizon", None)
+    if request.inherited_frames:
+        kwargs = {name: value for name, value in kwargs.items() if name not in DOOM_FRAMES}
+        kwargs |= request.inherited_frames
+        chosen["frame_skip"] = kwargs.pop("frame_skip")
+    keeps_options = request.overrides.get("preset_env_kwargs", True)
+    if not keeps_options or "shaping" in given | kwargs.keys():
+        chosen["auto_shaping"] = False
+    if request.built_doom or not keeps_options:  # A factory has chosen the env's options.
+        kwargs = {}
+    if "frame_skip" in given:  # Two skips multiply.
+        if not (request.built_doom or all("frame_skip" in own for own in options)):
+            kwargs["frame_skip"] = chosen["frame_skip"]
+        chosen["frame_skip"] = 1
+    if request.built_doom and request.built_doom.skips_frames:
+        chosen["frame_skip"] = 1
+    chosen["env_kwargs"] = kwargs
+
+
 def presets_for(request: RunRequest, kinds: Collection[str]) -> list[str]:
     return [*_tables(request, kinds)]
-
-
-def preset_caveat(request: RunRequest) -> str | None:
-    """What to tell a user whose Doom game has an unmeasured preset, or one that learns little."""
-    if not request.is_doom:
-        return None
-    presets, name = _presets(), "" if request.built_doom else request.scenario
-    measured = presets["measured"]["matches" if request.is_match else "scenarios"]
-    return presets["caveats"].get(name if name in measured else "unmeasured")
 
 
 def check_preset_suits(request: RunRequest) -> None:
@@ -209,13 +229,10 @@ def _tables(request: RunRequest, kinds: Collection[str]) -> dict[str, Any]:
         tables[borrowed] = presets[borrowed]
     if request.is_doom:
         scenario = borrowed.partition("/")[2] if borrowed not in ("", *_KINDS) else request.scenario
-        scenarios, lineage = presets["scenarios"], [scenario]
-        while like := scenarios.get(lineage[0], {}).get("like"):
-            lineage.insert(0, like)
-        tables["doom"] = presets["doom"]
-        tables |= {f"doom/{name}": scenarios[name] for name in lineage if name in scenarios}
+        tables |= {name: presets[name] for name in ["doom", *["match"] * request.is_match]}
+        if scenario in presets["scenarios"]:
+            tables[f"doom/{scenario}"] = presets["scenarios"][scenario]
     suits = {
-        "match": request.is_match,
         "atari_preprocessing": overrides.get("atari_preprocessing", request.is_plain_atari),
         "a2c": overrides.get("algo") == "a2c",
     }

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from vecenv._base import literals
 from vecenv.train import _format_1, _machine
 from vecenv.train._blueprint import Blueprint, Envs, blueprints_of, kinds_of, sampled
 from vecenv.train._collectors import choose_sampling
-from vecenv.train._envs import EnvPlan, env_seeds
+from vecenv.train._envs import EnvPlan, doom_layout, env_seeds
 from vecenv.train._history import Means
 from vecenv.train._logs import rewind_logs
 from vecenv.train._loop import OnUpdate, TrainingLoop, publish
@@ -20,7 +21,8 @@ from vecenv.train._report import describe, draw_curve, say
 from vecenv.train._run import Run, Weights
 from vecenv.train._score import Score, score_from_json, score_over_tasks, score_to_json, title_of
 from vecenv.train._set_up import Order, StartedEnvs, new_envs, start_envs
-from vecenv.train._settings import choose_settings, presets_for
+from vecenv.train._settings import DOOM_FRAMES, choose_settings, presets_for
+from vecenv.train._shaping import AutoShaping
 from vecenv.train._signals import deferred_signals
 
 _MAY_CHANGE = ("worker_timeout", "save_seconds", "device", "replay", "eval_steps")
@@ -104,7 +106,15 @@ def _resumed(
     statistics = Weights.split(state["weights"]["latest"]).statistics
     # If the checkpoint loads, it gives each env its own statistics.
     sources, has_agents = _named_as_in(run, order.trained), bool(run.blueprint.agents)
-    plan = EnvPlan(run.request, sources, run.settings, has_agents, run.blueprints, statistics)
+    plan = EnvPlan(
+        run.request,
+        sources,
+        run.settings,
+        has_agents,
+        run.blueprints,
+        statistics,
+        order.game_variables(run.settings),
+    )
     rewind_logs(run.folder.path, state.get("logs"))
     envs = stack.enter_context(plan.for_training(run.folder.path / "logs"))
     run.check_spaces(envs)
@@ -120,7 +130,8 @@ def _new(
     earlier = Run.open(order.request.init) if order.request.init else None
     if earlier:  # The network is as it was, unless the user says otherwise.
         kept = {name: getattr(earlier.settings, name) for name in (*_OF_THE_NETWORK, "privileged")}
-        started = new_envs(order, stack, kept, earlier.weights("latest").statistics)
+        statistics = earlier.weights("latest").statistics
+        started = new_envs(order, stack, kept, statistics, _doom_frames_of(earlier))
     plan, envs = started or new_envs(order, stack)
     request, seeds = plan.request, env_seeds(plan.settings.seed, plan.settings.num_envs)
     blueprints = blueprints_of(envs, envs.reset(seed=seeds)[1], plan.settings)
@@ -157,6 +168,19 @@ def _new(
     return run, loop
 
 
+def _doom_frames_of(run: Run) -> dict[str, Any] | None:
+    """The options that gave its agent its observations and actions, whatever the presets say."""
+    request, settings = run.request, run.settings
+    if not request.is_doom:
+        return None
+    texts = {name: text for name, text in request.options_by_task[0].items() if text[:1] != "<"}
+    options = settings.env_kwargs | literals.parsed(texts)
+    if len(request.tasks) > 1:
+        options |= doom_layout(request, settings, {})
+    tics = settings.frame_skip * options.get("frame_skip", 1)
+    return {name: options[name] for name in DOOM_FRAMES if name in options} | {"frame_skip": tics}
+
+
 def _as_in(earlier: Run, blueprints: list[Blueprint], envs: Envs) -> list[Blueprint]:
     """The earlier run's networks, with the masks and the privileged parts of these envs."""
     kept = [
@@ -169,9 +193,10 @@ def _as_in(earlier: Run, blueprints: list[Blueprint], envs: Envs) -> list[Bluepr
 
 def _loop(order: Order, run: Run, started: StartedEnvs, presets: list[str]) -> TrainingLoop:
     torch.set_num_threads(run.settings.threads)
-    loop = TrainingLoop(
-        run, started.envs, order.network, order.extensions, started.plan.keeps_score
-    )
+    # It comes last, and so takes whatever the user's own extensions pay for the task's reward.
+    shaping = functools.partial(AutoShaping, settings=run.settings, tasks=run.request.tasks)
+    extensions = [*order.extensions, *[shaping] * run.settings.auto_shaping]
+    loop = TrainingLoop(run, started.envs, order.network, extensions, started.plan)
     describe(run, presets, loop.statistics, loop.how_it_plays)
     loop.place.say_if_it_never_replays()
     return loop

@@ -18,7 +18,18 @@ STANDARD_ATARI: dict[str, Any] = {"frameskip": 1, "obs_type": "grayscale"}
 """The emulator's options beneath the standard preprocessing."""
 OBSERVATION = "unmasked_observation"
 """This and `MASK` are the keys of a `Masked` env's observations."""
+BESIDE_VARIABLES, VARIABLES = "observation_beside_variables", "variables_for_extensions"
+"""The keys of a `WithGameVariables` env's observations."""
+SHAPING_VARIABLES = (
+    *("HEALTH", "AMMO2", "AMMO3", "AMMO5", "AMMO6"),
+    *("KILLCOUNT", "DAMAGECOUNT", "POSITION_X", "POSITION_Y"),
+)
+"""Those of `AutoShaping`, whose module cannot be imported before torch is."""
 WITHOUT_MASKS = "To train without masks, set masks=false."
+NEEDS_DOOM = (
+    "The setting auto_shaping and an extension's game_variables need a Doom game of one agent. "
+    "Leave them out. An extension can get other envs' facts as privileged parts of the observation."
+)
 
 _RESHAPING_REWARDS = (wrappers.ClipReward, wrappers.NormalizeReward)
 _MOMENTS = ("mean", "var", "count")
@@ -251,10 +262,29 @@ def masked_space(space: Any, choices: int) -> spaces.Dict:
     return spaces.Dict({OBSERVATION: space, MASK: spaces.MultiBinary(choices)})
 
 
-def unmasked(observations: Any) -> Any:
-    """The env's own part of what `Masked` gives, be it a space or observations."""
-    is_masked = isinstance(observations, Mapping) and OBSERVATION in observations.keys()  # noqa: SIM118
-    return observations[OBSERVATION] if is_masked else observations
+class WithGameVariables(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Puts Doom's variables beside the observation, outside all wrappers of the user's."""
+
+    def __init__(self, env: Any, names: tuple[str, ...]) -> None:
+        if not hasattr(env.unwrapped, "_read_variables"):
+            raise TypeError(NEEDS_DOOM)
+        super().__init__(env)
+        self._names, values = names, spaces.Box(-np.inf, np.inf, (len(names),), np.float32)
+        self.observation_space = spaces.Dict(
+            {BESIDE_VARIABLES: env.observation_space, VARIABLES: values}
+        )
+
+    def observation(self, observation: Any) -> dict[str, Any]:
+        values = self.unwrapped._read_variables(self._names)  # type: ignore[attr-defined]
+        return {BESIDE_VARIABLES: observation, VARIABLES: np.array(values, np.float32)}
+
+
+def own_part(observations: Any, keys: tuple[str, ...] = (BESIDE_VARIABLES, OBSERVATION)) -> Any:
+    """What the env itself gives, beneath the trainer's wrappers. It takes a space too."""
+    for key in keys:
+        if isinstance(observations, Mapping) and key in observations.keys():  # noqa: SIM118
+            observations = observations[key]
+    return observations
 
 
 def with_mask(observation: Any, given: Any, actions: Any, choices: int, origin: str | None) -> Any:
