@@ -39,8 +39,9 @@ train: .venv-train/ready
 	.venv-train/bin/vecenv train doom/basic --out out/basic $(ARGS)
 
 # PufferLib's last vectoriser of Python envs runs well without the old versions that it asks for.
+# Of LevDoom, only the maps are needed.
 bench: .venv-bench/ready
-	.venv-bench/bin/pip install --quiet --no-deps pufferlib-core==3.0.23
+	.venv-bench/bin/pip install --quiet --no-deps pufferlib-core==3.0.23 levdoom==1.0.3
 	.venv-bench/bin/python -m benchmarks $(ARGS) --chart
 
 clean:

@@ -1,6 +1,7 @@
 """Measure sections of the benchmark, merge them into a JSON file, and print them as Markdown."""
 
 import argparse
+import dataclasses
 import importlib
 import os
 import shutil
@@ -37,6 +38,7 @@ SECTIONS = (
     "matches",
     "cluster",
 )
+_ON_REQUEST = ("scores",)
 _HERE = Path(__file__).parent
 
 
@@ -65,7 +67,12 @@ def main() -> int:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help=f"default: {' '.join(SECTIONS)}")
+    add(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"default: {' '.join(SECTIONS)}; only on request: {' '.join(_ON_REQUEST)}",
+    )
     add("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("-e", "--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="in throughput")
     add("-r", "--rounds", type=int, default=15, help="slices of 0.3 s per engine; default: 15")
@@ -85,8 +92,9 @@ def _parse_arguments() -> argparse.Namespace:
         help="draw the throughput chart; default place: docs/images/benchmark.png",
     )
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.sections if name not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    known = (*SECTIONS, *_ON_REQUEST)
+    if unknown := [name for name in arguments.sections if name not in known]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(known)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.saved and not arguments.out.exists():
@@ -108,6 +116,7 @@ def _section(name: str) -> ModuleType:
 
 def _measure(name: str, options: Options, out: Path) -> bool:
     complete = True
+    options = dataclasses.replace(options, measured=[*results.from_this_machine(out, name)])
     for job in _section(name).jobs(options):
         began = time.monotonic()
         try:

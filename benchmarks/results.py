@@ -12,12 +12,15 @@ def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def from_this_machine(path: Path, section: str) -> Rows:
+    saved = load(path).get(section, {})
+    return saved["rows"] if saved.get("machine") == this_machine()._asdict() else {}
+
+
 def merge(path: Path, section: str, rows: Rows) -> None:
     """Replace these rows and keep the others, unless they are from another machine."""
     results, machine = load(path), this_machine()._asdict()
-    earlier = results.get(section, {})
-    kept = earlier["rows"] if earlier.get("machine") == machine else {}
-    results[section] = {"machine": machine, "rows": kept | rows}
+    results[section] = {"machine": machine, "rows": from_this_machine(path, section) | rows}
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.tmp")
     draft.write_text(json.dumps(results, indent=1) + "\n")

@@ -5,7 +5,7 @@ A section is a module of `benchmarks.sections` whose docstring starts with its t
 rows by name. Rows are made by `figure`, unless the module has a `report(rows)` of its own.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ class Options:
     workloads: Sequence[str]
     engines: Sequence[str]
     turbo_python: str | None = None
+    measured: Collection[str] = ()
+    """The rows of the section that the JSON file already has from this machine."""
 
     def picked(self, *workloads: str) -> list[str]:
         return [name for name in workloads if name in self.workloads]

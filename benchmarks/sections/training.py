@@ -31,7 +31,7 @@ def measure(
     for seed in seeds:
         run, logs = Path(f"vecenv-{seed}"), Path(f"sb3-{seed}")
         train = ["vecenv", "train", _ENV, "--out", run, "--seed", seed]
-        train += ["--set", "video_seconds=0", "score_episodes=1", *settings]
+        train += ["--set", "video_seconds=0", "score_episodes=1", "auto_shaping=false", *settings]
         rows[f"Seed {seed}"] = {
             _OURS: _timed(train, run / "logs"),
             _PEER: _timed(["benchmarks.sb3_ppo", run, logs, _TARGET], logs),

@@ -7,7 +7,8 @@ import pytest
 
 from benchmarks import results
 from benchmarks.isolation import run_isolated
-from benchmarks.section import figure
+from benchmarks.section import Options, figure
+from benchmarks.sections import scores
 from tests.support import ROOT, alive, eventually, run_python
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -56,6 +57,23 @@ def test_merging_keeps_other_rows_only_from_the_same_machine(tmp_path):
     assert results.load(out)["second"]["rows"] == {"d": figure(5)}
 
 
+def test_the_scores_go_on_with_the_runs_that_are_missing():
+    def runs(*measured):
+        jobs = scores.jobs(Options(1, [], [], measured=measured))
+        return [(job.keywords["scenario"].name, job.keywords["seed"]) for job in jobs]
+
+    assert {*runs()} - {*runs("cig, seed 1")} == {("cig", 1)}
+
+
+@pytest.mark.matrix
+def test_a_score_is_of_a_renamed_copy(tmp_path):
+    flags = ["--set", "steps=8", "num_envs=1", "rollout_steps=8", "video_seconds=0"]
+    scenario = scores.Scenario("basic", "kills", flags=[*flags, "score_episodes=2"])
+    rows = scores.measure(None, scenario, 3, tmp_path)
+    assert table_rows(scores.report(rows))[1][:2] == ["`basic`, kills", "3"]
+    assert json.loads((tmp_path / "basic-3/run.json").read_text())["settings"]["epochs"] == 2
+
+
 def table_rows(markdown):
     lines = re.findall(r"^\|(?! ?-)(.*)\|$", markdown, re.MULTILINE)
     return [[cell.strip() for cell in line.split("|")] for line in lines]
@@ -66,3 +84,10 @@ def test_the_manual_shows_the_saved_results():
     shown = table_rows(page.partition("\n## Throughput\n")[2].partition("\n## What keeps")[0])
     assert shown
     assert shown == table_rows(run_suite("--saved"))
+
+
+def test_the_manual_shows_the_saved_scores():
+    page = (ROOT / "docs/training.md").read_text("utf-8")
+    shown = table_rows(page.partition("\n### Doom's scores\n")[2].partition("\n#")[0])
+    assert shown
+    assert shown == table_rows(run_suite("scores", "--saved"))

@@ -20,7 +20,7 @@ from vecenv.train._blueprint import Blueprint
 from vecenv.train._inputs import inputs_of
 from vecenv.train._outputs import outputs_of
 from vecenv.train._request import RunRequest
-from vecenv.train._settings import checked_settings, choose_settings, preset_caveat
+from vecenv.train._settings import checked_settings, choose_settings
 from vecenv.train._tasks import Task
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
@@ -34,8 +34,8 @@ def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
     printed = command(
         f"train 'my scenario.cfg' --out run --steps 64 --kwarg reward_scale=0 --set {settings}"
     )
-    assert "observation is read as an image of 42x56 with 1 channel" in printed
-    assert re.search(r"Presets: +pixels, doom\n +They are not measured on this scenario", printed)
+    assert "observation is read as an image of 24x128 with 6 channels" in printed
+    assert re.search(r"Presets: +pixels, doom\nShaping: +adds .*\n.*auto_shaping=false", printed)
     assert "2 envs in" in printed
     assert re.search(r"64/64 steps +[\d,]+ steps/s +return -?\d.* kills", printed)
     assert re.search(r"Trained: mean return .* 4 episodes.*\nRandom:  mean return", printed)
@@ -112,17 +112,6 @@ def test_every_preset_is_valid(name):
     assert checked_settings(vars(settings)).steps >= 10_000
 
 
-def test_a_preset_counts_as_measured_only_if_the_manual_has_its_score():
-    results = (Path(__file__).parents[2] / "docs/training.md").read_text().partition("## Results")
-    scored = set(re.findall(r"^\| `doom/(\w+)`", results[2], re.MULTILINE))
-    caveats = {
-        name: preset_caveat(RunRequest([Task.parse(f"doom/{name}")])) or "" for name in PLAYABLE
-    }
-    assert scored == {name for name, caveat in caveats.items() if "not measured" not in caveat}
-    assert [name for name in scored if caveats[name]] == ["cig"]
-    assert preset_caveat(RunRequest([Task.parse("CartPole-v1")])) is None
-
-
 @sampled("name", PLAYABLE, UNLIKE_SCENARIOS)
 def test_every_preset_builds_an_agent_that_plays(name):
     settings = choose_settings(RunRequest([Task.parse(f"doom/{name}")]), ["pixels"])
@@ -138,9 +127,9 @@ def test_every_preset_builds_an_agent_that_plays(name):
 
 
 def test_the_users_doom_options_displace_the_presets():
-    kwargs = {"frame_skip": "2", "resolution": "320x240"}
-    settings = choose_settings(RunRequest([Task.parse("doom/defend_the_center")], kwargs))
-    assert settings.frame_skip == 1 and "crop" not in settings.env_kwargs
+    kwargs = {"frame_skip": "2", "resolution": "320x240", "size": "[60, 80]"}
+    settings = choose_settings(RunRequest([Task.parse("doom/multi_duel")], kwargs))
+    assert settings.frame_skip == 1 and not {"crop", "dense_horizon"} & settings.env_kwargs.keys()
 
 
 @pytest.mark.parametrize(

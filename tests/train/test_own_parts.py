@@ -124,10 +124,15 @@ def skipping():
 
 @cases(
     "factory,expected",
-    [(lambda: doom.DoomEnv("basic"), {"frame_skip": 4, "gamma": 0.95, "optimizer": "muon"})],
+    [
+        (
+            lambda: doom.DoomEnv("basic"),
+            {"frame_skip": 4, "minibatch_size": 64, "auto_shaping": True},
+        )
+    ],
     [
         (lambda: doom.DoomEnv("take_cover", frame_skip=2), {"frame_skip": 1, "optimizer": "muon"}),
-        (skipping, {"frame_skip": 1, "gamma": 0.95}),
+        (skipping, {"frame_skip": 1, "minibatch_size": 64}),
         (lambda: doom.DoomMatch("multi_duel"), {"frame_skip": 4, "opponent_steps": 20_000}),
     ],
 )
