@@ -142,7 +142,8 @@ class _TaskShaping:
         news = np.einsum("tei,tej->ij", traces, now - _LONG_GAMMA * later)
         self._matrix = _MEMORY * self._matrix + news
         self._targets = _MEMORY * self._targets + np.einsum("tei,te->i", traces, steps.rewards)
-        return np.linalg.lstsq(self._matrix + np.diag([0, _RIDGE, _RIDGE]), self._targets)[0]
+        ridged = self._matrix + np.diag([0, _RIDGE, _RIDGE])
+        return np.linalg.pinv(ridged) @ self._targets
 
     def _fighting(self, steps: _Steps, outcomes: np.ndarray) -> np.ndarray:
         """Nothing for a deed that the scenario punishes, and nothing at all if it punishes half."""
