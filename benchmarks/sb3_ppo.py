@@ -86,7 +86,7 @@ def train(run: Run, logs: Path, target: float) -> None:
 def _env(run: Run, log: Path) -> gymnasium.Env:
     settings = run.settings
     env = make_factory(
-        run.request.env, env_kwargs=settings.env_kwargs, frame_skip=settings.frame_skip
+        run.request.tasks[0].env, env_kwargs=settings.env_kwargs, frame_skip=settings.frame_skip
     )()
     if settings.max_episode_steps:
         env = TimeLimit(env, settings.max_episode_steps)
@@ -127,13 +127,16 @@ def _model(run: Run, envs: VecNormalize) -> PPO:
         },
     )
     policy = model.policy
+    is_choice = agent.distribution.padding.ravel() == 0  # SB3 does not pad its groups of logits.
+    head = {name: weights[is_choice] for name, weights in agent.actor[-1].state_dict().items()}
     ours, theirs = (sum(map(torch.numel, network.parameters())) for network in (agent, policy))
+    ours -= int((~is_choice).sum()) * (settings.hidden_size + 1)
     if ours != theirs or run.blueprint.misfit(model.observation_space, model.action_space):
         raise RuntimeError(
             f"SB3's network has {theirs:,} weights and reads {model.observation_space}, unlike the "
             f"run's, which has {ours:,}. Make {__file__} build what Agent does."
         )
-    policy.action_net.load_state_dict(agent.actor[-1].state_dict())
+    policy.action_net.load_state_dict(head)
     policy.value_net.load_state_dict(agent.critic[-1].state_dict())
     return model
 

@@ -25,7 +25,8 @@ _KEPT_RUNS = Path(__file__).parents[2] / "out" / "scores"
 class Scenario(NamedTuple):
     name: str
     measure: str = "return"
-    seeds: Sequence[int] = (1, 2)
+    seeds: Sequence[int] = (2, 3)
+    """The recipe was tuned on 0 and 1."""
     flags: Sequence[str] = ()
     reward: str = ""
     """LevDoom pays in wrappers, so its .cfg files need a line such as this."""
@@ -36,17 +37,17 @@ _MINUTES_AGAINST_BOTS = ("--kwarg", "bots=7", "--steps", "1.5e6", "--set", "max_
 _BUNDLED = (
     Scenario("defend_the_center", "kills"),
     Scenario("defend_the_line"),
-    Scenario("health_gathering"),
     Scenario("health_gathering_supreme"),
     Scenario("deadly_corridor"),
-    Scenario("my_way_home", seeds=(1, 2, 3, 4, 5)),
+    Scenario("my_way_home", seeds=(2, 3, 4, 5, 6)),
     Scenario("predict_position"),
     Scenario("take_cover"),
+    Scenario("health_gathering"),
     Scenario("cig", "frags", flags=_MINUTES_AGAINST_BOTS),
 )
 _LEVDOOM = (
-    Scenario("seek_and_slay", "kills", (1,), (), "kill_reward = 1", ("obstacles", "blue_shadows")),
-    Scenario("dodge_projectiles", "return", (1,), (), "living_reward = 1", ("barons", "city")),
+    Scenario("seek_and_slay", "kills", (2,), (), "kill_reward = 1", ("obstacles", "blue_shadows")),
+    Scenario("dodge_projectiles", "return", (2,), (), "living_reward = 1", ("barons", "city")),
 )
 
 
@@ -70,10 +71,10 @@ def measure(options: Options, scenario: Scenario, seed: int, keep_in: Path) -> R
     command = [sys.executable, "-m", "vecenv", "train", *arguments, *tests]
     subprocess.run([*map(str, command)], check=True)
     seconds = time.monotonic() - began
-    scores = json.loads((run / "score.json").read_text())["tasks"].values()
+    saved = json.loads((run / "score.json").read_text())
     levels = [
         score["mean_return"] if scenario.measure == "return" else score["extras"][scenario.measure]
-        for score in scores
+        for score in saved["tasks"].values()
     ]
     row = {
         "title": f"`{scenario.name}`, {scenario.measure}",
@@ -81,7 +82,7 @@ def measure(options: Options, scenario: Scenario, seed: int, keep_in: Path) -> R
         "seconds": seconds,
         "score": levels[0],
         "held_out": dict(zip(scenario.harder_levels, levels[1:], strict=True)),
-        "random_return": next(iter(scores))["random_mean_return"],
+        "random_return": saved["random_mean_return"],
     }
     return {_row_name(scenario, seed): row}
 

@@ -62,7 +62,7 @@ def test_the_scores_go_on_with_the_runs_that_are_missing():
         jobs = scores.jobs(Options(1, [], [], measured=measured))
         return [(job.keywords["scenario"].name, job.keywords["seed"]) for job in jobs]
 
-    assert {*runs()} - {*runs("cig, seed 1")} == {("cig", 1)}
+    assert {*runs()} - {*runs("cig, seed 2")} == {("cig", 2)}
 
 
 @pytest.mark.matrix

@@ -59,13 +59,21 @@ def rose(play, variable):
     return play[f"next_{variable}"] > play[variable]
 
 
-def test_kills_are_paid_only_in_the_task_that_does_not_punish_them(capfd):
+def test_fighting_is_paid_only_in_the_task_that_does_not_punish_it(capfd):
     play = random_play("doom/defend_the_center", variant("defend_the_center", "kill_reward = -2"))
     kills, rewards = rose(play, "KILLCOUNT"), play["own"] + play["added"]
     assert kills[:, 0::2].sum() > 20 and kills[:, 1::2].sum() > 20
-    assert np.median(play["added"][:, 0::2][kills[:, 0::2]]) > 0.5
+    assert np.median(play["added"][:, 0::2][kills[:, 0::2]]) > 0.1
     assert rewards[:, 1::2][kills[:, 1::2]].max() < 0
     assert capfd.readouterr().err.count("punishes fighting") == 1
+
+
+def test_kills_earn_a_bonus_only_where_the_scenario_pays_none():
+    unpaid = variant("defend_the_center", "kill_reward = -1")  # The map's script pays 1.
+    play = random_play("doom/defend_the_center", unpaid)
+    kills, added = rose(play, "KILLCOUNT")[-768:], play["added"][-768:]
+    paid, free = (np.median(added[:, at::2][kills[:, at::2]]) for at in (0, 1))
+    assert free > 2 * paid > 0
 
 
 @cases(
@@ -162,6 +170,11 @@ def test_a_shaped_run_resumes_and_users_code_sees_only_its_own():
 def test_game_variables_need_doom(keywords):
     with pytest.raises(TypeError, match="need a Doom game of one agent"):
         train("CartPole-v1", "run", **BRIEF, **keywords)
+
+
+def test_game_variables_that_only_the_built_extension_shows_are_refused():
+    with pytest.raises(TypeError, match="Set game_variables on its class"):
+        Extensions([lambda: Bullets()])
 
 
 def test_a_stored_run_keeps_its_settings_and_lends_its_frames(command):

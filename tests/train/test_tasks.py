@@ -164,6 +164,7 @@ def test_which_preset_tasks_get():
     assert settings("doom/basic", "doom/take_cover").steps == general.steps
     assert settings("doom/basic", preset="doom").steps == general.steps
     assert settings("/my.cfg", preset="basic").steps == basic.steps
+    assert settings("doom/basic", preset="doom/take_cover").steps == general.steps
     assert settings("Own-v0", preset="mujoco").initial_std == 1
     assert settings("/a.cfg", "/b.cfg", "/c.cfg").num_envs == 18
     mixed = settings("/a.cfg,frame_skip=2", "/b.cfg")

@@ -85,6 +85,8 @@ def _summary(curve: Curve, figure: str) -> str:
         ]
         if math.isfinite(total[-1])
     ]
+    if count is None and curve.identity and len(curve.identity.tasks) > 1:
+        totals[-1] += " for all tasks"
     recent = f"the last {count}" if count else "recent episodes"
     return f"{label}: {', '.join(totals)}; mean {figure} of {recent}: {means.values[-1]:.6g}"
 

@@ -123,6 +123,11 @@ class Extensions:
             extension = _built(factory, copy.deepcopy(arguments)).to(device).eval()
             vars(extension)["device"] = torch.device(device)
             name = type(extension).__name__
+            if not set(np.ravel(extension.game_variables)) <= set(game_variables):
+                raise TypeError(
+                    f"The envs start before the extension {name} is built. Set game_variables on "
+                    "its class, and pass that class or a functools.partial of it."
+                )
             self.by_name[f"{name}{len(self.by_name) + 1}" if name in self.by_name else name] = (
                 extension
             )

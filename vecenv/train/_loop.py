@@ -91,7 +91,8 @@ class TrainingLoop:
                 f"The weights of {earlier.folder} do not fit this run's network. Give both the "
                 "same network, hidden_size, channels and recurrent."
             ) from error
-        if earlier.folder.has("resume.pt"):
+        scales = {run.settings.env_kwargs.get("reward_scale") for run in (self._run, earlier)}
+        if earlier.folder.has("resume.pt") and len(scales) == 1:  # Or its rewards had other units.
             ours, theirs = ([*map(str, run.request.tasks)] for run in (self._run, earlier))
             tasks = {at: theirs.index(task) for at, task in enumerate(ours) if task in theirs}
             saved = _of_learners(earlier.folder.load("resume.pt"))

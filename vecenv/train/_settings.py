@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import difflib
+import importlib.util
 import math
 import numbers
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from vecenv._base import literals
@@ -282,6 +284,10 @@ def _preset_named(name: str) -> str:
     for candidate in (name, f"doom/{name}"):
         if candidate in choices:
             return candidate
+    vizdoom = importlib.util.find_spec("vizdoom")
+    bundled = Path(vizdoom.origin or "").parent.glob("scenarios/*.cfg") if vizdoom else ()
+    if name.removeprefix("doom/") in (config.stem for config in bundled):
+        return "doom"  # Most scenarios need nothing beyond the recipe.
     raise ValueError(f"There is no preset {name!r}. The presets are {', '.join(choices)}.")
 
 

@@ -18,12 +18,14 @@ _FULL_HEALTH, _USUAL_AMMO, _RIDGE = 100, 30, 10
 _SHARE_OF_WORTH = 0.75
 """Below 1, so that a supply is never worth more than the reward which it leads to."""
 
-_KILL, _DAMAGE, _TRAVEL = 3.0, 0.02, 0.3
+_KILL, _DAMAGE, _TRAVEL = 3.0, 0.04, 0.3
 """In spreads of the return: for a kill, a point of damage, and a step at full speed."""
 _MOST_DAMAGE, _FULL_SPEED, _TRAIL_STEPS = 100, 30, 20
 _BONUSES_END_AT = 0.75
 """From this share of the run on, the scenario alone says what is good."""
-_STEPS_TO_JUDGE = 3
+_STEPS_TO_JUDGE, _EVENTS_FOR_EVIDENCE = 3, 10
+_SHARES_OF_PAID_KILLS = 0.2, 0.4
+"""The bonus for kills ends between these. The first may come about by chance."""
 _SPARSE_STEPS = 100
 """Travel pays less where something happens to the reward more often than this."""
 _LEAST_SPREAD = 1e-3
@@ -111,7 +113,7 @@ class _TaskShaping:
         self._ahead_of_trail = _DecayingSum(1 - 1 / _TRAIL_STEPS)
         self._events, self._punished = np.zeros(2), np.zeros(2)
         """Counts of the steps with kills, and with damage."""
-        self._has_objected = False
+        self._paid_kills, self._has_objected = 0, False
         self._rate_of_news = 0.0
 
     def shaping(self, steps: _Steps, strength: float) -> np.ndarray:
@@ -146,17 +148,23 @@ class _TaskShaping:
         return np.linalg.pinv(ridged) @ self._targets
 
     def _fighting(self, steps: _Steps, outcomes: np.ndarray) -> np.ndarray:
-        """Nothing for a deed that the scenario punishes, and nothing at all if it punishes half."""
+        """Nothing for a deed that the scenario punishes, and nothing at all if it punishes half.
+
+        A scenario that pays for kills has said which ones it wants, and what they are worth.
+        """
         kills = (steps.after.kills - steps.before.kills).clip(0)
         damage = (steps.after.damage - steps.before.damage).clip(0, _MOST_DAMAGE)
-        is_punished, events = _is_followed_by_a_loss(steps, outcomes), np.stack([kills, damage]) > 0
+        verdicts, events = _verdicts(steps, outcomes), np.stack([kills, damage]) > 0
         self._events += events.sum((1, 2))
-        self._punished += (events & is_punished).sum((1, 2))
-        trust = max(1 - 2 * (self._punished / (self._events + 10)).max(), 0)
+        self._punished += (events & (verdicts < 0)).sum((1, 2))
+        self._paid_kills += int((events[0] & (verdicts > 0)).sum())
+        counts = self._events + _EVENTS_FOR_EVIDENCE
+        trust = max(1 - 2 * (self._punished / counts).max(), 0)
         if not (trust or self._has_objected):
             self._has_objected = True
             say(f"{self._name} punishes fighting, so the shaping does not pay for it.")
-        return trust * ~is_punished * (_KILL * kills + _DAMAGE * damage)
+        kill_bonus = np.interp(self._paid_kills / counts[0], _SHARES_OF_PAID_KILLS, (_KILL, 0))
+        return trust * (verdicts >= 0) * (kill_bonus * kills + _DAMAGE * damage)
 
     def _sparseness(self, rewards: np.ndarray, spread: float) -> float:
         """From 1 where every step pays the same, to 0 where the rewards give guidance enough."""
@@ -172,11 +180,11 @@ class _TaskShaping:
         return (np.abs(ahead) - np.abs(ahead - moves)) / _FULL_SPEED
 
 
-def _is_followed_by_a_loss(steps: _Steps, outcomes: np.ndarray) -> np.ndarray:
-    """Whether a step and the next few pay clearly less than is usual. A death is not counted."""
+def _verdicts(steps: _Steps, outcomes: np.ndarray) -> np.ndarray:
+    """1 or -1 where a step and the next few pay clearly more or less than usual, deaths aside."""
     surprises = np.where(steps.after.is_alive, outcomes - np.median(outcomes), 0)
     totals, goes_on = surprises.copy(), np.ones(surprises.shape, bool)
     for lag in range(1, _STEPS_TO_JUDGE):
         goes_on[:-lag] &= ~steps.starts[lag:]
         totals[:-lag] += goes_on[:-lag] * surprises[lag:]
-    return totals < -3 * np.median(np.abs(totals)) - 1e-6
+    return np.sign(totals) * (np.abs(totals) > 3 * np.median(np.abs(totals)) + 1e-6)
