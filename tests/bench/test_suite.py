@@ -71,7 +71,7 @@ def test_a_score_is_of_a_renamed_copy(tmp_path):
     scenario = scores.Scenario("basic", "kills", flags=[*flags, "score_episodes=2"])
     rows = scores.measure(None, scenario, 3, tmp_path)
     assert table_rows(scores.report(rows))[1][:2] == ["`basic`, kills", "3"]
-    assert json.loads((tmp_path / "basic-3/run.json").read_text())["settings"]["epochs"] == 2
+    assert json.loads((tmp_path / "basic-3/run.json").read_text())["settings"]["epochs"] == 1
 
 
 def table_rows(markdown):

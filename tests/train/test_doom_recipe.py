@@ -28,10 +28,10 @@ STORED = Path(__file__).with_name("doom-format-2")
 BRIEF = {"num_envs": 2, "workers": 1, "rollout_steps": 8, "steps": 64, "compile": False}
 
 
-def variant(scenario, extra):
+def variant(scenario, extra, name="own.cfg"):
     shutil.copy(SCENARIOS / f"{scenario}.wad", ".")
-    Path("own.cfg").write_text(f"{(SCENARIOS / f'{scenario}.cfg').read_text()}\n{extra}\n")
-    return "own.cfg"
+    Path(name).write_text(f"{(SCENARIOS / f'{scenario}.cfg').read_text()}\n{extra}\n")
+    return name
 
 
 def random_play(*scenarios, rollouts=6, steps=1_000_000):
@@ -69,8 +69,9 @@ def test_fighting_is_paid_only_in_the_task_that_does_not_punish_it(capfd):
 
 
 def test_kills_earn_a_bonus_only_where_the_scenario_pays_none():
-    unpaid = variant("defend_the_center", "kill_reward = -1")  # The map's script pays 1.
-    play = random_play("doom/defend_the_center", unpaid)
+    # The map's script pays 1 for a kill. The penalty gives both tasks' returns the same spread.
+    paying = variant("defend_the_center", "death_penalty = 50", "paying.cfg")
+    play = random_play(paying, variant("defend_the_center", "death_penalty = 50\nkill_reward = -1"))
     kills, added = rose(play, "KILLCOUNT")[-768:], play["added"][-768:]
     paid, free = (np.median(added[:, at::2][kills[:, at::2]]) for at in (0, 1))
     assert free > 2 * paid > 0
