@@ -103,6 +103,13 @@ def test_health_is_worth_the_life_that_it_buys_and_never_its_punishment():
     assert took.sum() > 10 and (play["own"] + play["added"])[:, 1::2][took].max() < 0
 
 
+def test_a_bullet_never_costs_more_than_its_share_of_all_that_can_be_won():
+    # Timeouts cut basic's episodes short while the ammunition falls, which misleads the fit.
+    play = random_play("doom/basic", rollouts=6)
+    shot = play["next_AMMO2"] < play["AMMO2"]
+    assert shot.sum() > 100 and play["added"][shot].min() > -500 / 40
+
+
 def test_travel_is_paid_where_rewards_are_rare_until_the_bonuses_end():
     play = random_play("doom/my_way_home", rollouts=4, steps=2048)
     distance = np.hypot(*(play[f"next_POSITION_{a}"] - play[f"POSITION_{a}"] for a in "XY"))

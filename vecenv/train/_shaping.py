@@ -110,6 +110,7 @@ class _TaskShaping:
         self._returns, self._moments = _DecayingSum(gamma), np.zeros(3)
         self._traces = _DecayingSum(_LONG_GAMMA * _TRACE_DECAY)
         self._matrix, self._targets = np.zeros((3, 3)), np.zeros(3)
+        self._long_returns, self._extremes = _DecayingSum(_LONG_GAMMA), np.zeros(2)
         self._ahead_of_trail = _DecayingSum(1 - 1 / _TRAIL_STEPS)
         self._events, self._punished = np.zeros(2), np.zeros(2)
         """Counts of the steps with kills, and with damage."""
@@ -120,7 +121,7 @@ class _TaskShaping:
         spread, values = self._spread_of_returns(steps), self._fit_values(steps)
         # To pay for a new life's health and ammunition would be to pay for dying.
         changes = (steps.after.supplies - steps.before.supplies) * steps.before.is_alive[..., None]
-        worth = _SHARE_OF_WORTH * changes @ values.clip(0)
+        worth = _SHARE_OF_WORTH * changes @ values.clip(0, self._most_worth(steps))
         if not strength:
             return worth
         forfeited = steps.terminated * (steps.before.supplies @ values)
@@ -146,6 +147,16 @@ class _TaskShaping:
         self._targets = _MEMORY * self._targets + np.einsum("tei,te->i", traces, steps.rewards)
         ridged = self._matrix + np.diag([0, _RIDGE, _RIDGE])
         return np.linalg.pinv(ridged) @ self._targets
+
+    def _most_worth(self, steps: _Steps) -> np.ndarray:
+        """All that a player holds of a supply is worth no more than the best return over the worst.
+
+        The fit can go far beyond that where a supply hardly varies, or episodes are cut short.
+        """
+        returns = self._long_returns.over(steps.rewards, steps.starts)
+        seen = np.append(self._extremes, returns)
+        self._extremes = np.array([seen.min(), seen.max()])
+        return np.ptp(self._extremes) / steps.before.supplies.mean((0, 1)).clip(1e-6)
 
     def _fighting(self, steps: _Steps, outcomes: np.ndarray) -> np.ndarray:
         """Nothing for a deed that the scenario punishes, and nothing at all if it punishes half.
