@@ -46,7 +46,7 @@ bench: .venv-bench/ready
 
 clean:
 	rm -rf .venv-demo .venv-test .venv-floors .venv-third-party .venv-train .venv-bench
-	rm -rf build dist out vecenv.egg-info vecenv/_base/*.so
+	rm -rf build dist out vecenv.egg-info vecenv/_core/*.so
 
 .venv-test/ready: EXTRAS = [dev]
 .venv-third-party/ready: EXTRAS = [third-party]
@@ -62,7 +62,7 @@ clean:
 	sed -nE '/ torch>=/d; s/^ +([a-z0-9-]+)>=/\1==/p; s/^opencv-python/&-headless/p' $< >$@
 
 # opencv-python needs libGL, which bare servers lack. There the headless build replaces it.
-.venv-%/ready: setup.cfg setup.py vecenv/_base/frame_kernel.c
+.venv-%/ready: setup.cfg setup.py vecenv/_core/frame_kernel.c
 	$(PYTHON) -m venv $(@D)
 	$(if $(EXTRAS),$(@D)/bin/pip install --quiet "$(TORCH)")
 	$(@D)/bin/pip install --quiet $(PINS) --editable ".$(EXTRAS)"

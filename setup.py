@@ -3,8 +3,8 @@
 from setuptools import Extension, setup
 
 kernel = Extension(
-    "vecenv._base.frame_kernel",
-    ["vecenv/_base/frame_kernel.c"],
+    "vecenv._core.frame_kernel",
+    ["vecenv/_core/frame_kernel.c"],
     extra_compile_args=["-O3", "-ffp-contract=off"],
     py_limited_api=True,
     optional=True,  # Without a compiler, the same pixels come from OpenCV.

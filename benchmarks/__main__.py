@@ -116,7 +116,8 @@ def _section(name: str) -> ModuleType:
 
 def _measure(name: str, options: Options, out: Path) -> bool:
     complete = True
-    options = dataclasses.replace(options, measured=[*results.from_this_machine(out, name)])
+    measured = results.from_this_machine(results.load(out).get(name, {}))
+    options = dataclasses.replace(options, measured=[*measured])
     for job in _section(name).jobs(options):
         began = time.monotonic()
         try:

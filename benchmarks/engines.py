@@ -15,10 +15,9 @@ from gymnasium.spaces import MultiBinary
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from benchmarks.workloads import Workload
-from vecenv._base.system import usable_cores
 from vecenv._bench.limit import limit
-from vecenv._bench.race import Contender, Slice, repeating
-from vecenv._bench.stepper import Stepper, random_batches
+from vecenv._bench.race import Contender, Slice, Stepper, random_batches, repeating
+from vecenv._core.system import usable_cores
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.section import Job, Options, Rows
-from vecenv._base.system import kill_group
+from vecenv._core.system import kill_group
 
 
 def run_isolated(job: Job, options: Options) -> Rows:

@@ -23,8 +23,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks.engines import subproc_vec_env
 from benchmarks.monitors import COLUMN, EPISODES, arrival
 from vecenv._vector.make import make_factory
-from vecenv.train._agent import Agent
-from vecenv.train._run import Run
+from vecenv.train._networks.agent import Agent
+from vecenv.train._runs.run import Run
 
 _STEPS_FACTOR = 2
 # The run's own decay ends at 0, where the further steps would teach nothing.

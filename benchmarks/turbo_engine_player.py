@@ -14,7 +14,7 @@ def main() -> None:
     os.dup2(2, 1)
     sys.path.insert(0, str(Path(__file__).parent.parent))
     from benchmarks.sections.doom import frames_checksum, make_games
-    from vecenv._bench.stepper import Stepper
+    from vecenv._bench.race import Stepper
 
     workload = json.loads(sys.argv[1])
     with make_games(**workload) as envs:

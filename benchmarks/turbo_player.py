@@ -19,7 +19,7 @@ import env_vizdoom_turbo
 import numpy as np
 import vizdoom
 
-_BATCHES_DRAWN = 512
+_SAMPLED_BATCHES = 512
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
         _check_native_path(envs, workload)
         envs.reset(seed=0)
         envs.action_space.seed(0)
-        batches = itertools.cycle([envs.action_space.sample() for _ in range(_BATCHES_DRAWN)])
+        batches = itertools.cycle([envs.action_space.sample() for _ in range(_SAMPLED_BATCHES)])
         print(env_vizdoom_turbo.__version__, file=answers)
         for line in sys.stdin:
             print(*_play(envs, batches, float(line)), file=answers)

@@ -1,15 +1,14 @@
 """Random mixtures of steps, snapshots, restores, kills and checkpoints, and their plain replay."""
 
-import os
 import pickle
-import signal
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from tests.interruptions import kill
 from tests.support import assert_same
-from vecenv._data.trees import Tree, copy_columns, take
+from vecenv._core.trees import Tree, copy_columns, take
 
 NUM_ENVS, SEED = 3, 11
 
@@ -74,7 +73,7 @@ def check_branches(make, seed, tmp_path, moves=14, longest=6, task=None, choose=
                     if branch.steps:
                         assert_same(row_of(envs, [after], env_id)[0], branch.steps[-1][1][-1][0])
             if faults.get(move) == "kill":
-                os.kill(envs.worker_pids[move % envs.num_workers], signal.SIGKILL)
+                kill(envs, move % envs.num_workers)
             elif faults.get(move):
                 envs.save_state(tmp_path / "envs")
                 envs.close()

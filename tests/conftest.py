@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from tests.support import ROOT, alive, eventually
-from vecenv._base import processes
-from vecenv._engine.transport.subprocess.launch import Launcher
+from vecenv._core import processes
+from vecenv._engine.transport.launch import Launcher
 from vecenv._engine.worker.module_sources import Program
 
 # These start first, so that no process is still in a long file when the others have finished.
@@ -57,7 +57,8 @@ PRELOADED = [
     "psutil",
     "pytest",
     "threadpoolctl",
-    "vecenv._engine.transport.subprocess.launch",
+    "vecenv._engine.transport.launch",
+    "vecenv._recovery.worker.commands",
     "vecenv.doom",
     "vecenv.sampling",
 ]
@@ -65,7 +66,7 @@ PRELOADED_WITH_TORCH = [
     *PRELOADED,
     "stable_baselines3",
     "vecenv.torch",
-    "vecenv.train._agent",
+    "vecenv.train._networks.agent",
 ]
 TORCH_SERVER = multiprocessing.forkserver.ForkServer()
 

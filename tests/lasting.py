@@ -4,7 +4,6 @@ import collections
 import logging
 import os
 import random
-import signal
 import threading
 
 import gymnasium
@@ -124,8 +123,3 @@ class NewWorlds(gymnasium.Wrapper):
         self.unwrapped._destroy()
         self.unwrapped.world = Box2D.b2World()
         return super().reset(**keywords)
-
-
-def kill(envs, *workers):
-    for worker in workers:
-        os.kill(envs.worker_pids[worker], signal.SIGKILL)

@@ -14,8 +14,8 @@ import pytest
 import vecenv
 from tests.envs import cartpole, play
 from tests.support import ROOT, assert_same
-from vecenv._base import archive_limits
-from vecenv._base.archive import read_archive, write_archive
+from vecenv._core import archive
+from vecenv._core.archive import read_archive, write_archive
 from vecenv.sampling import Episode
 
 EPISODE = ROOT / "tests/sampling/counter-format-1.episode"
@@ -133,7 +133,7 @@ def test_what_comes_near_a_limit_still_loads(path):
     ],
 )
 def test_saving_refuses_what_loading_would(path, make, monkeypatch):
-    monkeypatch.setattr(archive_limits, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(archive, "_MOST_BYTES", 1 << 20)
     with pytest.raises(ValueError, match=r"Cannot save .*odd\.file"):
         write_archive(path, "test", 1, {"x": make()})
     assert not [*path.parent.glob("*odd.file*")]

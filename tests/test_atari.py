@@ -18,7 +18,7 @@ from tests.media.support import read_video
 from tests.support import assert_same
 from vecenv._cli import main
 from vecenv.atari import AtariEnv
-from vecenv.train._wrappers import standard_atari, wrapped_atari
+from vecenv.train._setup.wrappers import standard_atari, wrapped_atari
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
@@ -183,7 +183,7 @@ def test_the_trainer_learns_from_it_what_a_stored_run_learns_from_the_wrappers(
     train(gymnasium_id, old, atari_wrappers=True, on_update=lambda _: True, **BRIEFLY)
     saved = json.loads((old / "run.json").read_text())
     del saved["settings"]["atari_wrappers"], saved["request"]["overrides"]["atari_wrappers"]
-    (old / "run.json").write_text(json.dumps(saved))  # As a release without AtariEnv wrote it.
+    (old / "run.json").write_text(json.dumps(saved | {"version": 2}))  # It had no AtariEnv.
     train(gymnasium_id, old, **BRIEFLY)
     ours, theirs = (torch.load(run / "latest.pt") for run in (new, old))
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
@@ -191,9 +191,8 @@ def test_the_trainer_learns_from_it_what_a_stored_run_learns_from_the_wrappers(
 
 @pytest.mark.parametrize("make", [standard_atari, wrapped_atari])
 def test_the_trainer_takes_its_options_for_an_id_too(make):
-    from vecenv.train._request import RunRequest
-    from vecenv.train._settings import choose_settings
-    from vecenv.train._tasks import Task
+    from vecenv.train._setup.request import RunRequest, Task
+    from vecenv.train._setup.settings import choose_settings
 
     settings = choose_settings(
         RunRequest([Task.parse("ALE/Pong-v5")], {"frame_skip": "2"}), ["atari"]

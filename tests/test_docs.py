@@ -81,17 +81,7 @@ def script_of(page):
 # Importing torch takes these longer than their own work. `make chaos` gives them new interpreters.
 TORCH_PAGES = [
     ROOT / "docs" / f"{name}.md"
-    for name in (
-        "examples",
-        "multiagent",
-        "recurrent",
-        "research",
-        "sampling",
-        "sb3",
-        "self-play",
-        "training",
-        "worker-sampler",
-    )
+    for name in ("examples", "multiagent", "research", "sampling", "training")
 ]
 SLOW_PAGES = [*TORCH_PAGES, ROOT / "docs/cluster.md"]  # That one starts Ray twice.
 

@@ -14,8 +14,8 @@ import pytest
 import vecenv
 from tests.matrix import cases
 from tests.support import ROOT, run_script
-from vecenv._base import frames
-from vecenv._base.frames import AreaResize, resizer
+from vecenv._core import frames
+from vecenv._core.frames import AreaResize, resizer
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="OpenCV is used here.")
 
@@ -175,7 +175,7 @@ def test_an_install_outside_the_checkout_runs(way, tmp_path):
     )
     script = """
         import zlib, vecenv
-        from vecenv._base import frames
+        from vecenv._core import frames
 
         with vecenv.make("doom/basic", 1) as envs:
             print(vecenv.__file__, bool(frames.kernel()), zlib.crc32(envs.reset(seed=0)[0]))

@@ -5,6 +5,7 @@ import dataclasses
 import graphlib
 import importlib
 import inspect
+import pkgutil
 import re
 
 import pytest
@@ -18,30 +19,31 @@ MODULES = [
 ]
 PINNED = ROOT / "tests/public-api.txt"
 
-ENGINE = [
-    "_data",
-    "_rollouts",
-    "_engine.worker",
-    "_migrations",
-    "_engine.transport",
-    "_engine.pool",
-]
+ENGINE = ["_rollouts", "_engine.worker", "_engine.transport", "_engine.pool"]
+RECOVERY = ["_recovery.state", "_migrations", "_recovery.worker", "_recovery"]
+BELOW_ADAPTERS = [*ENGINE, *RECOVERY]
+TRAINER = [f"train.{part}" for part in ("_setup", "_networks", "_runs", "_self_play", "_learning")]
+BELOW_TRAINER = ["", "_migrations", "_run_json", "atari", "doom", "multiagent", "sampling", "torch"]
 MAY_IMPORT = {
-    "_base": [],
-    **{layer: ENGINE[:level] for level, layer in enumerate(ENGINE)},
+    "_core": [],
+    **{layer: BELOW_ADAPTERS[:level] for level, layer in enumerate(BELOW_ADAPTERS)},
+    "_run_json": ["_migrations"],
     "_media": [],
     "atari": [],
     "doom": [],
-    "_vector": [*ENGINE, "_media", "atari", "doom"],
-    "sb3": [*ENGINE, "_vector"],
-    "sampling": [*ENGINE, "_vector", "_media", "torch"],
-    "_compile": ["_data", "_rollouts"],
-    "torch": ["_compile", "_data", "_rollouts"],
-    "multiagent": [*ENGINE, "_vector", "sampling"],
-    "cluster": [*ENGINE, "_vector", "sampling"],
+    "_vector": [*BELOW_ADAPTERS, "_media", "atari", "doom"],
+    "sb3": [*BELOW_ADAPTERS, "_vector"],
+    "sampling": [*BELOW_ADAPTERS, "_vector", "_media", "torch"],
+    "_compile": ["_rollouts"],
+    "torch": ["_compile", "_rollouts"],
+    "multiagent": [*BELOW_ADAPTERS, "_vector", "sampling"],
+    "cluster": [*BELOW_ADAPTERS, "_vector", "sampling"],
     "_bench": ["_vector"],
-    "train": ["", "atari", "doom", "multiagent", "sampling", "torch"],
-    "_cli": ["", "_bench", "_media", "_vector", "doom", "multiagent", "sampling", "train"],
+    **{part: [*BELOW_TRAINER, *TRAINER[:level]] for level, part in enumerate([*TRAINER, "train"])},
+    "_cli": [
+        *("", "_bench", "_media", "_run_json", "_vector"),
+        *("doom", "multiagent", "sampling", "train"),
+    ],
 }
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -80,6 +82,23 @@ def public_api():
 def test_public_names_and_signatures_are_pinned():
     """Users' programs rely on each line. Add lines and optional arguments, and remove none."""
     assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+def test_public_docstrings_name_every_argument():
+    lacking = {}
+    for line in PINNED.read_text().splitlines():
+        name = re.match(r"[\w.]+", line)[0]
+        owner, _, member = name.rpartition(".")
+        value = inspect.getattr_static(pkgutil.resolve_name(owner), member, None)
+        value = getattr(value, "fget", None) or getattr(value, "func", value)
+        value = value or getattr(pkgutil.resolve_name(owner), member, None)
+        if callable(value) and getattr(value, "__module__", "").startswith("vecenv"):
+            text = " ".join((value.__doc__ or "").split())
+            arguments = set(re.findall(r"(?:\(|, )\**([a-z]\w*)", line)) - {"self"}
+            unnamed = [a for a in arguments if not re.search(rf"\b{a}\b", text)]
+            if not text or (unnamed and "same arguments as" not in text):
+                lacking[name] = unnamed
+    assert not lacking
 
 
 def test_importing_and_stepping_load_nothing_heavy():
@@ -126,7 +145,11 @@ def test_a_missing_extra_gives_its_install_command(module, package, extra):
 
 def layer_of(module):
     parts = module.split(".")[1:]
-    return ".".join(parts[:2] if parts[:1] == ["_engine"] else parts[:1])
+    return inner if (inner := ".".join(parts[:2])) in MAY_IMPORT else ".".join(parts[:1])
+
+
+def package_of(module):
+    return module.split(".")[1:2]
 
 
 def imports_of(module):
@@ -151,8 +174,8 @@ def test_every_layer_has_its_place():
 def test_imports_point_down(layer):
     modules = [module for module in SOURCES if layer_of(module) == layer]
     layers = {layer_of(imported) for module in modules for imported in own_imports_of(module)}
-    assert layers <= {layer, "_base", *MAY_IMPORT[layer]}
-    if layer in ENGINE:
+    assert layers <= {layer, "_core", *MAY_IMPORT[layer]}
+    if layer in BELOW_ADAPTERS:
         packages = {name.partition(".")[0] for module in modules for name in imports_of(module)}
         assert not packages & {"vizdoom", "stable_baselines3", "torch", "ray", "pettingzoo"}
 
@@ -167,19 +190,10 @@ def test_no_package_imports_the_private_parts_of_another():
         (module, name)
         for module in SOURCES
         for name in imports_of(module)
-        if name.startswith("vecenv.") and layer_of(name) != layer_of(module)
+        if name.startswith("vecenv.") and package_of(name) != package_of(module)
         if any(part.startswith("_") for part in name.split(".")[2:])
     ]
     assert not trespasses
-
-
-@pytest.mark.parametrize(
-    "package", ["vecenv._engine.pool.recovery", "vecenv._engine.worker.recovery"]
-)
-def test_recovery_is_reached_only_through_its_door(package):
-    outside = [module for module in SOURCES if not module.startswith(package)]
-    used = {name for module in outside for name in own_imports_of(module)}
-    assert {name for name in used if name.startswith(package)} == {package}
 
 
 def test_no_two_classes_share_a_name():
@@ -190,9 +204,10 @@ def test_no_two_classes_share_a_name():
 
 def test_the_trainer_needs_only_public_names_of_the_engine():
     pinned = {re.match(r"[\w.]+", line)[0] for line in PINNED.read_text().splitlines()}
-    modules = [module for module in SOURCES if layer_of(module) == "train"]
+    modules = [module for module in SOURCES if package_of(module) == ["train"]]
     used = {name for module in modules for name in imports_of(module) if name.startswith("vecenv.")}
-    assert used & pinned and {layer_of(name) for name in used - pinned} == {"train", "_base"}
+    private = {package_of(name)[0] for name in used - pinned}
+    assert used & pinned and private == {"train", "_core", "_migrations", "_run_json"}
 
 
 def test_the_version_is_the_packages():

@@ -1,5 +1,5 @@
-import functools
 import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -16,8 +16,13 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.monitor import Monitor
 
 from tests.envs import Counter, Random, factories
-from tests.lasting import Hidden, kill
+from tests.interruptions import (
+    assert_resumes,
+    kill,
+)
+from tests.lasting import Hidden
 from tests.support import assert_same
+from vecenv.doom import DoomEnv
 from vecenv.sb3 import SB3VecEnv
 
 
@@ -50,12 +55,36 @@ def test_results_equal_dummy_vec_env():
     assert_same(run(SB3VecEnv(made)), run(vec_env.DummyVecEnv(made)))
 
 
+def test_a_task_lasts_through_autoresets_until_it_is_cleared():
+    class Levels(Counter):
+        def reset(self, *, seed=None, options=None):
+            self.level = (options or {}).get("level")
+            return super().reset(seed=seed)
+
+    with SB3VecEnv([Levels] * 2, num_workers=0) as envs:
+        assert_same(envs.reset_task([{"level": 1}, {"level": 2}], seed=0).shape[0], 2)
+        while not envs.step(np.zeros(2, int))[2].all():
+            pass
+        envs.reset()
+        assert envs.get_attr("level") == [1, 2]
+        envs.reset_task(None)
+        assert envs.get_attr("level") == [None, None]
+
+
+def test_a_doom_loop_with_four_values_reads_its_game_variables():
+    with SB3VecEnv([partial(DoomEnv, "basic")], frame_skip=4) as envs:
+        envs.reset_task({"skill": 3}, seed=1)
+        for _ in range(8):
+            _, _, dones, _ = envs.step(np.array([1]))
+        assert not dones[0] and 45 < envs.get_game_variables(0)["AMMO2"] < 50
+
+
 def stacked(envs):
     return vec_env.VecNormalize(vec_env.VecFrameStack(vec_env.VecMonitor(envs), 2))
 
 
 OFF_POLICY = {"learning_starts": 100, "batch_size": 16, "buffer_size": 1000}
-HER = functools.partial(DQN, "MultiInputPolicy", replay_buffer_class=HerReplayBuffer, **OFF_POLICY)
+HER = partial(DQN, "MultiInputPolicy", replay_buffer_class=HerReplayBuffer, **OFF_POLICY)
 SHORT = {"max_episode_steps": 20}
 
 
@@ -64,11 +93,11 @@ SHORT = {"max_episode_steps": 20}
 @pytest.mark.parametrize(
     ("algorithm", "env", "env_kwargs", "wrap", "start_method"),
     [
-        (functools.partial(PPO, "MlpPolicy", n_steps=32), "CartPole-v1", SHORT, None, None),
-        (functools.partial(PPO, "MlpPolicy", n_steps=32), "Pendulum-v1", SHORT, stacked, "fork"),
-        (functools.partial(A2C, "MlpPolicy"), "CartPole-v1", SHORT, None, "fork"),
-        (functools.partial(SAC, "MlpPolicy", **OFF_POLICY), "Pendulum-v1", SHORT, None, "fork"),
-        (functools.partial(DQN, "MlpPolicy", **OFF_POLICY), "CartPole-v1", SHORT, None, "fork"),
+        (partial(PPO, "MlpPolicy", n_steps=32), "CartPole-v1", SHORT, None, None),
+        (partial(PPO, "MlpPolicy", n_steps=32), "Pendulum-v1", SHORT, stacked, "fork"),
+        (partial(A2C, "MlpPolicy"), "CartPole-v1", SHORT, None, "fork"),
+        (partial(SAC, "MlpPolicy", **OFF_POLICY), "Pendulum-v1", SHORT, None, "fork"),
+        (partial(DQN, "MlpPolicy", **OFF_POLICY), "CartPole-v1", SHORT, None, "fork"),
         (HER, BitFlippingEnv, {"n_bits": 4}, None, "fork"),
     ],
 )
@@ -95,7 +124,7 @@ def test_maskable_ppo_takes_only_valid_actions():
 
 
 def test_eval_callback_and_video(tmp_path):
-    make = functools.partial(
+    make = partial(
         make_vec_env,
         "CartPole-v1",
         2,
@@ -151,14 +180,14 @@ def test_a_killed_worker_is_back_from_its_copy(caplog):
 
 
 @pytest.mark.usefixtures("torch_workers")
-def test_checkpoints(tmp_path):
-    made = factories(Random, 3, observation_space=spaces.Box(0, 1, (2,)))
-    with SB3VecEnv(made, journal=True) as envs:
+def test_checkpoints():
+    def before(envs):
         envs.seed(0)
         envs.reset()
-        observations = [envs.step([1] * 3)[0] for _ in range(9)][-1]
-        envs.save_state(tmp_path / "state")
-        expected = [envs.step([2] * 3) for _ in range(20)]
-    with SB3VecEnv(made, journal=True, num_workers=1) as envs:
-        assert_same(envs.load_state(tmp_path / "state"), observations)
-        assert_same([envs.step([2] * 3) for _ in range(20)], expected)
+        return [envs.step([1] * 3)[0] for _ in range(9)][-1]
+
+    def after(envs):
+        return [envs.step([2] * 3) for _ in range(20)]
+
+    make = partial(SB3VecEnv, factories(Random, 3, observation_space=spaces.Box(0, 1, (2,))))
+    assert_same(*assert_resumes(make, before, after, make_resumed=partial(make, num_workers=1)))

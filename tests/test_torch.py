@@ -9,7 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 from tests.envs import Counter, Frames, Random, cartpole, factories, play
 from tests.support import assert_same
 from vecenv import VecEnv
-from vecenv._data.pickling import dumps_for_cpu
+from vecenv._core.pickling import dumps_for_cpu
 from vecenv.sampling import PolicyOutput, Sampler, evaluate
 from vecenv.torch import TorchPolicy, TorchVecEnv, to_numpy, to_torch
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
-    from vecenv._base.errors import VecEnvError, WorkerCrash, WorkerTimeout
     from vecenv._bench.benchmark import bench
     from vecenv._bench.tuning import tune
+    from vecenv._core.errors import VecEnvError, WorkerCrash, WorkerTimeout
     from vecenv._engine.pool.episodes import EpisodeStats
-    from vecenv._engine.pool.recovery import Snapshot
-    from vecenv._media.recorder import VideoRecorder
     from vecenv._media.tiling import tile_images
+    from vecenv._media.video import VideoRecorder
+    from vecenv._recovery.snapshots import Snapshot
     from vecenv._vector.make import make, make_factory
     from vecenv._vector.vec_env import VecEnv
 
@@ -35,12 +35,12 @@ __all__ = [
 # Every worker imports this package, so its names load on first use.
 _HOMES = {
     "EpisodeStats": "_engine.pool.episodes",
-    "Snapshot": "_engine.pool.recovery",
+    "Snapshot": "_recovery.snapshots",
     "VecEnv": "_vector.vec_env",
-    "VecEnvError": "_base.errors",
-    "VideoRecorder": "_media.recorder",
-    "WorkerCrash": "_base.errors",
-    "WorkerTimeout": "_base.errors",
+    "VecEnvError": "_core.errors",
+    "VideoRecorder": "_media.video",
+    "WorkerCrash": "_core.errors",
+    "WorkerTimeout": "_core.errors",
     "bench": "_bench.benchmark",
     "make": "_vector.make",
     "make_factory": "_vector.make",

@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
-from vecenv._base.checks import check_fraction, whole_number
-from vecenv._base.extras import require
-from vecenv._base.frames import AreaResize, kernel, resizer
+from vecenv._core.checks import check_fraction, did_you_mean, whole_number
+from vecenv._core.frames import AreaResize, kernel, resizer
+from vecenv._core.imports import require
 
 if TYPE_CHECKING:
     import ale_py
@@ -60,6 +60,7 @@ class AtariEnv(ale_py.env.AtariEnv):
         continuous: Actions are the joystick's radius and angle, and the button. Needs `noop_max=0`.
         continuous_action_threshold: How far those must go to count.
         max_num_frames_per_episode: After so many frames a game is truncated.
+        **unknown: Any other keyword is refused, with the name of the closest option.
         render_mode: "rgb_array" renders the whole screen in colour. "human" opens a window.
 
     Raises:
@@ -137,7 +138,10 @@ class AtariEnv(ale_py.env.AtariEnv):
         self._lives, self._score = 0, 0.0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
-        """Begin a new game, and play its no-ops."""
+        """Begin a new game, play its no-ops, and return the observation and the info.
+
+        `seed` and `options` are as for any Gymnasium env. A seed reloads the ROM, which is slow.
+        """
         _, info = super().reset(seed=seed, options=options)
         for _ in range(self.np_random.integers(1, self.noop_max + 1) if self.noop_max else 0):
             self.ale.act(self._action_set[0], 1.0)
@@ -225,12 +229,8 @@ def find_game(name: str) -> str:
 
 def _check_options(options: dict[str, Any], unknown: dict[str, Any]) -> None:
     for name in unknown:
-        close = (
-            [_IN_GYMNASIUM[name]]
-            if name in _IN_GYMNASIUM
-            else difflib.get_close_matches(name, options, 1)
-        )
-        hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(options)}."
+        hint = did_you_mean(_IN_GYMNASIUM.get(name, name), options)
+        hint = hint or f"It has {', '.join(options)}."
         raise TypeError(f"AtariEnv has no option {name!r}. {hint}")
     for name in _FLAGS:
         if options[name] not in (True, False):

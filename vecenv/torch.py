@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from vecenv._base.extras import require
 from vecenv._compile.runtime import onnxruntime, refuse_nan
-from vecenv._data.pickling import dumps_for_cpu
-from vecenv._data.trees import map_leaves, object_column
-from vecenv._rollouts.policy import Policy
-from vecenv._rollouts.protocols import has_memory, initial_state_of, weight_setter
+from vecenv._core.imports import require
+from vecenv._core.pickling import dumps_for_cpu
+from vecenv._core.trees import map_leaves, object_column
+from vecenv._rollouts.policy import Policy, has_memory, initial_state_of, weight_setter
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +31,8 @@ def to_torch(value: Any, device: Device = "cpu") -> Any:
     Everything else stays as it is. On the CPU a tensor shares its array's memory, unless the
     array is read-only or runs backwards, which torch cannot express. MPS has no float64, and
     gets float32.
+
+    The tensors are put on `device`.
     """
 
     def convert(leaf: Any) -> Any:
@@ -52,7 +53,7 @@ def to_torch(value: Any, device: Device = "cpu") -> Any:
 
 
 def to_numpy(value: Any) -> Any:
-    """The reverse of `to_torch`. Tensors are detached, and copied only from another device."""
+    """Turn the tensors in `value` into arrays. They are detached, and copied only from a device."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -77,24 +78,26 @@ def _map(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 class TorchVecEnv(VectorWrapper):
-    """A vector env that takes tensors as actions, and returns tensors on `device`."""
+    """Wraps the vector env `envs`, to take tensors as actions and return tensors on `device`."""
 
     def __init__(self, envs: VectorEnv, device: Device = "cpu") -> None:
         super().__init__(envs)
         self.device = torch.device(device)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        """Reset the envs with this `seed` and these `options`, and return tensors."""
         return to_torch(self.env.reset(seed=seed, options=to_numpy(options)), self.device)
 
     def step(self, actions: Any) -> Any:
+        """Step the envs with tensors as `actions`, and return the five values as tensors."""
         return to_torch(self.env.step(to_numpy(actions)), self.device)
 
     def send(self, actions: Any, env_ids: Sequence[int] | torch.Tensor | None = None) -> None:
-        """`VecEnv.send`, with tensors."""
+        """Start a step in the envs `env_ids`, with tensors as `actions`."""
         self._engine().send(to_numpy(actions), to_numpy(env_ids))
 
     def recv(self, batch_size: int | None = None, timeout: float | None = None) -> Any:
-        """`VecEnv.recv`, with tensors."""
+        """Collect finished steps as tensors. It takes the same arguments as `VecEnv.recv`."""
         return to_torch(self._engine().recv(batch_size, timeout), self.device)
 
     def _engine(self) -> Any:
@@ -118,8 +121,10 @@ class TorchVecEnv(VectorWrapper):
 class TorchPolicy:
     """Makes a sampling policy of a module or function that works on tensors.
 
-    It runs without gradients on `device`. If it has `act(obs, env_ids, episode_starts)`, all three
-    arrive as tensors. So does a recurrent policy's state.
+    Args:
+        policy: It runs without gradients. Its observations and any recurrent state arrive as
+            tensors, and so do all three arguments of an `act` method.
+        device: Where those tensors are put. The module is not moved there.
     """
 
     def __init__(self, policy: Any, device: Device = "cpu") -> None:
@@ -132,6 +137,11 @@ class TorchPolicy:
             return to_numpy(self.policy(*to_torch((observations, *state), self.device)))
 
     def act(self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray) -> Any:
+        """Call the policy on tensors, and return arrays. Samplers call this.
+
+        `env_ids` and `episode_starts` describe the rows of `observations`, for a policy with its
+        own memory.
+        """
         if not self._has_memory:
             return self(observations)
         arguments = to_torch((observations, env_ids, episode_starts), self.device)

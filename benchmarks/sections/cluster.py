@@ -14,9 +14,8 @@ from benchmarks.envs import Free
 from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.sections.sampling import rollouts
 from benchmarks.workloads import WORKLOADS
-from vecenv._base.system import usable_cores
-from vecenv._bench.race import race, repeating
-from vecenv._bench.stepper import Stepper
+from vecenv._bench.race import Stepper, race, repeating
+from vecenv._core.system import usable_cores
 from vecenv.sampling import Sampler
 
 _ROLLOUT_STEPS = 64
@@ -34,7 +33,7 @@ def _two_nodes() -> Iterator[None]:
     import ray
     from ray.cluster_utils import Cluster
 
-    from vecenv.cluster._internals import NO_TPU, loopback_only
+    from vecenv.cluster._runtime import NO_TPU, loopback_only
 
     with loopback_only():
         cluster = Cluster()

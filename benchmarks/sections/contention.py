@@ -15,9 +15,8 @@ from gymnasium.vector import AsyncVectorEnv
 from benchmarks.engines import async_vector_env, lock_step
 from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.workloads import WORKLOADS, Workload
-from vecenv._base.system import usable_cores
-from vecenv._bench.race import Contender, Slice, race, repeating
-from vecenv._bench.stepper import random_batches
+from vecenv._bench.race import Contender, Slice, race, random_batches, repeating
+from vecenv._core.system import usable_cores
 
 _ROLLOUT_STEPS = 32
 _BUSY_LOOP = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(99999))"

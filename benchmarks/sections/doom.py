@@ -8,9 +8,8 @@ from typing import Any
 import vecenv
 from benchmarks.section import Job, Options, Rows, number, table
 from benchmarks.turbo import OUR_PLAYER, PEER, turbo
-from vecenv._base.system import usable_cores
-from vecenv._bench.race import race
-from vecenv._bench.stepper import Stepper, random_batches
+from vecenv._bench.race import Stepper, race, random_batches
+from vecenv._core.system import usable_cores
 from vecenv.doom._scenarios import find_scenario
 
 _OURS: dict[str, dict[str, Any]] = {"vecenv": {}, "vecenv, fast frames": {"resize": "fast"}}

@@ -4,8 +4,7 @@ import time
 
 from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.workloads import WORKLOADS
-from vecenv._bench.stepper import Stepper
-from vecenv._bench.usage import cpu_seconds, megabytes
+from vecenv._bench.race import Stepper, cpu_seconds, megabytes
 
 _IDLE_SECONDS = 2
 

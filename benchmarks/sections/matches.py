@@ -12,8 +12,7 @@ from typing import Any
 import vecenv
 from benchmarks.engines import lock_step
 from benchmarks.section import Job, Options, Rows, figure
-from vecenv._bench.race import Contender, race, repeating
-from vecenv._bench.stepper import random_batches
+from vecenv._bench.race import Contender, race, random_batches, repeating
 from vecenv.doom import DoomEnv, DoomMatch
 from vecenv.doom._lockstep import Held
 from vecenv.multiagent import MultiAgentVecEnv

@@ -11,8 +11,7 @@ from gymnasium.spaces import Dict, Discrete
 
 from benchmarks.section import Job, Options, Rows, figure
 from vecenv._bench.limit import limit
-from vecenv._bench.race import Contender, race, repeating
-from vecenv._bench.stepper import random_batches
+from vecenv._bench.race import Contender, race, random_batches, repeating
 
 _NUM_ENVS = 16
 

@@ -14,14 +14,12 @@ from benchmarks.engines import lock_step
 from benchmarks.envs import Free, Sleeping
 from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.workloads import WORKLOADS
-from vecenv._bench.race import race
-from vecenv._bench.stepper import Stepper
-from vecenv._bench.usage import megabytes, process_tree
-from vecenv._engine.pool.recovery import copies
+from vecenv._bench.race import Stepper, megabytes, process_tree, race
+from vecenv._recovery import frozen_copies
 
 _PAIRS = 8
 _LONG_RUN_STEPS = 10_000_000
-_COPIES_IN_AN_HOUR = int(3600 / copies.SHORTEST_INTERVAL)
+_COPIES_IN_AN_HOUR = int(3600 / frozen_copies.SHORTEST_INTERVAL)
 
 
 def jobs(options: Options) -> list[Job]:
@@ -78,7 +76,7 @@ def _atari_worker_back(options: Options) -> Rows:
         for number in range(kills):
             for with_its_copy, seconds in delays.items():
                 # The kills are spread evenly over the time between two copies.
-                play((2 + (number + 0.5) / kills) * copies.SHORTEST_INTERVAL)
+                play((2 + (number + 0.5) / kills) * frozen_copies.SHORTEST_INTERVAL)
                 worker, began = envs.worker_pids[0], time.perf_counter()
                 if with_its_copy:
                     os.killpg(os.getpgid(worker), signal.SIGKILL)
@@ -101,7 +99,9 @@ def _cost(name: str, options: Options) -> Rows:
     for _ in range(_PAIRS):
         with lock_step(workload.make()) as off, lock_step(workload.make(max_restarts=3)) as on:
             # Each slice pays for one frozen copy.
-            standings = race({"off": off, "on": on}, options.rounds, copies.SHORTEST_INTERVAL)
+            standings = race(
+                {"off": off, "on": on}, options.rounds, frozen_copies.SHORTEST_INTERVAL
+            )
         ratios += standings.ratios("on", "off")
     lost = figure(100 * (1 - median(ratios)), "%")
     return {f"Throughput lost to `max_restarts`, {workload.title}": lost}
@@ -131,7 +131,7 @@ def _many_copies(options: Options) -> Rows:
     """An hour's worth in a few minutes, with one at every step."""
     sizes = []
     with (
-        mock.patch.multiple(copies, SHORTEST_INTERVAL=0, _INTERVAL_PER_FORK=0),
+        mock.patch.multiple(frozen_copies, SHORTEST_INTERVAL=0, _INTERVAL_PER_FORK=0),
         WORKLOADS["pong"].make(num_workers=2, max_restarts=3) as envs,
     ):
         envs.reset(seed=0)

@@ -13,8 +13,7 @@ from gymnasium.wrappers import TimeLimit
 import vecenv
 from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.sections.sampling import rollouts
-from vecenv._bench.race import race
-from vecenv._bench.stepper import random_batches
+from vecenv._bench.race import race, random_batches
 from vecenv.doom import DoomEnv, DoomMatch
 from vecenv.multiagent import MultiAgentVecEnv
 from vecenv.sampling import Sampler, WorkerSampler

@@ -14,8 +14,7 @@ from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.sections.sampling import random_policy, rollouts
 from benchmarks.workloads import WORKLOADS, Workload
 from vecenv._bench.limit import limit
-from vecenv._bench.race import race
-from vecenv._bench.usage import megabytes, process_tree
+from vecenv._bench.race import megabytes, process_tree, race
 from vecenv.sampling import Sampler, WorkerSampler
 
 _STEPS = 64

@@ -10,8 +10,7 @@ from benchmarks.engines import lock_step
 from benchmarks.envs import Computing
 from benchmarks.section import Job, Options, Rows, figure
 from benchmarks.workloads import WORKLOADS, Workload
-from vecenv._bench.race import Contender, race, repeating
-from vecenv._bench.stepper import random_batches
+from vecenv._bench.race import Contender, race, random_batches, repeating
 from vecenv.sampling import Sampler, WorkerSampler
 
 _ROLLOUT_STEPS = 32

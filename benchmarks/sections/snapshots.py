@@ -11,8 +11,7 @@ import psutil
 
 import vecenv
 from benchmarks.section import Job, Options, Rows, figure
-from vecenv._bench.race import race, repeating
-from vecenv._bench.stepper import random_batches
+from vecenv._bench.race import race, random_batches, repeating
 
 _NUM_ENVS = 8
 _COPIED = ("CartPole-v1", "Taxi-v4", "HalfCheetah-v5", "ALE/Pong-v5")

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from benchmarks.engines import ENGINES
 from benchmarks.section import Job, Options, Rows, number, table
 from benchmarks.workloads import WORKLOADS
-from vecenv._bench.race import race
-from vecenv._bench.usage import megabytes, process_tree
+from vecenv._bench.race import megabytes, process_tree, race
 
 COLUMNS = ("sync", "async", "subproc", "pufferlib", "envpool", "ale", "vecenv", "first-ready")
 _DETAILS = {

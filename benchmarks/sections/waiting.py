@@ -12,8 +12,7 @@ from gymnasium import spaces
 
 import vecenv
 from benchmarks.section import Job, Options, Rows, figure
-from vecenv._bench.race import race, repeating
-from vecenv._bench.usage import megabytes
+from vecenv._bench.race import megabytes, race, repeating
 
 _COUNTS = (128, 1024)
 _WAIT = 0.05

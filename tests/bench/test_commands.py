@@ -88,7 +88,7 @@ def test_bench_from_python_prints_saves_and_compares(tmp_path):
     ("arguments", "message"),
     [
         ("--num-envs 8", "name the ENV"),
-        ("--w 1 two CartPole-v1", "one ENV"),
+        ("--workers 1 two CartPole-v1", "one ENV"),
         ("CartPole-v1 --num-envs 8.5", "whole numbers"),
         ("CartPole-v1 --num-envs 1,024", "as 1024"),
         ("--compare a b --json", "Leave out"),
@@ -130,7 +130,7 @@ def test_tune_names_one_timed_setting_that_make_and_recv_take():
     tuning = vecenv.tune("CartPole-v1", 4, seconds=4, seeding="episode")
     workers = tuning.keywords["num_workers"]
     assert tuning.keywords == {"num_envs": 4, "num_workers": workers, "seeding": "episode"}
-    assert (4, workers, tuning.recv_size, tuning.steps_per_second) in tuning.trials
+    assert (4, workers, tuning.recv_size, tuning.steps_per_second, 1) in tuning.trials
     assert str(tuning).count("<- best") == 1
     ahead = [trial for trial in tuning.trials if trial[3] > tuning.steps_per_second]
     assert list(tuning.notes) == ahead

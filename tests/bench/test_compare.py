@@ -82,7 +82,7 @@ def test_a_released_result_is_read_in_any_encoding(compare, encoding):
         ([1], "is not a result"),
         ({"format": "vecenv run", "version": 1}, "is not a result"),
         (current(version=2), "Upgrade vecenv"),
-        (released("fast"), "'steps_per_second' cannot be 'fast'"),
+        (released("fast"), "got `str` - at `$.layouts[0].engines[...].steps_per_second`"),
         (current(engines={}), "'vecenv' is missing"),
         (current(layouts=[3]), "is damaged"),
     ],

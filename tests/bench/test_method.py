@@ -9,11 +9,9 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from vecenv._base.system import allowed_cores, usable_cores
 from vecenv._bench.limit import limit
-from vecenv._bench.race import Slice, race
-from vecenv._bench.stepper import Stepper
-from vecenv._bench.usage import cpu_seconds, process_tree
+from vecenv._bench.race import Slice, Stepper, cpu_seconds, process_tree, race
+from vecenv._core.system import allowed_cores, usable_cores
 
 
 def counting_env_class():

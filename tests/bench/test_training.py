@@ -4,14 +4,12 @@ from benchmarks.monitors import arrival
 from benchmarks.sections import training
 from tests.support import ROOT, run_python
 from vecenv.doom import DoomEnv
-from vecenv.train._blueprint import Blueprint
-from vecenv.train._folder import RunFolder
-from vecenv.train._inputs import inputs_of
-from vecenv.train._outputs import outputs_of
-from vecenv.train._request import RunRequest
-from vecenv.train._run import Run
-from vecenv.train._settings import choose_settings
-from vecenv.train._tasks import Task
+from vecenv.train._runs.folder import RunFolder
+from vecenv.train._runs.run import Run
+from vecenv.train._setup.blueprint import Blueprint
+from vecenv.train._setup.request import RunRequest, Task
+from vecenv.train._setup.settings import choose_settings
+from vecenv.train._setup.spaces import inputs_of, outputs_of
 
 
 def test_arrival_needs_100_episodes_on_the_clock_of_all_files(tmp_path):

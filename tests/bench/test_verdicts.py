@@ -5,7 +5,7 @@ import pytest
 import vecenv
 from vecenv._bench import tuning
 from vecenv._bench.race import Slice, Standings
-from vecenv._bench.verdicts import winner_of
+from vecenv._bench.tuning import winner_of
 
 
 def standings(rates):

@@ -8,9 +8,8 @@ import pytest
 
 from tests.support import ROOT, run_script
 from vecenv._cli import main
-from vecenv._cli._bands import band_of
 from vecenv._cli._curves import load_curves
-from vecenv._cli.plot import labelled_groups
+from vecenv._cli.plot import band_of, labelled_groups
 
 FORMAT_1 = ROOT / "tests/train/cartpole-format-1/run.json"
 TOP = '#{"t_start": %d, "autoreset_mode": "SameStep"}\n'

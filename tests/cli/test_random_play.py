@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from vecenv._cli._random_play import RandomPlay
+from vecenv._cli.watch import RandomPlay
 
 ACTIONS = {
     "discrete": spaces.Discrete(5, start=2),

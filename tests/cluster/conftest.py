@@ -6,8 +6,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 from tests.support import alive, eventually
-from vecenv._engine.transport.subprocess import main as worker_main
-from vecenv.cluster._internals import NO_TPU, loopback_only
+from vecenv._engine.transport import worker_main as worker_main
+from vecenv.cluster._runtime import NO_TPU, loopback_only
 
 STORE_BYTES = 80 * 2**20
 # Ray takes the disk for full, so that what the store cannot hold fails at once.

@@ -10,7 +10,7 @@ from tests.envs import cartpole
 from tests.support import ROOT, run_script
 from vecenv import VecEnvError
 from vecenv.cluster import RayVecEnv
-from vecenv.cluster._internals import loopback_only
+from vecenv.cluster._runtime import loopback_only
 
 
 @pytest.fixture

@@ -2,8 +2,7 @@
 
 import contextlib
 import multiprocessing
-import os
-import signal
+from functools import partial
 
 import numpy as np
 import psutil
@@ -15,7 +14,11 @@ import vecenv
 from tests.branching import check_branches
 from tests.cluster.conftest import STORE_BYTES, env_workers
 from tests.envs import Chatty, Counter, Random, Sleeper, cartpole, factories, play, with_fault
-from tests.lasting import Hidden, kill
+from tests.interruptions import (
+    assert_heals,
+    kill,
+)
+from tests.lasting import Hidden
 from tests.support import assert_same, eventually
 from vecenv._vector.make import make_factory
 from vecenv.cluster import RayVecEnv
@@ -129,7 +132,7 @@ def test_a_lost_node_is_replayed_on_another(lose_node, caplog):
         expected = play(local, 30) + play(local, 30, reset=False) + play(local, 30, reset=False)
     with RayVecEnv(made, 2, num_workers=4, cpus_per_worker=0.5, max_restarts=2) as envs:
         results = play(envs, 30)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         results += play(envs, 30, reset=False)
         lost = lose_node()
         results += play(envs, 30, reset=False)
@@ -141,12 +144,10 @@ def test_a_lost_node_is_replayed_on_another(lose_node, caplog):
 
 
 def test_a_worker_is_back_from_its_copy_on_the_node(cluster, caplog):
-    with vecenv.VecEnv([Hidden] * 2, num_workers=0) as local:
-        expected = play(local, 20) + play(local, 20, reset=False)
-    with RayVecEnv([Hidden] * 2, 1, num_workers=2, max_restarts=2) as envs:
-        results = play(envs, 20)
-        kill(envs, 0, 1)
-        assert_same(results + play(envs, 20, reset=False), expected)
+    on_ray = partial(RayVecEnv, [Hidden] * 2, 1, num_workers=2)
+    local = partial(vecenv.VecEnv, [Hidden] * 2, num_workers=0)
+    stretches = partial(play, steps=20), partial(play, steps=20, reset=False)
+    assert_heals(on_ray, *stretches, workers=(0, 1), make_unharmed=local)
     assert caplog.text.count("frozen copy. The result is exact") == 2
 
 

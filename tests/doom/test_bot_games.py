@@ -1,13 +1,11 @@
 """Deathmatches against bots."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
 
 import vecenv
 from tests.doom.support import SCENARIOS, episode, play, write_config
+from tests.interruptions import kill
 from tests.support import assert_same
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -28,7 +26,7 @@ def test_a_match_repeats_from_its_seed_and_survives_a_kill():
         assert envs.get_game_variables(0) == {"PLAYER_COUNT": 6}
         assert (play(envs, 5, seed=1)[-1][0] != expected[5][0]).any()
         results = play(envs, 100, seed=0)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         assert_same(results + play(envs, 100), expected)
         assert envs.restart_count == 1
 

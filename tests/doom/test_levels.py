@@ -1,12 +1,10 @@
 """Skills and maps."""
 
-import os
-import signal
-
 import pytest
 
 import vecenv
 from tests.doom.support import IDLE, SCENARIOS, episode, play, write_config
+from tests.interruptions import kill
 from tests.support import assert_same
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -88,11 +86,11 @@ def test_a_curriculum_holds_over_episodes_and_a_kill():
     runs = []
     keywords = {"frame_skip": 16, "num_workers": 1, "max_restarts": 1}
     with vecenv.make("doom/deadly_corridor", 2, **keywords) as envs:
-        for kill in (False, True):
+        for is_killed in (False, True):
             envs.reset_task([{"skill": 1}, {"skill": 5}], seed=0)
             results = play(envs, 30)
-            if kill:
-                os.kill(envs.worker_pids[0], signal.SIGKILL)
+            if is_killed:
+                kill(envs, 0)
             runs.append(results + play(envs, 30))
         assert envs.restart_count == 1
     assert_same(*runs)

@@ -1,11 +1,11 @@
 """A match repeats from its seed and actions, so it heals and resumes."""
 
 import contextlib
-import functools
 import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,9 @@ from pettingzoo.utils import BaseParallelWrapper
 
 from tests.doom.match_support import checksums, needs_namespaces, play_batches, random_match
 from tests.doom.support import engines
+from tests.interruptions import (
+    assert_resumes,
+)
 from tests.matrix import cases
 from tests.support import assert_same
 from vecenv.doom import DoomMatch
@@ -21,7 +24,7 @@ from vecenv.multiagent import MultiAgentVecEnv
 
 pytestmark = [needs_namespaces, pytest.mark.usefixtures("preloaded_workers")]
 
-duel = functools.partial(DoomMatch, "multi_duel", episode_timeout=120)
+duel = partial(DoomMatch, "multi_duel", episode_timeout=120)
 
 
 @contextlib.contextmanager
@@ -74,23 +77,25 @@ def test_a_match_heals_at_the_very_step(victim):
 
 
 @cases("num_envs", [1], [2])
-def test_a_checkpoint_goes_on_exactly_with_any_number_of_workers(tmp_path, num_envs):
-    with started(duel, num_envs, num_workers=1, journal=True) as envs:
+def test_a_checkpoint_goes_on_exactly_with_any_number_of_workers(num_envs):
+    def before(envs):
         envs.set_attr("shaping", {"POSITION_X": 1})
         play_batches(envs, 40)
-        envs.save_state(tmp_path / "state")
-        expected = play_batches(envs, 15 * num_envs, first=40)
-    with MultiAgentVecEnv(
-        [duel] * num_envs, frame_skip=4, num_workers=num_envs, journal=True
-    ) as envs:
-        envs.load_state(tmp_path / "state")
-        assert_same(play_batches(envs, 15 * num_envs, first=40), expected)
+
+    assert_resumes(
+        partial(started, duel, num_envs, num_workers=1),
+        before,
+        lambda envs: play_batches(envs, 15 * num_envs, first=40),
+        make_resumed=partial(
+            MultiAgentVecEnv, [duel] * num_envs, frame_skip=4, num_workers=num_envs
+        ),
+    )
 
 
 def test_a_released_checkpoint_with_early_frags_loads():
     """Version 0.1.0 saved it after one idle step, with a FRAGCOUNT of 2, 1 and 2."""
     options = {"size": (8, 8), "buffers": ["gamevariables"], "variables": ["FRAGCOUNT"]}
-    factory = functools.partial(DoomMatch, "multi_duel", 3, **options)
+    factory = partial(DoomMatch, "multi_duel", 3, **options)
     with MultiAgentVecEnv([factory], journal=True, num_workers=0) as envs:
         envs.load_state(Path(__file__).with_name("early-frags-format-3.checkpoint"))
         [(observations, *_)] = play_batches(envs, 1)
@@ -110,7 +115,7 @@ class CountingDraws(DoomMatch):
 
 def test_the_vector_envs_skip_is_the_matchs_own():
     options = {"frame_stack": 2, "buffers": ["notifications"], "episode_timeout": 42}
-    counted = functools.partial(CountingDraws, "cig", actions="single", **options)
+    counted = partial(CountingDraws, "cig", actions="single", **options)
     results, draws = [], []
     for factory, frame_skip in [
         (lambda: counted(frame_skip=4), 1),
@@ -128,9 +133,7 @@ def test_the_vector_envs_skip_is_the_matchs_own():
 
 @pytest.mark.matrix
 def test_max_pool_stacks_pooled_frames_and_leaves_audio_alone():
-    factory = functools.partial(
-        DoomMatch, "cig", actions="single", frame_stack=2, buffers=["audio"]
-    )
+    factory = partial(DoomMatch, "cig", actions="single", frame_stack=2, buffers=["audio"])
     with (
         started(factory, num_workers=0) as plain,
         started(factory, num_workers=0, max_pool=True) as pooled,

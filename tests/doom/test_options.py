@@ -108,7 +108,7 @@ def test_a_started_game_cannot_change_its_screen():
     game = raw_game(started=True)
     with pytest.raises(ValueError, match="resolution cannot change"):
         DoomEnv(game, resolution="320x240")
-    with pytest.raises(ValueError, match="does not draw the depth buffer"):
+    with pytest.raises(ValueError, match="does not render the depth buffer"):
         DoomEnv(game, buffers=["depth"])
     game.close()
 

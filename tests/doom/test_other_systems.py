@@ -17,7 +17,7 @@ import vecenv
 from tests.doom.match_support import needs_namespaces
 from tests.doom.support import kill_engine, write_config
 from tests.support import ROOT, eventually
-from vecenv._base import processes
+from vecenv._core import processes
 from vecenv.doom import DoomMatch
 
 WITHOUT_PROC = """

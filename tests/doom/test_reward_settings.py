@@ -1,8 +1,6 @@
 """`reward_scale` and `shaping` come back after a heal, a checkpoint and a restore."""
 
 import itertools
-import os
-import signal
 from pathlib import Path
 
 import gymnasium
@@ -13,6 +11,7 @@ import vizdoom
 import vecenv
 from tests.doom.match_support import needs_namespaces, play_batches
 from tests.doom.support import IDLE, LEFT, write_config
+from tests.interruptions import kill
 from tests.matrix import cases
 from tests.support import assert_same
 from vecenv.doom import DoomEnv, DoomMatch
@@ -101,7 +100,7 @@ def test_changed_rewards_come_back(tmp_path, way, since):
     with short_games(tmp_path, num_workers=1, max_restarts=1) as envs:
         envs.load_state("state")
         results = walk(envs, 1)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         assert_same(results + walk(envs, STEPS - 1), expected)
         assert envs.restart_count == 1 and envs.log().returns[-1] == expected_return
         assert settings(envs) == LATER

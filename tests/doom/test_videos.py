@@ -7,7 +7,7 @@ import vecenv
 from tests.matrix import cases
 from tests.media.support import read_video
 from vecenv._cli import main
-from vecenv._media.camera import Camera
+from vecenv._media.video import Camera
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 

@@ -1,8 +1,8 @@
 """The table of docs/failures.md: which envs heal, and which resume."""
 
-import functools
 import os
 import signal
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -12,15 +12,20 @@ import pytest
 import vecenv
 from tests import lasting
 from tests.envs import play
-from tests.lasting import Threaded, kill
+from tests.interruptions import (
+    assert_heals,
+    assert_resumes,
+    kill,
+)
+from tests.lasting import Threaded
 from tests.matrix import sampled
 from tests.support import alive, assert_same, eventually
-from vecenv._engine.pool.recovery import copies
-from vecenv._engine.transport.subprocess.transport import SubprocessTransport
+from vecenv._engine.transport.local import SubprocessTransport
+from vecenv._recovery import frozen_copies
 
 
 def limited(name):
-    return functools.partial(gymnasium.make, name, max_episode_steps=40)
+    return partial(gymnasium.make, name, max_episode_steps=40)
 
 
 RESUMABLE = {
@@ -42,27 +47,32 @@ RESUMABLE = {
 ALL = RESUMABLE | {"BipedalWalker": lasting.walker}
 
 
-def make(factory, num_envs=2, **keywords):
+def make(factory, num_envs=2, context="fork", **keywords):
     factory().close()  # Forked workers then import nothing.
-    return vecenv.VecEnv([factory] * num_envs, num_workers=1, context="fork", **keywords)
+    return vecenv.VecEnv([factory] * num_envs, num_workers=1, context=context, **keywords)
+
+
+def last_stretch(envs):
+    results = play(envs, 45, 2, reset=False)
+    assert envs.log().episodes >= 2 * envs.num_envs
+    return results
+
+
+STRETCHES = partial(play, steps=50), partial(play, steps=45, seed=1, reset=False), last_stretch
 
 
 def in_three_parts(envs, between=lambda envs: None):
-    results = play(envs, 50)
-    for seed in (1, 2):
+    results = STRETCHES[0](envs)
+    for stretch in STRETCHES[1:]:
         between(envs)
-        results += play(envs, 45, seed, reset=False)
-    assert envs.log().episodes >= 2 * envs.num_envs
+        results += stretch(envs)
     return results
 
 
 @sampled("name", ALL, ["sticky actions", "global generators", "Ant", "BipedalWalker"])
 def test_heals_from_a_copy(name, caplog, monkeypatch):
-    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 0.02)
-    with make(ALL[name]) as envs:
-        expected = in_three_parts(envs)
-    with make(ALL[name], max_restarts=2) as envs:
-        assert_same(in_three_parts(envs, lambda envs: kill(envs, 0)), expected)
+    monkeypatch.setattr(frozen_copies, "SHORTEST_INTERVAL", 0.02)
+    assert_heals(partial(make, ALL[name]), *STRETCHES)
     assert caplog.text.count("back from its frozen copy. The result is exact") == 2
 
 
@@ -70,12 +80,18 @@ def test_heals_from_a_copy(name, caplog, monkeypatch):
     "name", RESUMABLE, ["SB3's AtariWrapper", "global generators", "Taxi", "LunarLander", "Hopper"]
 )
 def test_heals_by_a_rebuild(name, caplog):
-    with make(RESUMABLE[name], 1) as envs:
-        expected = in_three_parts(envs)
-    made = [lambda: Threaded(RESUMABLE[name]())]
-    with vecenv.VecEnv(made, context="fork", max_restarts=2) as envs:
-        assert_same(in_three_parts(envs, lambda envs: kill(envs, 0)), expected)
+    threaded = partial(vecenv.VecEnv, [lambda: Threaded(RESUMABLE[name]())], context="fork")
+    assert_heals(threaded, *STRETCHES, make_unharmed=partial(make, RESUMABLE[name], 1))
     assert caplog.text.count("replayed, as it runs threads. The result is exact") == 2
+
+
+@sampled("name", RESUMABLE, ["global generators", "Hopper"])
+@pytest.mark.parametrize("way", ["back from its frozen copy", "replayed, as it runs threads"])
+def test_heals_in_workers_that_are_new_interpreters(name, way, caplog):
+    """That is the default way to start them. The other tests fork, which is quicker."""
+    factory, wrap = RESUMABLE[name], Threaded if "threads" in way else gymnasium.Wrapper
+    assert_heals(partial(vecenv.VecEnv, [lambda: wrap(factory())]), *STRETCHES)
+    assert caplog.text.count(f"{way}. The result is exact") == 2
 
 
 @sampled(
@@ -92,16 +108,16 @@ def test_heals_by_a_rebuild(name, caplog):
         "LunarLander",
     ],
 )
-def test_resumes(name, tmp_path, caplog):
-    with make(RESUMABLE[name], journal=True) as envs:
-        observations = play(envs, 95)[-1][0]
+def test_resumes(name, caplog):
+    def whole_episodes(envs, **how):
+        results = play(envs, **how)
         assert envs.log().episodes >= 2
-        envs.save_state(tmp_path / "state")
-        expected = play(envs, 90, 1, reset=False)
-        assert envs.log().episodes >= 2
-    with make(RESUMABLE[name], journal=True) as envs:
-        assert_same(envs.load_state(tmp_path / "state")[0], observations)
-        assert_same(play(envs, 90, 1, reset=False), expected)
+        return results
+
+    before = partial(whole_episodes, steps=95)
+    after = partial(whole_episodes, steps=90, seed=1, reset=False)
+    loaded, played = assert_resumes(partial(make, RESUMABLE[name]), before, after)
+    assert_same(loaded[0], played[-1][0])
     assert "may not" not in caplog.text
 
 
@@ -151,7 +167,7 @@ def test_a_loss_that_comes_with_the_last_reply_is_flagged_a_step_later(mode, cap
         assert eventually(transport.board.all_answered)
         return receive(transport, awaited)
 
-    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 1000)
+    monkeypatch.setattr(frozen_copies, "SHORTEST_INTERVAL", 1000)
     options = {"num_workers": 2, "context": "fork", "autoreset_mode": mode, "max_restarts": 1}
     with vecenv.VecEnv([lasting.walker] * 2, **options) as envs:
         play(envs, 50)

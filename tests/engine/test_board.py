@@ -13,16 +13,15 @@ from gymnasium.vector import SyncVectorEnv
 import vecenv
 from tests.envs import Counter, Scripted, Sleeper, cartpole, factories, play
 from tests.support import assert_same, eventually
-from vecenv._base import system
-from vecenv._data.messages import PLAIN_STEP_REPLY, Command, frame
-from vecenv._engine.transport.subprocess import transport
-from vecenv._engine.transport.subprocess.board import BOX_BYTES, BoardConnection, ParentBoard
-from vecenv._engine.transport.subprocess.waiting import Waiter
+from vecenv._core import system
+from vecenv._core.messages import PLAIN_STEP_REPLY, Command, frame
+from vecenv._engine.transport import local
+from vecenv._engine.transport.board import BOX_BYTES, BoardConnection, ParentBoard, Waiter
 
 pytestmark = [
     pytest.mark.usefixtures("preloaded_workers"),
     pytest.mark.skipif(
-        not (system.HAS_BELLS and system.STORES_KEEP_ORDER), reason="Only pipes are used here."
+        not (system.HAS_WAKEUPS and system.STORES_KEEP_ORDER), reason="Only pipes are used here."
     ),
 ]
 
@@ -30,7 +29,7 @@ pytestmark = [
 @pytest.fixture
 def no_periodic_checks(monkeypatch):
     """A wake-up that gets lost then hangs the test, where it would only have slowed it."""
-    monkeypatch.setattr(transport, "_CHECK_SECONDS", 1000)
+    monkeypatch.setattr(local, "_CHECK_SECONDS", 1000)
 
 
 @pytest.fixture
@@ -125,7 +124,7 @@ def test_a_worker_that_dies_after_its_answer_does_not_step_twice():
         assert envs.restart_count == 1
 
 
-@pytest.mark.parametrize("missing", ["HAS_BELLS", "STORES_KEEP_ORDER"])
+@pytest.mark.parametrize("missing", ["HAS_WAKEUPS", "STORES_KEEP_ORDER"])
 def test_other_systems_get_the_same_results_by_pipe(missing, monkeypatch):
     monkeypatch.setattr(system, missing, False)
     plain = SyncVectorEnv([cartpole] * 3)

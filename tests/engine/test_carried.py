@@ -19,7 +19,7 @@ import vecenv
 from tests.envs import play
 from tests.lasting import Curriculum, Gambler, Hidden, Short
 from tests.support import assert_same
-from vecenv._base.archive import read_archive, write_archive
+from vecenv._core.archive import read_archive, write_archive
 
 Mood = enum.Enum("Mood", ["CALM", "WILD"])
 Visit = collections.namedtuple("Visit", ["place", "weight"])

@@ -18,10 +18,10 @@ import vecenv
 from tests.envs import Counter, Scripted, Sleeper, cartpole, factories, play
 from tests.matrix import combinations
 from tests.support import alarm, assert_same, signalled
-from vecenv._data import infos as info_tables
-from vecenv._data.infos import info_of_row
+from vecenv._core import infos as info_tables
+from vecenv._core.infos import info_of_row
 from vecenv._engine.pool import episodes
-from vecenv._engine.pool.results import Results
+from vecenv._engine.pool.step import Results
 from vecenv._engine.worker.output import Slot
 from vecenv.sampling import WorkerSampler
 
@@ -198,7 +198,7 @@ def test_a_new_worker_leaves_nothing_of_the_old_ones_rows(mode, kill):
 def test_a_frozen_copy_clears_the_ends_that_came_after_it():
     with vecenv.make("CartPole-v1", 1, env_kwargs={"max_episode_steps": 3}, max_restarts=1) as envs:
         play(envs, 1)
-        envs._pool.recovery._copies.due_at = 0.0
+        envs._pool.frozen_copies.due_at = 0.0
         assert play(envs, 2, reset=False)[-1][3].all()
         os.kill(envs.worker_pids[0], signal.SIGKILL)
         assert not envs.step([0])[3].any()

@@ -26,12 +26,13 @@ import pytest
 
 import vecenv
 from tests.envs import Counter, Faulty, play
-from tests.lasting import Curriculum, Gambler, Hidden, Short, Threaded, kill
+from tests.interruptions import kill
+from tests.lasting import Curriculum, Gambler, Hidden, Short, Threaded
 from tests.sampling.support import contents
 from tests.support import ROOT, alive, assert_same, eventually, run_script
-from vecenv._base import processes
-from vecenv._engine.pool.recovery import copies
-from vecenv._engine.transport.subprocess import files, freezer
+from vecenv._core import processes
+from vecenv._engine.transport import forks
+from vecenv._recovery import frozen_copies
 from vecenv.sampling import WorkerSampler
 
 FROM_COPY = "is back from its frozen copy. The result is exact"
@@ -53,13 +54,13 @@ def copies_of(envs):
 
 @pytest.fixture
 def at_every_call(monkeypatch):
-    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 0)
-    monkeypatch.setattr(copies, "_INTERVAL_PER_FORK", 0)
+    monkeypatch.setattr(frozen_copies, "SHORTEST_INTERVAL", 0)
+    monkeypatch.setattr(frozen_copies, "_INTERVAL_PER_FORK", 0)
 
 
 @pytest.fixture
 def only_after_resets(monkeypatch):
-    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 1000)
+    monkeypatch.setattr(frozen_copies, "SHORTEST_INTERVAL", 1000)
 
 
 def test_no_restarts_no_copies():
@@ -151,12 +152,12 @@ class Diary(Counter):
 
 
 def test_only_the_steps_since_the_copy_are_repeated(tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 0.3)
-    monkeypatch.setattr(copies, "_INTERVAL_PER_FORK", 0)
+    monkeypatch.setattr(frozen_copies, "SHORTEST_INTERVAL", 0.3)
+    monkeypatch.setattr(frozen_copies, "_INTERVAL_PER_FORK", 0)
     with make(functools.partial(Diary, tmp_path / "diary")) as envs:
         play(envs, 300)
         time.sleep(0.3)
-        monkeypatch.setattr(copies, "SHORTEST_INTERVAL", 1000)
+        monkeypatch.setattr(frozen_copies, "SHORTEST_INTERVAL", 1000)
         play(envs, 3, reset=False)
         kill(envs, 0)
         envs.step([0])
@@ -186,7 +187,7 @@ class Clerk(Short):
 
     def modes(self):
         descriptors = *self.readers, self.placed, self.appended
-        return [(files.flags_of(fd), os.get_inheritable(fd)) for fd in descriptors]
+        return [(forks.flags_of(fd), os.get_inheritable(fd)) for fd in descriptors]
 
 
 @pytest.fixture
@@ -245,8 +246,8 @@ def test_a_copy_holds_no_lock_that_is_taken_after_the_fork(
                 self.open()
             return super().step(action)
 
-    let_go = files.OpenFile.let_go
-    monkeypatch.setattr(files.OpenFile, "let_go", lambda file: time.sleep(0.02) or let_go(file))
+    let_go = forks.OpenFile.let_go
+    monkeypatch.setattr(forks.OpenFile, "let_go", lambda file: time.sleep(0.02) or let_go(file))
     with make(Locking) as envs:
         play(envs, 5)
         assert copies_of(envs) and envs.restart_count == 0
@@ -266,8 +267,8 @@ def test_a_copy_runs_no_finalizer(monkeypatch, only_after_resets):
         Path("asleep").touch()
         sleep(*arguments)
 
-    sleep = freezer.Freezer._sleep
-    monkeypatch.setattr(freezer.Freezer, "_sleep", sleep_among_garbage)
+    sleep = forks.Freezer._sleep
+    monkeypatch.setattr(forks.Freezer, "_sleep", sleep_among_garbage)
     with make(Short) as envs:
         play(envs, 2)
         assert eventually(Path("asleep").exists) and not Path("finalized").exists()
@@ -413,7 +414,8 @@ def test_no_zombie_is_left_to_a_caller_that_is_pid_1():
         pytest.skip("No PID namespace can be made here.")
     source = """if True:
         import os, subprocess, psutil, vecenv
-        from tests.lasting import Short, kill
+        from tests.interruptions import kill
+        from tests.lasting import Short
 
         class Parent(Short):
             def __init__(self):
@@ -516,8 +518,8 @@ def once_if_told(order, method, after):
     ("name", "after"), [("_freeze", False), ("_freeze", True), ("discard_copy", False)]
 )
 def test_a_kill_during_the_fork(name, after, tmp_path, monkeypatch, at_every_call, caplog):
-    method = once_if_told(tmp_path / "order", getattr(freezer.Freezer, name), after)
-    monkeypatch.setattr(freezer.Freezer, name, method)
+    method = once_if_told(tmp_path / "order", getattr(forks.Freezer, name), after)
+    monkeypatch.setattr(forks.Freezer, name, method)
     with make(Hidden) as envs:
         results = play(envs, 12)
         (tmp_path / "order").touch()
@@ -528,8 +530,8 @@ def test_a_kill_during_the_fork(name, after, tmp_path, monkeypatch, at_every_cal
 
 
 def test_a_kill_during_the_takeover(tmp_path, monkeypatch, only_after_resets, caplog):
-    method = once_if_told(tmp_path / "order", freezer.Freezer._take_over, after=False)
-    monkeypatch.setattr(freezer.Freezer, "_take_over", method)
+    method = once_if_told(tmp_path / "order", forks.Freezer._take_over, after=False)
+    monkeypatch.setattr(forks.Freezer, "_take_over", method)
     with make(Hidden) as envs:
         results = play(envs, 12)
         (tmp_path / "order").touch()
@@ -541,7 +543,7 @@ def test_a_kill_during_the_takeover(tmp_path, monkeypatch, only_after_resets, ca
 
 
 def test_a_copy_that_always_fails_gives_way_to_a_rebuild(monkeypatch, only_after_resets, caplog):
-    monkeypatch.setattr(freezer.Freezer, "_take_over", lambda *_: os._exit(7))
+    monkeypatch.setattr(forks.Freezer, "_take_over", lambda *_: os._exit(7))
     with make(Curriculum, max_restarts=1) as envs:
         results = play(envs, 12)
         kill(envs, 0)

@@ -19,7 +19,7 @@ from tests.envs import Chatty, Counter, Scripted, factories, play
 from tests.media.support import environment, x_server
 from tests.support import assert_same, run_python, run_script
 from vecenv import VecEnv
-from vecenv._base import system
+from vecenv._core import system
 
 PREAMBLE = """
 import logging, os, sys
@@ -353,7 +353,7 @@ def test_threads_fit_the_workers_cores(context):
 def test_the_defaults_fit_the_limit_on_descriptors(hard_limit, workers):
     printed = run_file(f"""
         import resource
-        from vecenv._base import system
+        from vecenv._core import system
         system.usable_cores = lambda: 16
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, {hard_limit}))
         with vecenv.VecEnv([Counter] * 16, context="fork") as envs:
@@ -377,7 +377,7 @@ def test_polling_stays_within_a_cpu_quota(quota, polls, monkeypatch):
     monkeypatch.setattr(system, "allowed_cores", lambda: list(range(64)))
     monkeypatch.setattr(system, "cpu_quota", lambda: quota)
     yields = []
-    monkeypatch.setattr("vecenv._engine.transport.subprocess.board.yield_core", yields.clear)
+    monkeypatch.setattr("vecenv._engine.transport.board.yield_core", yields.clear)
     with VecEnv(factories(Counter, 1), pin_workers=False) as envs:
         envs.reset()
         yields.append("none yet")

@@ -7,8 +7,8 @@ import vecenv
 from tests.envs import Random, factories
 from tests.matrix import combinations
 from tests.support import assert_same
-from vecenv._engine.pool.recovery import recent_steps
-from vecenv._engine.worker.recovery import restore_points
+from vecenv._recovery import journal
+from vecenv._recovery.worker import envs as restore_points
 
 COUNT = 5
 
@@ -37,7 +37,7 @@ def wander(envs, rng, calls, manual):
 
 @combinations(mode=["NextStep", "SameStep", "Disabled"], work_per_point=[0, 1e9])
 def test_a_checkpoint_after_any_calls_goes_on_the_same(mode, work_per_point, tmp_path, monkeypatch):
-    monkeypatch.setattr(recent_steps, "_MOST_STEPS", 7)
+    monkeypatch.setattr(journal, "_MOST_STEPS", 7)
     monkeypatch.setattr(restore_points, "_WORK_PER_POINT", work_per_point)
     box = spaces.Box(0, 1, (2,))
     made = factories(Random, COUNT, observation_space=box, action_space=box)

@@ -15,9 +15,9 @@ import pytest
 
 import vecenv
 from tests.envs import Counter
-from tests.lasting import kill
+from tests.interruptions import kill
 from tests.support import run_python
-from vecenv._base.installed import is_installed
+from vecenv._core.imports import is_installed
 from vecenv._engine.worker.module_settings import ModuleSettings
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")

@@ -1,11 +1,11 @@
 """Every heal and every resume equals an unbroken run, or names the attribute that it may lack."""
 
 import enum
-import functools
 import random
 import re
 import threading
 import weakref
+from functools import partial
 from unittest import mock
 
 import gymnasium
@@ -14,10 +14,14 @@ import pytest
 
 import vecenv
 from tests.engine.keepsakes import FOREIGN, PLAIN, Forgetful, Keeping, temporary_file
-from tests.lasting import Short, Threaded, kill
+from tests.interruptions import (
+    healed_and_unharmed,
+    resumed_and_unbroken,
+)
+from tests.lasting import Short, Threaded
 from tests.matrix import sampled
-from vecenv._engine.worker.recovery.state import flatten
-from vecenv._engine.worker.recovery.state.tracker import StateTracker
+from vecenv._recovery.state import flatten
+from vecenv._recovery.state.tracker import StateTracker
 
 AFTERWARDS = 14
 
@@ -30,28 +34,29 @@ def rewards(envs, steps):
     return [float(envs.step([0])[1][0]) for _ in range(steps)]
 
 
+def begin(envs, steps):
+    envs.reset(seed=0)
+    return rewards(envs, steps)
+
+
 def resumed(factory, steps, verify=False):
-    """Whether the run goes on as the saved one did."""
-    with make(factory, journal=True) as envs:
-        envs.reset(seed=0)
-        rewards(envs, steps)
-        for _ in range(2):
-            envs.save_state("state", verify=verify)
-        expected = rewards(envs, AFTERWARDS)
-    with make(factory, journal=True) as envs:
-        envs.load_state("state")
-        return rewards(envs, AFTERWARDS) == expected
+    """Whether the run goes on as the saved one did. Saving twice must change nothing."""
+
+    def before(envs):
+        begin(envs, steps)
+        envs.save_state("state", verify=verify)
+
+    after = partial(rewards, steps=AFTERWARDS)
+    results, expected, _ = resumed_and_unbroken(
+        partial(make, factory), before, after, verify=verify
+    )
+    return results == expected
 
 
 def healed(factory, steps):
-    runs = []
-    for killed in ((), (0,)):
-        with make(factory, max_restarts=1) as envs:
-            envs.reset(seed=0)
-            rewards(envs, steps)
-            kill(envs, *killed)
-            runs.append(rewards(envs, AFTERWARDS))
-    return runs[0] == runs[1]
+    stretches = partial(begin, steps=steps), partial(rewards, steps=AFTERWARDS)
+    results, expected = healed_and_unharmed(partial(make, factory), *stretches)
+    return results[1] == expected[1]
 
 
 def rebuilt(factory, steps):
@@ -60,13 +65,13 @@ def rebuilt(factory, steps):
 
 @pytest.mark.parametrize("way", [resumed, healed, rebuilt])
 def test_plain_data_of_any_kind_comes_back_and_nothing_is_said(way, caplog):
-    assert way(functools.partial(Keeping, [*PLAIN]), 21)
+    assert way(partial(Keeping, [*PLAIN]), 21)
     assert all("The result is exact" in message for message in caplog.messages)
 
 
 @pytest.mark.parametrize("kind", sorted(FOREIGN.keys() - {"drawn_by_the_constructor"}))
 def test_what_is_not_stored_is_named_once_by_the_save_and_once_by_the_load(kind, caplog):
-    assert not resumed(functools.partial(Keeping, [kind]), 21)
+    assert not resumed(partial(Keeping, [kind]), 21)
     saving, loading = caplog.messages
     assert saving.startswith("state may not resume exactly") and "go on exactly" in loading
     assert all(f"Keeping.{kind}" in text and "state_dict()" in text for text in caplog.messages)
@@ -81,10 +86,10 @@ def test_any_mixture_is_equal_or_named(seed, caplog):
     foreign = sorted(FOREIGN)[seed::12]
     kinds = rng.sample([*rng.sample(sorted(PLAIN), 6), *foreign], 6 + len(foreign))
     steps = 4 * rng.randrange(3, 8) + rng.randrange(3)
-    for way in (functools.partial(resumed, verify=seed % 2 == 0), healed, rebuilt):
+    for way in (partial(resumed, verify=seed % 2 == 0), healed, rebuilt):
         caplog.clear()
         try:
-            equal = way(functools.partial(Keeping, kinds), steps)
+            equal = way(partial(Keeping, kinds), steps)
         except vecenv.VecEnvError as error:
             equal, said = False, str(error)
         else:
@@ -237,7 +242,7 @@ class Picking(Short):
 )
 def test_the_order_of_a_set_is_named_as_the_cause(keep, steps, cause, caplog, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "random")
-    with make(functools.partial(Picking, keep), journal=True, context=None) as envs:
+    with make(partial(Picking, keep), journal=True, context=None) as envs:
         envs.reset(seed=0)
         rewards(envs, steps)
         try:

@@ -11,10 +11,11 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, Faulty, Random, cartpole, factories, misbehave, play, with_fault
-from tests.lasting import Threaded, kill
+from tests.interruptions import kill
+from tests.lasting import Threaded
 from tests.matrix import combinations
 from tests.support import assert_same
-from vecenv._engine.pool.recovery import journal
+from vecenv._recovery import journal
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 

@@ -15,6 +15,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, Frames, Scripted, Sleeper, cartpole, factories, play
+from tests.interruptions import kill
 from tests.support import assert_same
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
@@ -260,7 +261,7 @@ class TestLargeObservations:
     def test_editing_a_batch_harms_nothing(self):
         with vecenv.VecEnv([Frames] * 2, max_restarts=1) as envs:
             play(envs, 2)[-1][0]["screen"][:] = 99
-            os.kill(envs.worker_pids[0], 9)
+            kill(envs, 0)
             batch, _, _, truncated, _ = envs.step([0, 0])
             assert not truncated.any()
             batch["screen"][:] = 99

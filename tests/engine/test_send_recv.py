@@ -1,6 +1,4 @@
 import multiprocessing
-import os
-import signal
 
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ from gymnasium.wrappers.vector import DictInfoToList
 
 import vecenv
 from tests.envs import Counter, Random, Scripted, Sleeper, factories, with_fault
+from tests.interruptions import kill
 from tests.matrix import combinations
 from tests.support import assert_same
 
@@ -43,7 +42,7 @@ def test_each_env_keeps_its_own_trajectory(mode, options):
         envs.send(np.zeros(7, int))
         for turn in range(80):
             if "max_restarts" in options and turn % 20 == 10:
-                os.kill(envs.worker_pids[turn % 3], signal.SIGKILL)
+                kill(envs, turn % 3)
             result = envs.recv(3)
             env_ids = result[-1]
             assert len(set(env_ids)) == 3

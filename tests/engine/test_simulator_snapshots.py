@@ -10,9 +10,12 @@ import pytest
 
 import vecenv
 from tests.engine.test_trial import branch, play
+from tests.interruptions import (
+    assert_resumes,
+)
 from tests.matrix import cases
 from tests.support import assert_same
-from vecenv._base.archive import read_archive, write_archive
+from vecenv._core.archive import read_archive, write_archive
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 
@@ -145,13 +148,9 @@ def test_a_simulator_that_the_first_reset_makes_is_copied_and_resumes(caplog):
             self.last_action = action
             return self.inner.step(action)
 
-    with vecenv.make(Late, 2, journal=True) as envs:
-        assert branch(envs, 60, 60) == "copied"
-        envs.save_state("state")
-        expected = play(envs, 60)
-    with vecenv.make(Late, 2, journal=True) as envs:
-        envs.load_state("state")
-        assert_same(play(envs, 60), expected)
+    make = partial(vecenv.make, Late, 2)
+    _, way = assert_resumes(make, lambda envs: branch(envs, 60, 60), lambda envs: play(envs, 60))
+    assert way == "copied"
     assert not caplog.messages
 
 

@@ -2,8 +2,6 @@
 
 import gc
 import itertools
-import os
-import signal
 import tracemalloc
 from functools import partial
 from typing import ClassVar
@@ -16,6 +14,10 @@ from gymnasium.error import ResetNeeded
 
 import vecenv
 from tests.branching import check_branches
+from tests.interruptions import (
+    assert_resumes,
+    kill,
+)
 from tests.matrix import cases, combinations
 from tests.support import assert_same
 from vecenv import VecEnv, VecEnvError
@@ -140,7 +142,7 @@ def test_a_seed_gives_each_env_other_luck_that_heals_and_resumes(env, tmp_path):
         assert not np.array_equal(wander(envs), first)
         envs.restore(root, seed=7)
         envs.save_state(tmp_path / "envs")
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         assert_same(wander(envs), first)
     with make(num_workers=0) as envs:
         envs.load_state(tmp_path / "envs")
@@ -430,22 +432,20 @@ def test_other_wrappers_are_refused_by_name():
                 target.restore(source.snapshot())
 
 
-def test_a_restored_models_parameters_outlast_the_episode(tmp_path):
+def test_a_restored_models_parameters_outlast_the_episode():
     make = partial(vecenv.make, "InvertedPendulum-v5", 2, wrappers=[limited(3)], journal=True)
     push = np.full((2, 1), 0.1)
     with make(num_workers=0) as envs:
         envs.reset(seed=0)
         envs.call_envs([0], "get_wrapper_attr", "model")[0].body_mass[1:] *= 3
         [root] = envs.snapshot([0])
-    with make() as envs:
+
+    def before(envs):
         envs.restore(root)
         for _ in range(10):
             envs.step(push)
-        envs.save_state(tmp_path / "envs")
-        expected = [envs.step(push)[0] for _ in range(6)]
-    with make() as envs:
-        envs.load_state(tmp_path / "envs")
-        assert_same([envs.step(push)[0] for _ in range(6)], expected)
+
+    assert_resumes(make, before, lambda envs: [envs.step(push)[0] for _ in range(6)])
 
 
 @pytest.mark.parametrize("kind", [Sampler, WorkerSampler])

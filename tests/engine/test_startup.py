@@ -9,7 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 import vecenv
 from tests.envs import Counter, cartpole, play
 from tests.support import assert_not_loaded, assert_same, run_python, run_script
-from vecenv._base import system
+from vecenv._core import system
 
 UNGUARDED = """
 import gymnasium, vecenv
@@ -62,7 +62,7 @@ def test_workers_import_only_what_the_factory_needs():
     finally:
         del gymnasium.registry["Heavy-v0"]
     assert "vecenv._engine.worker.server" in loaded
-    parents_side = "vecenv._engine.pool", "vecenv._engine.transport.subprocess.transport"
+    parents_side = "vecenv._engine.pool", "vecenv._engine.transport.local"
     assert_not_loaded(loaded, "torch", "cv2", "vizdoom", *parents_side)
 
 

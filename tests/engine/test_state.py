@@ -23,7 +23,7 @@ from tests.envs import Counter, Sleeper, cartpole, factories, play
 from tests.matrix import cases
 from tests.support import ROOT, alarm, alive, assert_same, eventually, run_script, signalled
 from vecenv import VecEnv
-from vecenv._base.archive import read_archive, write_archive
+from vecenv._core.archive import read_archive, write_archive
 from vecenv.sampling import Sampler
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")

@@ -5,7 +5,6 @@ import ctypes
 import multiprocessing
 import os
 import random
-import signal
 import sqlite3
 import sys
 import threading
@@ -19,6 +18,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Counter, Random, Sleeper, cartpole, factories, play, with_fault
+from tests.interruptions import kill
 from tests.matrix import combinations
 from tests.support import alarm, alive, assert_same, eventually, signalled
 from vecenv import VecEnv, WorkerCrash, WorkerTimeout
@@ -219,7 +219,7 @@ def test_a_rebuild_replays_the_envs_side_by_side(caplog):
     made = factories(Replayed, 3, length=100)
     with VecEnv(made, num_workers=1, threads=3, max_restarts=1) as envs:
         play(envs, 4)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         assert envs.step([0] * 3)[0].tolist() == [[1, 5]] * 3
     assert "is exact" in caplog.text and "threads" in caplog.text
 

@@ -31,10 +31,13 @@ from tests.engine.hideouts import (
     hiding,
     use_a_resource,
 )
+from tests.interruptions import (
+    assert_resumes,
+)
 from tests.matrix import cases, sampled
 from tests.support import ROOT, assert_same, run_script
 from vecenv import VecEnv, VecEnvError
-from vecenv._engine.worker.recovery.state import sets
+from vecenv._recovery.state import sets
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 
@@ -454,8 +457,8 @@ def test_variables_and_sets_resume_and_heal(at_reset, caplog):
         for rebuilds in (False, True):
             envs.load_state("state")
             if rebuilds:
-                envs._pool.recovery._copies.forget()
-                envs._pool.recovery._copies.stop()
+                envs._pool.frozen_copies.forget()
+                envs._pool.frozen_copies.stop()
                 os.kill(envs.worker_pids[0], signal.SIGKILL)
             assert_same(play(envs, 30), expected)
     [restart] = caplog.messages
@@ -474,14 +477,8 @@ def test_a_seeded_reset_seeds_torch_in_each_worker():
 
 def test_a_counter_that_envs_share_resumes_and_is_named_with_other_workers(caplog):
     make = partial(VecEnv, [hiding("module_counter", at_reset=True)] * 3, journal=True)
-    with make(num_workers=2) as envs:
-        envs.reset(seed=0)
-        play(envs, 24)
-        envs.save_state("state")
-        expected = play(envs, 30)
-    with make(num_workers=2) as envs:
-        envs.load_state("state")
-        assert_same(play(envs, 30), expected)
+    before, after = lambda envs: (envs.reset(seed=0), play(envs, 24)), lambda envs: play(envs, 30)
+    assert_resumes(partial(make, num_workers=2), before, after)
     assert not caplog.messages
     for workers in (1, 3):
         caplog.clear()
@@ -537,7 +534,7 @@ def test_an_iterator_of_a_module_is_named_by_the_save_and_the_load(caplog):
 def test_reading_a_value_is_no_call_that_a_replay_must_repeat():
     with VecEnv([hiding()], journal=True) as envs:
         envs.reset(seed=0)
-        history = envs._pool.recovery.records[0].history
+        history = envs._pool.journal.records[0].history
         assert envs.get_attr("t") == envs.call("t") == (0,) and not history.called
         envs.get_attr("draw")
         assert history.called

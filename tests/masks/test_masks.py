@@ -11,14 +11,14 @@ from pettingzoo.utils import parallel_to_aec
 import vecenv
 from tests.masks.envs import AsTeam, Blinking, Showing
 from tests.support import assert_same
-from vecenv._cli._random_play import RandomPlay
+from vecenv._cli.watch import RandomPlay
 from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy
 from vecenv.sampling import Sampler
 from vecenv.torch import to_torch
-from vecenv.train._agent import Agent
-from vecenv.train._blueprint import blueprints_of
-from vecenv.train._settings import TrainSettings
-from vecenv.train._wrappers import Masked
+from vecenv.train._networks.agent import Agent
+from vecenv.train._setup.blueprint import blueprints_of
+from vecenv.train._setup.settings import TrainSettings
+from vecenv.train._setup.wrappers import Masked
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.media.support import environment, levels, read_video
 from tests.support import eventually, run_script
-from vecenv._media.encoder import VideoEncoder
+from vecenv._media.video import VideoEncoder
 
 FRAME = np.full((64, 64, 3), 60, np.uint8)
 
@@ -49,7 +49,7 @@ def test_memory_stays_flat(tmp_path, suffix, frames, side):
 def test_a_script_that_dies_mid_clip_leaves_a_playable_file(tmp_path, ending):
     script = f"""if True:
         import os, numpy as np
-        from vecenv._media.encoder import VideoEncoder
+        from vecenv._media.video import VideoEncoder
         encoder = VideoEncoder("clip.mp4", 30)
         for level in (20, 40, 60):
             encoder.write(np.full((16, 16), level))
@@ -65,7 +65,7 @@ def test_a_script_that_dies_mid_clip_leaves_a_playable_file(tmp_path, ending):
 def test_a_forked_child_neither_ends_the_clip_nor_holds_it_open(tmp_path):
     script = """
         import os, sys, numpy as np
-        from vecenv._media.encoder import VideoEncoder
+        from vecenv._media.video import VideoEncoder
         encoder = VideoEncoder("clip.mp4", 30)
         encoder.write(np.full((16, 16), 20))
         if not os.fork():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.media.support import area_of, environment, running_on, skip_without_windows, x_server
 from tests.support import eventually, run_script
-from vecenv._base.opencv import load_cv2
+from vecenv._core.imports import load_cv2
 from vecenv._media import window
 
 ORANGE, BLUE = (250, 120, 10), (10, 60, 240)
@@ -101,7 +101,7 @@ def test_missing_libgl_names_both_fixes(tmp_path, monkeypatch):
 
 def test_heavy_packages_wait_for_use():
     script = """
-        import sys, vecenv._media.animation, vecenv._media.recorder, vecenv._cli.plot
+        import sys, vecenv._media.window, vecenv._media.video, vecenv._cli.plot
         print({"cv2", "imageio_ffmpeg", "tqdm", "matplotlib"} & set(sys.modules))
     """
     assert run_script(script, env=environment()) == "set()\n"

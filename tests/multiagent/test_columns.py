@@ -5,7 +5,7 @@ import pytest
 from tests.multiagent.envs import Arena
 from vecenv._cli._monitor import read_monitor
 from vecenv.multiagent import MultiAgentVecEnv
-from vecenv.multiagent._columns import column_labels
+from vecenv.multiagent._joint import column_labels
 
 
 @pytest.mark.parametrize(

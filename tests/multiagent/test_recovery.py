@@ -1,7 +1,5 @@
 """Restarts and checkpoints."""
 
-import os
-import signal
 import threading
 from functools import partial
 
@@ -9,6 +7,11 @@ import numpy as np
 import pytest
 from mpe2 import simple_spread_v4
 
+from tests.interruptions import (
+    assert_heals,
+    assert_resumes,
+    kill,
+)
 from tests.multiagent.envs import Arena, HiddenDice
 from tests.support import assert_same
 from vecenv import VecEnvError, WorkerCrash
@@ -36,17 +39,13 @@ def play(envs, steps):
     ids=["np_random", "late generator", "hidden generator"],
 )
 def test_a_killed_worker_heals_exactly(factory, keywords):
-    with MultiAgentVecEnv([factory] * 2, num_workers=0, **keywords) as envs:
-        envs.reset(seed=3)
-        play(envs, 17)
-        expected, expected_log = play(envs, 15), envs.log()
-    with MultiAgentVecEnv([factory] * 2, num_workers=1, max_restarts=1, **keywords) as envs:
-        envs.reset(seed=3)
-        play(envs, 17)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
-        assert_same(play(envs, 15), expected)
-        assert envs.restart_count == 1
-        assert_same(dict(envs.log().extras), dict(expected_log.extras))
+    make = partial(MultiAgentVecEnv, [factory] * 2, **keywords)
+    assert_heals(
+        partial(make, num_workers=1),
+        lambda envs: (envs.reset(seed=3), play(envs, 17)),
+        lambda envs: (play(envs, 15), dict(envs.log().extras)),
+        make_unharmed=partial(make, num_workers=0),
+    )
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -58,7 +57,7 @@ def test_an_episode_that_cannot_be_replayed_truncates_those_alive(mode):
     with MultiAgentVecEnv([factory], max_restarts=1, autoreset_mode=mode) as envs:
         envs.reset()
         play(envs, 2)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         ((_, _, terminated, truncated, infos),) = play(envs, 1)
         assert infos["restarted"].all()
         assert infos["episode_over"].all()
@@ -81,15 +80,14 @@ def test_a_crash_names_its_env(tmp_path):
 
 
 @pytest.mark.parametrize("factory", [Arena, partial(simple_spread_v4.parallel_env, max_cycles=6)])
-def test_checkpoints(factory, tmp_path):
-    with MultiAgentVecEnv([factory] * 3, num_workers=0, journal=True) as envs:
+def test_checkpoints(factory):
+    def before(envs):
         envs.reset()
         observations, *_, infos = play(envs, 17)[-1]
-        envs.save_state(tmp_path / "run")
-        expected = play(envs, 15)
-    with MultiAgentVecEnv([factory] * 3, num_workers=0, journal=True) as envs:
-        assert_same(envs.load_state(tmp_path / "run"), (observations, infos))
-        assert_same(play(envs, 15), expected)
+        return observations, infos
+
+    make = partial(MultiAgentVecEnv, [factory] * 3, num_workers=0)
+    assert_same(*assert_resumes(make, before, partial(play, steps=15)))
 
 
 def test_a_checkpoint_of_a_hidden_generator_is_refused_with_the_fix(tmp_path):

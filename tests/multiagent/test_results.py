@@ -14,7 +14,7 @@ from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 from tests.multiagent.envs import Arena, Mixed, PlainLoop
 from tests.support import assert_not_loaded, assert_same, run_script
 from vecenv import VideoRecorder
-from vecenv._data.infos import info_of_row
+from vecenv._core.infos import info_of_row
 from vecenv.multiagent import AgentRows, MultiAgentVecEnv, _vec_env
 
 pytestmark = pytest.mark.usefixtures("preloaded_workers")

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import os
-import signal
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -16,6 +14,7 @@ from pettingzoo import AECEnv
 from pettingzoo.classic import connect_four_v3, tictactoe_v3
 from pettingzoo.utils import turn_based_aec_to_parallel
 
+from tests.interruptions import kill
 from tests.matrix import combinations
 from tests.support import assert_same
 from vecenv.multiagent import AgentRows, MultiAgentVecEnv, TeamPolicy, by_agent, merge_agents
@@ -260,7 +259,7 @@ def test_a_recurrent_team_heals_and_resumes_with_its_open_moves(tmp_path):
         sampler = begin(envs)
         sampler.resume(envs.joint.load_state(tmp_path / "envs")[0], json.loads(saved))
         resumed = play(sampler, 3)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         assert [a + b for a, b in zip(resumed, play(sampler, 5), strict=True)] == second
 
 

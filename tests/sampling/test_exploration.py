@@ -10,7 +10,7 @@ from gymnasium import spaces
 from pettingzoo.classic import tictactoe_v3
 
 from tests.envs import Counter, cartpole
-from tests.lasting import kill
+from tests.interruptions import kill
 from tests.support import assert_same
 from vecenv import VecEnv
 from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy

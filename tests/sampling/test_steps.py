@@ -1,8 +1,6 @@
 import functools
 import json
-import os
 import pickle
-import signal
 
 import gymnasium
 import numpy as np
@@ -13,6 +11,7 @@ from gymnasium.wrappers import vector as wrappers
 
 import vecenv
 from tests.envs import Counter, Frames, Random, Scripted, Sleeper, factories, with_fault
+from tests.interruptions import kill
 from tests.sampling.support import (
     NESTED,
     Recalling,
@@ -228,7 +227,7 @@ def test_a_killed_worker_leaves_no_trace_in_the_rollout(overlap):
     with VecEnv([short_cartpole] * 4, num_workers=2, max_restarts=1) as envs:
         sampler = Sampler(envs, lean, seed=0, overlap=overlap)
         first = sampler.steps(30)
-        os.kill(envs.worker_pids[1], signal.SIGKILL)
+        kill(envs, 1)
         assert_same([everything(first), everything(sampler.steps(30))], expected)
         assert envs.restart_count == 1
 

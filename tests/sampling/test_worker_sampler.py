@@ -33,12 +33,13 @@ from tests.envs import (
     misbehave,
     with_fault,
 )
+from tests.interruptions import kill
 from tests.matrix import cases, combinations
 from tests.sampling.support import Counting, contents, every_mode, lean, short_cartpole, sync, zeros
 from tests.strategies import any_space
 from tests.support import alarm, assert_not_loaded, assert_same, eventually, signalled
 from vecenv import VecEnv
-from vecenv._data.trees import Tree
+from vecenv._core.trees import Tree
 from vecenv._vector.make import make_factory
 from vecenv.sampling import PolicyOutput, Sampler, WorkerSampler, evaluate
 
@@ -145,7 +146,7 @@ def test_doom_and_a_killed_worker():
         ours, theirs = WorkerSampler(envs, policy, seed=0), Sampler(plain, policy, seed=0)
         assert_same(contents(ours.steps(30)), contents(theirs.steps(30)))
         ours.steps_async(60)
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         assert_same(contents(ours.steps_wait()), contents(theirs.steps(60)))
         assert_same(episodes(envs), episodes(plain))
 
@@ -450,7 +451,7 @@ def test_a_policys_error_names_the_worker_and_harms_no_env(how, error, message):
         with pytest.raises(error, match=rf"(?s){message}.*env 2, at step 1.*worker 1"):
             WorkerSampler(envs, failing(how)).steps(6)
         assert (envs.restart_count, envs.log().episodes) == (0, 2)
-        os.kill(envs.worker_pids[1], signal.SIGKILL)
+        kill(envs, 1)
         assert envs.step([0] * 3)[0][2].tolist() == [1, 2]
 
 

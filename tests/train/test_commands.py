@@ -12,23 +12,21 @@ from tests.doom.support import UNLIKE_SCENARIOS, write_config
 from tests.matrix import sampled
 from tests.media.support import read_video
 from tests.support import run_script
-from vecenv._base.literals import assignments, parsed, to_text
+from vecenv._core.literals import assignments, parsed, to_text
 from vecenv.doom import DoomEnv
 from vecenv.doom._scenarios import bundled_scenarios
-from vecenv.train._agent import Agent
-from vecenv.train._blueprint import Blueprint
-from vecenv.train._inputs import inputs_of
-from vecenv.train._outputs import outputs_of
-from vecenv.train._request import RunRequest
-from vecenv.train._settings import checked_settings, choose_settings
-from vecenv.train._tasks import Task
+from vecenv.train._networks.agent import Agent
+from vecenv.train._setup.blueprint import Blueprint
+from vecenv.train._setup.request import RunRequest, Task
+from vecenv.train._setup.settings import checked_settings, choose_settings
+from vecenv.train._setup.spaces import inputs_of, outputs_of
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 
 KEPT = Path(__file__).with_name("cartpole-format-1")
 
 
-def test_a_doom_run_from_training_to_its_film(command, tmp_path, monkeypatch):
+def test_a_doom_run_from_training_to_its_video(command, tmp_path, monkeypatch):
     write_config(Path("my scenario.cfg"), "episode_timeout = 40")
     settings = "num_envs=2 rollout_steps=16 score_episodes=4 video_seconds=1"
     printed = command(

@@ -6,13 +6,13 @@ import torch
 from gymnasium import spaces
 
 from tests.matrix import combinations
-from vecenv._base.masks import MASK
 from vecenv._compile.runtime import leaves_in
+from vecenv._core.masks import MASK
 from vecenv.torch import compile_policy
-from vecenv.train._agent import Agent
-from vecenv.train._blueprint import Blueprint
-from vecenv.train._settings import TrainSettings
-from vecenv.train._spaces import probe_batch
+from vecenv.train._networks.agent import Agent
+from vecenv.train._setup.blueprint import Blueprint
+from vecenv.train._setup.settings import TrainSettings
+from vecenv.train._setup.spaces import probe_batch
 
 VECTOR = spaces.Box(-3, 3, (4,), np.float64)
 OBSERVED = {

@@ -18,8 +18,8 @@ from tests.support import eventually
 from tests.train.stand_in_device import StandInDevice, is_on_device
 from tests.train.test_from_python import Reader, weights_of
 from vecenv.train import Extension, load_policy, train
-from vecenv.train._machine import borrowed_torch
-from vecenv.train._optimizer import _orthogonalised
+from vecenv.train._learning.optimizer import _orthogonalised
+from vecenv.train._setup.machine import borrowed_torch
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 BRIEF = {"num_envs": 2, "workers": 1, "rollout_steps": 4, "epochs": 1, "steps": 24}

@@ -16,12 +16,11 @@ from tests.matrix import cases
 from tests.train.test_from_python import weights_of
 from vecenv.sampling import Sampler
 from vecenv.train import Extension, train
-from vecenv.train._extensions import Extensions
-from vecenv.train._request import RunRequest
-from vecenv.train._settings import TrainSettings, choose_settings
-from vecenv.train._shaping import AutoShaping
-from vecenv.train._tasks import Task
-from vecenv.train._wrappers import SHAPING_VARIABLES, WithGameVariables
+from vecenv.train._learning.extensions import Extensions
+from vecenv.train._learning.shaping import AutoShaping
+from vecenv.train._setup.request import RunRequest, Task
+from vecenv.train._setup.settings import TrainSettings, choose_settings
+from vecenv.train._setup.wrappers import SHAPING_VARIABLES, WithGameVariables
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 STORED = Path(__file__).with_name("doom-format-2")

@@ -14,20 +14,17 @@ from gymnasium.vector.utils import batch_space
 from torch import nn
 
 from tests.matrix import sampled
-from vecenv._base.masks import MASK
+from vecenv._core.masks import MASK
 from vecenv.torch import compile_policy
 from vecenv.train import load_envs, load_policy
-from vecenv.train._agent import Agent
-from vecenv.train._blueprint import Blueprint
-from vecenv.train._folder import RunFolder
-from vecenv.train._inputs import inputs_of
-from vecenv.train._outputs import outputs_of
-from vecenv.train._request import RunRequest
-from vecenv.train._run import Run, Weights
-from vecenv.train._settings import TrainSettings
-from vecenv.train._spaces import space_to_json
-from vecenv.train._tasks import Task, name_of
-from vecenv.train._wrappers import OBSERVATION
+from vecenv.train._networks.agent import Agent
+from vecenv.train._runs.folder import RunFolder
+from vecenv.train._runs.run import Run, Weights
+from vecenv.train._setup.blueprint import Blueprint
+from vecenv.train._setup.request import RunRequest, Task, name_of
+from vecenv.train._setup.settings import TrainSettings
+from vecenv.train._setup.spaces import inputs_of, outputs_of, space_to_json
+from vecenv.train._setup.wrappers import OBSERVATION
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")

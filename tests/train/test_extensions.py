@@ -21,7 +21,7 @@ from tests.train.stand_in_device import StandInDevice
 from tests.train.test_from_python import weights_of
 from tests.train.test_several_agents import Nim
 from vecenv.train import Extension, load_envs, load_policy, train
-from vecenv.train._attributes import Packer
+from vecenv.train._networks.attributes import Packer
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 QUICK = {"num_envs": 4, "workers": 1, "rollout_steps": 8, "score_episodes": 8, "video_seconds": 0}

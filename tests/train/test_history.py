@@ -10,10 +10,10 @@ from gymnasium import spaces, wrappers
 
 import vecenv
 from vecenv import EpisodeStats
-from vecenv._base.masks import MASK
-from vecenv.train._history import History
-from vecenv.train._score import in_digits
-from vecenv.train._wrappers import (
+from vecenv._core.masks import MASK
+from vecenv.train._runs.history import History
+from vecenv.train._runs.score import in_digits
+from vecenv.train._setup.wrappers import (
     OBSERVATION,
     TASK_LENGTH,
     TASK_RETURN,

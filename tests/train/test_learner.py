@@ -13,15 +13,13 @@ from torch.distributions import Categorical, Normal
 
 import vecenv
 from vecenv.sampling import Sampler
-from vecenv.train._actions import ActionDistribution
-from vecenv.train._agent import Agent
-from vecenv.train._blueprint import blueprints_of
-from vecenv.train._envs import env_seeds
-from vecenv.train._learner import Learner
-from vecenv.train._loss import Samples, loss_of
-from vecenv.train._machine import borrowed_torch, seed_generators
-from vecenv.train._outputs import outputs_of
-from vecenv.train._settings import TrainSettings
+from vecenv.train._learning.learner import Learner, Samples, loss_of
+from vecenv.train._networks.agent import ActionDistribution, Agent
+from vecenv.train._setup.blueprint import blueprints_of
+from vecenv.train._setup.envs import env_seeds
+from vecenv.train._setup.machine import borrowed_torch, seed_generators
+from vecenv.train._setup.settings import TrainSettings
+from vecenv.train._setup.spaces import outputs_of
 
 ACTION_SPACES = {
     "discrete": spaces.Discrete(4, start=-1),
@@ -61,7 +59,7 @@ class Drawn:
         self.references = [Categorical(logits=each) for each in logits]
         if len(means := row[len(sizes) * widest :]):
             self.references += map(Normal, means, distribution.log_std.uniform_(-1, 0.5).exp())
-        self.draws = distribution.draw(self.outputs)
+        self.draws = distribution.sample(self.outputs)
         self.columns = [*zip(self.references, self.draws.T, strict=True)]
 
 
@@ -86,7 +84,7 @@ class TestDistribution:
 
     def test_the_greedy_draw_is_the_mode(self, name, masked):
         drawn = Drawn(ACTION_SPACES[name], 1, masked)
-        greedy = drawn.distribution.draw(drawn.outputs, greedy=True)
+        greedy = drawn.distribution.sample(drawn.outputs, greedy=True)
         assert greedy[0].tolist() == [float(each.mode) for each in drawn.references]
 
 
@@ -104,7 +102,7 @@ def test_an_illegal_choice_is_never_drawn_however_much_the_actor_wants_it():
     mask = torch.tensor([[0, 1, 1, 0, 1, 0]], dtype=torch.bool).repeat(2000, 1)
     outputs = torch.tensor([[1e4, -1e4, 1e4, 1e4, 0, 1e4, 0, 1e4]], requires_grad=True)
     masked = distribution.masked(outputs.repeat(2000, 1), mask)
-    for draws in (distribution.draw(masked), distribution.draw_at_random(2000, mask)):
+    for draws in (distribution.sample(masked), distribution.sample_at_random(2000, mask)):
         assert draws.unique(dim=0).tolist() == [[1, 0], [1, 2]]
     log_probs, entropy = distribution.likelihood(masked, torch.tensor([[1.0, 0]] * 2000))
     (log_probs + entropy).mean().backward()
@@ -115,7 +113,7 @@ def test_a_category_without_a_legal_choice_stays_in_its_space():
     distribution = ActionDistribution(outputs_of(spaces.MultiDiscrete([2, 4])), 0.6)
     mask = torch.tensor([[0, 0, 0, 0, 0, 1]], dtype=torch.bool).repeat(100, 1)
     outputs = distribution.masked(torch.randn(100, 8), mask)
-    draws = distribution.draw(outputs)
+    draws = distribution.sample(outputs)
     assert draws.unique(dim=0).tolist() == [[0, 3]]
     assert distribution.likelihood(outputs, draws).log_probs.isfinite().all()
 

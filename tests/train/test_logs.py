@@ -7,8 +7,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.matrix import cases
-from vecenv.train import _loop, train
-from vecenv.train._logs import log_ends, rewind_logs
+from vecenv.train import train
+from vecenv.train._learning import loop
+from vecenv.train._runs.resume import log_ends, rewind_logs
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 QUICK = {"steps": 768, "num_envs": 4, "workers": 1, "epochs": 1, "compile": False}
@@ -64,7 +65,7 @@ def test_crashes_and_a_stop_leave_each_episode_logged_once(sampling, max_restart
 @pytest.mark.matrix
 def test_a_crash_right_after_a_save_loses_no_event(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(_loop, "publish", lambda run, state: crash_at(128)(state))
+        patch.setattr(loop, "publish", lambda run, state: crash_at(128)(state))
         train("CartPole-v1", "run", **QUICK)
     train("CartPole-v1", "run", **QUICK)
     assert_logged_once("run")

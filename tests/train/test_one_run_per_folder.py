@@ -21,10 +21,11 @@ from tests.media.support import environment
 from tests.support import run_python
 from tests.train.test_devices import BRIEF
 from tests.train.test_runs import contents
-from vecenv._cli._run_files import read_identity
-from vecenv.train import _lock, train
-from vecenv.train._fingerprint import fingerprint
-from vecenv.train._folder import RunFolder
+from vecenv._cli._runs import read_identity
+from vecenv.train import train
+from vecenv.train._runs import folder as locking
+from vecenv.train._runs.folder import RunFolder
+from vecenv.train._setup.fingerprint import fingerprint
 
 pytestmark = pytest.mark.usefixtures("torch_workers", "unscored")
 CENTRAL = BRIEF | {"sampling": "central"}
@@ -92,7 +93,7 @@ def test_what_the_code_does_not_read_and_what_is_chance_do_not_count():
 
 SCRIPT = """
 import dataclasses, enum, functools, gymnasium, numpy
-from vecenv.train._fingerprint import fingerprint
+from vecenv.train._setup.fingerprint import fingerprint
 Mode = enum.Enum("Mode", "EASY HARD")
 @dataclasses.dataclass
 class Config:
@@ -164,7 +165,7 @@ def test_a_kill_before_there_is_a_run_leaves_a_folder_that_is_taken_again():
     with pytest.raises(InterruptedError):
         train("CartPole-v1", "first", network=killed_here, **CENTRAL)
     [lease] = Path("run").glob(".lease-*")
-    lease.rename(f"run/.lease-{_lock._machine()}-{os.getpid()}-0-0")  # The id's earlier owner.
+    lease.rename(f"run/.lease-{locking._machine()}-{os.getpid()}-0-0")  # The id's earlier owner.
     assert Path("run/logs").exists() and not Path("run/run.json").exists()
     train("CartPole-v1", "run", **CENTRAL)
     assert [path.name for path in Path("run").glob(".*")] == [".lock"]
@@ -181,15 +182,15 @@ def unsupported(*_):
 
 @pytest.fixture
 def quick_heart(monkeypatch):
-    monkeypatch.setattr(_lock, "_SECONDS_PER_BEAT", 0.02)
+    monkeypatch.setattr(locking, "_SECONDS_PER_BEAT", 0.02)
 
 
 @pytest.mark.parametrize("flock", [unsupported, lambda *_: None])
-@pytest.mark.parametrize("machine", [_lock._machine(), "another"], ids=["here", "elsewhere"])
+@pytest.mark.parametrize("machine", [locking._machine(), "another"], ids=["here", "elsewhere"])
 def test_a_second_trainer_is_kept_out_without_flock(monkeypatch, quick_heart, flock, machine):
     monkeypatch.setattr(fcntl, "flock", flock)
     with RunFolder("run").claimed():
-        monkeypatch.setattr(_lock, "_machine", lambda: machine)
+        monkeypatch.setattr(locking, "_machine", lambda: machine)
         for _ in range(2):
             with pytest.raises(RuntimeError, match="Another vecenv train is running"):
                 train("CartPole-v1", "run", **CENTRAL)
@@ -198,9 +199,9 @@ def test_a_second_trainer_is_kept_out_without_flock(monkeypatch, quick_heart, fl
 
 def test_a_silent_trainer_elsewhere_loses_the_folder_and_writes_no_more(monkeypatch, quick_heart):
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr(_lock, "_SECONDS_OF_SILENCE", 0.1)
-    monkeypatch.setattr(_lock, "_beat", lambda *_: None)
-    monkeypatch.setattr(_lock, "_machine", lambda: "")
+    monkeypatch.setattr(locking, "_SECONDS_OF_SILENCE", 0.1)
+    monkeypatch.setattr(locking, "_beat", lambda *_: None)
+    monkeypatch.setattr(locking, "_machine", lambda: "")
     first, second = RunFolder("run"), RunFolder("run")
     with pytest.raises(RuntimeError, match="has taken run over"), first.claimed():
         with second.claimed():
@@ -212,10 +213,10 @@ def test_a_silent_trainer_elsewhere_loses_the_folder_and_writes_no_more(monkeypa
 @cases("reaped", [False], [True])
 def test_a_killed_trainers_lease_is_void(reaped):
     with subprocess.Popen(["sleep", "60"]) as trainer:
-        lease = Path(f".lease-{_lock._identity(trainer.pid)}-0")
+        lease = Path(f".lease-{locking._identity(trainer.pid)}-0")
         lease.touch()
-        was_held = _lock._is_held(lease)
+        was_held = locking._is_held(lease)
         trainer.kill()
         os.waitid(os.P_PID, trainer.pid, os.WEXITED | os.WNOWAIT * (not reaped))
-        with _lock.locked(Path()):
+        with locking.locked(Path()):
             assert was_held and not lease.exists()

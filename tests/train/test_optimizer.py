@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from vecenv.train._optimizer import Optimizer, descend
+from vecenv.train._learning.optimizer import Optimizer, descend
 
 
 @pytest.fixture

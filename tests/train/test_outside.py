@@ -3,7 +3,6 @@
 import collections
 import ctypes
 import os
-import signal
 import socket
 import socketserver
 import subprocess
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 
 import vecenv
+from tests.interruptions import kill
 from tests.matrix import cases
 from tests.train.envs import Robot
 from vecenv.train import train
@@ -127,6 +127,6 @@ def test_envs_that_stay_inside_are_replayed(env):
         envs.reset(seed=0)
         for _ in range(5):
             envs.step(envs.action_space.sample())
-        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        kill(envs, 0)
         assert not np.any(envs.step(envs.action_space.sample())[3])
         assert envs.restart_count == 1 and envs.why_no_replay() == ""

@@ -21,7 +21,7 @@ from tests.media.support import environment
 from tests.support import run_python
 from vecenv.sampling import WorkerSampler, evaluate
 from vecenv.train import load_policy
-from vecenv.train._folder import RunFolder
+from vecenv.train._runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 
@@ -117,9 +117,9 @@ def test_without_restarts_no_action_is_played_twice(command, monkeypatch):
 
 
 def test_a_stalled_env_is_named_and_cannot_hold_off_sigterm(command, monkeypatch, caplog):
-    monkeypatch.setattr("vecenv._engine.transport.subprocess.watchdog._STALL_SECONDS", 0.3)
-    monkeypatch.setattr("vecenv.train._signals._SECONDS_TO_SAVE", 0.2)
-    monkeypatch.setattr("vecenv.train._envs._SECONDS_TO_CLOSE", 0.2)
+    monkeypatch.setattr("vecenv._engine.transport.worker_process._STALL_SECONDS", 0.3)
+    monkeypatch.setattr("vecenv.train._runs.signals._SECONDS_TO_SAVE", 0.2)
+    monkeypatch.setattr("vecenv.train._setup.envs._SECONDS_TO_CLOSE", 0.2)
     train = f"train CartPole-v1 --wrapper tests.train.envs:Stalls --out run {BRIEF}"
     assert "Stopped without a new save" in command(train, status=143)
     assert "Env 0 (in the process" in caplog.text and "worker_timeout" in caplog.text

@@ -1,4 +1,4 @@
-"""Training, scoring and filming PettingZoo envs, with and without self-play."""
+"""Training, scoring and recording PettingZoo envs, with and without self-play."""
 
 import json
 from pathlib import Path

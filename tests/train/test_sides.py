@@ -12,10 +12,10 @@ from pettingzoo import ParallelEnv
 
 from vecenv import EpisodeStats
 from vecenv.train import train
-from vecenv.train._figures import elo_scores, outcomes
-from vecenv.train._league import League
-from vecenv.train._settings import TrainSettings, checked_overrides
-from vecenv.train._sides import sides_of
+from vecenv.train._runs.score import elo_scores, outcomes
+from vecenv.train._self_play.league import League
+from vecenv.train._setup.settings import TrainSettings, checked_overrides
+from vecenv.train._setup.teams import sides_of
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 QUICK = {"num_envs": 8, "workers": 1, "rollout_steps": 8, "score_episodes": 2, "video_seconds": 0}
@@ -191,7 +191,7 @@ def test_team_mates_play_together_unless_the_run_was_stored_without_teams(comman
 
     saved = json.loads(Path("run/run.json").read_text())
     del saved["settings"]["teams"]
-    Path("run/run.json").write_text(json.dumps(saved))
+    Path("run/run.json").write_text(json.dumps(saved | {"version": 2}))
     score = json.loads(command(f"{against_random} --json"))
     assert (
         score["loss_rate"] > 0 and score["win_rate"] == np.mean(np.equal(score["returns"], 1)) > 0

@@ -13,12 +13,10 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv.torch import to_torch
 from vecenv.train import load_policy
-from vecenv.train._actions import ActionDistribution
-from vecenv.train._encoders import Encoder
-from vecenv.train._inputs import inputs_of
-from vecenv.train._machine import borrowed_torch, seed_generators
-from vecenv.train._outputs import outputs_of
-from vecenv.train._spaces import space_from_json, space_to_json
+from vecenv.train._networks.agent import ActionDistribution
+from vecenv.train._networks.encoders import Encoder
+from vecenv.train._setup.machine import borrowed_torch, seed_generators
+from vecenv.train._setup.spaces import inputs_of, outputs_of, space_from_json, space_to_json
 
 HERE = Path(__file__).parent
 
@@ -170,7 +168,10 @@ def test_every_pixel_has_a_gradient():
 def test_actions_stay_inside_their_bounds_and_vary_there(low, high, dtype):
     space = Box(np.full(2, low, dtype), np.full(2, high, dtype), dtype=dtype)
     distribution = ActionDistribution(outputs_of(space), 0.6)
-    first, random = distribution.draw(torch.zeros(500, 2)), distribution.draw_at_random(500, None)
+    first, random = (
+        distribution.sample(torch.zeros(500, 2)),
+        distribution.sample_at_random(500, None),
+    )
     for draws, least_share_inside in [(first, 0.85), (random, 0.99), (100 * random, 0)]:
         actions = distribution.actions(draws).detach().numpy()
         assert actions in batch_space(space, 500)

@@ -18,11 +18,10 @@ from tests.train.test_from_python import weights_of
 from vecenv.doom import DoomEnv, common_options
 from vecenv.sampling import evaluate
 from vecenv.train import load_envs, load_policy, train
-from vecenv.train._league import League
-from vecenv.train._loop import _is_as_good
-from vecenv.train._request import RunRequest
-from vecenv.train._settings import TrainSettings, choose_settings
-from vecenv.train._tasks import Task
+from vecenv.train._learning.loop import _is_as_good
+from vecenv.train._self_play.league import League
+from vecenv.train._setup.request import RunRequest, Task
+from vecenv.train._setup.settings import TrainSettings, choose_settings
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
 HERE = "tests.train.test_tasks"

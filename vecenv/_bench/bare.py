@@ -13,8 +13,7 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 
-from vecenv._bench.race import Contender, Slice, combined, repeating
-from vecenv._bench.stepper import random_batches
+from vecenv._bench.race import Contender, Slice, combined, random_batches, repeating
 
 
 def serve(descriptor: int) -> None:

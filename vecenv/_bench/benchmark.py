@@ -11,15 +11,13 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from vecenv._base import frames
-from vecenv._base.checks import whole_number
-from vecenv._base.names import is_doom, is_standard_atari
-from vecenv._bench import comparison, records, scaling, tables
+from vecenv._bench import records, reports
 from vecenv._bench.limit import limit
-from vecenv._bench.machine import this_machine
-from vecenv._bench.race import SLICE_SECONDS, Contender, Standings, quartiles, race
-from vecenv._bench.records import Arrangement, Figures, Measurement, name_of, plain
-from vecenv._bench.stepper import Stepper
+from vecenv._bench.race import SLICE_SECONDS, Contender, Standings, Stepper, quartiles, race
+from vecenv._bench.records import Arrangement, Figures, Measurement, name_of, plain, this_machine
+from vecenv._core import frames
+from vecenv._core.checks import whole_number
+from vecenv._core.names import is_doom, is_standard_atari
 from vecenv._vector.make import make, make_factory
 
 
@@ -28,7 +26,7 @@ class Benchmark(Measurement):
     """What `bench` found. Printing it gives a table for each of its `layouts`."""
 
     def __str__(self) -> str:
-        return tables.tables(self)
+        return reports.tables(self)
 
     def to_json(self) -> str:
         """What `vecenv bench --json` prints."""
@@ -36,12 +34,12 @@ class Benchmark(Measurement):
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the scaling curve to a .png, .svg or .pdf file."""
-        scaling.draw(self, path)
+        reports.plot_scaling(self, path)
 
     def compare(self, before: "Benchmark | str | os.PathLike[str]") -> str:
         """A table of the changes since another result, or since a file that holds its JSON."""
         earlier = before if isinstance(before, Benchmark) else records.load(before)
-        return comparison.compare(earlier, self)
+        return reports.compare(earlier, self)
 
 
 def bench(
@@ -66,6 +64,10 @@ def bench(
         env_kwargs: Options of each env.
         wrappers: Functions from env to env, innermost first.
         threads: As for `VecEnv`, and for each process of the limit.
+
+    Returns:
+        The figures of each engine. Print the result for tables, or use its `to_json`, `plot` and
+        `compare`.
     """
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a number above 0, not {seconds}.")

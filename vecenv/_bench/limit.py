@@ -10,12 +10,12 @@ from typing import Any
 
 import cloudpickle
 
-from vecenv._base.system import allowed_cores, kill_group, usable_cores
 from vecenv._bench.race import Contender, Slice, combined
+from vecenv._core.system import allowed_cores, kill_group, usable_cores
 
 # Pinned before any other import, so that thread pools and Doom's engines inherit the core.
 _SERVE = (
-    "from vecenv._base.system import pin_to; pin_to({core}); "
+    "from vecenv._core.system import pin_to; pin_to({core}); "
     "from vecenv._bench.bare import serve; serve({descriptor})"
 )
 _CLOSE_SECONDS = 10

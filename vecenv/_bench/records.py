@@ -1,13 +1,52 @@
 """What `bench` finds, and the JSON in which it is saved."""
 
+import contextlib
+import importlib.metadata
 import json
 import math
 import os
+import platform
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from vecenv._bench.machine import Machine
+import msgspec
+
+from vecenv._core.system import usable_cores
+
+# The hardware and the versions that a measurement came from.
+
+_PACKAGES = (
+    "vecenv numpy gymnasium vizdoom stable-baselines3 torch envpool ale-py mujoco pufferlib "
+    "pettingzoo ray"
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: str
+    cores: int
+    system: str
+    versions: dict[str, str]
+
+
+def this_machine() -> Machine:
+    versions = {"Python": platform.python_version()}
+    for package in _PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return Machine(_cpu(), usable_cores(), platform.system(), versions)
+
+
+def _cpu() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+# Measurements and their JSON.
 
 _FORMAT, _VERSION = "vecenv bench", 1
 
@@ -18,7 +57,8 @@ Quartiles = tuple[float, float]
 _UNKNOWN = (math.nan, math.nan)
 
 
-class Figures(NamedTuple):
+@dataclass(frozen=True)
+class Figures:
     """One engine's. The first three are medians of the rounds. NaN stands for unknown."""
 
     share: float
@@ -26,12 +66,13 @@ class Figures(NamedTuple):
     frames_per_second: float
     cores_busy: float
     cpu_us_per_step: float
-    share_quartiles: Quartiles
-    steps_per_second_quartiles: Quartiles
-    frames_per_second_quartiles: Quartiles
+    share_quartiles: Quartiles = _UNKNOWN
+    steps_per_second_quartiles: Quartiles = _UNKNOWN
+    frames_per_second_quartiles: Quartiles = _UNKNOWN
 
 
-class Arrangement(NamedTuple):
+@dataclass(frozen=True)
+class Arrangement:
     """Every engine's figures for one env count and one count of vecenv's workers."""
 
     num_envs: int
@@ -77,9 +118,9 @@ def plain(value: Any) -> Any:
 
 
 def dump(result: Measurement) -> str:
-    saved = _for_json(vars(result))
+    saved = json.loads(msgspec.json.encode(result))  # NaN becomes null.
     machine, layouts = saved.pop("machine"), saved.pop("layouts")
-    only = layouts[0] if len(layouts) == 1 else {}  # Scripts read its keys at the top.
+    only = layouts[0] if len(layouts) == 1 else {}
     header = {"format": _FORMAT, "version": _VERSION}
     return json.dumps(header | saved | machine | only | {"layouts": layouts}, indent=2)
 
@@ -102,76 +143,27 @@ def load(path: str | os.PathLike[str]) -> Measurement:
         )
     try:
         return _measurement(saved)
-    except (OverflowError, ValueError) as error:
+    except (RecursionError, ValueError, msgspec.ValidationError) as error:
         raise ValueError(f"{path} is damaged: {error}. {advice}") from None
 
 
-def _for_json(value: Any) -> Any:
-    """JSON has no NaN."""
-    value = value._asdict() if hasattr(value, "_asdict") else value
-    if isinstance(value, dict):
-        return {key: _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_for_json, value))
-    return None if isinstance(value, float) and math.isnan(value) else value
-
-
 def _measurement(saved: dict[str, Any]) -> Measurement:
+    """Files from before the format had a version hold one layout, and lack some keys."""
     unknown: dict[str, Any] = {"cpu": "", "system": "", "versions": {}, "seconds": None}
-    unknown["blocked_share"] = None
-    saved = {**unknown, "env_kwargs": {}, "wrappers": [], "threads": 1, "layouts": [saved], **saved}
-    machine = Machine(
-        _field(saved, "cpu", str),
-        _field(saved, "cores", int),
-        _field(saved, "system", str),
-        _field(saved, "versions", dict),
-    )
-    return Measurement(
-        _field(saved, "env", str),
-        _field(saved, "frame_skip", int),
-        _field(saved, "env_kwargs", dict),
-        _field(saved, "wrappers", list),
-        _field(saved, "seconds", int | float | None),
-        machine,
-        tuple(map(_layout, _field(saved, "layouts", list))),
-        _field(saved, "threads", int),
-        _number(saved, "blocked_share"),
-    )
+    saved = {**unknown, "env_kwargs": {}, "wrappers": [], "layouts": [saved], **saved}
+    figures = {
+        name: _with_nan(saved[name]) for name in ("layouts", "blocked_share") if name in saved
+    }
+    result = msgspec.convert(saved | figures | {"machine": saved}, Measurement)
+    if not all("vecenv" in layout.engines for layout in result.layouts):
+        raise ValueError("'vecenv' is missing")
+    return result
 
 
-def _layout(saved: Any) -> Arrangement:
-    engines = _field(saved, "engines", dict)
-    _field(engines, "vecenv", dict)
-    return Arrangement(
-        _field(saved, "num_envs", int),
-        _field(saved, "workers", int),
-        _field(saved, "rounds", int),
-        {name: _figures(_field(engines, name, dict)) for name in engines},
-    )
-
-
-def _number(owner: dict[str, Any], name: str) -> float:
-    value = _field(owner, name, int | float | None)
-    return math.nan if value is None else float(value)
-
-
-def _figures(saved: dict[str, Any]) -> Figures:
-    figures: dict[str, Any] = {}
-    for name in Figures._fields:
-        if not name.endswith("_quartiles"):
-            figures[name] = _number(saved, name)
-        elif name not in saved:
-            figures[name] = _UNKNOWN
-        elif len(pair := _field(saved, name, list)) == 2:
-            figures[name] = tuple(_number({name: value}, name) for value in pair)
-        else:
-            raise ValueError(f"{name!r} is not a pair of numbers")
-    return Figures(**figures)
-
-
-def _field(owner: Any, name: str, kind: Any) -> Any:
-    if not isinstance(owner, dict) or name not in owner:
-        raise ValueError(f"{name!r} is missing")
-    if not isinstance(owner[name], kind):
-        raise ValueError(f"{name!r} cannot be {owner[name]!r:.40}")
-    return owner[name]
+def _with_nan(value: Any) -> Any:
+    """JSON has no NaN, so an unknown figure is stored as null."""
+    if isinstance(value, dict):
+        return {key: _with_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_with_nan, value)]
+    return math.nan if value is None else value

@@ -6,17 +6,77 @@ import logging
 import math
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from vecenv._base.errors import reraise_interrupt
-from vecenv._base.system import usable_cores
-from vecenv._bench.race import SLICE_SECONDS, Contender, race
+from vecenv._bench.race import SLICE_SECONDS, Contender, Standings, Stepper, race
 from vecenv._bench.records import MOSTLY_BLOCKED
-from vecenv._bench.stepper import Stepper
-from vecenv._bench.verdicts import Defeat, ThreadedTrial, Trial, why_not_best, winner_of
+from vecenv._core.errors import reraise_interrupt
+from vecenv._core.system import usable_cores
 from vecenv._vector.make import make
+
+# Which setting wins a race of `tune`, and why one that shows more steps a second may lose.
+
+# A challenger costs memory or simplicity, so it has to win by more than the noise.
+_MARGIN = 1.05
+
+
+class Trial(NamedTuple):
+    """One setting that was timed. A `recv_size` of `num_envs` stands for plain `step`."""
+
+    num_envs: int
+    num_workers: int
+    recv_size: int
+    steps_per_second: float
+    threads: int = 1
+
+
+class Defeat(NamedTuple):
+    """A setting's last race: who won it, and the setting's speed as a multiple of the winner's."""
+
+    winner: Trial
+    ratio: float
+
+
+def winner_of(standings: Standings, challengers: Sequence[str], champion: str | None) -> str:
+    """The first challenger is plain `step`, which the others have to beat by the margin too."""
+    lock_step = challengers[0]
+    ahead = list(challengers)
+    if champion is not None:
+        ahead = [name for name in ahead if standings.ratio(name, champion) >= _MARGIN]
+        if not ahead:
+            return champion
+    fastest = max(ahead, key=lambda name: standings.ratio(name, lock_step))
+    is_close = lock_step in ahead and not standings.ratio(fastest, lock_step) >= _MARGIN
+    return lock_step if is_close else fastest
+
+
+def why_not_best(trial: Trial, defeat: Defeat, best: Trial) -> str:
+    winner, ratio = defeat
+    way = "step()" if winner.recv_size == winner.num_envs else f"recv size {winner.recv_size}"
+    setting = f"{winner.num_envs} envs, {winner.num_workers} workers and {way}"
+    rival = "the best" if winner == best else setting
+    if ratio >= _MARGIN:
+        note = (
+            f"Led {rival} by {ratio - 1:.1%}, but not every setting of that race: try more seconds."
+        )
+    elif ratio >= 1:
+        note = (
+            f"Led {rival} by {ratio - 1:.1%} round by round, short of the {_MARGIN - 1:.0%} needed."
+        )
+    elif ratio >= 0:
+        note = f"Trailed {rival} by {1 - ratio:.1%} round by round."
+    else:
+        note = f"Could not be compared with {rival}, which made no steps: try more seconds."
+    if winner != best:
+        note += " That setting was beaten later."
+    if trial[:2] != best[:2]:
+        return f"{note} Its steps/s and the best's are from different races, and machines drift."
+    return f"{note} The machine's speed changed between rounds." if ratio < 1 else note
+
+
+# The search.
 
 _ROUNDS = 3
 _SLICES_PER_BUDGET = 150
@@ -87,6 +147,9 @@ def tune(
             ones only if they are expected to fit.
         max_envs: The largest env count to try.
         keywords: Passed to `vecenv.make`. A `num_workers` or `threads` among them stays fixed.
+
+    Returns:
+        Every setting that was timed. Its `keywords` are the best ones, for `vecenv.make`.
     """
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a number above 0, not {seconds}.")
@@ -194,7 +257,7 @@ class _Search:
             contenders = {str(size): way for size, way in ways.items()} | self._champion
             standings = race(contenders, _ROUNDS, self._slice_seconds)
             trials = {
-                str(size): _trial(threads, num_envs, workers, size, standings.rate(str(size)))
+                str(size): Trial(num_envs, workers, size, standings.rate(str(size)), threads)
                 for size in ways
             }
             self.trials.extend(trials.values())
@@ -219,14 +282,6 @@ class _Search:
         batch_seconds = num_envs / at_once / max(self.best.steps_per_second, 1e-9)
         racing = max(1.5 * self._race_seconds, 6 * (_ROUNDS + 1) * batch_seconds)
         return time.monotonic() + growth * self._start_seconds + racing < self._deadline
-
-
-def _trial(threads: int, *fields: Any) -> Trial:
-    if threads == 1:
-        return Trial(*fields)
-    trial = ThreadedTrial(*fields)
-    trial.threads = threads
-    return trial
 
 
 def _ways_to_step(stepper: Stepper, num_envs: int, at_once: int) -> dict[int, Contender]:

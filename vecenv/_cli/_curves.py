@@ -1,5 +1,6 @@
 """Finding the runs and logs in folders, and reading a learning curve from each."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,9 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vecenv._cli._monitor import MonitorLog, read_monitor
-from vecenv._cli._points import Points, recent_means
-from vecenv._cli._run_files import RunIdentity, read_identity, read_means
-from vecenv._cli._timeline import end_times
+from vecenv._cli._runs import Points, RunIdentity, read_identity, read_means, recent_means
 
 DEFAULT_WINDOW = 100
 _TWO_NUMBERS = re.compile(r"\d+\.(\d+)\.monitor\.csv")
@@ -21,7 +20,7 @@ _TASK_COLUMNS = {
 }
 """The raw column of a figure, and those that have it without what helps a learner."""
 
-_Sitting = dict[str, MonitorLog]
+_Segment = dict[str, MonitorLog]
 """The logs that were written at one time, by their file's name."""
 
 
@@ -75,8 +74,8 @@ def _curves_in(path: Path, figure: str, window: int | None) -> Iterator[Curve]:
         if whole_path.name == "logs" and (identity := read_identity(whole_path.parent)):
             yield from _of_logs(folder, identity, files[folder], figure, window)
         else:
-            sittings = _sittings(folder, _read(files[folder], figure))
-            yield from (_merge(label, [logs], window) for label, logs in sittings.items())
+            segments = _segments(folder, _read(files[folder], figure))
+            yield from (_merge(label, [logs], window) for label, logs in segments.items())
 
 
 def _of_run(
@@ -111,7 +110,7 @@ def _of_logs(
     curves, count = [], len(identity.tasks)
     for number, task in enumerate(identity.tasks):
         own = [log for log in logs if int("0" + re.sub(r"\D.*", "", log.name)) % count == number]
-        curve = _merge(str(folder), [*_sittings(folder, _read(own, figure)).values()], window)
+        curve = _merge(str(folder), [*_segments(folder, _read(own, figure)).values()], window)
         means, episodes = (
             points and replace(points, steps=points.steps * count)  # Those of the whole run.
             for points in (curve.means, curve.episodes)
@@ -121,18 +120,18 @@ def _of_logs(
     return curves
 
 
-def _read(files: list[Path], figure: str) -> _Sitting:
+def _read(files: list[Path], figure: str) -> _Segment:
     column, preferred = _TASK_COLUMNS.get(figure, (figure, ()))
     return {file.name: read_monitor(file, column, preferred) for file in files}
 
 
-def _sittings(folder: Path, logs: _Sitting) -> dict[str, _Sitting]:
+def _segments(folder: Path, logs: _Segment) -> dict[str, _Segment]:
     """A name's second number is the run if vecenv wrote the file, and the env if baselines did."""
     numbers = {name: int(match[1]) for name in logs if (match := _TWO_NUMBERS.fullmatch(name))}
     # For files that have lost their first line. vecenv never writes a run number of 0.
     baselines = any(number == 0 or logs[name].ours is False for name, number in numbers.items())
     first_is_ours = any(log.ours and name not in numbers for name, log in logs.items())
-    runs: dict[tuple[int, str], _Sitting] = defaultdict(dict)
+    runs: dict[tuple[int, str], _Segment] = defaultdict(dict)
     for name, log in logs.items():
         foreign = log.ours is False or (log.ours is None and baselines and name in numbers)
         run = 0 if foreign else numbers.get(name, 0)
@@ -141,15 +140,15 @@ def _sittings(folder: Path, logs: _Sitting) -> dict[str, _Sitting]:
     return {f"{folder}{note}": runs[run, note] for run, note in sorted(runs)}
 
 
-def _merge(label: str, sittings: list[_Sitting], window: int | None) -> Curve:
-    """Each sitting resumes the one before it, and the pause counts as no time."""
+def _merge(label: str, segments: list[_Segment], window: int | None) -> Curve:
+    """Each segment resumes the one before it, and the pause counts as no time."""
     env_ids: dict[str, int] = {}
     tables, stopped = [np.empty((4, 0))], 0.0
-    for sitting in sittings:
-        times = [stopped + each for each in end_times([*sitting.values()])]
+    for segment in segments:
+        times = [stopped + each for each in end_times([*segment.values()])]
         stopped = np.concatenate(times).max(initial=stopped)
-        for (name, log), seconds in zip(sitting.items(), times, strict=True):
-            env = name.partition(".")[0] if len(sittings) > 1 else name
+        for (name, log), seconds in zip(segment.items(), times, strict=True):
+            env = name.partition(".")[0] if len(segments) > 1 else name
             ids = np.full(len(seconds), env_ids.setdefault(env, len(env_ids)))
             tables.append(np.array([seconds, log.values, log.lengths, ids]))
     table = np.concatenate(tables, axis=1)
@@ -158,3 +157,45 @@ def _merge(label: str, sittings: list[_Sitting], window: int | None) -> Curve:
     episodes = Points(values, np.arange(1, len(values) + 1), lengths.cumsum(), seconds).at(known)
     means = recent_means(episodes, ids[known], window or DEFAULT_WINDOW)
     return Curve(label, means.points, episodes, means.episodes_in_last)
+
+
+# Putting a run's episodes on one clock, although a log's `t` may step back or start again.
+
+_CLOCK_STEP = 2.0
+"""Seconds by which a system clock may be set back in the ordinary way."""
+
+
+def end_times(logs: list[MonitorLog]) -> list[np.ndarray]:
+    """When each log's episodes ended, in seconds since the run began."""
+    origin = min((log.start_time for log in logs if log.start_time is not None), default=0.0)
+    segments = [_rows_by_start(log) for log in logs]
+    for log, parts in zip(logs, segments, strict=True):
+        parts[0] += (log.start_time or origin) - origin
+    # Envs are resumed together, and no file says when, so the pause counts as none.
+    for number in range(1, max(map(len, segments))):
+        resumed = [parts for parts in segments if len(parts) > number]
+        stopped = max(parts[number - 1][-1] for parts in resumed)
+        for parts in resumed:
+            parts[number] += stopped
+    return [np.concatenate(parts) for parts in segments]
+
+
+def _rows_by_start(log: MonitorLog) -> list[np.ndarray]:
+    """The log's times, cut where it was resumed, and levelled where its clock was set back."""
+    times, drops = log.times, -np.diff(log.times, prepend=0.0)
+    # After a resume, `t` is nearer to 0 than to where it was, or as small as one episode's time.
+    afresh = (times < drops) | ((drops > _CLOCK_STEP) & (times < -2 * drops.min(initial=0)))
+    if (log.ours and afresh.any()) or _was_sorted(log):  # vecenv resumes no file.
+        return [times.copy()]
+    cuts = [0, *np.flatnonzero(afresh), len(times)]
+    return [np.maximum.accumulate(times[start:end]) for start, end in itertools.pairwise(cuts)]
+
+
+def _was_sorted(log: MonitorLog) -> bool:
+    """Whether a spreadsheet has reordered the rows, so that only `t` knows their order."""
+    backward = np.count_nonzero(np.diff(log.times) < 0)
+    if backward < 3:
+        return False
+    changes = [np.sign(np.diff(c[np.isfinite(c)])) for c in (log.values, log.lengths)]
+    by_a_column = any(len(set(signs) - {0}) == 1 for signs in changes)
+    return bool(by_a_column or backward > 0.4 * len(log.times))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vecenv._base.text import decode
+from vecenv._core.literals import decode
 
 _STANDARD_COLUMNS = ("r", "l", "t")
 # A spreadsheet cuts the JSON line into cells and doubles its quotes.

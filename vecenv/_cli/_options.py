@@ -1,10 +1,16 @@
-"""Flags that several commands take: `--kwarg` and `--wrapper`, and those of a trained agent."""
+"""What several commands share: flags, and keeping standard output for the result."""
 
 import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vecenv._base.literals import assignments, parsed
-from vecenv._base.names import resolve_wrapper
+from vecenv._core.literals import assignments, parsed
+from vecenv._core.names import resolve_wrapper
+
+# Flags that several commands take: `--kwarg` and `--wrapper`, and those of a trained agent.
 
 if TYPE_CHECKING:
     from vecenv.train import TrainedAgent
@@ -13,7 +19,7 @@ if TYPE_CHECKING:
 def add_agent_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", choices=("latest", "best"), default="latest", help="a run's (default: latest)")
-    add("--greedy", action="store_true", help="take the likeliest action, and draw none")
+    add("--greedy", action="store_true", help="take the likeliest action, and sample none")
     add(
         "--against",
         metavar="random|RUN",
@@ -63,3 +69,22 @@ def env_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         "env_kwargs": parsed(assignments(arguments.kwarg, "--kwarg")),
         "wrappers": list(map(resolve_wrapper, arguments.wrapper)),
     }
+
+
+# Keeping standard output for a command's result.
+
+_STDOUT, _STDERR = 1, 2
+
+
+@contextlib.contextmanager
+def banners_to_stderr() -> Iterator[None]:
+    """Divert what envs print, from Python or C, here and in every process started meanwhile."""
+    sys.stdout.flush()
+    original = os.dup(_STDOUT)
+    try:
+        os.dup2(_STDERR, _STDOUT)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, _STDOUT)
+        os.close(original)

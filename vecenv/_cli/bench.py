@@ -9,13 +9,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vecenv._base.names import ENV_HELP, resolve_env
 from vecenv._bench.benchmark import bench
-from vecenv._bench.comparison import compare
 from vecenv._bench.records import load
-from vecenv._bench.scaling import check_picture
-from vecenv._cli._banners import banners_to_stderr
-from vecenv._cli._options import add_env_options, env_keywords
+from vecenv._bench.reports import check_picture, compare
+from vecenv._cli._options import add_env_options, banners_to_stderr, env_keywords
+from vecenv._core.names import ENV_HELP, resolve_env
 
 
 def add_parser(subparsers: Any) -> None:
@@ -31,8 +29,6 @@ def add_parser(subparsers: Any) -> None:
     add_counts = functools.partial(add, action="append", nargs="+", default=[])
     add_counts("--num-envs", metavar="N", help="one or several, as 8 16 or 8,16; default: 8")
     add_counts("--workers", metavar="W", help="vecenv's, one or several; default: one per core")
-    # An abbreviation that --wrapper would make ambiguous.
-    add_counts("--w", dest="workers", help=argparse.SUPPRESS)
     add("--threads", type=int, default=1, metavar="T", help="envs that a worker runs at once")
     add("--frame-skip", type=int, default=1, metavar="K", help="default: 1")
     add(

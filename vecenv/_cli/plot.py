@@ -2,16 +2,44 @@
 
 import argparse
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vecenv._base.extras import require
-from vecenv._cli._bands import Band, band_of
 from vecenv._cli._curves import DEFAULT_WINDOW, Curve, load_curves
-from vecenv._cli._groups import label_of, seed_groups, settings_apart
+from vecenv._cli._runs import label_of, mean_and_interval, seed_groups, settings_apart
+from vecenv._core.imports import require
+
+# Joining the curves of runs that differ only in their seed.
+
+
+@dataclass(frozen=True)
+class Band:
+    """The mean over the seeds, and the ends of its 95% interval."""
+
+    positions: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def band_of(group: list[Curve], x: str) -> Band | None:
+    """Only where every run has a value, as the mean would jump where one begins or ends."""
+    lines = [(getattr(curve.means, x), curve.means.values) for curve in group]
+    lines = [(xs[np.isfinite(xs)], ys[np.isfinite(xs)]) for xs, ys in lines]
+    if len(lines) < 2 or not all(xs.size for xs, _ in lines):
+        return None
+    first, last = max(xs[0] for xs, _ in lines), min(xs[-1] for xs, _ in lines)
+    if first > last:
+        return None
+    positions = np.unique(np.concatenate([xs for xs, _ in lines]).clip(first, last))
+    values = np.array([np.interp(positions, xs, ys) for xs, ys in lines])
+    return Band(positions, *mean_and_interval(values))
+
+
+# The command.
 
 _X_LABELS = {"steps": "Agent steps", "episodes": "Episodes", "seconds": "Seconds"}
 _Y_LABELS = {"return": "Return", "r": "Return", "length": "Episode length", "l": "Episode length"}
@@ -65,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
     curves = [curve for curve in curves if curve.means.values.size]
     if not curves:
         raise ValueError("There is nothing to draw. Try again once an episode has ended.")
-    figure = _draw(curves, arguments.x, arguments.y, arguments.window or DEFAULT_WINDOW)
+    figure = _plot(curves, arguments.x, arguments.y, arguments.window or DEFAULT_WINDOW)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(arguments.out, dpi=130)
     print(f"Wrote {arguments.out}")
@@ -91,7 +119,7 @@ def _summary(curve: Curve, figure: str) -> str:
     return f"{label}: {', '.join(totals)}; mean {figure} of {recent}: {means.values[-1]:.6g}"
 
 
-def _draw(curves: list[Curve], x: str, y: str, window: int) -> Any:
+def _plot(curves: list[Curve], x: str, y: str, window: int) -> Any:
     tasks = [*dict.fromkeys(curve.task for curve in curves)]
     columns = math.ceil(math.sqrt(len(tasks)))
     rows = math.ceil(len(tasks) / columns)
@@ -104,10 +132,10 @@ def _draw(curves: list[Curve], x: str, y: str, window: int) -> Any:
         for task, axes in panels.items():
             group = [curve for curve in curves if curve.label in runs and curve.task == task]
             if band := band_of(group, x):
-                legend[label], has_bands = _draw_seeds(axes, group, band, x, f"C{number}"), True
+                legend[label], has_bands = _sample_seeds(axes, group, band, x, f"C{number}"), True
             else:
                 for curve in group:
-                    legend.setdefault(label, _draw_run(axes, curve, x, f"C{number}"))
+                    legend.setdefault(label, _plot_run(axes, curve, x, f"C{number}"))
     for task, axes in panels.items():
         axes.set_title(_literal(task), fontsize="medium")
         axes.set_xlabel(_X_LABELS[x])
@@ -144,15 +172,15 @@ def labelled_groups(curves: list[Curve]) -> dict[str, list[str]]:
     return labelled
 
 
-def _draw_run(axes: Any, curve: Curve, x: str, colour: str) -> Any:
+def _plot_run(axes: Any, curve: Curve, x: str, colour: str) -> Any:
     if curve.episodes:
         dots = curve.episodes.at(np.s_[:: len(curve.episodes.values) // _MOST_DOTS + 1])
         axes.scatter(getattr(dots, x), dots.values, s=8, alpha=0.25, color=colour, lw=0)
-    return _draw_line(axes, getattr(curve.means, x), curve.means.values, colour)
+    return _plot_line(axes, getattr(curve.means, x), curve.means.values, colour)
 
 
-def _draw_seeds(axes: Any, group: list[Curve], band: Band, x: str, colour: str) -> Any:
-    line = _draw_line(axes, band.positions, band.mean, colour)
+def _sample_seeds(axes: Any, group: list[Curve], band: Band, x: str, colour: str) -> Any:
+    line = _plot_line(axes, band.positions, band.mean, colour)
     for curve in group:  # They show what the longer runs did beyond the mean.
         axes.plot(getattr(curve.means, x), curve.means.values, color=colour, alpha=0.5, lw=0.6)
     # The interval of a few seeds can be far wider than the curves, which it should not flatten.
@@ -163,7 +191,7 @@ def _draw_seeds(axes: Any, group: list[Curve], band: Band, x: str, colour: str) 
     return area, line
 
 
-def _draw_line(axes: Any, positions: np.ndarray, values: np.ndarray, colour: str) -> Any:
+def _plot_line(axes: Any, positions: np.ndarray, values: np.ndarray, colour: str) -> Any:
     marker = "o" if len(values) == 1 else ""
     return axes.plot(positions, values, color=colour, linewidth=2, marker=marker, zorder=3)[0]
 

@@ -7,9 +7,9 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from vecenv._base.literals import assignments, parsed
-from vecenv._base.names import ENV_HELP
 from vecenv._cli._options import add_env_options
+from vecenv._core.literals import assignments, parsed
+from vecenv._core.names import ENV_HELP
 
 _SETTINGS_WITH_FLAGS = (
     *("algo", "steps", "seed", "recurrent", "self_play", "preset"),
@@ -39,7 +39,8 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "train",
         help="train an agent with PPO or A2C",
-        description="Train an agent on ENV, score it and film it. Ctrl-C saves and stops, and the "
+        description="Train an agent on ENV, score it and record a video. Ctrl-C saves and stops, "
+        "and the "
         "same command then resumes. With more --steps, it goes on.",
         add_help=False,
     )

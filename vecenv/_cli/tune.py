@@ -4,11 +4,10 @@ import argparse
 import json
 from typing import Any
 
-from vecenv._base.names import ENV_HELP, resolve_env
 from vecenv._bench.records import plain
 from vecenv._bench.tuning import tune
-from vecenv._cli._banners import banners_to_stderr
-from vecenv._cli._options import add_env_options, env_keywords
+from vecenv._cli._options import add_env_options, banners_to_stderr, env_keywords
+from vecenv._core.names import ENV_HELP, resolve_env
 
 
 def add_parser(subparsers: Any) -> None:
@@ -42,10 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         named = plain(tuning.keywords) | (
             {"wrappers": arguments.wrapper} if arguments.wrapper else {}
         )
-        trials = [
-            {**trial._asdict(), "threads": trial.threads, "note": tuning.notes.get(trial)}
-            for trial in tuning.trials
-        ]
+        trials = [{**trial._asdict(), "note": tuning.notes.get(trial)} for trial in tuning.trials]
         best = {"recv_size": tuning.recv_size, "steps_per_second": tuning.steps_per_second}
         print(json.dumps({"keywords": named, **best, "trials": trials}, indent=2))
         return

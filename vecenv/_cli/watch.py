@@ -5,21 +5,30 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 import vecenv
-from vecenv._base.drawing import working_render_mode
-from vecenv._base.errors import SeveralAgents
-from vecenv._base.names import ENV_HELP, resolve_env
 from vecenv._cli._options import add_agent_options, add_env_options, agent_of, env_keywords
-from vecenv._cli._random_play import RandomPlay
-from vecenv._media.animation import Animation
-from vecenv._media.camera import Camera
-from vecenv._media.encoder import check_video_path
+from vecenv._core.errors import SeveralAgents
+from vecenv._core.masks import (
+    MASK,
+    MASK_METHOD,
+    ORIGINS,
+    choice_counts,
+    find_mask,
+    flatten_mask,
+    sample_legal,
+)
+from vecenv._core.names import ENV_HELP, resolve_env
+from vecenv._core.rendering import working_render_mode
+from vecenv._media.video import Camera, check_video_path
+from vecenv._media.window import Animation
 from vecenv.multiagent import MultiAgentVecEnv
 
 _VIDEO_SECONDS = 10
@@ -99,7 +108,7 @@ def _envs_for_random_play(arguments: argparse.Namespace) -> Any:
 
 
 def _show_skipped_tics(envs: Any, keywords: dict[str, Any]) -> None:
-    """Doom draws them in a second engine, here on a screen as large as the first one's."""
+    """Doom renders them in a second engine, here on a screen as large as the first one's."""
     options = keywords["env_kwargs"]
     skips = keywords["frame_skip"] * options.get("frame_skip", 1) > 1
     is_doom = all(envs.call("has_wrapper_attr", "render_resolution"))
@@ -141,3 +150,67 @@ def _show(envs: Any, arguments: argparse.Namespace, fps: float, begin: _Begin) -
             window.show(picture)
             if window.dismissed:
                 break
+
+
+# Random actions that obey the envs' masks.
+
+
+class RandomPlay:
+    """It resets `envs`, whose autoreset is NextStep."""
+
+    def __init__(self, envs: Any, seed: int | None) -> None:
+        self._envs, self._space = envs, envs.single_action_space
+        self._generator = np.random.default_rng(seed)
+        envs.unwrapped.action_space.seed(seed)
+        self._observations, self._infos = envs.reset(seed=seed)
+        self._ended = np.zeros(envs.num_envs, bool)
+        self._has_method = envs.unwrapped.call("has_wrapper_attr", MASK_METHOD)[0]
+        self._is_joint = envs.unwrapped.call("has_wrapper_attr", "possible_agents")[0] and (
+            isinstance(self._observations, Mapping) and "alive" in self._observations
+        )
+
+    def step(self) -> None:
+        envs = self._envs
+        actions = list(iterate(envs.action_space, envs.action_space.sample()))
+        # An env that has ended ignores its action, and need not have a mask.
+        for env_id in np.flatnonzero(~self._ended).tolist():
+            if not self._is_joint:
+                seen = self._observations, self._infos
+                actions[env_id] = self._obeying(self._space, actions[env_id], env_id, *seen)
+                continue
+            for agent, acts in zip(self._space, self._observations["alive"][env_id], strict=True):
+                seen = self._observations["agents"][agent], self._infos.get(str(agent), {})
+                own = self._space[agent], actions[env_id][agent]
+                actions[env_id][agent] = self._obeying(*own, env_id, *seen) if acts else own[1]
+        empty: Any = create_empty_array(self._space, envs.num_envs)
+        batch = concatenate(self._space, actions, empty)
+        self._observations, _, terminated, truncated, self._infos = envs.step(batch)
+        self._ended = terminated | truncated
+
+    def _obeying(self, space: Any, action: Any, env_id: int, observations: Any, infos: Any) -> Any:
+        if not choice_counts(space):
+            return action
+        source, mask = find_mask(*(_only_the_mask(each, env_id) for each in (observations, infos)))
+        if not source and self._has_method and not self._is_joint:
+            source, mask = "method", self._envs.unwrapped.call_envs(env_id, MASK_METHOD)[0]
+        if not source:
+            return action
+        row = flatten_mask(mask, space, ORIGINS[source])
+        return sample_legal(space, action, iter(row), self._generator)
+
+
+def _only_the_mask(batch: Any, env_id: int) -> dict[str, Any]:
+    """One env's observation or info, with nothing in it but its mask."""
+    has_mask = isinstance(batch, Mapping) and MASK in batch and _has(batch, MASK, env_id)
+    return {MASK: _row(batch[MASK], env_id)} if has_mask else {}
+
+
+def _has(batch: Mapping[Any, Any], key: Any, env_id: int) -> bool:
+    """Batched infos say under `_key` which envs gave `key`."""
+    return f"_{key}" not in batch or bool(batch[f"_{key}"][env_id])
+
+
+def _row(batch: Any, env_id: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _row(part, env_id) for key, part in batch.items() if _has(batch, key, env_id)}
+    return tuple(_row(part, env_id) for part in batch) if type(batch) is tuple else batch[env_id]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 from torch.overrides import TorchFunctionMode
 
-from vecenv._compile.draws import RANDOM_FUNCTIONS
+from vecenv._compile.flat import RANDOM_FUNCTIONS
 
 _OPERATORS = """
     T abs acos adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d add addcmul addmm all

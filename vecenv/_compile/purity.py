@@ -14,8 +14,8 @@ import cloudpickle
 import numpy as np
 import torch
 
-from vecenv._data.pickling import global_names
-from vecenv._data.trees import as_array
+from vecenv._core.pickling import global_names
+from vecenv._core.trees import as_array
 
 _FRAMEWORKS = sys.stdlib_module_names | {"numpy", "torch", "vecenv"}
 _CLOCKS_AND_ENTROPY = frozenset(

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._base.extras import require
-from vecenv._data.trees import as_array, map_leaves
+from vecenv._core.imports import require
+from vecenv._core.trees import as_array, map_leaves
 
 _FATAL_ONLY = 4
 """An error is raised, and need not be printed as well."""

@@ -6,12 +6,13 @@ import itertools
 import os
 import subprocess
 import sys
+import time
 from types import ModuleType
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vecenv._base.opencv import load_cv2
+from vecenv._core.imports import load_cv2
 from vecenv._media.tiling import as_rgb
 
 _TRIAL_SECONDS = 20.0
@@ -108,3 +109,21 @@ def _check_display() -> None:
         f"Cannot open a window on display {display} ({cause}). "
         f"Set DISPLAY to a running X server that admits you. {_INSTEAD}"
     )
+
+
+# Showing pictures at a steady rate.
+
+
+class Animation(Window):
+    """A window whose `show` waits for the picture's turn."""
+
+    def __init__(self, title: str, fps: float) -> None:
+        super().__init__(title)
+        self._interval = 1 / fps
+        self._due = 0.0
+
+    def show(self, image: ArrayLike) -> None:
+        now = time.monotonic()
+        time.sleep(max(0.0, self._due - now))
+        self._due = max(self._due, now) + self._interval
+        super().show(image)

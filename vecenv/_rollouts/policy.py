@@ -1,5 +1,6 @@
 """What a policy is, and the one place where any kind of policy is called and checked."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -8,14 +9,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._data.records import record_of
-from vecenv._data.trees import Tree, as_array, copy_columns, map_leaves
-from vecenv._rollouts.protocols import has_memory, initial_state_of
-from vecenv._rollouts.recurrent import RecurrentState
+from vecenv._core.records import record_of
+from vecenv._core.trees import Tree, as_array, copy_columns, map_leaves, put, take
 
 
 class PolicyOutput(NamedTuple):
-    """Actions, and arrays to record beside them (values, log-probabilities), one row per env."""
+    """What a policy returns if it has more to record than its actions.
+
+    Attributes:
+        actions: One for each row of the observations.
+        extras: Arrays by name, such as values or log-probabilities, each with one entry for each
+            row.
+    """
 
     actions: Any
     extras: Mapping[str, Any] = MappingProxyType({})
@@ -190,3 +195,141 @@ def _gaussian(std: float, space: spaces.Space) -> Callable[[Any, np.random.Gener
         return noisy.clip(space.low, space.high).astype(space.dtype)
 
     return add_noise
+
+
+# Telling what a policy can do, from its methods.
+
+
+def has_memory(policy: Any) -> bool:
+    """Whether `policy.act` is ours: networks also use that name for a layer or their own method."""
+    act = getattr(policy, "act", None)
+    if not callable(act) or (callable(policy) and not inspect.isroutine(act)):
+        return False
+    takes = _takes(act, 3)
+    return not callable(policy) if takes is None else takes
+
+
+def initial_state_of(policy: Any) -> Callable[[int], Any] | None:
+    """The `initial_state` of a recurrent policy, which is called with observations and a state."""
+    if hasattr(type(policy), "_inner_initial_state"):  # As `TorchPolicy` has.
+        return policy._inner_initial_state()
+    owner = policy.__self__ if inspect.ismethod(policy) else policy
+    initial_state = getattr(owner, "initial_state", None)
+    if not (callable(initial_state) and callable(policy)) or has_memory(policy):
+        return None
+    # One that can do without a state is called without, as it would be with no `initial_state`.
+    return initial_state if _takes(getattr(policy, "forward", policy), 1) is False else None
+
+
+def weight_setter(policy: Any) -> Callable[[Any], Any]:
+    owner = policy.__self__ if inspect.ismethod(policy) else policy
+    for name in ("set_weights", "load_state_dict"):
+        if hasattr(owner, name):
+            return getattr(owner, name)
+    if hasattr(type(policy), "_inner_policy"):
+        return weight_setter(policy._inner_policy())
+    raise TypeError(
+        f"The policy, a {type(owner).__name__}, cannot take weights. Give it a "
+        "set_weights(weights) method, or use a torch module or one of its methods."
+    )
+
+
+def _takes(function: Any, count: int) -> bool | None:
+    """Whether it can be called with this many arguments. Compiled code does not say."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:
+        return None
+    return True
+
+
+# The state of a recurrent policy, which whoever plays the policy holds for it.
+
+
+class RecurrentState:
+    """`columns` has a row for each of `env_ids`. None stands for the initial state."""
+
+    def __init__(self, initial_state: Callable[[int], Any], env_ids: range) -> None:
+        self.columns: Any = None
+        self._initial_state, self._env_ids = initial_state, env_ids
+
+    def current(self) -> Any:
+        if self.columns is None:
+            self.columns = copy_columns(self.initial(len(self._env_ids)))
+        return self.columns
+
+    def before(self, env_ids: np.ndarray, episode_starts: np.ndarray) -> Any:
+        """A copy of these envs' rows, restarted where an episode starts."""
+        state = take(self.current(), env_ids - self._env_ids.start)
+        if count := int(np.count_nonzero(episode_starts)):
+            put(state, episode_starts, self.initial(count))
+        return state
+
+    def after(self, env_ids: np.ndarray, next_state: Any) -> Any:
+        """Keep the policy's next state, and return a copy of it."""
+
+        def check(kept: np.ndarray, new: Any) -> np.ndarray:
+            array, shape = as_array(new), (len(env_ids), *kept.shape[1:])
+            if array.shape != shape or not np.can_cast(array.dtype, kept.dtype):
+                raise ValueError(f"it has {array.dtype} {array.shape} for {kept.dtype} {shape}")
+            return array.astype(kept.dtype)
+
+        try:
+            checked = map_leaves(check, self.columns, next_state)
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The policy's next state does not match its initial_state: {error}. Return the "
+                "same structure, shapes and dtypes, with one row for each observation."
+            ) from error
+        put(self.columns, env_ids - self._env_ids.start, checked)
+        return checked
+
+    def restarted(self, state: Any, env_ids: list[int]) -> Any:
+        """A copy of `state`, in which these envs have the initial one."""
+        if state is not None:
+            put(state := copy_columns(state), env_ids, self.initial(len(env_ids)))
+        return state
+
+    def from_lists(self, leaves: list[Any]) -> Any:
+        initial, remaining = self.initial(len(self._env_ids)), iter(leaves)
+        try:
+            state = map_leaves(lambda x: np.array(next(remaining, ()), x.dtype), initial)
+            fits = map_leaves(np.shape, state) == map_leaves(np.shape, initial)
+        except (TypeError, ValueError):
+            fits = False
+        if not fits or list(remaining):
+            raise ValueError(
+                f"The saved state does not fit this policy's, of shape "
+                f"{map_leaves(np.shape, initial)}. Resume with the same policy and as many envs."
+            )
+        return state
+
+    def initial(self, rows: int) -> Any:
+        def check(leaf: Any) -> np.ndarray:
+            if (array := as_array(leaf)).shape[:1] != (rows,):
+                raise ValueError(
+                    f"initial_state({rows}) returned shape {array.shape}. Return an array, or a "
+                    "tuple or dict of arrays, with one row for each env along the first axis."
+                )
+            return array
+
+        return map_leaves(check, self._initial_state(rows))
+
+
+def saved_policy_state(state: Any) -> dict[str, Any]:
+    """The state's part of a sampler's `state_dict`."""
+    if state is None:
+        return {}
+    leaves: list[Any] = []
+    map_leaves(lambda leaf: leaves.append(leaf.tolist()), state)
+    return {"policy_state": leaves}
+
+
+def loaded_policy_state(memory: RecurrentState | None, saved: Mapping[str, Any] | None) -> Any:
+    if not saved or "policy_state" not in saved:
+        return None
+    if memory is None:
+        raise ValueError("This state was saved with a recurrent policy. Resume with the same one.")
+    return memory.from_lists(saved["policy_state"])

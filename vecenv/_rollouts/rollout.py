@@ -1,21 +1,35 @@
 """A fixed number of steps from every env, and the learning targets that follow from them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from vecenv._base.checks import check_count, check_fraction
-from vecenv._data.trees import as_array, put, take, to_batch
+from vecenv._core.checks import check_fraction, whole_number
+from vecenv._core.trees import as_array, interleave, map_leaves, put, take, to_batch
 
 Bootstrap = Callable[..., Any] | np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rollout:
-    """Arrays of shape (steps, envs, ...), as `Sampler.steps` returns them."""
+    """A fixed number of steps from every env, as arrays of shape (steps, envs, ...).
+
+    Samplers make rollouts, and never change them afterwards.
+
+    Attributes:
+        actions: What the policy chose for `observations`.
+        rewards: What each step paid.
+        terminated: Whether the step ended its episode.
+        truncated: Whether the episode was cut off after the step.
+        valid: False where a step is no transition, as when it only reset its env.
+        episode_starts: True where `observations` holds an episode's first.
+        extras: What the policy returned beside its actions, such as values.
+        states: A recurrent policy's state before each step, or None.
+        version: Which weights played, as `WorkerSampler.set_weights` counts them.
+    """
 
     actions: Any
     rewards: np.ndarray
@@ -30,9 +44,7 @@ class Rollout:
     _finals: Any
     _final_rows: np.ndarray
     states: Any = None
-    """A recurrent policy's state before each step."""
     version: int = 0
-    """Of the weights that played, as `set_weights` counts them."""
     # What the policy returned. It differs from the next row of `states` where an episode starts.
     _next_states: Any = None
     # Of joint envs whose agents take turns: what `by_agent` needs to complete each move.
@@ -64,10 +76,15 @@ class Rollout:
     def returns(
         self, gamma: float = 0.99, bootstrap: Bootstrap | None = None, *, rewards: Any = None
     ) -> np.ndarray:
-        """The discounted return from each step to its episode's end, and 0 on fillers.
+        """Compute the discounted return from each step to its episode's end.
 
-        `bootstrap` values what follows a truncation or the rollout's end, as in `advantages`.
-        Without it, nothing follows. `rewards` take the place of the envs' own.
+        Args:
+            gamma: The discount.
+            bootstrap: As for `advantages`. Without it, nothing follows a truncation or the rollout.
+            rewards: To use in place of the envs' own.
+
+        Returns:
+            An array of shape (steps, envs), which is 0 where a step is not `valid`.
         """
         if rewards is not None:
             return self._with_rewards(rewards).returns(gamma, bootstrap)
@@ -83,13 +100,20 @@ class Rollout:
         *,
         rewards: Any = None,
     ) -> np.ndarray:
-        """Generalised advantage estimates, and 0 on fillers. Add `values` for the critic's targets.
+        """Compute generalised advantage estimates. Add `values` for the critic's targets.
 
-        `values` are the critic's estimates for `observations`. `bootstrap` is the critic as a
-        function of a batch of observations. It is called at most once, on those that `values`
-        does not cover: the last of each truncated episode, and of the rollout. An array of values
-        for `next_observations` also serves. With `states`, it gets theirs as a second argument.
-        `rewards` take the place of the envs' own, such as those plus an intrinsic reward.
+        Args:
+            values: The critic's estimates for `observations`.
+            bootstrap: The critic, as a function of a batch of observations. It is called at most
+                once, on the last observations of truncated episodes and of the rollout. For a
+                recurrent policy it also gets their states. An array of values for
+                `next_observations` serves too.
+            gamma: The discount.
+            gae_lambda: From 0, for one-step errors, to 1, for whole returns.
+            rewards: To use in place of the envs' own, such as those plus an intrinsic reward.
+
+        Returns:
+            A float64 array of shape (steps, envs), which is 0 where a step is not `valid`.
         """
         if rewards is not None:
             return self._with_rewards(rewards).advantages(values, bootstrap, gamma, gae_lambda)
@@ -114,9 +138,13 @@ class Rollout:
     def minibatches(
         self, size: int | None = None, rng: np.random.Generator | int | None = None, **arrays: Any
     ) -> Iterator["Minibatch"]:
-        """Every valid transition once, shuffled, in near-equal batches of at most `size`.
+        """Go through every valid transition once, shuffled, in batches of nearly equal size.
 
-        Keyword `arrays` of shape (steps, envs, ...) are cut alike, and join each batch's `extras`.
+        Args:
+            size: The most rows in a batch. By default there is one batch.
+            rng: A seed or a NumPy generator, for the shuffle.
+            arrays: More arrays of shape (steps, envs, ...). They are cut alike, and join each
+                batch's `extras`.
         """
         extras = self._extras_with(arrays)
         parts = _shuffled(np.flatnonzero(self.valid), size, rng)
@@ -129,11 +157,15 @@ class Rollout:
         rng: np.random.Generator | int | None = None,
         **arrays: Any,
     ) -> Iterator["SequenceBatch"]:
-        """Each env's steps in chunks of `length`, shuffled, in batches of at most `size` chunks.
+        """Go through every valid transition once, in shuffled chunks of consecutive steps.
 
-        Every valid transition comes once. Keyword `arrays` are as in `minibatches`.
+        Args:
+            length: The steps in a chunk.
+            size: The most chunks in a batch. By default there is one batch.
+            rng: A seed or a NumPy generator, for the shuffle.
+            arrays: As for `minibatches`.
         """
-        check_count("length", length)
+        whole_number("length", length, 1)
         extras = self._extras_with(arrays)
         # A network's state must not pass through the steps at which its agent waits.
         order = np.argsort(~self.valid & self._waits, axis=0, kind="stable")
@@ -236,7 +268,7 @@ class Rollout:
 
 def _shuffled(items: np.ndarray, size: int | None, rng: Any) -> list[np.ndarray]:
     if size is not None:
-        check_count("size", size)
+        whole_number("size", size, 1)
     order = np.random.default_rng(rng).permutation(items)
     # Equal parts, because fillers would otherwise leave a last batch of a row or two.
     return np.array_split(order, -(-len(order) // (size or len(order)))) if len(order) else []
@@ -258,7 +290,11 @@ class _Transitions:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Minibatch(_Transitions):
-    """Transitions of a rollout, one per row. Row i is `(steps[i], env_ids[i])` there."""
+    """Transitions of a rollout, one in each row.
+
+    `observations`, `actions`, `rewards`, `terminated`, `truncated` and `extras` are as in
+    `Rollout`. Row i comes from step `steps[i]` of the env `env_ids[i]`.
+    """
 
     _rollout: Rollout
 
@@ -267,6 +303,7 @@ class Minibatch(_Transitions):
 
     @cached_property
     def next_observations(self) -> Any:
+        """What each step led to. At an episode's end, that is its last observation."""
         return self._rollout._next_observations(self.steps, self.env_ids)
 
 
@@ -274,8 +311,13 @@ class Minibatch(_Transitions):
 class SequenceBatch(_Transitions):
     """Chunks of a rollout, as arrays of shape (length, chunks, ...).
 
-    `state` has a row for each chunk: the policy's state before its first step. `valid` is false on
-    fillers, and on the padding of a chunk that reaches past the rollout's end.
+    `observations`, `actions`, `rewards`, `terminated`, `truncated`, `extras`, `steps` and `env_ids`
+    are as in `Minibatch`.
+
+    Attributes:
+        state: The policy's state before each chunk's first step, with one row for each chunk.
+        episode_starts: Where to restart that state within a chunk.
+        valid: False where a step is no transition, and on padding past the rollout's end.
     """
 
     state: Any
@@ -292,3 +334,37 @@ class SequenceBatch(_Transitions):
             each.name: take(getattr(self, each.name), self.valid) for each in fields(_Transitions)
         }
         return Minibatch(**rows, _rollout=self._rollout)
+
+
+# Rollouts made of other rollouts.
+
+_BY_STEP = (
+    *("actions", "rewards", "terminated", "truncated", "valid", "episode_starts", "extras"),
+    *("_timeline", "_final_rows", "states", "_next_states"),
+)
+"""The fields whose second axis is the env."""
+
+
+def last_state(rollout: Rollout) -> Any:
+    """A copy of the state with which a recurrent policy goes on."""
+    states = rollout._next_states
+    return None if states is None else map_leaves(lambda leaf: leaf[-1].copy(), states)
+
+
+def rollout_of_envs(rollout: Rollout, env_ids: range) -> Rollout:
+    index = np.s_[:, env_ids.start : env_ids.stop]
+    return replace(rollout, **_each_field([rollout], lambda parts: take(parts[0], index)))
+
+
+def interleave_rollouts(parts: Sequence[Rollout]) -> Rollout:
+    """With k parts whose episodes end together, column `env * k + i` is the i-th one's."""
+    merged = _each_field(parts, lambda columns: interleave(columns, axis=1))
+    rows = merged["_final_rows"]
+    within = np.arange(rows.shape[1]) % len(parts)
+    merged["_final_rows"] = np.where(rows >= 0, rows * len(parts) + within, -1)
+    return replace(parts[0], _finals=interleave([part._finals for part in parts]), **merged)
+
+
+def _each_field(parts: Sequence[Rollout], merge: Callable[[list[Any]], Any]) -> dict[str, Any]:
+    names = [name for name in _BY_STEP if getattr(parts[0], name) is not None]
+    return {name: merge([getattr(part, name) for part in parts]) for name in names}

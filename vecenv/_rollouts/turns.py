@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.trees import map_leaves, put, take
+from vecenv._core.trees import map_leaves, put, take
 from vecenv._rollouts.rollout import Rollout
 
 TAKES_TURNS = "agents_take_turns"

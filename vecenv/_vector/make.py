@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._base.checks import whole_number
-from vecenv._base.names import (
+from vecenv._core.checks import whole_number
+from vecenv._core.names import (
     is_doom,
     is_standard_atari,
     names_a_factory,
@@ -30,11 +30,19 @@ def make(
     render_mode: str | None = None,
     **keywords: Any,
 ) -> VecEnv:
-    """Run `num_envs` copies of an env.
+    """Run several copies of an env in worker processes.
 
-    That is a Gymnasium id, "doom/<scenario>", a .cfg path, "atari/<game>" or a factory.
-    `env_kwargs` and `render_mode` go to each env, and `keywords` to `VecEnv`. Frames are skipped
-    outside the wrappers of `gymnasium.make`, and inside `wrappers`.
+    Args:
+        env: A Gymnasium id, "doom/<scenario>", a .cfg path, "atari/<game>", or a factory or its
+            "module:name".
+        num_envs: How many copies.
+        env_kwargs: Options of each env.
+        wrappers: Functions from env to env, innermost first. Frames are skipped inside them.
+        render_mode: Passed to each env. Pictures need "rgb_array".
+        keywords: Passed to `VecEnv`, such as `frame_skip`, `autoreset_mode` and `max_restarts`.
+
+    Returns:
+        A `VecEnv`, which you must close.
 
     >>> with make("CartPole-v1", 4) as envs:
     ...     observations, infos = envs.reset(seed=0)

@@ -12,16 +12,15 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from vecenv._base.errors import ignoring
-from vecenv._data.infos import Cells, Infos, Part, batch_infos
-from vecenv._data.records import Attribute
-from vecenv._data.trees import object_column
-from vecenv._engine.pool.pool import Pool
-from vecenv._engine.pool.results import Results, Rows
+from vecenv._core.errors import ignoring
+from vecenv._core.infos import Cells, Infos, Part, batch_infos
+from vecenv._core.records import Attribute
+from vecenv._core.trees import object_column
 from vecenv._engine.pool.settings import Settings
+from vecenv._engine.pool.step import Results, Rows
 from vecenv._engine.worker import calls
-from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots
-from vecenv._vector.arguments import options_by_env
+from vecenv._recovery.pool import RecoveringPool
+from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots, options_by_env
 from vecenv._vector.factories import adapt
 
 Seed = int | Sequence[int | None] | None
@@ -33,7 +32,39 @@ StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
     """Envs in worker processes, with the interface of Gymnasium's `AsyncVectorEnv`.
 
-    docs/api.md explains the keywords.
+    For the same seeds and actions, the results equal those of `SyncVectorEnv`. What a call has
+    returned never changes afterwards. Use it in a `with` block, or call `close`.
+
+    Args:
+        env_fns: One function for each env, which builds it. They run in the workers.
+        shared_memory: False sends observations through pipes.
+        copy: False returns observations that the next call overwrites.
+        context: "fork", "spawn" or "forkserver". By default each worker is a new interpreter.
+        daemon: It has no effect.
+        worker: It must be None.
+        observation_mode: "same", "different" if the envs' bounds differ, or a pair of the batched
+            and the single observation space.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled". A loop that stores every step as a
+            transition needs "SameStep".
+        max_concurrency: The most envs that step or reset at once.
+        num_workers: By default one for each core. 0 runs the envs in your own process.
+        frame_skip: Repeat each action so many times, and sum the rewards.
+        max_pool: Observe the maximum of the last two skipped frames.
+        seeding: "gymnasium" seeds only the first episode. "episode" seeds every one.
+        env_index_offset: Added to each env's number in seeds and log names, for several ranks.
+        log_dir: A folder for one monitor file for each env.
+        pin_workers: Pin each worker to a core. By default, if there is one worker for each core.
+        worker_timeout: Seconds that one env's step, reset or call may take.
+        max_restarts: How many crashes, hangs and exceptions to heal. Above 0 it implies `journal`.
+        journal: Keep what checkpoints and snapshots need.
+        info_keywords: Entries of each episode's last info to log.
+        threads: How many of a worker's envs run at once, for envs that wait.
+        replay: Whether recovery may play actions again. "auto" allows that only for envs that stay
+            inside their process.
+
+    Raises:
+        ValueError: An argument is out of range, or the envs' spaces differ.
+        TypeError: A factory cannot be pickled, or does not return a Gymnasium env.
 
     >>> import gymnasium
     >>> with VecEnv([lambda: gymnasium.make("CartPole-v1")] * 3) as envs:
@@ -118,44 +149,103 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         else:
             self.observation_space = batch_space(pool.observation_space, self.num_envs)
 
-    def _make_pool(self, env_fns: Any, settings: Settings) -> Pool:
-        return Pool(env_fns, settings, adapt)
+    def _make_pool(self, env_fns: Any, settings: Settings) -> RecoveringPool:
+        return RecoveringPool(env_fns, settings, adapt)
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> ResetResult:
-        """Reset all envs, or those in `options["reset_mask"]`. A list has options for each."""
+        """Begin a new episode in every env. After a crash, this also replaces lost workers.
+
+        Args:
+            seed: Env i gets `seed + i`. A list has a seed for each env.
+            options: One dict for all envs, or a list with one for each. If it has a "reset_mask",
+                only those envs are reset.
+
+        Returns:
+            The batch of observations, and the infos as a dict of arrays.
+        """
         self._wrappers.note_callers()
         return self._pool.reset(seed, options_by_env(options, self.num_envs), self._reset_result)
 
     def reset_task(self, tasks: Options, *, seed: Seed = None) -> ResetResult:
-        """Like `reset(options=tasks)`, but every later reset gets these options too."""
+        """Reset the envs with options that every later reset gets too, autoresets included.
+
+        Args:
+            tasks: One dict of options for all envs, or a list with one for each. None clears them.
+            seed: As for `reset`.
+
+        Returns:
+            The observations and the infos.
+        """
         options = options_by_env(tasks, self.num_envs)
         return self._pool.reset(seed, options, self._reset_result, as_task=True)
 
     def reset_async(self, seed: Seed = None, options: Options = None) -> None:
+        """Start `reset` with this `seed` and these `options`, and return at once."""
         self._pool.reset_async(seed, options_by_env(options, self.num_envs))
 
     def reset_wait(self, timeout: float | None = None) -> ResetResult:
+        """Wait for `reset_async`, and return the observations and the infos.
+
+        Raises:
+            multiprocessing.TimeoutError: `timeout` seconds have passed. Call it again to go on
+                waiting.
+        """
         return self._pool.reset_wait(self._reset_result, timeout)
 
     def step(self, actions: Any) -> StepResult:
-        """Step every env: observations, rewards, terminated, truncated, infos."""
+        """Take one step in every env.
+
+        Args:
+            actions: A batch with one action for each env, as an array, a list or a tensor.
+
+        Returns:
+            The observations, rewards, `terminated`, `truncated` and infos.
+
+        Raises:
+            ValueError: The batch does not fit the action space. No env has stepped.
+            WorkerCrash: A worker died, and no restart was left. Call `reset`.
+            WorkerTimeout: An env overran `worker_timeout`, and no restart was left. Call `reset`.
+            Exception: Whatever an env raised, with a note that names the env. Call `reset`.
+        """
         return self._pool.step(actions, self._step_result)
 
     def step_async(self, actions: Any) -> None:
+        """Start `step` with these `actions`, and return at once."""
         self._pool.step_async(actions)
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        """Wait for the step. After a `multiprocessing.TimeoutError` it can be called again."""
+        """Wait for `step_async`, and return what `step` does.
+
+        Raises:
+            multiprocessing.TimeoutError: `timeout` seconds have passed. Call it again to go on
+                waiting.
+        """
         return self._pool.step_wait(self._step_result, timeout)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
-        """Start a step in these envs, with one action for each, and return at once."""
+        """Start a step in some envs, and return at once. `recv` collects the results.
+
+        Args:
+            actions: One action for each of `env_ids`.
+            env_ids: The envs to step, by default all. None of them may be in flight already.
+        """
         self._pool.send(actions, self._ids(env_ids))
 
     def recv(
         self, batch_size: int | None = None, timeout: float | None = None
     ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any], np.ndarray]:
-        """The first `batch_size` steps to finish (default: all): `step`'s values and `env_ids`."""
+        """Collect the steps that finish first, of those that `send` has started.
+
+        Args:
+            batch_size: How many steps to wait for. By default, all that are in flight.
+            timeout: The most seconds to wait.
+
+        Returns:
+            The five values of `step`, and `env_ids`. Row i belongs to the env `env_ids[i]`.
+
+        Raises:
+            multiprocessing.TimeoutError: The time has run out. Call it again to go on waiting.
+        """
         return self._pool.recv(self._recv_result, batch_size, timeout)
 
     def _recv_result(self, results: Results, env_ids: Any) -> Any:
@@ -165,29 +255,56 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
         return observations, batch_infos([*infos.items()], self.num_envs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, or read an attribute that is not callable."""
+        """Call a method of every env, or read an attribute that is not callable.
+
+        Args:
+            name: It is looked up through the env's wrappers.
+            *args: Passed to the method, as are `kwargs`.
+
+        Returns:
+            One result for each env.
+
+        Raises:
+            Exception: Whatever the method raised. The envs can go on.
+        """
         return self.call_envs(None, name, *args, **kwargs)
 
     def call_envs(
         self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, ...]:
-        """`call`, for some envs."""
+        """Like `call(name, *args, **kwargs)`, but only in the envs `env_ids`."""
         caller, changes = _caller(name, args, kwargs), name not in calls.ONLY_LOOKING
         return tuple(self._pool.call(self._ids(env_ids), caller, changes))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start `call(name, *args, **kwargs)`, and return at once."""
         caller, changes = _caller(name, args, kwargs), name not in calls.ONLY_LOOKING
         self._pool.call_async(self._ids(None), caller, changes)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Wait for `call_async`, and return one result for each env.
+
+        Raises:
+            multiprocessing.TimeoutError: `timeout` seconds have passed. Call it again to go on
+                waiting.
+        """
         return tuple(self._pool.call_wait(timeout))
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        """Read an attribute of each env. As in Gymnasium, a method is called."""
+        """Read the attribute `name` of the envs `env_ids`, by default of all.
+
+        As in Gymnasium, a method is called, and its result is returned.
+        """
         return self.call_envs(env_ids, name)
 
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
-        """Set an attribute. A list or tuple has a value for each env; anything else goes to all."""
+        """Set an attribute of the envs. Heals and checkpoints bring it back.
+
+        Args:
+            name: It is set on the wrapper or env that has it.
+            values: A list or tuple has one value for each env. Anything else goes to all.
+            env_ids: By default, all envs.
+        """
         ids = self._ids(env_ids)
         if not isinstance(values, list | tuple):
             values = [values] * len(ids)
@@ -198,29 +315,51 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
             )
         self._pool.set_attr(ids, [Attribute(name, value, outermost=False) for value in values])
 
-    def get_game_variables(self, env_id: int) -> dict[str, float]:
-        """One Doom env's game variables, by name."""
-        return dict(self.call_envs([env_id], "get_game_variables")[0])
-
     def render(self) -> tuple[Any, ...]:
-        """Each env's frame."""
+        """Return what each env's `render` returns."""
         return tuple(self._pool.call(self._ids(None), calls.render))
 
     def load_state(self, path: Any) -> ResetResult:
-        """Continue from a checkpoint, and return its observations and infos."""
+        """Continue from a checkpoint. The envs need `journal=True`.
+
+        Args:
+            path: A file that `save_state` has written, from envs that were made alike.
+
+        Returns:
+            The observations and infos at which the envs were saved.
+
+        Raises:
+            ValueError: The file is damaged, or is from other envs. Nothing has changed.
+            VecEnvError: An env does not replay exactly. Nothing has changed.
+        """
         return self._pool.load_state(path, self._reset_result)
 
     def restore(
         self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
     ) -> ResetResult:
-        """Make these envs what a snapshot's was, or each its own. Return the whole batch.
+        """Put envs into the state of a snapshot.
 
-        With a `seed`, each env has other luck from there on.
+        Args:
+            snapshots: One snapshot for all of `env_ids`, or a list with one for each.
+            env_ids: The envs to restore, by default all.
+            seed: Reseeds the envs' generators, so that each takes another course from there.
+
+        Returns:
+            The observations of the whole batch, and the infos.
+
+        Raises:
+            VecEnvError: The restore would not be exact. The message says why, and nothing has
+                changed.
         """
         return self._restore(snapshots, env_ids, seed, self._reset_result)
 
     def close_extras(self, timeout: float | None = 10, terminate: bool = False) -> None:
-        """What `close` does: give the envs `timeout` seconds to close, then kill the workers."""
+        """Close the envs and end the workers. `close` calls this with its own keywords.
+
+        Args:
+            timeout: Seconds that the envs get to close before their workers are killed.
+            terminate: Kill the workers at once.
+        """
         self._release(0 if terminate else 10 if timeout is None else timeout)
 
     @functools.cached_property
@@ -237,10 +376,12 @@ class VecEnv(PoolAdapter, VectorEnv[Any, Any, np.ndarray]):
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's random generator."""
         return self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's random generator."""
         return self.get_attr("np_random_seed")
 
 

@@ -1,5 +1,7 @@
-"""Choosing nodes, and starting one actor on each."""
+"""Choosing nodes, and the actor on each that passes messages to and from its workers."""
 
+import dataclasses
+import functools
 import logging
 import numbers
 import os
@@ -8,17 +10,23 @@ import sys
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vecenv._base.checks import whole_number
-from vecenv._base.errors import VecEnvError, ignoring
+from vecenv._core.checks import whole_number
+from vecenv._core.errors import VecEnvError, ignoring
+from vecenv._core.pickling import PackedError, pack_error
+from vecenv._engine.pool.requests import Request, Requests
 from vecenv._engine.pool.settings import Settings, split_evenly
+from vecenv._engine.transport.base import Fault
+from vecenv._engine.transport.launch import Launcher
+from vecenv._engine.transport.local import SubprocessTransport
 from vecenv._engine.worker.logs import deliver_log
-from vecenv.cluster._internals import resource_reader
-from vecenv.cluster._runtime import check_connected
+from vecenv.cluster._runtime import check_connected, resource_reader
+
+# Choosing nodes, and starting one actor on each.
 
 logger = logging.getLogger("vecenv")
 
@@ -213,3 +221,95 @@ def _patiently(attempt: Callable[[], Any]) -> Any:
     while not (result := attempt()) and time.monotonic() < deadline:
         time.sleep(0.05)
     return result
+
+
+# The actor behind RayVecEnv: it passes messages to and from one node's workers.
+
+LONGEST_HOLD_SECONDS = 0.5
+_EAGER_HOLD_SECONDS = 0.002
+
+
+class Relayed(NamedTuple):
+    """A command or a reply between the driver and a worker, which is numbered within its node."""
+
+    worker: int
+    generation: int
+    message: bytes | Fault | None
+    """In place of a command, None starts the worker."""
+    error: PackedError | None = None
+    """A fault's, since Ray would not keep it whole."""
+
+
+class Exchanged(NamedTuple):
+    replies: list[Relayed]
+    logs: list[bytes]
+
+
+class Relay(NodeActor):
+    """Ray runs an actor's calls one by one, so a call that waits holds up the next one."""
+
+    def prepare(self, shares: list[range], pin: bool | None, worker_timeout: float | None) -> None:
+        self.forget_thread_count()
+        self._logs: list[bytes] = []
+        self._transport = SubprocessTransport(
+            shares,
+            Launcher(None),
+            shared_memory=False,
+            pin=pin,
+            worker_timeout=worker_timeout,
+            on_log=self._logs.append,
+        )
+        self._requests = Requests(self._transport)
+        self._requests.on_fault = self._on_fault
+        self._generations: dict[int, int] = {}
+        """Of the workers that take commands."""
+
+    def exchange(self, commands: list[Relayed], together: bool) -> Exchanged:
+        """Pass `commands` on. Return the first replies, or if `together` all that are owed."""
+        self._replies: list[Relayed] = []
+        self._together = together
+        for worker, generation, message, _ in commands:
+            if not isinstance(message, bytes):
+                self._begin(worker, generation)
+                self._transport.start(worker, ())
+            elif worker in self._generations:
+                on_answered = functools.partial(self._on_answered, worker)
+                self._requests.submit([Request.to(worker, message, on_answered)])
+        seconds = LONGEST_HOLD_SECONDS if together else _EAGER_HOLD_SECONDS
+        self._requests.wait(seconds, until=lambda: self._replies and not self._together)
+        logs, self._logs[:] = self._logs.copy(), []
+        return Exchanged(self._replies, logs)
+
+    def flush(self, worker: int, generation: int, patient: bool) -> bool:
+        self._begin(worker, generation)
+        return self._transport.flush(worker, patient)
+
+    def cancel_rollouts(self, cancelled: bool) -> None:
+        self._transport.cancel_rollouts(cancelled)
+
+    def wake_copy(self, worker: int, generation: int, pid: int) -> bool:
+        self._begin(worker, generation)
+        return self._transport.wake_copy(worker, pid)
+
+    def pids(self) -> tuple[int, ...]:
+        return self._transport.pids()
+
+    def close(self, timeout: float) -> list[bytes]:
+        """Return the workers' last log records."""
+        self._transport.close(timeout)
+        return self._logs
+
+    def _begin(self, worker: int, generation: int) -> None:
+        self._generations[worker] = generation
+        self._requests.withdraw(worker)
+
+    def _on_answered(self, worker: int, replies: list[bytes]) -> None:
+        self._replies.append(Relayed(worker, self._generations[worker], replies[0]))
+
+    def _on_fault(self, worker: int, fault: Fault) -> None:
+        self._requests.withdraw(worker)
+        self._together = False
+        trace = str(fault.error.__cause__ or "").strip()
+        error = pack_error(fault.error)._replace(trace=trace)
+        bare = dataclasses.replace(fault, error=Exception())
+        self._replies.append(Relayed(worker, self._generations.pop(worker), bare, error))

@@ -3,14 +3,14 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from vecenv._base.lazy import loading_on_first_use
+from vecenv._core.imports import loading_on_first_use
 from vecenv.doom._adopt import adopt as adopt
-from vecenv.doom._catalogue import describe_scenarios as describe_scenarios
-from vecenv.doom._classes import CLASSES
 from vecenv.doom._env import DoomEnv
+from vecenv.doom._frames import CLASSES
 from vecenv.doom._observer import BUFFERS
 from vecenv.doom._scenarios import common_options
 from vecenv.doom._scenarios import config_of as config_of
+from vecenv.doom._scenarios import describe_scenarios as describe_scenarios
 
 if TYPE_CHECKING:
     from vecenv.doom._match import DoomMatch

@@ -7,7 +7,7 @@ import gymnasium
 from vecenv.doom._actions import can_combine
 from vecenv.doom._env import DoomEnv
 from vecenv.doom._launch import EngineLauncher
-from vecenv.doom._sound import lengthen_audio
+from vecenv.doom._observer import lengthen_audio
 
 
 def adopt(made: Any) -> gymnasium.Env[Any, Any]:

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import vizdoom
 
-from vecenv._base.checks import whole_number
-from vecenv.doom._game import Game, Start, draw_game_seed
+from vecenv._core.checks import whole_number
+from vecenv.doom._files import Wads
+from vecenv.doom._game import Game, Start, next_game_seed
 from vecenv.doom._launch import EngineLauncher
-from vecenv.doom._lobby import MissedNapError
+from vecenv.doom._lobby import MissedNapError, Network, open_network
 from vecenv.doom._lockstep import Lockstep
-from vecenv.doom._network import Network, open_network
 from vecenv.doom._scenarios import DUELS, bundled_name, load_scenario
-from vecenv.doom._wads import Wads
 
 _TICS_IN_MINUTE = 60 * vizdoom.DEFAULT_TICRATE
 _DEFAULT_TICS = 2 * _TICS_IN_MINUTE
@@ -27,7 +26,7 @@ Configure = Callable[[vizdoom.DoomGame, EngineLauncher], None]
 
 
 class Arena:
-    """The engine draws and counts nothing as it ends a map, so the env applies the limits."""
+    """The engine renders and counts nothing as it ends a map, so the env applies the limits."""
 
     def __init__(
         self, config: Path, names: Sequence[str], bots: int, timeout: Any, network: Any
@@ -99,7 +98,7 @@ class Arena:
             if not (needs_first_lives and match.began_with_death):
                 return match
             match.close()
-            start = start._replace(seed=draw_game_seed(np.random.default_rng(start.seed)))
+            start = start._replace(seed=next_game_seed(np.random.default_rng(start.seed)))
 
     def _load(self, buttons: list[vizdoom.Button]) -> vizdoom.DoomGame:
         doom = load_scenario(self._config)

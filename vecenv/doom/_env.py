@@ -12,18 +12,15 @@ import gymnasium
 import numpy as np
 import vizdoom
 
-from vecenv._base.checks import whole_number
+from vecenv._core.checks import whole_number
 from vecenv.doom._actions import DEFAULT_ACTIONS
-from vecenv.doom._demos import Demos
-from vecenv.doom._frames import FrameOptions
-from vecenv.doom._game import Game, Start, coming_game_seed, draw_game_seed
+from vecenv.doom._frames import check_rendering, screen_size
+from vecenv.doom._game import Demos, Game, Start, coming_game_seed, next_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
 from vecenv.doom._mirror import Mirror
-from vecenv.doom._names import as_list
 from vecenv.doom._player import DoomPlayer, PlayerOptions
 from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
-from vecenv.doom._screen import check_rendering, screen_size
 from vecenv.doom._spare import Spare
 
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
@@ -43,7 +40,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     Args:
         scenario: A bundled name such as "basic", a .cfg path, or a `DoomGame` to take over.
         size: The observation's (height, width). None keeps the cropped screen's.
-        resolution: The screen that the engine draws, such as "320x240". Default: 160x120.
+        resolution: The screen that the engine renders, such as "320x240". Default: 160x120.
         crop: Margins (top, bottom, left, right) to remove before resizing.
         color: RGB in place of gray.
         channels_first: (channels, height, width) in place of (height, width, channels).
@@ -75,11 +72,11 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
     _never_pooled = ("audio", "classes")
-    _has_fixed_luck = True
+    _refuses_reseeding = True
     _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
-        *("_player", "_ending", "_tics_left", "_stacks_agent_steps", "_undrawn"),
+        *("_player", "_ending", "_tics_left", "_stacks_agent_steps", "_unrendered"),
         *("_spare", "_twin"),
     )
 
@@ -112,6 +109,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         buttons: Iterable[str | vizdoom.Button] | None = None,
         dense_horizon: bool = False,
     ) -> None:
+        options = PlayerOptions.of(locals())
         check_rendering(render_mode, render_resolution)
         self.render_mode, self.render_resolution = render_mode, render_resolution
         self._tics_per_step = whole_number("frame_skip", frame_skip, 1)
@@ -126,25 +124,10 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         self._timeout = scenario.get_episode_timeout()
         bots = bots_for(config, bots)
 
-        frames = FrameOptions(
-            size, crop, color, channels_first, frame_stack, normalize, resize, dense_horizon
-        )
-        buffers = as_list(buffers)
-        options = PlayerOptions(
-            frames,
-            resolution,
-            buffers,
-            buttons,
-            actions,
-            variables,
-            scenario_variables,
-            log_variables,
-            frame_skip,
-        )
         self._player = player = DoomPlayer(scenario, options, bots, config)
         self.action_space = player.action_space
         self.reward_scale, self.shaping = reward_scale, shaping
-        warn_of_missing_cue(config, buffers)
+        warn_of_missing_cue(config, options.buffers)
         self._demos = None if demo_dir is None else Demos(demo_dir, name)
         self._game = Game(scenario, config, player.observer.configure, bots, self._demos)
         self.observation_space = player.observer.make_space(scenario)
@@ -160,8 +143,8 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         self._prepared: Start | None = None
         self._ending: _Ending | None = None
         self._stacks_agent_steps = True
-        self._undrawn: Any = None
-        """What stands for every observation while nothing is drawn."""
+        self._unrendered: Any = None
+        """What stands for every observation while nothing is rendered."""
         self.skill, self.map = self._game.start(skill, map)
 
     @functools.cached_property
@@ -175,7 +158,11 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         return self._player.state
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        """What `set_attr` calls. It refuses to set an option that would have no effect."""
+        """Set the attribute `name` to `value`, as in Gymnasium, where `force` is explained.
+
+        Raises:
+            ValueError: It is an option that is fixed when the env is made.
+        """
         if name == "skill":
             self._game.checked_level(value, self.map)
         elif name == "map":
@@ -192,9 +179,15 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Begin an episode, and return its first observation and an empty info.
+
+        Args:
+            seed: Seeds the generator from which each episode's game seed comes.
+            options: May have a "skill" and a "map" for this one episode.
+        """
         level = self._game.level_for(options, self.skill, self.map)
         super().reset(seed=seed)
-        start = Start(draw_game_seed(self.np_random), level)
+        start = Start(next_game_seed(self.np_random), level)
         prepared, self._prepared = self._prepared, None
         self._tics_left = 0
         if prepared != start or not self._game.is_alive():
@@ -207,6 +200,14 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         return observation, {}
 
     def step(self, action: Any) -> _Step:
+        """Hold the `action` for `frame_skip` tics, and return Gymnasium's five values.
+
+        A timeout truncates the episode. Death, the exit and the scenario's script terminate it.
+
+        Raises:
+            ValueError: The action is not in the action space.
+            gymnasium.error.ResetNeeded: No episode is running.
+        """
         return self._step_repeated(action, 1)
 
     def render(self) -> Any:
@@ -217,6 +218,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         return self._mirror.render(screen) if self._mirror else screen
 
     def close(self) -> None:
+        """End the game's engine. A later `reset` starts a new one."""
         self._tics_left = 0
         self._game.close()
         if self._spare and self._twin:
@@ -239,7 +241,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         return self._mirror.render_tics(screen, go_on) if self._mirror else [screen]
 
     def _step_repeated(self, action: Any, repeats: int) -> _Step:
-        """Hold an action for `repeats` steps. The engine draws only the last tic."""
+        """Hold an action for `repeats` steps. The engine renders only the last tic."""
         if not self._tics_left:
             raise gymnasium.error.ResetNeeded("No Doom episode is running. Call reset() first.")
         tics = repeats * self._tics_per_step
@@ -251,10 +253,10 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         buttons, rewards = player.buttons(action), player.rewards
         if (settings["reward_scale"], settings["shaping"]) != rewards.settings:
             self._apply_reward_settings([rewards])
-        if self._undrawn is not None:
-            self._game.hold_undrawn(buttons, tics)
+        if self._unrendered is not None:
+            self._game.hold_unrendered(buttons, tics)
             self._tics_left -= tics
-            return self._undrawn, 0.0, False, False, {}
+            return self._unrendered, 0.0, False, False, {}
         hold = self._game.hold if self._demos else game.make_action
         reward = rewards.pay(hold(buttons, tics))
         if self._mirror:
@@ -268,29 +270,28 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         terminated = state is None and not _match_ran_out_of_time(game)
         return observation, reward, terminated, not terminated, info
 
-    @property
-    def _steps_to_draw(self) -> int:
+    def _steps_to_render(self) -> int:
         """The last ones of a replay, which fill the stacks of frames. 0 stands for all."""
         if self._demos or self.render_resolution or self._game.doom.is_automap_buffer_enabled():
-            return 0  # The automap shows the walls that have been drawn.
+            return 0  # The automap shows the walls that have been rendered.
         return self._player.observer.frame_stack + _STEPS_FOR_WRAPPERS
 
     @contextlib.contextmanager
-    def _without_drawing(self) -> Iterator[None]:
+    def _without_rendering(self) -> Iterator[None]:
         """Steps return an old observation and no reward, as the engine tells of neither."""
-        self._undrawn = self._player.observe(None)
+        self._unrendered = self._player.observe(None)
         try:
             yield
         finally:
-            self._undrawn = None
+            self._unrendered = None
 
     @property
-    def _tallies(self) -> list[float]:
+    def _counters(self) -> list[float]:
         return [self._player.rewards.scenario_return]
 
-    @_tallies.setter
-    def _tallies(self, tallies: list[float]) -> None:
-        [self._player.rewards.scenario_return] = tallies
+    @_counters.setter
+    def _counters(self, counters: list[float]) -> None:
+        [self._player.rewards.scenario_return] = counters
 
     def _begin_agent_step(self, max_pool: bool) -> None:
         if self._stacks_agent_steps:

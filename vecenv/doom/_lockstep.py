@@ -6,6 +6,7 @@ and timing decides nothing.
 """
 
 import signal
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from typing import NamedTuple
@@ -14,11 +15,8 @@ import numpy as np
 import vizdoom
 
 from vecenv.doom._game import Game, Start
-from vecenv.doom._kills import Scoreboard
-from vecenv.doom._launch import ENGINE_ERRORS
-from vecenv.doom._lobby import gather
-from vecenv.doom._network import Network
-from vecenv.doom._watchdog import EngineWatchdog
+from vecenv.doom._launch import ENGINE_ERRORS, EngineLauncher
+from vecenv.doom._lobby import Network, gather
 
 _TICS_TO_FALL_IN = 11
 _FIRST_PATIENCE_SECONDS = 0.004
@@ -69,7 +67,7 @@ class Lockstep:
                 raise
 
     def hold(self, buttons: dict[str, list[float]], tics: int) -> Held:
-        """Play some tics, and draw the last."""
+        """Play some tics, and render the last."""
         engines, host = self._engines, self._host
         rewards = dict.fromkeys(self._names, 0.0)
         engine = host
@@ -79,17 +77,17 @@ class Lockstep:
                 engine.set_action(self._late_buttons if engine is host else buttons[name])
             self._late_buttons = buttons[self._names[0]]
             for tic in range(1, tics + 1):
-                # An engine reports rewards and frags only as it draws, and never once its map has
+                # An engine reports rewards and frags only as it renders, and never once its map has
                 # ended. Maps such as `multi` end on the tic after a death.
-                draw = tic == tics or self._just_died
+                render = tic == tics or self._just_died
                 for engine in engines:
-                    engine.advance_action(1, draw)
-                if draw:
+                    engine.advance_action(1, render)
+                if render:
                     for name, engine in self.engines.items():
                         rewards[name] += engine.get_last_reward()
                 engine = host
                 self._note_deaths()
-                if draw:
+                if render:
                     self.scoreboard.update()
                 if host.is_episode_finished():
                     return Held(rewards, map_ended=True)
@@ -180,3 +178,79 @@ class Lockstep:
 
 def _player_number(game: Game) -> float:
     return game.doom.get_game_variable(vizdoom.GameVariable.PLAYER_NUMBER)
+
+
+# A match's frags and kills, from its first frame on. The engine has only kills less suicides.
+
+
+class Scoreboard:
+    """A seat is a player's number in the engines. The bots have the seats after the agents'."""
+
+    def __init__(self, host: vizdoom.DoomGame, agents: int) -> None:
+        self._host, self._latest = host, host.get_server_state()
+        self.early_frags: list[int] = self._latest.players_frags
+        """Those of the tics before the first frame, in which players telefrag each other."""
+        self.frags = [0] * len(self.early_frags)
+        self.kills = [0] * agents
+        self._death_tics: dict[int, int] = {}
+        """By seat, since the latest update."""
+
+    def note_death(self, seat: int) -> None:
+        """The player has died in the tic that was just played."""
+        self._death_tics[seat] = self._host.get_episode_time() - 1
+
+    def update(self) -> None:
+        """Call it whenever the engines have rendered, as they report nothing in between."""
+        before, self._latest = self._latest, self._host.get_server_state()
+        frags, earlier_frags = self._latest.players_frags, before.players_frags
+        if frags == earlier_frags and not self._death_tics:
+            return
+        self.frags = [now - early for now, early in zip(frags, self.early_frags, strict=True)]
+        tics = zip(self._latest.players_last_kill_tic, before.players_last_kill_tic, strict=True)
+        kill_tics = {seat: tic for seat, (tic, earlier) in enumerate(tics) if tic > earlier}
+        for seat in range(len(self.kills)):
+            gain = frags[seat] - earlier_frags[seat]
+            self.kills[seat] += max(gain + self._suicide_hides_a_kill(seat, gain, kill_tics), 0)
+        self._death_tics.clear()
+
+    def _suicide_hides_a_kill(self, seat: int, gain: int, kill_tics: dict[int, int]) -> bool:
+        """`kill_tics` has the time of the latest kill of each seat that has just made one."""
+        if seat not in self._death_tics or seat not in kill_tics:
+            return False
+        if gain == 0:
+            return True
+        killed_by_another = any(
+            tic >= self._death_tics[seat] for other, tic in kill_tics.items() if other != seat
+        )
+        # A rocket that kills several opponents and its owner does so in one tic.
+        return not killed_by_another and kill_tics[seat] == self._death_tics[seat]
+
+
+# Engines wait for ever for a dead peer, and ViZDoom waits for ever for them.
+
+_LIFE_CHECK_SECONDS = 0.1
+
+
+class EngineWatchdog:
+    """Kills all the engines of a match once one has died, so that every call to them fails."""
+
+    def __init__(self, launchers: list[EngineLauncher]) -> None:
+        self.first_dead: int | None = None
+        """A position in `launchers`."""
+        self._launchers = launchers
+        self._dismissed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="vecenv-doom-match", daemon=True)
+        self._thread.start()
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while self.first_dead is None:
+            if self._dismissed.wait(_LIFE_CHECK_SECONDS):
+                return
+            dead = (seat for seat, each in enumerate(self._launchers) if each.process_has_ended())
+            self.first_dead = next(dead, None)
+        for launcher in self._launchers:
+            launcher.signal_engine(signal.SIGKILL)

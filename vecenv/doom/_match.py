@@ -13,20 +13,19 @@ import numpy as np
 import vizdoom
 from gymnasium.utils import seeding
 
-from vecenv._base.checks import whole_number
-from vecenv._base.extras import require
+from vecenv._core.checks import whole_number
+from vecenv._core.imports import require
 from vecenv.doom._arena import Arena
 from vecenv.doom._env import DoomEnv
-from vecenv.doom._frames import FrameOptions
-from vecenv.doom._game import Start, coming_game_seed, draw_game_seed
+from vecenv.doom._frames import check_rendering, configure_screen
+from vecenv.doom._game import Start, coming_game_seed, next_game_seed
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._lockstep import Lockstep
-from vecenv.doom._names import as_list, hint
 from vecenv.doom._player import DoomPlayer, PlayerOptions
 from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import find_scenario, load_scenario
-from vecenv.doom._screen import check_rendering, configure_screen
 from vecenv.doom._spare import Spare
+from vecenv.doom._variables import hint
 
 if TYPE_CHECKING:
     from pettingzoo import ParallelEnv
@@ -49,7 +48,7 @@ _Steps = tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]
 
 
 class DoomMatch(RewardSettings, ParallelEnv):
-    """A deathmatch between agents, which repeats exactly. docs/matches.md has the details.
+    """A deathmatch between agents, which repeats exactly. docs/doom.md has the details.
 
     Args:
         scenario: A bundled name such as "cig" or "multi_duel", or a .cfg path.
@@ -70,11 +69,11 @@ class DoomMatch(RewardSettings, ParallelEnv):
     skill: int
     map: str
     _never_pooled = ("audio", "classes")
-    _has_fixed_luck = True
+    _refuses_reseeding = True
     _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("_arena", "_players", "_template", "observation_spaces", "action_spaces"),
-        *("_match", "_film", "_film_views", "_tic_pictures", "_tics_left", "agents"),
+        *("_match", "_mirror", "_mirror_views", "_tic_pictures", "_tics_left", "agents"),
         *("_spare", "_level", "_counts_early_frags"),
     )
 
@@ -99,7 +98,7 @@ class DoomMatch(RewardSettings, ParallelEnv):
         self.agents: list[str] = []
         self.np_random = seeding.np_random()[0]
 
-        bots, each_players = options["bots"], _player_options(options)
+        bots, each_players = options["bots"], PlayerOptions.of(options)
         self._arena = Arena(config, tuple(self.possible_agents), bots, episode_timeout, network)
         self._players: dict[str, DoomPlayer] = {}
         self.observation_spaces, self.action_spaces = {}, {}
@@ -119,9 +118,9 @@ class DoomMatch(RewardSettings, ParallelEnv):
         begin = functools.partial(self._arena.begin, buttons=buttons, configure=configure)
         self._spare = Spare(begin, self._arena.end)
         self._match: Lockstep | None = None
-        self._film: Lockstep | None = None
+        self._mirror: Lockstep | None = None
         """More engines that play along at `render_resolution`, only to be looked at."""
-        self._film_views: dict[str, np.ndarray] = {}
+        self._mirror_views: dict[str, np.ndarray] = {}
         self._tic_pictures: list[Any] | None = None
         """Those since the last `_render_tics`. None while they are not kept."""
         self._counts_early_frags = False
@@ -145,18 +144,26 @@ class DoomMatch(RewardSettings, ParallelEnv):
         super().__setattr__(name, value)
 
     def observation_space(self, agent: str) -> gymnasium.Space[Any]:
+        """Return the observation space of this `agent`."""
         return self.observation_spaces[agent]
 
     def action_space(self, agent: str) -> gymnasium.Space[Any]:
+        """Return the action space of this `agent`."""
         return self.action_spaces[agent]
 
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[_ByAgent, _ByAgent]:
+        """Begin a match in new engines, and return the observations and infos by agent.
+
+        Args:
+            seed: Seeds the generator from which each match's game seed comes.
+            options: May have a "skill" and a "map" for this one match.
+        """
         self._level = level = self._template.level_for(options, self.skill, self.map)
         if seed is not None:
             self.np_random = seeding.np_random(seed)[0]
-        start = Start(draw_game_seed(self.np_random), level)
+        start = Start(next_game_seed(self.np_random), level)
         self._stop()
         buttons = self._template.doom.get_available_buttons()
         configure = self._players["player_0"].observer.configure
@@ -164,8 +171,8 @@ class DoomMatch(RewardSettings, ParallelEnv):
             start, buttons, configure
         )
         if self.render_resolution is not None:
-            self._film = self._arena.begin(start, buttons, self._configure_film)
-        self._look_at_film()
+            self._mirror = self._arena.begin(start, buttons, self._configure_mirror)
+        self._look_at_mirror()
         observations = {
             agent: player.begin_episode(match.engines[agent])
             for agent, player in self._players.items()
@@ -177,18 +184,26 @@ class DoomMatch(RewardSettings, ParallelEnv):
         return observations, {agent: {} for agent in self.agents}
 
     def step(self, actions: _ByAgent) -> _Steps:
+        """Hold each agent's entry of `actions` for a step, and return PettingZoo's five dicts.
+
+        A dead player stays an agent and respawns. All players end the episode together.
+        """
         return self._step_repeated(actions, 1)
 
     def render(self) -> np.ndarray | None:
         """The players' whole screens as RGB, side by side. Four or more take two rows."""
         if self.render_mode is None:
             return None
-        filmed = self._film_views
+        mirrored = self._mirror_views
         return _side_by_side(
-            [filmed[agent] if filmed else player.view() for agent, player in self._players.items()]
+            [
+                mirrored[agent] if mirrored else player.view()
+                for agent, player in self._players.items()
+            ]
         )
 
     def close(self) -> None:
+        """End the match's engines."""
         self._stop()
         self._spare.take(None)
         self._arena.close()
@@ -203,7 +218,7 @@ class DoomMatch(RewardSettings, ParallelEnv):
         return pictures
 
     def _step_repeated(self, actions: _ByAgent, repeats: int) -> _Steps:
-        """Hold the actions for `repeats` steps. The engines draw only the last tic."""
+        """Hold the actions for `repeats` steps. The engines render only the last tic."""
         match, agents = self._match, self.agents
         if not (match and agents):
             raise gymnasium.error.ResetNeeded("No Doom match is running. Call reset() first.")
@@ -215,8 +230,8 @@ class DoomMatch(RewardSettings, ParallelEnv):
         self._spare.start()
         try:
             held = match.hold(buttons, tics)
-            if self._film:
-                self._play_film(self._film, buttons, tics)
+            if self._mirror:
+                self._play_in_mirror(self._mirror, buttons, tics)
         except BaseException:  # Engines that stopped within a tic would wait for each other.
             self._stop()
             raise
@@ -275,27 +290,27 @@ class DoomMatch(RewardSettings, ParallelEnv):
         }
 
     def _stop(self) -> None:
-        matches, self._match, self._film = (self._match, self._film), None, None
-        self.agents, self._film_views = [], {}
+        matches, self._match, self._mirror = (self._match, self._mirror), None, None
+        self.agents, self._mirror_views = [], {}
         for player in self._players.values():
             player.end_episode()
         for match in filter(None, matches):
             self._arena.end(match)
 
-    def _configure_film(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
+    def _configure_mirror(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         configure_screen(game, self.render_resolution, color=True, palette=None, buffers=())
 
-    def _play_film(self, film: Lockstep, buttons: dict[str, list[float]], tics: int) -> None:
+    def _play_in_mirror(self, mirror: Lockstep, buttons: dict[str, list[float]], tics: int) -> None:
         for length in [tics] if self._tic_pictures is None else [1] * tics:
-            if film.hold(buttons, length).map_ended:
+            if mirror.hold(buttons, length).map_ended:
                 return
-            self._look_at_film()
+            self._look_at_mirror()
             if self._tic_pictures is not None:
                 self._tic_pictures.append(self.render())
 
-    def _look_at_film(self) -> None:
-        engines = self._film.engines if self._film else {}
-        self._film_views = {a: engine.get_state().screen_buffer for a, engine in engines.items()}
+    def _look_at_mirror(self) -> None:
+        engines = self._mirror.engines if self._mirror else {}
+        self._mirror_views = {a: engine.get_state().screen_buffer for a, engine in engines.items()}
 
 
 def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -311,7 +326,7 @@ def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict
     options = _DEFAULTS | given
     if options["demo_dir"] is not None:
         raise ValueError(
-            "A DoomMatch records no demos. Leave out demo_dir, and film the match from render()."
+            "A DoomMatch records no demos. Leave out demo_dir, and record the match from render()."
         )
     if whole_number("players", players, 2) > _MOST_PLAYERS:
         raise ValueError(f"A match has at most {_MOST_PLAYERS} players, not {players}.")
@@ -321,15 +336,6 @@ def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict
             f"{players} players leave room for {_MOST_WITH_BOTS - players} bots, not {bots}."
         )
     return options
-
-
-def _player_options(options: dict[str, Any]) -> PlayerOptions:
-    frames = FrameOptions(**{name: options[name] for name in FrameOptions.__annotations__})
-    lists = {name: as_list(options[name]) for name in ("buffers", "variables", "log_variables")}
-    if options["buttons"] is not None:
-        lists["buttons"] = as_list(options["buttons"])
-    values: dict[str, Any] = options | lists | {"frames": frames}
-    return PlayerOptions(*(values[name] for name in PlayerOptions._fields))
 
 
 def _side_by_side(views: list[np.ndarray]) -> np.ndarray:

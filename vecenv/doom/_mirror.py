@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import vizdoom
 
-from vecenv._base.opencv import load_cv2
+from vecenv._core.imports import load_cv2
+from vecenv.doom._frames import configure_screen, screen_size
 from vecenv.doom._game import Game, Start
 from vecenv.doom._launch import EngineLauncher
 from vecenv.doom._scenarios import load_scenario
-from vecenv.doom._screen import configure_screen, screen_size
 
 _SIGNS_OF_LIFE = [
     vizdoom.GameVariable.__members__[name] for name in ("POSITION_X", "POSITION_Y", "HEALTH")

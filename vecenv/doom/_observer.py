@@ -1,19 +1,16 @@
 """From the engine's state to an observation."""
 
 import string
+import warnings
 from typing import Any
 
 import numpy as np
 import vizdoom
 from gymnasium import spaces
 
-from vecenv.doom._classes import classes_of
-from vecenv.doom._frames import FrameOptions, Frames
+from vecenv.doom._frames import FrameOptions, Frames, Screen, classes_of, configure_screen
 from vecenv.doom._launch import EngineLauncher
-from vecenv.doom._names import hint
-from vecenv.doom._screen import Screen, configure_screen
-from vecenv.doom._sound import audio_space, lengthen_audio
-from vecenv.doom._variables import Variables
+from vecenv.doom._variables import Variables, hint
 
 _IMAGES = ("depth", "labels", "classes", "automap")
 BUFFERS = (*_IMAGES, "gamevariables", "audio", "notifications")
@@ -130,3 +127,27 @@ class Observer:
 
 def _image_of(state: Any, buffer: str) -> np.ndarray:
     return classes_of(state) if buffer == "classes" else getattr(state, f"{buffer}_buffer")
+
+
+# Audio and notifications. Unlike a frame, they must cover every tic of a step.
+
+
+def audio_space(game: vizdoom.DoomGame, tics: int) -> spaces.Box:
+    samples = int(game.get_audio_sampling_rate()) // vizdoom.DEFAULT_TICRATE * tics
+    return spaces.Box(-(2**15), 2**15 - 1, (samples, 2), np.int16)
+
+
+def lengthen_audio(own: Any, outermost: Any, frames: int) -> bool:
+    """Make room for `frames` steps of audio in an env's space, if its wrappers allow that."""
+    audio = own["audio"]
+    if not (isinstance(outermost, spaces.Dict) and outermost.spaces.get("audio") == audio):
+        warnings.warn(
+            f"A wrapper has changed the observation, so its audio covers only 1 of the {frames} "
+            "frames of a step. Give frame_skip to the Doom env, and not to the vector env.",
+            stacklevel=2,
+        )
+        return False
+    shape = (audio.shape[0] * frames, 2)
+    longer = spaces.Box(audio.low.min(), audio.high.max(), shape, audio.dtype)
+    own["audio"] = outermost["audio"] = longer
+    return True

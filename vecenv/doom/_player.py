@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +10,12 @@ import gymnasium
 import numpy as np
 import vizdoom
 
-from vecenv.doom._actions import make_controls
-from vecenv.doom._buttons import replace_buttons
+from vecenv.doom._actions import make_controls, replace_buttons
 from vecenv.doom._frames import FrameOptions
-from vecenv.doom._names import as_list
 from vecenv.doom._observer import Observer
 from vecenv.doom._rewards import Rewards
 from vecenv.doom._scenarios import has_status_bar
-from vecenv.doom._variables import COUNTS, Variables, by_name
+from vecenv.doom._variables import COUNTS, Variables, as_list, by_name
 
 _KILLS = {"kills": vizdoom.GameVariable.KILLCOUNT}
 _MATCH_FIGURES = {
@@ -39,6 +37,16 @@ class PlayerOptions(NamedTuple):
     log_variables: Any
     frame_skip: int
 
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "PlayerOptions":
+        """Each field, and each of `FrameOptions`, is the option of the same name."""
+        frames = FrameOptions(**{name: options[name] for name in FrameOptions.__annotations__})
+        lists = {name: as_list(options[name]) for name in ("buffers", "variables", "log_variables")}
+        if options["buttons"] is not None:
+            lists["buttons"] = as_list(options["buttons"])
+        values = {**options, **lists, "frames": frames}
+        return PlayerOptions(*(values[name] for name in PlayerOptions._fields))
+
 
 class DoomPlayer:
     """`opponents` counts bots and other players. It is None unless this is a deathmatch."""
@@ -52,7 +60,7 @@ class DoomPlayer:
     ) -> None:
         own_buttons = game.get_available_buttons()
         if options.buttons is not None:
-            replace_buttons(game, as_list(options.buttons))
+            replace_buttons(game, options.buttons)
         controls = make_controls(options.actions, game, own_buttons)
         self.action_space, self.buttons = controls.space, controls.buttons
         self.rewards = Rewards(game, has_opponents=bool(opponents))
@@ -61,7 +69,7 @@ class DoomPlayer:
                 f"scenario_variables is True or False, not {options.scenario_variables!r}. "
                 "Names go in variables."
             )
-        chosen = by_name(as_list(options.variables), "variables")
+        chosen = by_name(options.variables, "variables")
         with_scenarios = by_name(game.get_available_game_variables(), "variables") | chosen
         self.variables = Variables(with_scenarios if options.scenario_variables else chosen)
         self._old_variables = Variables(with_scenarios, keep_early_frags=True)
@@ -69,18 +77,18 @@ class DoomPlayer:
         self._logged = Variables(
             _KILLS
             | (_MATCH_FIGURES if opponents is not None else {})
-            | by_name(as_list(options.log_variables), "log_variables")
+            | by_name(options.log_variables, "log_variables")
         )
         self.observer = Observer(
-            as_list(options.buffers),
+            options.buffers,
             options.resolution,
             options.frames,
             self.variables,
             options.frame_skip,
-            has_status_bar(config),
+            options.frames.dense_horizon and has_status_bar(config),
         )
         self.state: Any = None
-        """The latest one that the engine drew."""
+        """The latest one that the engine rendered."""
         self._steps_in_agent_step: int | None = None
         """None unless a vector env has said that an agent step begins."""
 

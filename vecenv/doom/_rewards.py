@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import vizdoom
 
-from vecenv._base.checks import finite
-from vecenv.doom._names import member
+from vecenv._core.checks import finite
+from vecenv.doom._variables import member
 
 _EVENTS_THAT_PAY = (
     *("armor", "damage_made", "damage_taken", "death", "frag", "health", "hit", "hit_taken"),
@@ -95,6 +95,7 @@ class RewardSettings:
 
     @property
     def reward_scale(self) -> float:
+        """The factor on the scenario's reward. It may be set at any time."""
         return vars(self)["reward_scale"]
 
     @reward_scale.setter
@@ -103,6 +104,7 @@ class RewardSettings:
 
     @property
     def shaping(self) -> dict[str, Any] | None:
+        """The reward for each unit that a game variable changes. It may be set or edited."""
         return vars(self)["shaping"]
 
     @shaping.setter

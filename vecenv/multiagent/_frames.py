@@ -1,4 +1,8 @@
-"""What a ParallelEnv answers, and several of its steps merged into one. Runs in workers."""
+"""What a ParallelEnv answers, and several of its steps merged into one. Runs in workers.
+
+Checkpoints name `Frame` by this module, and hold digests of the functions that `skipping_play`
+returns. So these names are part of the stored format.
+"""
 
 import copy
 import functools
@@ -8,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._data.trees import Tree
-from vecenv._engine.worker.skipping import max_pooled, overrides_step
+from vecenv._core.hooks import repeats_natively
+from vecenv._core.trees import Tree
+from vecenv._engine.worker.skipping import max_pooled
 
 
 class Frame(NamedTuple):
@@ -30,7 +35,7 @@ def skipping_play(env: Any, frames: int, max_pool: bool) -> Callable[[dict[Any, 
     inner = getattr(env, "unwrapped", env)
     if frames > 1 and hasattr(type(inner), "_cover_frames"):
         inner._cover_frames(frames, env.observation_space)
-    if hasattr(type(env), "_step_repeated") and not (max_pool or overrides_step(type(env))):
+    if repeats_natively(type(env)) and not max_pool:
         return lambda actions: Frame(*env._step_repeated(actions, frames))
     play_frames = _frame_by_frame(env, frames, max_pool, getattr(inner, "_never_pooled", ()))
     if not hasattr(type(inner), "_begin_agent_step"):

@@ -13,23 +13,23 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._base.masks import allow_all, find_mask, is_mask_leaf
-from vecenv._data.trees import Leaf, Tree
+from vecenv._core.masks import allow_all, find_mask, is_mask_leaf
+from vecenv._core.trees import Leaf, Tree
 from vecenv._rollouts.turns import MASKS, TAKES_TURNS
-from vecenv.multiagent._columns import column_labels
 from vecenv.multiagent._frames import Frame, as_number, skipping_play
 from vecenv.multiagent._parallel import (
+    OneMoveAtATime,
     checked_agents,
     generator_name,
     layers,
     owner_of,
     reserved_keys,
+    turn_taker,
 )
-from vecenv.multiagent._turns import OneMoveAtATime, turn_taker
 
 _OWN_ATTRIBUTES = ("_skips_for_engine", "reward_space", "get_wrapper_attr", "has_wrapper_attr")
 _HOOKS = (
-    *("_has_fixed_luck", "_log_title", "_restore_point_every_episode"),
+    *("_refuses_reseeding", "_log_title", "_restore_point_every_episode"),
     *("_expect_reset", "_prepare_reset"),
 )
 """What the engine looks for on an env."""
@@ -332,3 +332,28 @@ def _blank(leaf: Leaf) -> Any:
     if isinstance(space, spaces.Box):
         return zeros.clip(space.low, space.high).astype(space.dtype)
     return zeros if space.contains(zeros) else zeros + space.start
+
+
+# Agents' names as they end the columns of a CSV file, such as `return_<agent>`.
+
+_BREAKS_A_ROW = re.compile(r'[,"\r\n]')
+# A spreadsheet that splits at semicolons or tabs would begin a cell here.
+_BEGINS_A_FORMULA = re.compile(r"(?<=[;\t])(?=[=+\-@])")
+
+
+def column_labels(agents: list[Any]) -> list[str]:
+    """A name for each agent, distinct even to a reader that strips spaces."""
+    wanted = [f"_{agent}" for agent in agents]
+    names = [_BEGINS_A_FORMULA.sub("'", _BREAKS_A_ROW.sub(";", name)) for name in wanted]
+    spoken_for = {name.strip() for name in names}
+    given = set()
+    # An agent whose name needs no change has the first claim to it.
+    for at in sorted(range(len(names)), key=lambda at: names[at].strip() != wanted[at]):
+        stem, number = names[at].strip(), 2
+        if stem in given:
+            while f"{stem}_{number}" in spoken_for:
+                number += 1
+            names[at] = f"{stem}_{number}"
+            spoken_for.add(names[at])
+        given.add(stem)
+    return [name[1:] for name in names]

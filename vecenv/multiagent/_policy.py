@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._base.masks import allow_all, is_mask_leaf
-from vecenv._data.trees import Tree, copy_columns, interleave, map_leaves, put, take, to_batch
+from vecenv._core.masks import allow_all, is_mask_leaf
+from vecenv._core.trees import Tree, copy_columns, interleave, map_leaves, put, take, to_batch
 from vecenv._engine.worker.generators import SecondGenerators
-from vecenv._engine.worker.policy_generators import policy_generators_kept
-from vecenv._rollouts.policy import Actor, Decision, Policy, PolicyOutput
-from vecenv._rollouts.protocols import weight_setter
-from vecenv._rollouts.recurrent import RecurrentState
+from vecenv._engine.worker.policy import policy_generators_kept
+from vecenv._rollouts.policy import (
+    Actor,
+    Decision,
+    Policy,
+    PolicyOutput,
+    RecurrentState,
+    weight_setter,
+)
 from vecenv._rollouts.turns import TAKES_TURNS
-from vecenv.multiagent._stacking import agents_of, common_spaces, deal
-from vecenv.multiagent._vec_env import MultiAgentVecEnv
+from vecenv.multiagent._vec_env import MultiAgentVecEnv, agents_of, common_spaces, deal
 
 
 def extras_suffix(agent: Any) -> str:
@@ -30,6 +34,10 @@ class TeamPolicy:
     row numbers as `env_ids`, and `episode_starts` on each agent's own first step. Where agents
     take turns, a policy gets only the rows of those that are to move. One whose agents all wait at
     first is tried once on a waiting row, with every action allowed, to learn what it returns.
+
+    Args:
+        envs: The `MultiAgentVecEnv`.
+        policies: One single-agent policy for all agents, or a dict with one for each.
     """
 
     def __init__(self, envs: MultiAgentVecEnv, policies: Policy | Mapping[Any, Policy]) -> None:
@@ -54,6 +62,10 @@ class TeamPolicy:
     def act(
         self, observations: Any, env_ids: np.ndarray, episode_starts: np.ndarray
     ) -> PolicyOutput:
+        """Choose a dict of actions for the joint `observations`. Samplers call this.
+
+        `env_ids` has the env of each row, and `episode_starts` is true on an episode's first one.
+        """
         state = self._memory.before(env_ids, episode_starts)
         output, next_state = self._act_with_state(observations, env_ids, episode_starts, state)
         self._memory.after(env_ids, next_state)

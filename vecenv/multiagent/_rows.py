@@ -7,12 +7,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vecenv._data.infos import batch_infos, info_of_row
-from vecenv._data.trees import Tree, interleave, map_leaves, to_batch
+from vecenv._core.infos import batch_infos, info_of_row
+from vecenv._core.trees import Tree, interleave, map_leaves, to_batch
 from vecenv._rollouts.turns import TAKES_TURNS
-from vecenv._vector.watcher import EnvWatcher
-from vecenv.multiagent._stacking import agents_of, common_spaces, deal
-from vecenv.multiagent._vec_env import MultiAgentVecEnv
+from vecenv._vector.adapter import EnvWatcher
+from vecenv.multiagent._vec_env import MultiAgentVecEnv, agents_of, common_spaces, deal
 
 
 class RowLayout:
@@ -146,6 +145,7 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         return self._layout.observations(observations), infos
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        """Step with one row of `actions` for each agent of each env. It returns five batches."""
         layout = self._layout
         observations, *by_agent, infos = self.envs.step(layout.actions(actions))
         was_present = layout.present
@@ -171,6 +171,7 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         """Older Gymnasium would close the envs here, while their owner may still use them."""
 
     def close_extras(self, **keywords: Any) -> None:
+        """Close the envs, with these `keywords`."""
         self.envs.close(**keywords)
 
     def _absent_rows(self) -> np.ndarray:

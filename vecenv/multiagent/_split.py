@@ -7,9 +7,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from vecenv._data.trees import copy_columns, map_leaves, put, take
-from vecenv._rollouts.combine import interleave_rollouts
-from vecenv._rollouts.rollout import Rollout
+from vecenv._core.trees import copy_columns, map_leaves, put, take
+from vecenv._rollouts.rollout import Rollout, interleave_rollouts
 from vecenv._rollouts.turns import (
     MASKS,
     NEVER,
@@ -37,6 +36,12 @@ def by_agent(joint: Rollout | Episode) -> dict[Any, Any]:
     agent's own steps, and agents that never acted have none. Where agents take turns, a
     transition runs from a move to the agent's next turn or its end, and comes in the rollout in
     which it is complete.
+
+    Args:
+        joint: What a sampler has played on `envs.joint`.
+
+    Returns:
+        A dict from each agent to its own `Rollout` or `Episode`.
     """
     if not is_joint(getattr(joint, "observations", None)):
         raise TypeError(
@@ -50,9 +55,14 @@ def by_agent(joint: Rollout | Episode) -> dict[Any, Any]:
 
 
 def merge_agents(joint: Rollout, agents: Iterable[Any] | None = None) -> Rollout:
-    """One rollout for a shared policy to learn from: that of `agents`, by default all.
+    """Join several agents' steps into one rollout, for a shared policy to learn from.
 
-    With k agents, column `env * k + i` is the i-th.
+    Args:
+        joint: A rollout of `envs.joint`.
+        agents: Those to include, by default all. They need equal spaces.
+
+    Returns:
+        A rollout in which, with k agents, column `env * k + i` is the i-th agent of that env.
     """
     if not isinstance(joint, Rollout):
         raise TypeError(f"Expected a Rollout of envs.joint, not a {type(joint).__name__}.")

@@ -1,24 +1,28 @@
-"""`MultiAgentVecEnv`: the joint envs' batches, keyed by agent."""
+"""`MultiAgentVecEnv` and `make`: the joint envs' batches, keyed by agent."""
 
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
-from vecenv._base.checks import whole_number
-from vecenv._base.masks import ORIGINS, flatten_mask
-from vecenv._engine.pool.pool import Pool
-from vecenv._engine.pool.recovery import Snapshot
+from vecenv._core.checks import whole_number
+from vecenv._core.masks import ORIGINS, flatten_mask
+from vecenv._core.trees import take
 from vecenv._engine.pool.settings import Settings
+from vecenv._recovery.pool import RecoveringPool
+from vecenv._recovery.snapshots import Snapshot
 from vecenv._rollouts.turns import TAKES_TURNS
 from vecenv._vector.adapter import EnvIds, PoolAdapter, Snapshots
+from vecenv._vector.make import make_factory
 from vecenv._vector.vec_env import Options, Seed, VecEnv
 from vecenv.multiagent._joint import JointEnv, JointOptions
+
+# `MultiAgentVecEnv`: the joint envs' batches, keyed by agent.
 
 ByAgent = dict[Any, Any]
 ResetResult = tuple[ByAgent, dict[Any, Any]]
@@ -34,16 +38,22 @@ class JointVecEnv(VecEnv):
         self._own_options = with_state, max_episode_steps
         super().__init__(env_fns, **keywords)
 
-    def _make_pool(self, env_fns: Any, settings: Settings) -> Pool:
+    def _make_pool(self, env_fns: Any, settings: Settings) -> RecoveringPool:
         options = JointOptions(settings.frame_skip, settings.max_pool, *self._own_options)
-        return Pool(env_fns, settings, functools.partial(JointEnv, options=options))
+        return RecoveringPool(env_fns, settings, functools.partial(JointEnv, options=options))
 
 
 class MultiAgentVecEnv(PoolAdapter):
-    """PettingZoo envs, parallel or turn-based, in worker processes. Results are dicts by agent.
+    """PettingZoo envs, parallel or turn-based, in worker processes.
 
-    `keywords` are those of `vecenv.VecEnv`. `with_state` adds `infos["state"]` to every result,
-    and `max_episode_steps` truncates episodes. docs/multiagent.md has the details.
+    Actions and results are dicts with a batch for every possible agent. `infos["alive"]` says which
+    agents are to act.
+
+    Args:
+        env_fns: One function for each env, which builds it. All need the same `possible_agents`.
+        with_state: Add each env's global state to every result, as `infos["state"]`.
+        max_episode_steps: Truncate every agent after so many steps.
+        keywords: Those of `vecenv.VecEnv`.
 
     >>> from mpe2 import simple_spread_v4
     >>> with MultiAgentVecEnv([simple_spread_v4.parallel_env] * 4) as envs:
@@ -103,46 +113,63 @@ class MultiAgentVecEnv(PoolAdapter):
         return {agent: self.action_space(agent).sample() for agent in self.possible_agents}
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> ResetResult:
-        """Reset all envs, or those in `options["reset_mask"]`. A list has options for each."""
+        """Begin new episodes. It takes the same arguments as `VecEnv.reset`.
+
+        Returns:
+            A batch of observations for each agent, and the infos.
+        """
         return self._reset_result(*self.joint.reset(seed=seed, options=options))
 
     def reset_task(self, tasks: Options, *, seed: Seed = None) -> ResetResult:
-        """Like `reset(options=tasks)`, but every later reset gets these options too."""
+        """Reset with options that last. It takes the same arguments as `VecEnv.reset_task`."""
         return self._reset_result(*self.joint.reset_task(tasks, seed=seed))
 
     def load_state(self, path: Any) -> ResetResult:
-        """Continue from a checkpoint, and return its observations and infos."""
+        """Continue from the checkpoint at `path`, and return its observations and infos."""
         return self._reset_result(*self.joint.load_state(path))
 
     def snapshot(self, env_ids: EnvIds = None) -> list[Snapshot]:
-        """One for each of these envs, whose `observation` is a dict by agent."""
+        """Take a snapshot of each of `env_ids`. Its `observation` is a dict by agent."""
         taken = self.joint.snapshot(env_ids)
         return [dataclasses.replace(s, _observation=s._observation["agents"]) for s in taken]
 
     def restore(
         self, snapshots: Snapshots, env_ids: EnvIds = None, *, seed: int | None = None
     ) -> ResetResult:
-        """Make these envs what a snapshot's was, or each its own. Return the whole batch."""
+        """Put envs into a snapshot's state. It takes the same arguments as `VecEnv.restore`."""
         return self._reset_result(*self.joint.restore(snapshots, env_ids, seed=seed))
 
     def step(self, actions: Mapping[Any, Any]) -> StepResult:
-        """Step every env with a batch for each possible agent. Absent agents' rows are ignored."""
+        """Take one step in every env.
+
+        Args:
+            actions: A batch for each possible agent. The rows of absent agents are ignored.
+
+        Returns:
+            The observations, rewards, `terminated`, `truncated` and infos, each a dict by agent.
+        """
         return self._step_result(*self.joint.step(self._checked(actions)))
 
     def step_async(self, actions: Mapping[Any, Any]) -> None:
+        """Start `step` with these `actions`, and return at once."""
         self.joint.step_async(self._checked(actions))
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
+        """Wait for `step_async`, for at most `timeout` seconds, and return what `step` does."""
         return self._step_result(*self.joint.step_wait(timeout))
 
     def send(self, actions: Mapping[Any, Any], env_ids: EnvIds = None) -> None:
-        """Start a step in these envs, and return at once."""
+        """Start a step in the envs `env_ids`, with a batch of `actions` for each agent."""
         self.joint.send(self._checked(actions), env_ids)
 
     def recv(
         self, batch_size: int | None = None, timeout: float | None = None
     ) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, dict[Any, Any], np.ndarray]:
-        """The first `batch_size` steps to finish (default: all): `step`'s values and `env_ids`."""
+        """Collect the steps that finish first. It takes the same arguments as `VecEnv.recv`.
+
+        Returns:
+            The five dicts of `step`, and `env_ids`.
+        """
         results = self.joint.recv(batch_size, timeout)
         return *self._step_result(*results[:5]), results[5]
 
@@ -171,21 +198,21 @@ class MultiAgentVecEnv(PoolAdapter):
         }
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, or read an attribute that is not callable."""
+        """Call a method of every env. It takes the same arguments as `VecEnv.call`."""
         return self.joint.call(name, *args, **kwargs)
 
     def call_envs(
         self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, ...]:
-        """`call`, for some envs."""
+        """Call a method of some envs. It takes the same arguments as `VecEnv.call_envs`."""
         return self.joint.call_envs(env_ids, name, *args, **kwargs)
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        """Read an attribute of each env, through its wrappers."""
+        """Read the attribute `name` of the envs `env_ids`, or of all, through their wrappers."""
         return self.joint.get_attr(name, env_ids)
 
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
-        """Set an attribute. A list or tuple has a value for each env; anything else goes to all."""
+        """Set an attribute of the envs. It takes the same arguments as `VecEnv.set_attr`."""
         self.joint.set_attr(name, values, env_ids)
 
     def render(self) -> tuple[Any, ...]:
@@ -290,3 +317,55 @@ def _batch(space: Space[Any], items: Sequence[Any]) -> Any:
 def _mask_batch(agent: Any, space: Space[Any], found: Sequence[tuple[str, Any]]) -> np.ndarray:
     origins = {source: f"The {origin} of {agent!r}" for source, origin in ORIGINS.items()}
     return np.array([flatten_mask(mask, space, origins.get(source, "")) for source, mask in found])
+
+
+# `vecenv.multiagent.make`: a MultiAgentVecEnv from a factory or a Doom scenario's name.
+
+
+def make(
+    env: Any,
+    num_envs: int,
+    *,
+    env_kwargs: dict[str, Any] | None = None,
+    wrappers: Iterable[Callable[[Any], Any]] = (),
+    render_mode: str | None = None,
+    **keywords: Any,
+) -> MultiAgentVecEnv:
+    """Run several copies of a PettingZoo env, and return the `MultiAgentVecEnv`.
+
+    It takes the same arguments as `vecenv.make`. `env` is a factory, or a Doom scenario with
+    `players` in `env_kwargs`. Frames are skipped outside the `wrappers`.
+    """
+    factory = make_factory(env, env_kwargs=env_kwargs, wrappers=wrappers, render_mode=render_mode)
+    return MultiAgentVecEnv([factory] * whole_number("num_envs", num_envs, 1), **keywords)
+
+
+# Between a batch for each agent, and one batch with a row for each agent of each env.
+#
+# With k agents, row `env * k + i` belongs to agent i.
+
+
+def deal(rows: Any, agents: Sequence[Any]) -> dict[Any, Any]:
+    """The reverse of `interleave`."""
+    return {agent: take(rows, np.s_[i :: len(agents)]) for i, agent in enumerate(agents)}
+
+
+def common_spaces(envs: MultiAgentVecEnv, agents: Sequence[Any]) -> tuple[Space[Any], Space[Any]]:
+    """The observation space and the action space that these agents all have."""
+    lookups = {"observation": envs.single_observation_space, "action": envs.single_action_space}
+    for kind, space_of in lookups.items():
+        for agent in agents:
+            if space_of(agent) != space_of(agents[0]):
+                raise ValueError(
+                    f"Agents that share a policy need equal spaces, but the {kind} space of "
+                    f"{agents[0]!r} is {space_of(agents[0])} and that of {agent!r} is "
+                    f"{space_of(agent)}. Pad them in a wrapper, or give each kind of agent its "
+                    "own policy with TeamPolicy(envs, {agent: policy, ...})."
+                )
+    return envs.single_observation_space(agents[0]), envs.single_action_space(agents[0])
+
+
+def agents_of(envs: Any) -> list[Any]:
+    if not isinstance(envs, MultiAgentVecEnv):
+        raise TypeError(f"Expected a MultiAgentVecEnv, not a {type(envs).__name__}.")
+    return envs.possible_agents

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._base.extras import require
-from vecenv._data.trees import put, take, to_batch
-from vecenv._vector.arguments import checked_env_ids
+from vecenv._core.imports import require
+from vecenv._core.trees import put, take, to_batch
+from vecenv._vector.adapter import checked_env_ids
 from vecenv.multiagent._rows import RowLayout
 from vecenv.multiagent._vec_env import MultiAgentVecEnv
 
@@ -47,6 +47,7 @@ class SB3AgentRows(VecEnv):
         self.metadata = envs.metadata
 
     def reset(self) -> Any:
+        """Reset all envs, and return one row of observations for each agent of each."""
         options = [own or None for own in self._options[:: len(self._layout.agents)]]
         observations, infos = self.envs.reset(seed=self._seeds[0], options=options)
         self._layout.follow(infos)
@@ -56,11 +57,13 @@ class SB3AgentRows(VecEnv):
         return self._layout.observations(observations)
 
     def step_async(self, actions: Any) -> None:
+        """Start a step with one row of `actions` for each agent of each env."""
         if self.action_space.shape is None:  # SB3 indexes nested actions by row first.
             actions = to_batch(self._layout.action_tree.stack(actions))
         self.envs.step_async(self._layout.actions(actions))
 
     def step_wait(self) -> Any:
+        """Wait for the step, and return the observations, rewards, dones and infos of all rows."""
         layout = self._layout
         observations, *by_agent, batched = self.envs.step_wait()
         rewards, terminated, truncated = map(layout.rows, by_agent)
@@ -80,6 +83,7 @@ class SB3AgentRows(VecEnv):
         return observations, np.where(was_present, rewards, 0).astype(np.float32), dones, infos
 
     def close(self) -> None:
+        """Close the envs."""
         self.envs.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -87,21 +91,27 @@ class SB3AgentRows(VecEnv):
         return self.envs.render()
 
     def has_attr(self, attr_name: str) -> bool:
+        """Say whether every env has the attribute `attr_name`."""
         return attr_name == "action_masks" or all(self._ask(None, "has_wrapper_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        """Read `attr_name` from the env of each of the rows `indices`, by default of all."""
         if attr_name == "render_mode":  # A ParallelEnv need not have one.
             return [self.envs.render_mode] * len(self._env_ids(indices))
         return self._ask(indices, "get_wrapper_attr", attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        """Set `attr_name` to `value` in the envs of the rows `indices`, by default of all."""
         env_ids = sorted(set(self._env_ids(indices)))
         self.envs.set_attr(attr_name, [value] * len(env_ids), env_ids)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
     ) -> list[Any]:
-        """Call the method once in each env that has one of these rows."""
+        """Call a method once in each env that has one of the rows `indices`.
+
+        It takes the same arguments as `SB3VecEnv.env_method`, and returns one result for each row.
+        """
         if method_name == "action_masks":
             masks = self._layout.rows(self.envs.action_masks())
             return list(masks[checked_env_ids(indices, self.num_envs)])
@@ -111,7 +121,7 @@ class SB3AgentRows(VecEnv):
         return [results[called.index(env_id)] for env_id in env_ids]
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        """Gymnasium's wrappers cannot be around a ParallelEnv."""
+        """Return False for the rows `indices`, as PettingZoo envs have no such `wrapper_class`."""
         return [False] * len(self._env_ids(indices))
 
     def _ask(self, indices: Any, method: str, name: str) -> list[Any]:

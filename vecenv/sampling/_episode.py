@@ -9,16 +9,31 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._base.archive import read_archive, refusing_to_load, refusing_to_save, write_archive
-from vecenv._base.checks import check_fraction, check_seed, whole_number
-from vecenv._data.trees import Tree, map_leaves, object_column, snapshot
+from vecenv._core.archive import read_archive, refusing_to_load, refusing_to_save, write_archive
+from vecenv._core.checks import check_fraction, check_seed, whole_number
+from vecenv._core.trees import Tree, map_leaves, object_column, snapshot
 
 _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Episode:
-    """An episode as arrays with one row per step. `observations` has one row more."""
+    """One episode, as arrays with one row for each step.
+
+    Attributes:
+        observations: It has one row more, for the last observation.
+        actions: What the policy chose.
+        rewards: What each step paid.
+        terminated: Whether the step ended the episode.
+        truncated: Whether the episode was cut off after the step.
+        infos: Rows under each key. A key that some steps lack has a mask `_key`, as in Gymnasium.
+        extras: What the policy returned beside its actions.
+        env_id: The env that played it.
+        frames: A picture of each observation, if that was asked for.
+        attributes: The env's attributes before each action, if any were asked for.
+        reset_info: The info of its reset.
+        seed: The seed of its reset.
+    """
 
     observations: Any
     actions: Any
@@ -45,10 +60,11 @@ class Episode:
         return self.rewards.sum(axis=0)
 
     def returns(self, gamma: float = 0.99, last_value: Any = 0.0) -> np.ndarray:
-        """The discounted return from each step on.
+        """Compute the discounted return from each step on.
 
-        `last_value` estimates the last observation's worth. It counts unless the episode
-        terminated.
+        Args:
+            gamma: The discount.
+            last_value: The worth of the last observation. It counts unless the episode terminated.
         """
         check_fraction("gamma", gamma)
         returns = np.empty(self.rewards.shape)
@@ -66,7 +82,11 @@ class Episode:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Episode":
-        """Read what `save` wrote. This runs no code from the file."""
+        """Read the episode that `save` wrote to `path`. This runs no code from the file.
+
+        Raises:
+            ValueError: The file is damaged, of another kind, or of a newer version.
+        """
         content = read_archive(path, "episode", _FORMAT_VERSION)
         with refusing_to_load(path, "episode"):
             if wrong := content.keys() ^ {entry.name for entry in fields(cls)}:
@@ -104,7 +124,7 @@ def _check_rows(name: str, steps: int, column: Any) -> None:
 
 
 def group_by_env(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
-    """Each env's episodes, in their order, keyed by `env_id`."""
+    """Sort `episodes` into a dict from each `env_id` to that env's episodes, in their order."""
     env_ids = sorted({episode.env_id for episode in episodes})
     groups: dict[int, list[Episode]] = {env_id: [] for env_id in env_ids}
     for episode in episodes:

@@ -11,19 +11,23 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from vecenv._base.checks import check_count, check_seed
+from vecenv._core.checks import check_seed, whole_number
 from vecenv._rollouts.policy import Actor, Policy
 from vecenv._vector.adapter import pool_of
-from vecenv.sampling._options import ResetOptions
+from vecenv.sampling._common import ResetOptions, SamplerTimes, autoreset_mode_of, progress_bar
 from vecenv.sampling._player import Player, episode_seed
-from vecenv.sampling._progress import progress_bar
-from vecenv.sampling._times import SamplerTimes
-from vecenv.sampling._vector_envs import autoreset_mode_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """Each episode's undiscounted return and length, in the order of their seeds."""
+    """The episodes of `evaluate`, in the order of their seeds.
+
+    Attributes:
+        returns: Each episode's undiscounted return.
+        lengths: Its number of steps.
+        extras: Its other figures by name, such as Doom's "kills".
+        env_ids: The env that played it.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -34,6 +38,7 @@ class Evaluation:
 
     @property
     def mean(self) -> Any:
+        """The mean return."""
         return self.returns.mean(axis=0)
 
     @property
@@ -66,13 +71,25 @@ def evaluate(
     options: ResetOptions = None,
     progress: bool = False,
 ) -> Evaluation:
-    """Play exactly `episodes` episodes to their ends. This resets `envs`.
+    """Score a policy on a fixed list of seeded episodes. This resets `envs`.
 
-    Episode k's seed depends on `seed` and k alone, so a deterministic policy scores the same on
-    any number of envs or workers. `max_steps` and `options` are as in `Sampler.episodes`.
+    Episode k's seed depends on `seed` and k alone, so a deterministic policy scores the same on any
+    number of envs or workers.
+
+    Args:
+        envs: Any Gymnasium vector env.
+        policy: As for `Sampler`.
+        episodes: Exactly so many are played, each to its end.
+        seed: Chooses the list of episodes.
+        max_steps: Truncate each episode after so many steps.
+        options: For each reset: one dict, or a list with one for each env.
+        progress: Show a progress bar.
+
+    Returns:
+        The returns and lengths, with their mean and its confidence interval.
     """
     autoreset_mode_of(envs)
-    check_count("episodes", episodes)
+    whole_number("episodes", episodes, 1)
     seed = check_seed(seed)
     actor = Actor(policy, envs.single_action_space, range(envs.num_envs))
     player = Player(envs, actor, SamplerTimes(), max_steps, options)

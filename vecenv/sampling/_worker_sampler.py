@@ -8,23 +8,24 @@ from typing import Any
 from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import VectorEnv
 
-from vecenv._base.checks import check_count, check_seed
-from vecenv._base.errors import reraise_interrupt
+from vecenv._core.checks import check_seed, whole_number
+from vecenv._core.errors import reraise_interrupt
 from vecenv._engine.pool.pool import Pool
-from vecenv._engine.pool.rollout_orders import PickledPolicy
+from vecenv._engine.pool.rollouts import PickledPolicy
 from vecenv._engine.pool.state import ROLLOUT
-from vecenv._engine.worker.policy_generators import pack
-from vecenv._rollouts.combine import last_state
-from vecenv._rollouts.policy import Actor, Policy
-from vecenv._rollouts.protocols import weight_setter
-from vecenv._rollouts.records import RolloutOrder
-from vecenv._rollouts.recurrent import loaded_policy_state, saved_policy_state
-from vecenv._rollouts.rollout import Rollout
+from vecenv._engine.worker.policy import pack
+from vecenv._rollouts.buffer import RolloutOrder
+from vecenv._rollouts.policy import (
+    Actor,
+    Policy,
+    loaded_policy_state,
+    saved_policy_state,
+    weight_setter,
+)
+from vecenv._rollouts.rollout import Rollout, last_state
 from vecenv._rollouts.turns import TurnFollower
-from vecenv._vector.adapter import pool_of
-from vecenv._vector.watcher import EnvWatcher
-from vecenv.sampling._times import SamplerTimes
-from vecenv.sampling._vector_envs import autoreset_mode_of, checked_batch, claim, holds
+from vecenv._vector.adapter import EnvWatcher, pool_of
+from vecenv.sampling._common import SamplerTimes, autoreset_mode_of, checked_batch, claim, holds
 
 logger = logging.getLogger("vecenv")
 
@@ -89,7 +90,13 @@ class WorkerSampler:
         self._start(steps, gives_way=True)
 
     def steps_wait(self, timeout: float | None = None) -> Rollout:
-        """Wait for the rollout. After a `multiprocessing.TimeoutError` it can be called again."""
+        """Wait for `steps_async`, and return the `Rollout`.
+
+        Raises:
+            multiprocessing.TimeoutError: `timeout` seconds have passed. Call it again to go on
+                waiting.
+            Exception: Whatever the policy raised in a worker. The envs need no reset.
+        """
         state = self._pool.state
         if state.phase is ROLLOUT and not holds(self.envs, self._claim):
             raise NoAsyncCallError("The pending rollout is another sampler's.", ROLLOUT.value)
@@ -126,7 +133,10 @@ class WorkerSampler:
         }
 
     def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
-        """Make `steps` go on without a reset, as `Sampler.resume` does. Then set the weights."""
+        """Make `steps` go on without a reset. It takes the same arguments as `Sampler.resume`.
+
+        The weights are no part of the state, so set them afterwards.
+        """
         checked_batch(self.envs, observations)
         if state and not state.keys() >= {"entropy", "rollouts", "version"}:
             raise ValueError(f"A WorkerSampler's state_dict has other keys than {list(state)}.")
@@ -156,7 +166,7 @@ class WorkerSampler:
             self._watcher.mark_seen()
 
     def _start(self, steps: int, gives_way: bool) -> None:
-        check_count("steps", steps)
+        whole_number("steps", steps, 1)
         if self._pool.state.failed or not holds(self.envs, self._claim):
             self.resume(self.envs.reset(seed=self._reset_seed)[0])
         self._pool.state.check_idle("steps_async")  # A pending rollout is no move of the user's.

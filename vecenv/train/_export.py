@@ -15,20 +15,19 @@ import torch
 from gymnasium import wrappers
 from torch import Tensor, nn
 
-from vecenv._base import names
-from vecenv._base.extras import require
-from vecenv._base.masks import MASK
-from vecenv._base.names import is_standard_atari
-from vecenv.train._actions import nested
-from vecenv.train._agent import Agent
-from vecenv.train._blueprint import MASK_SOURCES, Blueprint
-from vecenv.train._envs import doom_layout
-from vecenv.train._folder import RunFolder
+from vecenv._core import names
+from vecenv._core.imports import require
+from vecenv._core.literals import texts_of
+from vecenv._core.masks import MASK
+from vecenv._core.names import is_standard_atari
+from vecenv.train._networks.agent import Agent, nested
 from vecenv.train._play import load_envs, named_network
-from vecenv.train._request import texts_of
-from vecenv.train._run import Run
-from vecenv.train._spaces import leaves_of, name_of_leaf, space_from_json
-from vecenv.train._wrappers import OBSERVATION, STANDARD_ATARI, Statistics
+from vecenv.train._runs.folder import RunFolder
+from vecenv.train._runs.run import Run
+from vecenv.train._setup.blueprint import MASK_SOURCES, Blueprint
+from vecenv.train._setup.envs import doom_layout
+from vecenv.train._setup.spaces import leaves_of, name_of_leaf, space_from_json
+from vecenv.train._setup.wrappers import OBSERVATION, STANDARD_ATARI, Statistics
 
 _OPSET = 18
 """The oldest that the exporter writes without converting."""
@@ -87,7 +86,7 @@ class _GreedyPolicy(nn.Module):
         if blueprint.moves_masks:
             observations = {OBSERVATION: observations, MASK: inputs[len(paths)]}
         outputs, _, state, _ = self.agent(observations, inputs[-1] if self.agent.gru else None)
-        actions = distribution.leaves(distribution.draw(outputs, greedy=True))
+        actions = distribution.leaves(distribution.sample(outputs, greedy=True))
         return actions if state is None else [*actions, state]
 
 

@@ -1,4 +1,4 @@
-"""Playing what a run has learned: its policy, its envs, its score and its film."""
+"""Playing what a run has learned: its policy, its envs, its score and its video."""
 
 import contextlib
 import functools
@@ -13,22 +13,23 @@ import numpy as np
 from torch import nn
 
 import vecenv
-from vecenv._base import names
-from vecenv._base.drawing import working_render_mode
-from vecenv._base.system import usable_cores
+from vecenv._core import names
+from vecenv._core.rendering import working_render_mode
+from vecenv._core.system import usable_cores
 from vecenv.multiagent import MultiAgentVecEnv, TeamPolicy
 from vecenv.sampling import Sampler, evaluate
 from vecenv.torch import TorchPolicy
-from vecenv.train._blueprint import Envs, sampled
-from vecenv.train._envs import EnvPlan
-from vecenv.train._folder import OPPONENTS
-from vecenv.train._machine import check_device, seed_generators
-from vecenv.train._network import Network
-from vecenv.train._report import say
-from vecenv.train._request import EnvSource, RunRequest, stored_sources
-from vecenv.train._run import Run
-from vecenv.train._score import Score, score_against, score_of, score_over_tasks
-from vecenv.train._sides import (
+from vecenv.train._networks.encoders import Network
+from vecenv.train._networks.team import Team
+from vecenv.train._runs.folder import OPPONENTS
+from vecenv.train._runs.report import say
+from vecenv.train._runs.run import Run
+from vecenv.train._runs.score import Score, score_against, score_of, score_over_tasks
+from vecenv.train._setup.blueprint import Envs, sampled
+from vecenv.train._setup.envs import EnvPlan
+from vecenv.train._setup.machine import check_device, seed_generators
+from vecenv.train._setup.request import EnvSource, RunRequest, Task, stored_sources, tasks_in
+from vecenv.train._setup.teams import (
     Sides,
     check_has_opponents,
     has_teams,
@@ -36,14 +37,12 @@ from vecenv.train._sides import (
     sides_in_words,
     sides_of,
 )
-from vecenv.train._tasks import Task, tasks_in
-from vecenv.train._team import Team
-from vecenv.train._wrappers import Statistics
+from vecenv.train._setup.wrappers import Statistics
 
 AT_RANDOM = "random"
 _SCORE_SEED = 10_000
 _LONGEST_EPISODE = 30_000
-_DRAWN, _DOOM_SCREEN = "rgb_array", "640x480"
+_RENDER_MODE, _DOOM_SCREEN = "rgb_array", "640x480"
 
 
 def load_policy(
@@ -61,7 +60,7 @@ def load_policy(
         run: The folder. Nothing in it is run as code, and nothing is imported.
         weights: "latest", "best" for those with the highest recent return or rating in training,
             or an earlier version of self-play, such as "opponents/20480".
-        greedy: Take the likeliest action, and draw none.
+        greedy: Take the likeliest action, and sample none.
         network: The run's own, unless that is a class of a module which you have imported.
         agent: Whose policy, where a run's agents have several. It serves in a `TeamPolicy`.
         device: Where it plays, whichever device it was trained on.
@@ -234,7 +233,7 @@ class TrainedAgent:
     def _score_on_each_side(
         self, envs: MultiAgentVecEnv, episodes: int, seed: int, at_random: bool
     ) -> Score:
-        """Every side gets the same seeds, so that the luck of a deal cancels."""
+        """Every side gets the same seeds, so that a good deal helps each of them once."""
         sides, seats = self.sides[:episodes], seats_of(self.sides, envs.possible_agents)
         played = [
             evaluate(envs.joint, self._on_side(envs, side, at_random), len(numbers), seed)
@@ -273,7 +272,7 @@ class TrainedAgent:
             return _checked_envs(self.run, plan, count, **keywords | {"render_mode": mode})
 
         is_known = self.run.request.is_bundled_doom and not sources[0].wrappers
-        mode = _DRAWN if is_known else working_render_mode(sources[0].task.name, make)
+        mode = _RENDER_MODE if is_known else working_render_mode(sources[0].task.name, make)
         envs = make(mode, len(sources) if num_envs is None else num_envs)
         if all(envs.call("has_wrapper_attr", "render_resolution")):
             chosen = [own or _DOOM_SCREEN for own in envs.get_attr("render_resolution")]
@@ -291,7 +290,7 @@ class TrainedAgent:
         sampler.resume(stepped.reset(seed=seed)[0])
         return sampler
 
-    def film(self, path: Path, seconds: float, seed: int | None = None) -> None:
+    def record_video(self, path: Path, seconds: float, seed: int | None = None) -> None:
         with (
             self.envs_to_show() as envs,
             vecenv.VideoRecorder(sampled(envs), path, seconds=seconds, every_tic=True) as recorder,

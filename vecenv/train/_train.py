@@ -9,24 +9,37 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from vecenv._base import names
-from vecenv._base.lazy import importing_while_workers_start
-from vecenv.train._folder import RunFolder
-from vecenv.train._request import EnvSource, RunRequest, fingerprints_of, listed, texts_of
-from vecenv.train._score import Score
-from vecenv.train._set_up import Order, new_envs
-from vecenv.train._settings import checked_overrides
-from vecenv.train._tasks import check_distinct, name_of, tasks_in
+from vecenv._core import names
+from vecenv._core.imports import importing_while_workers_start
+from vecenv._core.literals import texts_of
+from vecenv.train._order import Order, new_envs
+from vecenv.train._runs.folder import RunFolder
+from vecenv.train._runs.score import Score
+from vecenv.train._setup.request import (
+    EnvSource,
+    RunRequest,
+    check_distinct,
+    fingerprints_of,
+    listed,
+    name_of,
+    tasks_in,
+)
+from vecenv.train._setup.settings import checked_overrides
 
 if TYPE_CHECKING:
-    from vecenv.train._extensions import ExtensionFactory
-    from vecenv.train._loop import OnUpdate
-    from vecenv.train._network import Network
+    from vecenv.train._learning.extensions import ExtensionFactory
+    from vecenv.train._learning.loop import OnUpdate
+    from vecenv.train._networks.encoders import Network
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """How many steps the run has had, and the score of its latest weights on fresh episodes."""
+    """What `train` returns.
+
+    Attributes:
+        steps: How many agent steps the run has had.
+        score: That of its latest weights, on fresh episodes.
+    """
 
     steps: int
     score: Score
@@ -45,7 +58,7 @@ def train(
     extensions: "Iterable[ExtensionFactory | str]" = (),
     **settings: Any,
 ) -> TrainResult:
-    """Train an agent with PPO or A2C, score it and film it. The same call resumes a stopped run.
+    """Train an agent with PPO or A2C, and score it. The same call resumes a stopped run.
 
     Args:
         env: Whatever `vecenv.make` takes, or "module:factory". It may be a PettingZoo env. Text may
@@ -60,6 +73,13 @@ def train(
         test: Tasks that are scored and never trained on, given as `env` is.
         extensions: Subclasses of `Extension`, partials of them, or their "module:Class".
         settings: Such as `steps`, `seed` and `privileged`. docs/training.md lists them.
+
+    Returns:
+        The steps that the run has had, and its score.
+
+    Raises:
+        ValueError: A setting is unknown or out of range, or the env's spaces are not supported.
+        FileExistsError: The folder holds another run. Nothing is overwritten.
     """
     if on_update is not None and not callable(on_update):
         raise TypeError(f"on_update must be a function of one dict, not {on_update!r}.")

@@ -8,22 +8,28 @@ from typing import Any
 
 import torch
 
-from vecenv._base import literals
-from vecenv.train import _format_1, _machine
-from vecenv.train._blueprint import Blueprint, Envs, blueprints_of, kinds_of, sampled
-from vecenv.train._collectors import choose_sampling
-from vecenv.train._envs import EnvPlan, doom_layout, env_seeds
-from vecenv.train._history import Means
-from vecenv.train._logs import rewind_logs
-from vecenv.train._loop import OnUpdate, TrainingLoop, publish
+from vecenv._migrations.runs import upgraded_resume_state
+from vecenv.train._learning.collectors import choose_sampling
+from vecenv.train._learning.loop import OnUpdate, TrainingLoop, publish
+from vecenv.train._learning.shaping import AutoShaping
+from vecenv.train._order import Order, StartedEnvs, new_envs, start_envs
 from vecenv.train._play import AT_RANDOM, TrainedAgent, check_tests
-from vecenv.train._report import describe, draw_curve, say
-from vecenv.train._run import Run, Weights
-from vecenv.train._score import Score, score_from_json, score_over_tasks, score_to_json, title_of
-from vecenv.train._set_up import Order, StartedEnvs, new_envs, start_envs
-from vecenv.train._settings import DOOM_FRAMES, choose_settings, presets_for
-from vecenv.train._shaping import AutoShaping
-from vecenv.train._signals import deferred_signals
+from vecenv.train._runs.history import Means
+from vecenv.train._runs.report import describe, plot_curve, say
+from vecenv.train._runs.resume import rewind_logs
+from vecenv.train._runs.run import Run, Weights
+from vecenv.train._runs.score import (
+    Score,
+    score_from_json,
+    score_over_tasks,
+    score_to_json,
+    title_of,
+)
+from vecenv.train._runs.signals import deferred_signals
+from vecenv.train._setup.blueprint import Blueprint, Envs, blueprints_of, kinds_of, sampled
+from vecenv.train._setup.envs import EnvPlan, doom_layout, env_seeds
+from vecenv.train._setup.machine import borrowed_torch, check_device, learner_threads, precision
+from vecenv.train._setup.settings import DOOM_FRAMES, choose_settings, presets_for
 
 _MAY_CHANGE = ("worker_timeout", "save_seconds", "device", "replay", "eval_steps")
 """Settings that a resume may give anew, as it is the same run with any of their values."""
@@ -37,9 +43,9 @@ def carry_out(
     on_update: OnUpdate | None,
 ) -> tuple[int, Score]:
     """The steps and the score. `stack` closes the envs, which a new run may have `started`."""
-    with _machine.borrowed_torch(order.request.overrides.get("device", "cpu")), stack:
+    with borrowed_torch(order.request.overrides.get("device", "cpu")), stack:
         _train(order, started, stack, on_update)
-    with _machine.borrowed_torch():
+    with borrowed_torch():
         return _result(replace(Run.open(order.folder.path), folder=order.folder), order)
 
 
@@ -55,7 +61,7 @@ def _train(
         if not (run.folder.has("score.json") and run.folder.has("latest.pt")):
             publish(run, state)  # A kill may have come between the files of the last save.
         return
-    _machine.check_device(order.request.overrides.get("device", "cpu"))
+    check_device(order.request.overrides.get("device", "cpu"))
     if run and state:
         loop = _resumed(order, run, state, stack)
     else:
@@ -153,8 +159,8 @@ def _new(
         settings,
         num_envs=envs.num_envs,
         workers=workers,
-        threads=_machine.learner_threads(settings, workers, "pixels" in kinds),
-        precision=_machine.precision(settings, blueprints, order.network is not None),
+        threads=learner_threads(settings, workers, "pixels" in kinds),
+        precision=precision(settings, blueprints, order.network is not None),
         sampling=choose_sampling(settings, blueprints, order.network, envs),
     )
     given = replace(request, overrides=order.request.overrides)
@@ -173,8 +179,7 @@ def _doom_frames_of(run: Run) -> dict[str, Any] | None:
     request, settings = run.request, run.settings
     if not request.is_doom:
         return None
-    texts = {name: text for name, text in request.options_by_task[0].items() if text[:1] != "<"}
-    options = settings.env_kwargs | literals.parsed(texts)
+    options = settings.env_kwargs | request.stored_options[0]
     if len(request.tasks) > 1:
         options |= doom_layout(request, settings, {})
     tics = settings.frame_skip * options.get("frame_skip", 1)
@@ -198,7 +203,7 @@ def _loop(order: Order, run: Run, started: StartedEnvs, presets: list[str]) -> T
     extensions = [*order.extensions, *[shaping] * run.settings.auto_shaping]
     loop = TrainingLoop(run, started.envs, order.network, extensions, started.plan)
     describe(run, presets, loop.statistics, loop.how_it_plays)
-    loop.place.say_if_it_never_replays()
+    loop.env_checkpoints.say_if_it_never_replays()
     return loop
 
 
@@ -209,7 +214,7 @@ def _saved_state(run: Run) -> dict[str, Any] | None:
         state = folder.load("resume.pt")
         if not (isinstance(state, dict) and {"steps", "weights", "history"} <= state.keys()):
             raise ValueError(f"{folder.path / 'resume.pt'} is no run's. Restore it from a copy.")
-        return _format_1.resume_state(state)
+        return upgraded_resume_state(state)
     if folder.has("latest.pt") or folder.has("best.pt"):
         raise FileExistsError(
             f"{folder} has trained weights, but no resume.pt to go on from, and is left as it is. "
@@ -244,11 +249,15 @@ def _result(run: Run, order: Order) -> tuple[int, Score]:
     score, random = _scores_beside_random_play(
         agent, state["history"]["curve"], state["history"]["ended"]
     )
-    draw_curve(run, state["history"]["curve"], score, random)
+    plot_curve(run, state["history"]["curve"], score, random)
     try:
         if settings.video_seconds:
-            replace(agent, opponent=None).film(folder.path / "agent.mp4", settings.video_seconds)
-    except Exception as error:  # The training has succeeded even if this env cannot be drawn here.
+            replace(agent, opponent=None).record_video(
+                folder.path / "agent.mp4", settings.video_seconds
+            )
+    except (
+        Exception
+    ) as error:  # The training has succeeded even if this env cannot be rendered here.
         say(f"There is no video: {error}")
     folder.replace("score.json", score_to_json(score, random).encode())
     say(f"Wrote curve.png{', agent.mp4' * folder.has('agent.mp4')} and score.json in {folder}")

@@ -8,16 +8,17 @@ import gymnasium
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
-from vecenv._base.errors import UnequalSpaces, reraise_interrupt
-from vecenv._base.lazy import import_deferred
-from vecenv._data.columns import Layout
-from vecenv._data.messages import Command, command
-from vecenv._data.pickling import dumps_with_code
-from vecenv._data.records import Description
+from vecenv._core.columns import Layout
+from vecenv._core.errors import UnequalSpaces, reraise_interrupt
+from vecenv._core.imports import import_deferred
+from vecenv._core.messages import Command, command
+from vecenv._core.pickling import dumps_with_code
+from vecenv._core.records import Description
 from vecenv._engine.pool.requests import Request, Requests
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.transport.base import Transport
 from vecenv._engine.worker.inheritance import Inheritance
+from vecenv._engine.worker.server import MakeWorkerRecovery
 
 
 def checked_factories(factories: Any) -> list[Any]:
@@ -47,11 +48,12 @@ class Builder:
         factories: list[Any],
         adapt: Callable[[Any], Any],
         settings: Settings,
+        make_recovery: MakeWorkerRecovery,
     ) -> None:
         self._factories = [factories[share.start : share.stop] for share in transport.shares]
         pickled = None if transport.inherits_factories else _pickle_each(factories)
         inheritance = None if transport.in_process else Inheritance.here(for_fork=not pickled)
-        common = (inheritance, adapt, settings.rules())
+        common = (inheritance, adapt, make_recovery, settings.rules())
         self._builds = [
             command(
                 Command.BUILD,

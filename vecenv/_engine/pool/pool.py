@@ -1,10 +1,11 @@
 """The pool: every adapter's one way to reset, step and call envs."""
 
+import abc
 import multiprocessing
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
@@ -12,28 +13,23 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._base.checks import check_seed, whole_number
-from vecenv._base.errors import ignoring
-from vecenv._data.actions import StepCommands
-from vecenv._data.columns import SCRATCH
-from vecenv._data.infos import Infos
-from vecenv._data.messages import TOGETHER, Command, command
-from vecenv._data.pickling import dumps_with_code
-from vecenv._data.records import Attribute
-from vecenv._data.trees import Tree, map_leaves
+from vecenv._core.actions import StepCommands
+from vecenv._core.checks import whole_number
+from vecenv._core.columns import SCRATCH
+from vecenv._core.errors import ignoring
+from vecenv._core.infos import Infos
+from vecenv._core.messages import TOGETHER, Command, command
+from vecenv._core.pickling import dumps_with_code
+from vecenv._core.records import Attribute
+from vecenv._core.trees import Tree, map_leaves
 from vecenv._engine.pool.buffers import Buffers
 from vecenv._engine.pool.builder import Builder, agreed_spaces, checked_factories
-from vecenv._engine.pool.calls import Call
-from vecenv._engine.pool.episodes import EpisodeLog
-from vecenv._engine.pool.lock_step import TIMED_OUT, LockStep
-from vecenv._engine.pool.monitor import MonitorFiles
+from vecenv._engine.pool.commands import Call, SendPlanner, plan_resets
+from vecenv._engine.pool.episodes import EpisodeLog, MonitorFiles
 from vecenv._engine.pool.profile import Profile, Profiler
-from vecenv._engine.pool.recovery import Recovery, Snapshot
+from vecenv._engine.pool.recovery_hooks import RecoveryHooks
 from vecenv._engine.pool.requests import Request, Requests
-from vecenv._engine.pool.resets import plan_resets
-from vecenv._engine.pool.results import AfterStep, Results
-from vecenv._engine.pool.rollout_orders import PickledPolicy, Played, RolloutOrders
-from vecenv._engine.pool.send_plan import SendPlanner
+from vecenv._engine.pool.rollouts import PickledPolicy, Played, RolloutOrders
 from vecenv._engine.pool.settings import Settings, local_transport
 from vecenv._engine.pool.state import (
     CALL,
@@ -46,9 +42,10 @@ from vecenv._engine.pool.state import (
     exclusive,
     noun_for,
 )
+from vecenv._engine.pool.step import TIMED_OUT, AfterStep, LockStep, Results
 from vecenv._engine.transport.base import Transport
-from vecenv._rollouts.buffer import Position
-from vecenv._rollouts.records import RolloutOrder
+from vecenv._engine.worker.server import MakeWorkerRecovery
+from vecenv._rollouts.buffer import Position, RolloutOrder
 
 Result = TypeVar("Result")
 AfterReset = Callable[[Any, Infos], Result]
@@ -62,11 +59,15 @@ _LOADING_SECONDS = 30.0
 """A rollout that is cancelled may be importing torch for its policy."""
 
 
-class Pool:
+class Pool(abc.ABC):
     """Each method checks with `state`, submits requests, waits, and takes the results.
 
     Once a method has set `state.moving`, an exception leaves the envs in need of a reset.
+    Adapters build a `RecoveringPool`, which adds healing, checkpoints and snapshots.
     """
+
+    _worker_recovery: MakeWorkerRecovery
+    """It is sent to each worker, which calls it once its envs are built."""
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class Pool:
         self._env_ids, self._workers = range(self.num_envs), range(len(transport.shares))
         self._requests = requests = Requests(transport, settings.max_concurrency)
         self.state = state = PoolState(self.num_envs, not transport.in_process, requests.lose_track)
-        builder = Builder(transport, self.factories, adapt, settings)
+        builder = Builder(transport, self.factories, adapt, settings, self._worker_recovery)
         self.description = about = builder.build_all(requests)
         self.observation_space, self.action_space = agreed_spaces(about, settings.observation_mode)
         largest = _LARGEST_ON_THE_BOARD if transport.board else _LARGEST_BY_PIPE
@@ -105,9 +106,7 @@ class Pool:
         builder.attach_all(requests, buffers.layout, self.action_space)
         self._monitor = MonitorFiles(settings, about, self.factories)
         self.log = EpisodeLog(self._monitor, about.extra_names)
-        self.recovery = recovery = Recovery(
-            state, requests, builder, buffers, self._commands.tree, settings, about.name
-        )
+        self._recovery = recovery = self._make_recovery(builder)
         self._planner = SendPlanner(transport.shares, settings.threads > 1)
         manual = settings.autoreset_mode is AutoresetMode.DISABLED
         self._results = Results(state, buffers, recovery, self.log, self._planner, manual)
@@ -120,6 +119,10 @@ class Pool:
         """Takes the actions and an `AfterStep`."""
         fillers = settings.autoreset_mode is AutoresetMode.NEXT_STEP
         self.rollouts = RolloutOrders(transport, builder, buffers, recovery, self.log, fillers)
+
+    @abc.abstractmethod
+    def _make_recovery(self, builder: Builder) -> RecoveryHooks:
+        """Called once the envs are built, and the buffers laid out."""
 
     # Lock-step
 
@@ -184,7 +187,7 @@ class Pool:
     def _start_reset(
         self, seed: Any, options: dict[int, Any], as_task: bool, discard: bool
     ) -> None:
-        resets = plan_resets(self.recovery.records, self.settings, seed, options, as_task)
+        resets = plan_resets(self._recovery.records, self.settings, seed, options, as_task)
         state, of_all = self.state, len(options) == self.num_envs
         state.check_open("reset")
         slot, requests = self._buffers.free_slot(), []
@@ -199,14 +202,14 @@ class Pool:
             warnings.warn(message, stacklevel=7)
         if pending or of_all:
             self._drain()
-        self.recovery.resync()
+        self._recovery.resync()
         if not of_all:
             state.check_intact("reset only some envs")
         self.state.moving = True
         self._results.slot = slot
         state.begin_reset(options)
         self._requests.submit(requests, together=True)
-        self.recovery.before_command()  # Afterwards, as a first reset may be slow or random.
+        self._recovery.before_command()  # Afterwards, as a first reset may be slow or random.
 
     def _drain(self) -> None:
         """Cancel a rollout, let the workers finish anything else, and drop the results."""
@@ -216,7 +219,7 @@ class Pool:
         self._lock_step.hand_over()
         with ignoring(Exception):  # The reset deals with whatever failed.
             if cancels:
-                self.recovery.before_cancelling()
+                self._recovery.before_cancelling()
                 transport.cancel_rollouts(True)
             patience = _DRAIN_SECONDS + cancels * _LOADING_SECONDS
             if self._requests.wait(None if self.settings.worker_timeout else patience):
@@ -244,12 +247,12 @@ class Pool:
         self, assemble: AfterReset[Result], timeout: float | None, began: float
     ) -> Result:
         result = self._finish(lambda: assemble(*self._results.take_reset()), timeout, began)
-        self.recovery.note_reset_finished()
+        self._recovery.note_reset_finished()
         return result
 
     def _prepare_to_step(self, name: str, env_ids: Any) -> None:
         if not (self._requests.in_sync or self.state.failed):
-            self.recovery.resync()
+            self._recovery.resync()
         self.state.check_can_step(name, env_ids)
         if self._monitor.unwritten and env_ids:
             self._monitor.write()
@@ -276,7 +279,7 @@ class Pool:
             requests.append(Request(range(subset.worker, subset.worker + 1), [message], accept))
         self.state.moving = True
         self.state.note_sent(env_ids)
-        self.recovery.before_command()
+        self._recovery.before_command()
         self._requests.submit(requests)
         self._profiler.in_calls += perf_counter() - began
 
@@ -314,7 +317,7 @@ class Pool:
         self._results.slot = SCRATCH
         self.state.moves_of_all += 1
         self.state.begin(ROLLOUT)
-        self.recovery.before_command()
+        self._recovery.before_command()
         if gives_way:
             self.transport.give_way()
         requests, board = self._requests, self._requests.board
@@ -372,7 +375,7 @@ class Pool:
         setters = [dumps_with_code(attribute.set_on) for attribute in attributes]
 
         def note(position: int) -> None:
-            self.recovery.note_attribute(
+            self._recovery.note_attribute(
                 env_ids[position], pickle.loads(setters[position]).__self__
             )
 
@@ -389,9 +392,9 @@ class Pool:
         pickled = dumps_with_code(function)
 
         def note(position: int) -> None:
-            self.recovery.note_call(env_ids[position], pickled)
+            self._recovery.note_call(env_ids[position], pickled)
 
-        on_success = note if changes and self.recovery.keeps_episodes else None
+        on_success = note if changes and self._recovery.keeps_episodes else None
         return self._start_call(env_ids, [pickled] * len(env_ids), on_success, expendable=True)
 
     def _start_call(
@@ -400,52 +403,15 @@ class Pool:
         self._settle("call")
         call = Call(self._planner.split(env_ids, whole=True), functions, on_success, expendable)
         if not (self.state.unstarted or self.state.failed):
-            self.recovery.before_command()
+            self._recovery.before_command()
         self._requests.submit(call.requests, together=True)
         return call
 
     def _settle(self, name: str, env_ids: Any = ()) -> None:
         self.state.check_idle(name, env_ids)
-        self.recovery.resync()
+        self._recovery.resync()
 
-    # Checkpoints, snapshots, and the end
-
-    @exclusive
-    def why_no_replay(self) -> str:
-        self._settle("why_no_replay", self._env_ids)
-        return self.recovery.why_no_replay() if self.settings.journal else "there is no journal"
-
-    @exclusive
-    def save_state(self, path: Any, verify: bool) -> None:
-        self._settle("save_state", self._env_ids)
-        self._monitor.try_to_write()
-        self.recovery.save(path, verify)
-
-    @exclusive
-    def load_state(self, path: Any, assemble: AfterReset[Result]) -> Result:
-        self._settle("load_state", self._env_ids)
-        infos = self.recovery.load(path)
-        return assemble(self._after_going_back(self._env_ids), infos)
-
-    @exclusive
-    def snapshot(self, env_ids: list[int]) -> list[Snapshot]:
-        self._settle("snapshot", env_ids)
-        return self.recovery.snapshots.take(env_ids)
-
-    @exclusive
-    def restore(
-        self, snapshots: Any, env_ids: list[int], seed: Any, assemble: AfterReset[Result]
-    ) -> Result:
-        self._settle("restore", self._env_ids)
-        infos = self.recovery.snapshots.restore(snapshots, env_ids, check_seed(seed))
-        return assemble(self._after_going_back(env_ids), infos)
-
-    def _after_going_back(self, env_ids: Iterable[int]) -> Any:
-        """The result is the batch of observations."""
-        self.state.note_moved(env_ids)
-        self._results.slot = SCRATCH
-        self._results.clear()
-        return self._buffers.hand_out(SCRATCH)
+    # Closing
 
     def close(self, timeout: float = 10) -> None:
         """End the workers. If this is interrupted or raises, calling it again finishes it."""

@@ -8,8 +8,8 @@ from time import perf_counter
 
 import numpy as np
 
-from vecenv._data.messages import Command, command, result_of
-from vecenv._data.records import WorkerTimes
+from vecenv._core.messages import Command, command, result_of
+from vecenv._core.records import WorkerTimes
 from vecenv._engine.pool.requests import Request, Requests
 
 _MOSTLY = 0.5

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from vecenv._base.errors import VecEnvError
-from vecenv._data.messages import CODE_AT, STEP_CODE, TAG, Command, result_of
+from vecenv._core.errors import VecEnvError
+from vecenv._core.messages import CODE_AT, STEP_CODE, TAG, Command, result_of
 from vecenv._engine.transport.base import Fault, Transport
 
 OnAnswered = Callable[[Any], None]
@@ -70,7 +70,7 @@ class Requests:
         self.transport = transport
         self.on_fault: Callable[[int, Fault], None] = _raise
         self.in_sync = True
-        """False once an exception may have lost a command or a reply. See `Recovery.resync`."""
+        """False once an exception may have lost a command or a reply. Recovery resyncs them."""
         self.accepted: list[Any] | None = None
         """If it is a list, it gains a request's workers and commands once its replies count. A
         step from the board adds its command, or a list with each worker's.

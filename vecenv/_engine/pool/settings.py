@@ -9,13 +9,13 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from vecenv._base import system
-from vecenv._base.checks import whole_number
-from vecenv._data.records import StepRules
+from vecenv._core import system
+from vecenv._core.checks import whole_number
+from vecenv._core.records import StepRules
 from vecenv._engine.transport.base import Transport
 from vecenv._engine.transport.in_process import InProcessTransport
-from vecenv._engine.transport.subprocess.launch import Launcher
-from vecenv._engine.transport.subprocess.transport import SubprocessTransport, room_for_workers
+from vecenv._engine.transport.launch import Launcher
+from vecenv._engine.transport.local import SubprocessTransport, room_for_workers
 
 _COLUMN_NAME = re.compile(r'\w[^,;\t"\r\n]*')
 

@@ -15,7 +15,7 @@ from gymnasium.error import (
     ResetNeeded,
 )
 
-from vecenv._base.errors import VecEnvError, name_envs
+from vecenv._core.errors import VecEnvError, name_envs
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Result = TypeVar("Result")

@@ -7,16 +7,15 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vecenv._base import system
-from vecenv._base.errors import WorkerCrash, reraise_interrupt
-from vecenv._data.messages import TOGETHER, alone_in
+from vecenv._core import system
+from vecenv._core.errors import WorkerCrash, reraise_interrupt
+from vecenv._core.messages import TOGETHER, alone_in
 from vecenv._engine.transport.base import Awaited, Fault, Replies, Transport
-from vecenv._engine.transport.subprocess.forkable import Forkable
-from vecenv._engine.transport.subprocess.throwaway import in_throwaway_fork
+from vecenv._engine.transport.forks import Forkable, in_throwaway_fork
 from vecenv._engine.worker.env import ManagedEnv
 from vecenv._engine.worker.generators import globals_kept
-from vecenv._engine.worker.recovery import ProcessHost
-from vecenv._engine.worker.server import Server, ThreadHost
+from vecenv._engine.worker.hosts import ProcessHost, ThreadHost
+from vecenv._engine.worker.server import Server
 from vecenv._engine.worker.status import (
     CANCELLED,
     ROW_BYTES,

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._base.errors import name_envs, reraise_interrupt
-from vecenv._data.actions import ActionChecker
-from vecenv._data.columns import END, FINAL_INFOS, SCRATCH, Layout, TimelineLayout
-from vecenv._data.failures import pack_error
-from vecenv._data.records import EpisodeStart
-from vecenv._data.trees import copy_columns, snapshot, to_batch
+from vecenv._core.actions import ActionChecker
+from vecenv._core.columns import END, FINAL_INFOS, SCRATCH, Layout, TimelineLayout
+from vecenv._core.errors import name_envs, reraise_interrupt
+from vecenv._core.pickling import pack_error
+from vecenv._core.records import EpisodeStart
+from vecenv._core.trees import copy_columns, snapshot, to_batch
 from vecenv._engine.worker.group import EnvGroup
 from vecenv._engine.worker.output import Slot
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
@@ -23,15 +23,16 @@ from vecenv._engine.worker.status import (
     RUNNING,
     STEP,
 )
-from vecenv._rollouts.buffer import ALL, Decisions
-from vecenv._rollouts.policy import Actor
-from vecenv._rollouts.records import (
+from vecenv._rollouts.buffer import (
+    ALL,
+    Decisions,
     EndedEpisodes,
     OpenEpisodes,
     RolloutOrder,
     RolloutPart,
     RolloutTimes,
 )
+from vecenv._rollouts.policy import Actor
 
 
 class Collector:

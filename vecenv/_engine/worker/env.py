@@ -1,17 +1,27 @@
-"""One env in a worker, and how its episodes begin."""
+"""One env in a worker: how its episodes begin, what the parent learns of it, and closing it."""
 
 import copy
+import functools
+import logging
+import sys
+import threading
+import warnings
 import zlib
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import Space
 
-from vecenv._base.errors import ignoring, refuse_several_agents
-from vecenv._data.records import StepRules
-from vecenv._data.trees import as_array
+from vecenv._core.errors import ignoring, refuse_several_agents, reraise_interrupt
+from vecenv._core.hooks import EnvHooks, inner_layers_of
+from vecenv._core.pickling import dumps
+from vecenv._core.records import Description, StepRules
+from vecenv._core.trees import as_array
 from vecenv._engine.worker.generators import state_of, with_state
 from vecenv._engine.worker.skipping import Step, skipping_step
+
+# One env in a worker, and how its episodes begin.
 
 
 class ManagedEnv:
@@ -29,15 +39,13 @@ class ManagedEnv:
         space = env.has_wrapper_attr("reward_space") and env.get_wrapper_attr("reward_space")
         self.reward_space = space if isinstance(space, gymnasium.Space) else None
         self.reward_shape: tuple[int, ...] = getattr(space, "shape", None) or ()
-        frames = 1 if env.has_wrapper_attr("_skips_for_engine") else rules.frame_skip
-        self.env_step = skipping_step(env, frames, rules.max_pool)
+        self.hooks = hooks = EnvHooks.of(env)
+        frames = 1 if hooks.skips_for_engine else rules.frame_skip
+        self.env_step = skipping_step(env, hooks, frames, rules.max_pool)
         if self.reward_shape:
             self.env_step = _checking_rewards(self.env_step, self.reward_shape)
         self.step = self.env_step
-        self.episode_extras = getattr(self.unwrapped, "_episode_extras", None)
-        self.prepare_reset = getattr(self.unwrapped, "_prepare_reset", None)
-        self.expect_reset = getattr(self.unwrapped, "_expect_reset", None)
-        self.restore_point_every_episode = hasattr(self.unwrapped, "_restore_point_every_episode")
+        self.restore_point_every_episode = hooks.restore_point_every_episode
 
         self.root_seed: int | None = None
         self.stream = self.index
@@ -138,6 +146,112 @@ def layers_of(env: Any) -> list[Any]:
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)
-    if hasattr(type(layers[-1]), "_inner_layers"):
-        layers += layers[-1]._inner_layers()
-    return layers
+    return layers + inner_layers_of(layers[-1])
+
+
+# What the parent learns of a worker's envs once they are built.
+
+
+def describe(envs: list[ManagedEnv], info_keywords: tuple[str, ...]) -> Description:
+    first = envs[0]
+    spec = first.unwrapped.spec
+    title = first.hooks.log_title
+    name = spec.id if spec and not title else type(first.unwrapped).__name__
+    extras = [env.hooks.episode_extras() for env in envs if env.hooks.episode_extras]
+    extra_names = [*dict.fromkeys(name for own in extras for name in own)]
+    if taken := sorted(set(extra_names) & set(info_keywords)):
+        raise ValueError(f"These envs log {taken} themselves. Take that out of info_keywords.")
+    return Description(
+        _shared_if_equal([env.wrapped.observation_space for env in envs]),
+        _shared_if_equal([env.wrapped.action_space for env in envs]),
+        first.reward_space,
+        first.reward_shape,
+        dict(first.wrapped.metadata),
+        first.wrapped.render_mode,
+        name,
+        title or name,
+        [*extra_names, *info_keywords],
+        _pickled_spec(first),
+        [columns() if (columns := env.hooks.observation_columns) else ([], "") for env in envs],
+    )
+
+
+def _shared_if_equal(spaces: list[Space[Any]]) -> list[Space[Any]]:
+    return [spaces[0] if space is spaces[0] or space == spaces[0] else space for space in spaces]
+
+
+def _pickled_spec(env: ManagedEnv) -> bytes:
+    # A wrapper warns if it cannot copy the spec, though the user has not asked for it.
+    with ignoring(Exception), warnings.catch_warnings(action="ignore"):
+        return dumps(env.wrapped.spec if env.env_id == 0 else None)
+    return dumps(None)
+
+
+# Closing a worker's envs, each once, even if one of them blocks or raises.
+
+
+def close_one(waiting: dict[int, ManagedEnv], env_id: int) -> None:
+    try:
+        if env := waiting.pop(env_id, None):
+            env.wrapped.close()
+    except Exception as error:
+        reraise_interrupt(error)
+        logging.getLogger("vecenv").warning(
+            "Env %d raised an error in close().", env_id, exc_info=True
+        )
+
+
+def close_all(waiting: dict[int, ManagedEnv], patience: float) -> None:
+    """Close in this thread, as windows and GL contexts need. If that stalls, others take over.
+
+    Each env leaves `waiting` as its turn comes, so that after an interrupt the rest can follow.
+    """
+    finished = threading.Event()
+
+    def close_waiting() -> None:
+        for env_id in list(waiting):
+            close_one(waiting, env_id)
+
+    def relieve() -> None:
+        left = len(waiting)
+        while not finished.wait(patience) and waiting:
+            if len(waiting) >= left - 1:
+                helpers.append(threading.Thread(target=close_waiting, daemon=True))
+                helpers[-1].start()
+            left = len(waiting)
+
+    helpers: list[threading.Thread] = []
+    watcher = threading.Thread(target=relieve, daemon=True)
+    try:
+        watcher.start()
+    except RuntimeError:  # The interpreter is shutting down, and starts no more threads.
+        close_waiting()
+        return
+    try:
+        close_waiting()
+    finally:
+        finished.set()
+    watcher.join()
+    for helper in helpers:
+        helper.join()
+
+
+# Gymnasium's MuJoCo viewers render in whichever GL context is current, and so in another env's.
+
+
+def separate_gl_contexts() -> None:
+    """Make each viewer switch to its own context first. This never imports MuJoCo."""
+    rendering: Any = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
+    for viewer in (rendering.OffScreenViewer, rendering.WindowViewer) if rendering else ():
+        if not hasattr(viewer.render, "_switches_context"):
+            viewer.render = _in_own_context(viewer.render)
+
+
+def _in_own_context(render: Any) -> Any:
+    @functools.wraps(render)
+    def switch_and_render(viewer: Any, *args: Any, **kwargs: Any) -> Any:
+        viewer.make_context_current()
+        return render(viewer, *args, **kwargs)
+
+    switch_and_render._switches_context = True  # type: ignore[attr-defined]
+    return switch_and_render

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import logging
 import marshal
 import random
 import struct
@@ -15,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._base.checks import whole_number
+from vecenv._core.checks import whole_number
+from vecenv._core.errors import name_envs
 
 _Access = memoryview | tuple[Callable[[], Any], Callable[[Any], Any]]
 """A part of a generator's state: its very bytes, or how to get it and how to set it."""
@@ -256,3 +258,40 @@ def _numpy_accesses(bits: Any) -> list[_Access]:
 
 def _memory(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+# Noticing that envs on threads draw from the global generators, in whatever order they run.
+
+logger = logging.getLogger("vecenv")
+
+
+class GlobalDraws:
+    """Warns once for each generator. It is no error, as a client may draw only to time a retry."""
+
+    def __init__(self, env_ids: range) -> None:
+        self._env_ids = env_ids
+        self._named: set[str] = set()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def noticed(self, env_ids: Sequence[int] = ()) -> Iterator[None]:
+        """`env_ids` are the envs that run inside the block. By default any of them may."""
+        before = raw_global_states()
+        yield
+        if (now := raw_global_states()) != before and len(self._env_ids) > 1:
+            some = env_ids if 0 < len(env_ids) < len(self._env_ids) else self._env_ids
+            self._warn([name for name in before if before[name] != now[name]], some)
+
+    def _warn(self, names: list[str], env_ids: Sequence[int]) -> None:
+        with self._lock:
+            names = [name for name in names if name not in self._named]
+            self._named.update(names)
+        if names:
+            logger.warning(
+                "The global generator of %s was used by %s%s. Envs on threads take their draws "
+                "in whatever order they happen to run, so a seed does not repeat the results "
+                "that depend on them. Draw from self.np_random, or pass threads=1.",
+                " and of ".join(names),
+                "at least one of " if len(env_ids) > 1 else "",
+                name_envs(env_ids),
+            )

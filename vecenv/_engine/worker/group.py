@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.actions import StepOrder
-from vecenv._data.columns import EXTRAS, FINAL, FINAL_INFOS, INFOS, SCRATCH, PipedRows
-from vecenv._data.infos import Info, Infos, InfoWriter, figures_in
-from vecenv._data.records import (
+from vecenv._core.actions import StepOrder
+from vecenv._core.columns import EXTRAS, FINAL, FINAL_INFOS, INFOS, SCRATCH, PipedRows
+from vecenv._core.infos import Info, Infos, InfoWriter, figures_in
+from vecenv._core.records import (
     FINAL_OBSERVATIONS,
     EnvReset,
     EpisodeStart,
@@ -19,7 +19,7 @@ from vecenv._data.records import (
     RestorePoint,
     StepRules,
 )
-from vecenv._data.trees import snapshot
+from vecenv._core.trees import snapshot
 from vecenv._engine.worker.env import ManagedEnv, one_number
 from vecenv._engine.worker.output import RowWriter, Slot
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
@@ -156,8 +156,8 @@ class EnvGroup:
         info = env.reset(seed, options)
         if point and points:
             point = points.after_reset(env, seed, point)
-        if env.expect_reset and goes_on and self._rules.reset_ahead:
-            env.expect_reset(env.next_seed())
+        if env.hooks.expect_reset and goes_on and self._rules.reset_ahead:
+            env.hooks.expect_reset(env.next_seed())
         if self._rules.report_starts and (point or not (implied and points)):
             self._starts.append(EpisodeStart(env.env_id, env.next_episode - 1, point))
         self.reset_seconds += perf_counter() - began
@@ -166,19 +166,19 @@ class EnvGroup:
     def prepare_one_reset(self) -> None:
         env = self.unprepared.pop(next(iter(self.unprepared)))
         self.status[RUNNING] = env.env_id
-        assert env.prepare_reset is not None
-        env.prepare_reset(env.next_seed())
+        assert env.hooks.prepare_reset is not None
+        env.hooks.prepare_reset(env.next_seed())
         self.status[RUNNING] = NO_ENV
 
     def _end_episode(self, env: ManagedEnv, terminated: Any, truncated: Any, info: Any) -> Any:
         total = float(env.total_reward.sum()) if env.reward_shape else env.total_reward
         self.output.write_end(env.row, total, env.length, env.env_id, terminated, truncated)
-        if env.episode_extras or self._rules.info_keywords:
-            extras = env.episode_extras() if env.episode_extras else {}
+        if env.hooks.episode_extras or self._rules.info_keywords:
+            extras = env.hooks.episode_extras() if env.hooks.episode_extras else {}
             self._keep(EXTRAS, env, extras | figures_in(info, self._rules.info_keywords))
         if not self.resets_in_the_same_step:
             env.finished = True
-            if env.prepare_reset and self._rules.reset_ahead:
+            if env.hooks.prepare_reset and self._rules.reset_ahead:
                 self.unprepared[env.env_id] = env
             return info
         # Copied now, because the reset may write into the same array and dict.

@@ -12,9 +12,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from vecenv._base.errors import ignoring
-from vecenv._data.messages import LOG, frame, result_of
-from vecenv._data.pickling import dumps
+from vecenv._core.errors import ignoring
+from vecenv._core.messages import LOG, frame, result_of
+from vecenv._core.pickling import dumps
 
 SendLog = Callable[[bytes], None]
 

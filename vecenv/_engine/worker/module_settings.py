@@ -30,8 +30,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from vecenv._base.errors import ignoring
-from vecenv._data.pickling import dumps_with_code
+from vecenv._core.errors import ignoring
+from vecenv._core.pickling import dumps_with_code
 from vecenv._engine.worker.module_sources import SCRIPT, Program, is_users, own_file, short_name
 
 logger = logging.getLogger("vecenv")

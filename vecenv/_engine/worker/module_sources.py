@@ -16,8 +16,8 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vecenv._base.errors import ignoring
-from vecenv._base.installed import is_installed
+from vecenv._core.errors import ignoring
+from vecenv._core.imports import is_installed
 
 SCRIPT = ("__main__", "__mp_main__")
 _PER_PROCESS = frozenset(

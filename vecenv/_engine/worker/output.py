@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.columns import (
+from vecenv._core.columns import (
     END_STRUCT,
     ENDED_COLUMN,
     ENDS_COLUMN,
@@ -24,7 +24,7 @@ from vecenv._data.columns import (
     Layout,
     PipedRows,
 )
-from vecenv._data.trees import Leaf, Tree
+from vecenv._core.trees import Leaf, Tree
 from vecenv._engine.worker.env import ManagedEnv
 
 

@@ -7,17 +7,15 @@ import pickle
 import threading
 from collections.abc import Callable, Iterable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import Space
 
-from vecenv._base.errors import reraise_interrupt
-from vecenv._base.processes import CoreClock
-from vecenv._data.actions import ActionChecker, StepOrder, StepReader
-from vecenv._data.columns import FINAL_INFOS, INFOS, Layout
-from vecenv._data.failures import pack_error
-from vecenv._data.messages import (
+from vecenv._core.actions import ActionChecker, StepOrder, StepReader
+from vecenv._core.columns import FINAL_INFOS, INFOS, Layout
+from vecenv._core.errors import reraise_interrupt
+from vecenv._core.messages import (
     CODE_AT,
     PLAIN_STEP_REPLY,
     STEP_CODE,
@@ -28,46 +26,55 @@ from vecenv._data.messages import (
     result_of,
     step_frame,
 )
-from vecenv._data.pickling import dumps
-from vecenv._data.records import (
+from vecenv._core.pickling import dumps, pack_error
+from vecenv._core.processes import CoreClock
+from vecenv._core.records import (
     CallResult,
-    Candidate,
     Description,
-    EnvRecord,
     EnvReset,
     Report,
-    Restored,
     StepRules,
     WorkerTimes,
 )
 from vecenv._engine.worker.calls import ReadValue, is_render
 from vecenv._engine.worker.collector import Collector
-from vecenv._engine.worker.description import describe
-from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.gl import separate_gl_contexts
+from vecenv._engine.worker.env import ManagedEnv, describe, separate_gl_contexts
+from vecenv._engine.worker.generators import GlobalGenerators
 from vecenv._engine.worker.group import EnvGroup
+from vecenv._engine.worker.hosts import ProcessHost, ThreadHost
 from vecenv._engine.worker.inheritance import Inheritance
 from vecenv._engine.worker.layer_clock import LayerClock
-from vecenv._engine.worker.logs import SendLog, logs_muted
+from vecenv._engine.worker.logs import SendLog
 from vecenv._engine.worker.output import RowWriter
 from vecenv._engine.worker.policy import Regions, WorkerPolicy
-from vecenv._engine.worker.recovery import EnvRecovery, Outside, ProcessHost, SharedState
 from vecenv._engine.worker.status import NO_ENV, PROGRESS, RUNNING
-from vecenv._engine.worker.threaded import ThreadedGroup, ThreadedRecovery
-from vecenv._engine.worker.threads import EnvThreads, InOrder, OnError
-from vecenv._rollouts.records import RolloutOrder, RolloutPart
+from vecenv._engine.worker.threads import (
+    EnvThreads,
+    InOrder,
+    ThreadedGroup,
+)
+from vecenv._rollouts.buffer import RolloutOrder, RolloutPart
 
 _AS_USUAL = contextlib.nullcontext()
 
 
-class ThreadHost(NamedTuple):
-    """What a server needs of its process if its envs are to run on threads."""
+class WorkerRecoveryHooks(Protocol):
+    """What a server asks of recovery. `vecenv._recovery.worker.commands` implements this."""
 
-    prepare: Callable[[int], Any]
-    """Readies the process for so many, and gives the memory for their table."""
-    send: Callable[[bytes], None]
-    fail: OnError
-    """These two answer for an env that steps alone, from its thread."""
+    handlers: dict[int, Callable[..., Any]]
+    """For the commands that take and restore envs' state."""
+
+    def why_no_replay(self) -> str:
+        """How the envs reach outside this process, or nothing."""
+
+    def note_call(self, env_id: int) -> None:
+        """A method of this env has been called, and may have changed anything."""
+
+    def rendering(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a call of `render`."""
+
+
+MakeWorkerRecovery = Callable[["Server"], WorkerRecoveryHooks]
 
 
 class Server:
@@ -93,10 +100,10 @@ class Server:
         self.attached = self.closed = False
         self._memory_fd = memory_fd
         self._inherited = inherited
-        self._send_log, self._host, self._process = send_log, host, process
+        self._send_log, self._host, self.process = send_log, host, process
         self.threads: EnvThreads | None = None
         self._runner: InOrder | EnvThreads = InOrder(status)
-        self._own_process = send_log is not None
+        self.own_process = send_log is not None
         self._instances = {id(env.unwrapped): env for env in in_use}
         self._layer_clocks: list[LayerClock] = []
         self._usual_steps: dict[bytes, tuple[Any, ...]] = {}
@@ -105,7 +112,8 @@ class Server:
         self.freeze: Callable[[bytes, str], None]
         """Answers a FREEZE itself, where the worker has a process of its own."""
         self._transport_seconds = 0.0
-        self._takes_snapshots = False
+        self.watches_generators = False
+        """Whether to note the envs' use of the caller's global generators, as snapshots need."""
         self._policy = WorkerPolicy()
         self._handlers: dict[int, Callable[..., Any]] = {
             Command.BUILD: self._build,
@@ -116,12 +124,7 @@ class Server:
             Command.ROLLOUT: self._rollout,
             Command.LOCATE: lambda: self._collector.position(),
             Command.CALL: self._call,
-            Command.RESTORE: self._restore,
-            Command.GET_STATE: self._get_state,
-            Command.TRY: lambda ways: self._recovery.verdicts(ways, process.in_fork),
             Command.WHY_NO_REPLAY: self.why_no_replay,
-            Command.CHECK: self._check,
-            Command.CATCH_UP: self._catch_up,
             Command.PROFILE: self._profile,
             Command.ECHO: self._echo,
             Command.CLOSE: self.close,
@@ -157,8 +160,8 @@ class Server:
     def _read_step(self, message: bytes) -> tuple[StepOrder, list[ManagedEnv], Any]:
         order, listed, columns = self._steps.read(message)
         envs = [*map(self.envs.__getitem__, listed)] if listed else self.group.envs
-        if not self._actions.is_array:
-            return order, envs, self._actions.rows(columns, len(envs))
+        if not self.action_tree.is_array:
+            return order, envs, self.action_tree.rows(columns, len(envs))
         if not listed and (array := order.arrays[0]):
             shape, dtype, part = array
             slot, memory = self.group.output.slots[order.slot], bytearray(message[part])
@@ -179,8 +182,8 @@ class Server:
 
     def answer_caller(self, message: bytes) -> bytes:
         """`answer`, in a process whose global generators others draw from too."""
-        if self._takes_snapshots:
-            return self._shared.generators.noticing_draws(self.answer, message)
+        if self.watches_generators:
+            return self.generators.noticing_draws(self.answer, message)
         return self.answer(message)
 
     def explain(self, error: BaseException, env_id: int | None = None) -> None:
@@ -196,7 +199,7 @@ class Server:
             error.add_note(f"Raised in env {env_id}.")
 
     def why_no_replay(self) -> str:
-        return self._shared.outside.look() if self.attached else ""
+        return self._recovery.why_no_replay() if self.attached else ""
 
     def recover(self) -> None:
         """After a failure, or once the parent has dropped replies."""
@@ -214,13 +217,14 @@ class Server:
         factories: Any,
         inheritance: Inheritance | None,
         adapt: Any,
+        make_recovery: MakeWorkerRecovery,
         rules: StepRules,
         at_once: int | None,
     ) -> Description:
         """`at_once` is how many envs may run on their threads, or None if they have none."""
         if inheritance and self._send_log:
             inheritance.adopt(self._send_log)
-        self._rules = rules
+        self.rules, self._make_recovery = rules, make_recovery
         if at_once:
             table = self._host.prepare(len(env_ids))
             self._runner = self.threads = EnvThreads(env_ids, at_once, self.status, table)
@@ -256,26 +260,22 @@ class Server:
             memory = mmap.mmap(self._memory_fd, layout.total_bytes)
             output = RowWriter(layout, memory, slice(first, first + count), shared=True)
         checker = ActionChecker(action_space)
-        self._actions = checker.tree
+        self.action_tree = checker.tree
         self._steps = StepReader(checker.tree, range(first, first + count), output.needs_pipe)
         self._beginning = self._steps.beginning
-        replay = self._rules.replay if self._rules.keeps_episodes else False
-        outside = Outside(replay, envs, self._process, self.status)
-        self._shared = SharedState(envs, self._own_process, self._rules.keeps_episodes, outside)
+        self.generators = GlobalGenerators(self.own_process)
         self.group: EnvGroup
-        self._recovery: Any
-        for_recovery = self._rules, self._actions, self._shared
         if self.threads:
-            self.group = ThreadedGroup(envs, self._rules, output, self.status, self.threads)
-            self._recovery = ThreadedRecovery(self.group, *for_recovery, self.threads)
+            self.group = ThreadedGroup(envs, self.rules, output, self.status, self.threads)
         else:
-            self.group = EnvGroup(envs, self._rules, output, self.status)
-            self._recovery = EnvRecovery(self.group, *for_recovery)
+            self.group = EnvGroup(envs, self.rules, output, self.status)
+        self._recovery = self._make_recovery(self)
+        self._handlers |= self._recovery.handlers
         self.group.take_times()
         self._cores = CoreClock()
         self.unprepared = self.group.unprepared
         self._collector = Collector(
-            self.group, checker, self._policy, Regions(self._memory_fd), layout, self._own_process
+            self.group, checker, self._policy, Regions(self._memory_fd), layout, self.own_process
         )
         self.attached = True
 
@@ -290,7 +290,7 @@ class Server:
             if entropy is None and (own := root_seed if seed is None else seed) is not None:
                 entropy = [own, env.index]
         if entropy:
-            self._shared.generators.seed(entropy)
+            self.generators.seed(entropy)
         return self.group.reset(slot, {reset.env_id: reset for reset in resets})
 
     def _step_alone(self, env_id: int, order: StepOrder, actions: Any) -> bytes:
@@ -298,7 +298,7 @@ class Server:
         single = self.group.singles[env_id]
 
         # In the caller's own process, the caller may draw while this step runs.
-        watch = self.threads.draws.noticed() if self._own_process else contextlib.nullcontext()
+        watch = self.threads.draws.noticed() if self.own_process else contextlib.nullcontext()
 
         def step() -> None:
             with watch:
@@ -314,7 +314,7 @@ class Server:
         return token
 
     def _set_policy(self, pickled: bytes) -> None:
-        self._shared.generators.expects_a_policy = True
+        self.generators.expects_a_policy = True
         self._policy.set_policy(pickled)
 
     def _rollout(self, order: RolloutOrder) -> RolloutPart:
@@ -329,7 +329,7 @@ class Server:
             env = self.envs[env_ids[position]]
             try:
                 function = pickle.loads(functions[position])
-                with self._shared.variables.drawing() if is_render(function) else _AS_USUAL:
+                with self._recovery.rendering() if is_render(function) else _AS_USUAL:
                     result = function(env.wrapped)
                 if type(result) is ReadValue:
                     return CallResult(dumps(result.value), only_read=True)
@@ -337,40 +337,24 @@ class Server:
                 return CallResult(dumps(result))
             except Exception as error:
                 self._recovery.note_call(env.env_id)
-                if not self._own_process:
+                if not self.own_process:
                     reraise_interrupt(error)
                 self.explain(error, env.env_id)
                 return CallResult(b"", pack_error(error))
 
         return self._runner.map(env_ids, call)
 
-    def _get_state(self, env_ids: list[int], for_snapshots: bool) -> list[Any]:
-        self._takes_snapshots |= for_snapshots
-        return list(self._recovery.states_of(env_ids, for_snapshots))
-
-    def _check(self, candidates: list[Candidate]) -> dict[int, str]:
-        self._takes_snapshots = True
-        return dict(self._recovery.obstacles_to(candidates))
-
-    def _restore(self, records: list[EnvRecord]) -> dict[int, Restored]:
-        # These steps were logged when they were first taken.
-        with logs_muted() if self._own_process else contextlib.nullcontext():
-            return self._recovery.restore(records)
-
-    def _catch_up(self, commands: list[bytes], records: list[EnvRecord]) -> dict[int, Restored]:
-        """Repeat commands whose results the caller has had, and may still hold in shared memory."""
+    def repeat(self, commands: list[bytes]) -> None:
+        """Carry out commands again, into private memory. The caller may hold the shared batches."""
         output = self.group.output
         self._write_to(RowWriter.in_private(self._layout, len(self.envs), shared=True))
-        with logs_muted():
-            with self._shared.outside.forbidden():  # If it stops this, the worker is rebuilt.
-                for message in commands:
-                    if message[CODE_AT] == Command.ROLLOUT:
-                        (order,) = result_of(message)
-                        self._rollout(order._replace(weights=None, timeline=None))
-                    else:
-                        self.answer(message)
-            self._write_to(output)
-            return self._recovery.verify(records)
+        for message in commands:
+            if message[CODE_AT] == Command.ROLLOUT:
+                (order,) = result_of(message)
+                self._rollout(order._replace(weights=None, timeline=None))
+            else:
+                self.answer(message)
+        self._write_to(output)
 
     def _write_to(self, output: RowWriter) -> None:
         self.group.output, self._usual_steps = output, {}

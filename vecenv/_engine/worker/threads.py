@@ -1,4 +1,4 @@
-"""Where a worker runs its envs' code: one after another, or each env on a thread of its own."""
+"""Where a worker runs its envs: one after another, or each on a thread of its own."""
 
 import functools
 import queue
@@ -6,14 +6,17 @@ import threading
 import time
 import types
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vecenv._base.errors import VecEnvError
-from vecenv._engine.worker.closing import close_all, close_one
-from vecenv._engine.worker.env import ManagedEnv
-from vecenv._engine.worker.global_draws import GlobalDraws
+from vecenv._core.errors import VecEnvError
+from vecenv._core.records import EnvReset, StepRules
+from vecenv._engine.worker.env import ManagedEnv, close_all, close_one
+from vecenv._engine.worker.generators import GlobalDraws
+from vecenv._engine.worker.group import EnvGroup
+from vecenv._engine.worker.output import RowWriter, Slot
 from vecenv._engine.worker.status import (
     BEGAN,
     CANCELLED,
@@ -26,6 +29,8 @@ from vecenv._engine.worker.status import (
     THREAD_NAME,
     thread_status,
 )
+
+# Where a worker runs its envs' code: one after another, or each env on a thread of its own.
 
 Result = TypeVar("Result")
 OnError = Callable[[int, BaseException], None]
@@ -180,7 +185,63 @@ class EnvThreads:
 
 
 def _serve(threads: EnvThreads, env_id: int) -> None:
-    from vecenv._engine.worker.event_loop import event_loop  # Only threads pay for asyncio.
+    from vecenv._engine.worker.event_loop import event_loop
 
     with event_loop():
         threads._carry_out(env_id)
+
+
+# A worker's envs on threads. Each thread runs the one loop, on a group of its own env alone.
+
+
+class ThreadedGroup(EnvGroup):
+    """It gathers what the `singles` report, in the order of the envs."""
+
+    def __init__(
+        self,
+        envs: list[ManagedEnv],
+        rules: StepRules,
+        output: RowWriter,
+        status: memoryview,
+        threads: EnvThreads,
+    ) -> None:
+        super().__init__(envs, rules, output, status)
+        self._threads, rules = threads, rules._replace(reset_ahead=False)
+        self.singles = {
+            env.env_id: EnvGroup([env], rules, output, threads.statuses[env.env_id]) for env in envs
+        }
+
+    def take_times(self) -> tuple[float, float]:
+        """The time with any env at work, of which resets get their share of all envs' work."""
+        busy, self._threads.busy_seconds = self._threads.busy_seconds, 0.0
+        steps, resets = map(sum, zip(*[s.take_times() for s in self.singles.values()], strict=True))
+        in_resets = busy * resets / (steps + resets) if resets else 0.0
+        return busy - in_resets, in_resets
+
+    def discard_report(self) -> None:
+        super().discard_report()
+        for single in self.singles.values():
+            single.discard_report()
+
+    def play(self, slot: Slot, envs: Sequence[ManagedEnv], actions: Any) -> object:
+        def play(position: int) -> None:
+            self.singles[envs[position].env_id].play_for(self, slot, actions[position])
+
+        began, env_ids = perf_counter(), [env.env_id for env in envs]
+        with self._threads.draws.noticed(env_ids):
+            self._threads.map(env_ids, play)
+        self._gather(envs)
+        self.busy_seconds += perf_counter() - began
+        return True
+
+    def reset_unreported(self, slot: Slot, chosen: dict[int, EnvReset]) -> None:
+        singles = [*self.singles.values()]
+        with self._threads.draws.noticed([*chosen]):
+            self._threads.map(
+                [*self.singles], lambda at: singles[at].reset_unreported(slot, chosen)
+            )
+        self._gather(self.envs)
+
+    def _gather(self, envs: Sequence[ManagedEnv]) -> None:
+        for env in envs:
+            self.take_over_report(self.singles[env.env_id])

@@ -1,1 +1,0 @@
-"""Small services that every layer may use."""

@@ -1,1 +1,0 @@
-"""Trees, memory layout, infos, and the records that travel between parent and workers."""

@@ -1,1 +1,0 @@
-"""Workers in subprocesses: both ends of the pipes and of the board."""

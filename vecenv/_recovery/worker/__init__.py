@@ -1,0 +1,1 @@
+"""The worker's side of recovery: taking envs' state, replaying them, and trying snapshots."""

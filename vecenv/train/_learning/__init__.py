@@ -1,0 +1,1 @@
+"""Learning: the training loop, PPO and A2C, and extensions."""

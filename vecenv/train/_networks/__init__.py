@@ -1,0 +1,1 @@
+"""The networks that play: encoders, actor and critic."""

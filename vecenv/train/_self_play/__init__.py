@@ -1,0 +1,1 @@
+"""Several agents: who plays in training, and the earlier versions that they play against."""

@@ -1,0 +1,1 @@
+"""Setting a run up: its settings, its tasks, and the envs that they describe."""
