@@ -91,7 +91,7 @@ class SB3VecEnv(PoolAdapter, VecEnv):
         return self._reset(seed, options, as_task=True)
 
     def _reset(self, seed: Any, options: dict[int, Any], as_task: bool) -> Any:
-        """Without a `seed`, the envs get those that `seed()` has set, if any."""
+        """Reset the envs. Without a `seed`, they get those that `seed()` has set, if any."""
         self._wrappers.note_callers()
         if seed is None:
             seed, base = self._seeds, self._base_seed

@@ -291,7 +291,7 @@ def test_a_resumed_sampler_continues_exactly(mode, tmp_path):
 def test_resume_takes_the_callers_own_reset_and_refuses_anything_else():
     with inline(counters(9, 9)) as envs:
         sampler = Sampler(envs, zeros)
-        with pytest.raises(RuntimeError, match="no place to save"):
+        with pytest.raises(RuntimeError, match="no state to save"):
             sampler.state_dict()
         observations, infos = envs.reset()
         for wrong in [(observations, infos), observations[:1], None]:

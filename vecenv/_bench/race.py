@@ -66,7 +66,10 @@ class Slice(NamedTuple):
 
 
 def combined(slices: list[Slice]) -> Slice:
-    """Of parts that worked side by side. Rates add up, whichever ran over its time."""
+    """One slice for parts that worked side by side.
+
+    Their rates add up, even if one ran over its time.
+    """
     longest = max(turn.seconds for turn in slices)
     return Slice(sum(turn.rate for turn in slices) * longest, longest)
 

@@ -214,14 +214,14 @@ def _against_envs(axes: Any, layouts: tuple[Arrangement, ...]) -> None:
     _peers(axes, {layout.num_envs: layout for layout in layouts})
     widest = [layout.workers for layout in layouts if layout.num_envs == counts[-1]]
     shades = require("matplotlib", "plot").colormaps["Blues"]
-    for place, workers in enumerate(widest, 1):
+    for number, workers in enumerate(widest, 1):
         points = {
             layout.num_envs: layout.engines["vecenv"]
             for layout in layouts
             if layout.workers == min(workers, layout.num_envs)
         }
         label = f"vecenv, {workers} worker{'s' * (workers != 1)}"
-        _line(axes, label, points, color=shades(0.25 + 0.7 * place / len(widest)))
+        _line(axes, label, points, color=shades(0.25 + 0.7 * number / len(widest)))
     axes.set(xscale="log", xlabel="Envs")
     axes.set_xticks(counts, map(str, counts))
     axes.minorticks_off()

@@ -145,7 +145,10 @@ def read_means(file: Path) -> dict[tuple[str, str], dict[str, Points]]:
 
 
 def seed_groups(identities: Sequence[RunIdentity | None]) -> list[list[int]]:
-    """As positions. A seed that comes again is no further evidence, and so begins another group."""
+    """Group the runs that differ only in their seed, as lists of positions.
+
+    A seed that comes again is no further evidence, and so begins another group.
+    """
     groups: dict[Any, list[int]] = {}
     seen: Counter[Any] = Counter()
     for position, identity in enumerate(identities):
@@ -159,7 +162,7 @@ def seed_groups(identities: Sequence[RunIdentity | None]) -> list[list[int]]:
 
 
 def settings_apart(identities: Sequence[RunIdentity]) -> list[dict[str, Any]]:
-    """For each, its values of what differs among them.
+    """For each run, its values of the settings that differ among the runs.
 
     That is what the users have chosen. What follows from presets comes in only where it is needed.
     """
@@ -199,6 +202,6 @@ def _shown(name: str, value: Any) -> Any:
 
 
 def mean_and_interval(values: Any) -> tuple[Any, Any, Any]:
-    """Over the first axis: the mean, and the ends of its 95% interval, or NaN for one seed."""
+    """The mean over the first axis, and the ends of its 95% interval, or NaN for one seed."""
     seeds = Evaluation(np.asarray(values, float), np.zeros(len(values)))
     return seeds.mean, *seeds.confidence_interval

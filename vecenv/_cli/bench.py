@@ -95,7 +95,9 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
 def _counts(
     parser: argparse.ArgumentParser, flag: str, uses: list[list[str]], names: list[str]
 ) -> list[int]:
-    """Those of the flag's last use. argparse hands it an ENV that follows, which joins `names`."""
+    """The counts of the flag's last use. argparse also hands it an ENV that follows, and that is
+    added to `names`.
+    """
     counts: list[int] = []
     for words in uses:
         counts = []

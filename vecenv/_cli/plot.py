@@ -26,7 +26,11 @@ class Band:
 
 
 def band_of(group: list[Curve], x: str) -> Band | None:
-    """Only where every run has a value, as the mean would jump where one begins or ends."""
+    """The runs' mean and its interval.
+
+    It covers only the stretch where every run has a value, as the mean would jump where one begins
+    or ends.
+    """
     lines = [(getattr(curve.means, x), curve.means.values) for curve in group]
     lines = [(xs[np.isfinite(xs)], ys[np.isfinite(xs)]) for xs, ys in lines]
     if len(lines) < 2 or not all(xs.size for xs, _ in lines):

@@ -112,8 +112,8 @@ class WatchOperators(TorchFunctionMode):
             return
         else:
             fault = f"calls {name}, on which ONNX Runtime is not known to agree with torch"
-        place = next(f for f in _callers() if not f.f_code.co_filename.startswith(_TORCH))
-        self._faults.append(f"{place.f_code.co_filename}, line {place.f_lineno}, {fault}")
+        caller = next(f for f in _callers() if not f.f_code.co_filename.startswith(_TORCH))
+        self._faults.append(f"{caller.f_code.co_filename}, line {caller.f_lineno}, {fault}")
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, reduction: str, **weights: Any) -> Tensor:

@@ -33,7 +33,7 @@ class Graph(NamedTuple):
     model: bytes
     """ONNX, without the weights."""
     used_inputs: dict[str, int]
-    """Each one's place among the arguments' leaves, which the noises follow."""
+    """Each one's position among the arguments' leaves, which the noises follow."""
     used_weights: list[str]
     noises: list[Noise]
     arguments: Any
@@ -79,7 +79,7 @@ class CompiledPolicy:
         return self.run(leaves + [noise.draw(len(leaves[0])) for noise in self._graph.noises])
 
     def run(self, inputs: list[np.ndarray]) -> Any:
-        feed = {name: inputs[place] for name, place in self._graph.used_inputs.items()}
+        feed = {name: inputs[position] for name, position in self._graph.used_inputs.items()}
         outputs = self._session.run(None, feed)
         if self._graph.checks and not all(map(math.isfinite, outputs[-self._graph.checks :])):
             raise ValueError(

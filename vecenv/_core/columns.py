@@ -63,9 +63,9 @@ class _Allocator:
         self._rows, self.end = rows, 0
 
     def add(self, dtype: Any, shape: tuple[int, ...] = ()) -> ColumnSpan:
-        place = ColumnSpan((*self._rows, *shape), dtype, self.end)
-        self.end = -(-place.bytes.stop // _CACHE_LINE) * _CACHE_LINE
-        return place
+        span = ColumnSpan((*self._rows, *shape), dtype, self.end)
+        self.end = -(-span.bytes.stop // _CACHE_LINE) * _CACHE_LINE
+        return span
 
     def add_leaves(self, tree: Tree) -> list[ColumnSpan]:
         """A leaf with no fixed shape takes no room."""
@@ -78,10 +78,10 @@ class _Allocator:
         ]
 
 
-def _leaf_arrays(places: list[ColumnSpan], memory: Any, start: int = 0) -> list[np.ndarray]:
+def _leaf_arrays(spans: list[ColumnSpan], memory: Any, start: int = 0) -> list[np.ndarray]:
     return [
-        np.empty(place.shape, object) if place.dtype is object else place.array(memory, start)
-        for place in places
+        np.empty(span.shape, object) if span.dtype is object else span.array(memory, start)
+        for span in spans
     ]
 
 
@@ -125,9 +125,9 @@ class Columns:
         self.rewards = layout.rewards.array(memory)[rows]
         self.ended = layout.ended.array(memory)[rows]
         self.ends = layout.ends.array(memory)[rows]
-        self.form_ids = [place.array(memory)[rows] for place in layout.form_ids]
+        self.form_ids = [span.array(memory)[rows] for span in layout.form_ids]
         """For each table, the form of each row. It is 0 where the row holds nothing."""
-        self.tables = [place.array(memory)[rows] for place in layout.tables]
+        self.tables = [span.array(memory)[rows] for span in layout.tables]
         self.slots = [
             [column[rows] for column in layout.observations(memory, slot)]
             for slot in range(layout.slots)
@@ -176,9 +176,9 @@ class TimelineLayout:
 
     def __init__(self, batch: Layout, steps: int, num_envs: int) -> None:
         allocator = _Allocator(steps + 1, num_envs)
-        self._places = [*allocator.add_leaves(batch.tree), allocator.add("f8", batch.reward_shape)]
+        self._spans = [*allocator.add_leaves(batch.tree), allocator.add("f8", batch.reward_shape)]
         self.total_bytes = allocator.end
 
     def columns(self, memory: np.ndarray) -> list[np.ndarray]:
         """One for each leaf, and last the rewards."""
-        return _leaf_arrays(self._places, memory)
+        return _leaf_arrays(self._spans, memory)

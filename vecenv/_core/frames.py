@@ -28,7 +28,7 @@ def kernel() -> ModuleType | None:
 
 
 class AreaResize(NamedTuple):
-    """From uint8 frames of one `shape`, gray or RGB, to `size`, which is (height, width)."""
+    """Resizes uint8 frames of one `shape`, gray or RGB, to `size`, which is (height, width)."""
 
     shape: tuple[int, ...]
     size: tuple[int, int]

@@ -95,7 +95,10 @@ def load_cv2() -> ModuleType:
 
 @functools.cache
 def is_installed(module: str, file: str) -> bool:
-    """Also with `pip install --target`, but not in editable mode."""
+    """Whether pip has installed the module.
+
+    `pip install --target` counts, and editable mode does not.
+    """
     if "site-packages" in file or "dist-packages" in file:
         return True
     path, package = Path(file), module.partition(".")[0]

@@ -159,7 +159,7 @@ class Cells(NamedTuple):
     kind: type
 
     def values(self, rows: np.ndarray) -> list[Any]:
-        """As the envs gave them."""
+        """The values of these rows, in the types that the envs gave them."""
         picked = self.array[rows]
         return picked.tolist() if self.kind in (bool, int, float) else list(picked)
 
@@ -186,7 +186,7 @@ class InfoTable:
         self.loose: Infos = {}
 
     def batched(self, env_ids: np.ndarray | None) -> Info:
-        """As Gymnasium's vector envs return them."""
+        """The infos of these envs, as one dict of arrays like that of Gymnasium's vector envs."""
         infos: Info = {}
         ids = self._form_ids
         if env_ids is None and (plan := self._uniform.get(ids.tobytes())):
@@ -408,7 +408,10 @@ def info_of_row(infos: Any, row: int) -> dict[str, Any]:
 
 
 def figures_in(info: Any, keywords: Sequence[str]) -> dict[str, float]:
-    """These entries of one env's info, or NaN. A dot goes into a nested dict."""
+    """The entries `keywords` of one env's info, with NaN for a missing one.
+
+    A dot goes into a nested dict.
+    """
     figures = {}
     for keyword in keywords:
         value = _entry(info, keyword)

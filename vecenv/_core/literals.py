@@ -18,7 +18,10 @@ _ERRORS = (MemoryError, RecursionError, SyntaxError, TypeError, ValueError)
 
 
 def assignments(texts: Iterable[str], flag: str) -> dict[str, str]:
-    """Of NAME=VALUE. Each value is still text. The last one given for a name counts."""
+    """Split texts of the form NAME=VALUE. Each value is still text.
+
+    The last one given for a name counts.
+    """
     values = {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))

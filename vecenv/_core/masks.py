@@ -131,7 +131,7 @@ def position_in_row(mask_path: LeafPath, action_paths: Sequence[LeafPath]) -> in
 
 
 def binary_choices(mask: Any) -> tuple[Any, Any]:
-    """Where Gymnasium's mask of a MultiBinary, an array or a tensor, allows a 0, and where a 1."""
+    """Two boolean arrays: where Gymnasium's mask of a MultiBinary allows a 0, and where a 1."""
     return mask != 1, mask != 0
 
 

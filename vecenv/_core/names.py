@@ -141,7 +141,7 @@ def names_a_factory(text: str) -> bool:
 
 
 def bundled_scenarios() -> list[str]:
-    """Without the import of ViZDoom, which is slow."""
+    """The names of ViZDoom's scenarios, found without importing it, which is slow."""
     spec = importlib.util.find_spec("vizdoom")
     folders = (spec and spec.submodule_search_locations) or []
     return [path.stem for folder in folders for path in Path(folder, "scenarios").glob("*.cfg")]

@@ -145,7 +145,10 @@ class _Pickler(cloudpickle.Pickler):
         return _find_class, identity, state, None, None, fill
 
     def _copy_if_unimportable(self, name: str) -> None:
-        """Such are a script in a spawned process, and a module that was loaded by its path."""
+        """Have a module pickled by value if a worker could not import it.
+
+        That is so for a script in a spawned process, and for a module that was loaded by its path.
+        """
         name = name.partition(".")[0]
         if name in _importable or name in cloudpickle.list_registry_pickle_by_value():
             return

@@ -53,7 +53,10 @@ def open_pidfd(pid: int) -> int | None:
 
 
 def reaped_exit_code(pidfd: int) -> int:
-    """From 6.15 on, Linux keeps it for those who opened a pidfd in time."""
+    """The exit code of a process that someone else has reaped.
+
+    From 6.15 on, Linux keeps it for those who opened a pidfd in time.
+    """
     with ignoring(OSError):
         info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
         given, status = _PIDFD_INFO.unpack(info)
@@ -132,7 +135,7 @@ def reap_group(group: int) -> bool:
 
 
 def own_threads() -> set[int]:
-    """Besides the first."""
+    """The ids of this process's threads, besides the first."""
     return set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}
 
 
@@ -192,7 +195,10 @@ class CoreClock:
         self._pid, self._seconds = os.getpid(), _seconds_on_cores()
 
     def take(self) -> float:
-        """Since the last call. NaN without /proc, and in a fork, whose clocks begin anew."""
+        """The seconds since the last call.
+
+        They are NaN without /proc, and in a fork, whose clocks begin anew.
+        """
         before = self._seconds if self._pid == os.getpid() else math.nan
         self._pid, self._seconds = os.getpid(), _seconds_on_cores()
         return self._seconds - before

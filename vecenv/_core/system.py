@@ -79,7 +79,7 @@ def pin_to(*cores: int) -> None:
 
 
 def current_core() -> int | None:
-    """Where this thread runs at the moment."""
+    """The core on which this thread runs at the moment, if the system tells."""
     getcpu = getattr(_LIBC, "sched_getcpu", None)
     return core if getcpu and (core := getcpu()) >= 0 else None
 

@@ -74,7 +74,10 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_resume_state(state: dict[str, Any]) -> dict[str, Any]:
-    """In format 1, recent episodes do not say which env played them, so their means begin anew."""
+    """The content of a `resume.pt`.
+
+    In format 1, recent episodes do not say which env played them, so their means begin anew.
+    """
     if "seconds" in state:
         return state
     curve = [

@@ -375,7 +375,10 @@ def _position_fields(position: EnvHistory | Midway) -> dict[str, Any]:
 
 
 def _storable(events: list[Event]) -> list[Any]:
-    """Without the calls, which are code. The runs that they parted are joined."""
+    """The events without the calls, which are code.
+
+    Runs of actions that a call has parted are joined.
+    """
     stored: list[Any] = []
     plain: list[Any] = [event for event in events if isinstance(event, list | Attribute | Reseed)]
     for dtypes, alike in itertools.groupby(plain, _dtypes_of):

@@ -18,7 +18,10 @@ _NOT_REPEATED = (Command.FREEZE, Command.CATCH_UP, Command.GET_STATE, Command.TR
 
 
 class _Weights(NamedTuple):
-    """Those that a rollout found in shared memory, where the next ones take their place."""
+    """The weights that a rollout found in shared memory.
+
+    They are kept here, since later ones overwrite them.
+    """
 
     number: int
     pickled: bytes

@@ -68,7 +68,7 @@ class RecentSteps:
         return True
 
     def take(self) -> Iterator[EnvSteps]:
-        """For each env that has stepped."""
+        """Hand over the recorded steps of each env that has stepped, and forget them."""
         steps, self.steps, self._room = self.steps, [], 0
         if not steps:
             return
@@ -192,7 +192,7 @@ class Journal:
             self.drop_episode(env_id, "its last action would crash a replay")
 
     def note_starts(self, starts: list[EpisodeStart]) -> None:
-        """Of autoresets."""
+        """Note the episodes that autoresets have begun."""
         for start in starts:
             self.note_start(start, self.records[start.env_id].task)
 

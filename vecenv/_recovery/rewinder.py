@@ -56,7 +56,9 @@ class Rewinder:
         return [replace(record, latest=state) for record, state in pairs]
 
     def take_whole(self, env_ids: Iterable[int]) -> list[tuple[EnvRecord, Taken]]:
-        """For snapshots, in the order of the envs."""
+        """The record and the present state of each of these envs, for snapshots, in the order of
+        the envs.
+        """
         chosen = sorted(set(env_ids))
         taken = self._states_of(chosen, for_snapshots=True)
         return [*zip(self.journal.export(chosen), taken, strict=True)]

@@ -120,9 +120,9 @@ class PackedState:
         }
         large = [key for key, data in pickles.items() if len(data) >= _WORTH_SHARING_BYTES]
         self._pieces = tuple(_piece(pickles[key]) for key in large)
-        places = {key: place for place, key in enumerate(large)}
+        positions = {key: position for position, key in enumerate(large)}
         pickler: Any = _WithStandIns(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.places = places
+        pickler.positions = positions
         pickler.dump(state)
         self._rest = file.getvalue()
 
@@ -137,17 +137,17 @@ class PackedState:
 
 
 class _WithStandIns(pickle.Pickler):
-    places: dict[int, int]
+    positions: dict[int, int]
 
     def persistent_id(self, value: Any) -> int | None:
-        return self.places.get(id(value))
+        return self.positions.get(id(value))
 
 
 class _FromPieces(pickle.Unpickler):
     values: list[Any]
 
-    def persistent_load(self, place: int) -> Any:
-        return self.values[place]
+    def persistent_load(self, position: int) -> Any:
+        return self.values[position]
 
 
 class _Piece:
@@ -242,8 +242,10 @@ class Snapshots:
         return [] if self._state.failed else sorted(set(env_ids) - self._state.unstarted)
 
     def _replay_or_go_back(self, records: list[EnvRecord]) -> Outcomes:
-        """Only a replay shows whether it is exact. Going back is one too, so spare workers try
-        first, unless a trial or an earlier restore has shown that it works.
+        """Replay the records, and go back to the running episodes if that is not exact.
+
+        Going back is a replay too, and may fail. So spare workers try first, unless a trial or an
+        earlier restore has shown that it works.
         """
         state, rewinder = self._state, self._rewinder
         earlier, problems = self._take_those_that_can_be(self._running(r.env_id for r in records))
@@ -309,12 +311,12 @@ class Snapshots:
                 point = point._replace(stream=self._first_index + record.env_id)
             history, events = replace(history, restore_point=point, events=[]), self._chain(record)
         else:
-            place = Midway(*(getattr(history, name) for name in Midway._fields))
+            midway = Midway(*(getattr(history, name) for name in Midway._fields))
             point = RestorePoint(  # A new env may need a first reset, and that the options.
-                None, None, None, point.options, stream=taken.stream, midway=place, info=taken.info
+                None, None, None, point.options, stream=taken.stream, midway=midway, info=taken.info
             )
             attributes = self._rewinder.journal.latest_attributes(record.env_id)
-            history = EnvHistory(point, record.next_episode - 1, **place._asdict())
+            history = EnvHistory(point, record.next_episode - 1, **midway._asdict())
         return Snapshot(
             _kind=self._kind,
             _record=replace(record, attributes=attributes, history=history, verdict=verdict),

@@ -157,7 +157,10 @@ class RolloutBuffer:
         self._rewards.write(t, rows, np.asarray(rewards))
 
     def write_reset(self, t: int, env_ids: np.ndarray, batch: Any) -> None:
-        """These envs were reset by hand after step `t`. `batch` has a row for every env."""
+        """Note that these envs were reset explicitly after step `t`.
+
+        `batch` has a row for every env.
+        """
         finals = take(self._timeline.arrays, (t + 1, env_ids))
         for row, env_id in enumerate(env_ids):
             self.boundaries.finals[t, env_id] = take(finals, row)
@@ -189,7 +192,10 @@ class Truncation(NamedTuple):
 
 
 class RolloutOrder(NamedTuple):
-    """With the policy and the envs' journal, all that a new worker needs to repeat a rollout."""
+    """The command for a rollout.
+
+    With the policy and the envs' journal, it is all that a new worker needs to repeat it.
+    """
 
     steps: int
     entropy: tuple[int, ...]
@@ -212,7 +218,10 @@ class RolloutOrder(NamedTuple):
 
 
 class OpenEpisodes(NamedTuple):
-    """For the journal: where a worker's envs stand. Lists have an entry for each env."""
+    """Where a worker's envs stand after a rollout, for the journal.
+
+    Lists have an entry for each env.
+    """
 
     actions: list[np.ndarray]
     """Time-major, with a column for each leaf."""

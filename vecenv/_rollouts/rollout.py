@@ -186,7 +186,9 @@ class Rollout:
         return replace(self, rewards=rewards)
 
     def _following_steps(self) -> np.ndarray:
-        """Where each transition's episode goes on, or the rollout's length where it does not."""
+        """For each transition, the step at which its episode goes on, or the rollout's length if it
+        does not.
+        """
         steps, envs = np.indices(self.valid.shape)
         following = np.asarray(steps + 1)
         goes_on = self.valid & ~(self.terminated | self.truncated)
@@ -210,8 +212,8 @@ class Rollout:
         self, chunks: np.ndarray, length: int, order: np.ndarray, extras: Any
     ) -> "SequenceBatch":
         numbers, env_ids = np.divmod(chunks, self.valid.shape[1])
-        places = numbers * length + np.arange(length)[:, None]
-        inside, steps = places < len(self), order[places.clip(max=len(self) - 1), env_ids]
+        positions = numbers * length + np.arange(length)[:, None]
+        inside, steps = positions < len(self), order[positions.clip(max=len(self) - 1), env_ids]
         index = steps, np.tile(env_ids, (length, 1))
         return SequenceBatch(
             **self._rows(index, extras),
@@ -357,7 +359,7 @@ def rollout_of_envs(rollout: Rollout, env_ids: range) -> Rollout:
 
 
 def interleave_rollouts(parts: Sequence[Rollout]) -> Rollout:
-    """With k parts whose episodes end together, column `env * k + i` is the i-th one's."""
+    """Join k rollouts whose episodes end together. Column `env * k + i` is from the i-th."""
     merged = _each_field(parts, lambda columns: interleave(columns, axis=1))
     rows = merged["_final_rows"]
     within = np.arange(rows.shape[1]) % len(parts)

@@ -30,7 +30,7 @@ class Move(NamedTuple):
 
 
 class OpenMoves(NamedTuple):
-    """Those that wait for their outcome. Both arrays are of (envs, agents)."""
+    """Moves that wait for their outcome. Both arrays have the shape (envs, agents)."""
 
     is_open: np.ndarray
     paid: np.ndarray

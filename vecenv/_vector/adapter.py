@@ -182,7 +182,10 @@ class PoolAdapter:
 
 
 def pool_of(envs: object) -> RecoveringPool | None:
-    """For the samplers. None unless `envs` is one of vecenv's own, with no wrapper around it."""
+    """The pool behind `envs`, for the samplers.
+
+    It is None for a foreign vector env, or under a wrapper.
+    """
     return envs._pool if isinstance(envs, PoolAdapter) else None
 
 

@@ -200,7 +200,7 @@ def stop_actors(actors: list[Any], timeout: float) -> None:
 
 
 def _living_nodes() -> list[Node]:
-    """Those with the most free CPUs come first."""
+    """The cluster's living nodes. Those with the most free CPUs come first."""
     check_connected()
     free = resource_reader()()
     nodes = [

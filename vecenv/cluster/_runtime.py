@@ -40,7 +40,10 @@ class Lease:
 
 
 def check_connected() -> None:
-    """Without a connection, most of Ray's calls would start a Ray that is open to the network."""
+    """Raise if Ray has been shut down.
+
+    Without a connection, most of Ray's calls would start a Ray that is open to the network.
+    """
     if not ray.is_initialized():
         raise VecEnvError(
             "Ray was shut down while these envs were open. Close them, and make new ones."

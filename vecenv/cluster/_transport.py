@@ -51,7 +51,7 @@ class _Connection:
 class RayTransport(Transport):
     """Commands are queued by node, and `push` sends each node's as one message."""
 
-    def __init__(self, place: Callable[[], list[Placement]], settings: Settings) -> None:
+    def __init__(self, choose_nodes: Callable[[], list[Placement]], settings: Settings) -> None:
         self._settings = settings
         timeout = settings.worker_timeout or math.inf
         self._patience = timeout + LONGEST_HOLD_SECONDS + _SILENCE_SECONDS
@@ -62,7 +62,7 @@ class RayTransport(Transport):
         self._ready: list[Any] = []
         self._lease = Lease()
         try:
-            for placement in place():
+            for placement in choose_nodes():
                 first, count = len(self._node_of), len(placement.shares)
                 self._nodes.append(_Connection(placement, range(first, first + count)))
                 self._node_of += [self._nodes[-1]] * count
@@ -228,9 +228,9 @@ class RayTransport(Transport):
         return self._faults(node, kind, cause)
 
     def _faults(self, node: _Connection, kind: type[VecEnvError], cause: str) -> Replies:
-        place, first = node.placement, node.workers[0]
-        message = f"Ray node {place}, which ran {name_envs(place.env_ids)}, {cause}."
-        error, nowhere = kind(message, place.env_ids), WorkerPosition(NO_ENV, 0)
+        placement, first = node.placement, node.workers[0]
+        message = f"Ray node {placement}, which ran {name_envs(placement.env_ids)}, {cause}."
+        error, nowhere = kind(message, placement.env_ids), WorkerPosition(NO_ENV, 0)
         return {w: [Fault(error, nowhere, cause, True, counted=w == first)] for w in node.workers}
 
     def _drop(self, node: _Connection) -> None:
@@ -259,27 +259,27 @@ class NodeLost(WorkerCrash):
 
 
 @contextlib.contextmanager
-def explaining(place: Placement) -> Iterator[None]:
-    """For `.remote` and `ray.get` of `place`'s actor, which store and fetch."""
+def explaining(placement: Placement) -> Iterator[None]:
+    """Turn Ray's errors into vecenv's, around a `.remote` or a `ray.get` of this actor."""
     check_connected()
     try:
         yield
     except exceptions.RayError as error:
-        raise _explained(error, place) from error
+        raise _explained(error, placement) from error
 
 
-def _explained(error: exceptions.RayError, place: Placement) -> BaseException:
+def _explained(error: exceptions.RayError, placement: Placement) -> BaseException:
     # A task's error also has the type of its cause, which may be some other actor's death.
     in_task = isinstance(error, exceptions.RayTaskError)
     cause: BaseException = error.cause if isinstance(error, exceptions.RayTaskError) else error
-    kind, env_ids = type(cause).__name__, place.env_ids
+    kind, env_ids = type(cause).__name__, placement.env_ids
     if not in_task:
         # A large reply waits in its node's store, and dies with the node.
         reply_lost = isinstance(error, exceptions.ObjectLostError)
-        if isinstance(error, _DEATHS) or (reply_lost and not place.node.answers()):
-            message = f"Ray node {place}, which ran {name_envs(env_ids)}, was lost ({kind})."
+        if isinstance(error, _DEATHS) or (reply_lost and not placement.node.answers()):
+            message = f"Ray node {placement}, which ran {name_envs(env_ids)}, was lost ({kind})."
             return NodeLost(message, env_ids)
-    where = f" in a call to node {place}"
+    where = f" in a call to node {placement}"
     if isinstance(cause, _NO_ROOM):
         return VecEnvError(
             f"Ray's object store is full ({kind}){where}. Free what `ray memory` lists or the disk "

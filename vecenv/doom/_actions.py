@@ -55,7 +55,11 @@ class Buttons:
         return list(map(self.press, entries))
 
     def press(self, entry: Any) -> Press:
-        """From a name, a list of names, {name: value}, or a number for each of the own buttons."""
+        """Read one entry of `actions`.
+
+        It is a name, a list of names, {name: value}, or a number for each of the scenario's
+        buttons.
+        """
         if isinstance(entry, str | vizdoom.Button):
             return self._named({entry: 1})
         if isinstance(entry, Mapping):

@@ -232,7 +232,10 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         return dict(self._ending.variables) if self._ending else self._player.game_variables()
 
     def _read_variables(self, names: tuple[str, ...]) -> list[float]:
-        """For a wrapper, straight after its `step` or `reset`."""
+        """The values of any game variables.
+
+        A wrapper calls this straight after its `step` or `reset`.
+        """
         return self._player.read_variables(names)
 
     def _render_tics(self, go_on: bool) -> list[np.ndarray]:
@@ -298,7 +301,9 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             self._player.begin_agent_step(max_pool)
 
     def _cover_frames(self, frames: int, outermost_space: Any) -> None:
-        """Of every `frames` steps, only the last one's observation will be kept."""
+        """Make sound and text span `frames` steps, since only the last one's observation will be
+        kept.
+        """
         if self._player.observer.cover_frames(frames, outermost_space):
             self._game.close()
             self._player.observer.size_buffers(self._game.doom)

@@ -117,7 +117,9 @@ class GameFiles:
                 )
 
     def with_links(self, arguments: str, folder: Path) -> str:
-        """For an engine in `folder` whose user namespace keeps it from our descriptors."""
+        """The arguments with symbolic links in `folder`, for an engine whose user namespace keeps
+        it from our descriptors.
+        """
         for anchor, descriptor in self._descriptors.items():
             (folder / f"link{descriptor}").symlink_to(anchor)
         return arguments.replace(f"/proc/{os.getpid()}/fd/", "./link")
@@ -168,7 +170,10 @@ _FILES_OF_GAMES: weakref.WeakKeyDictionary[Any, GameFiles] = weakref.WeakKeyDict
 
 @functools.cache
 def _translate_path_arguments() -> None:
-    """On the class, as a DoomGame takes no attributes. Games that are not ours see no change."""
+    """Patch the DoomGame methods that take paths.
+
+    It patches the class, as a DoomGame takes no attributes. Games that are not ours see no change.
+    """
 
     def translating(method: Any, keyword: str) -> Any:
         @functools.wraps(method)
@@ -295,7 +300,10 @@ class Wads:
         return wanted
 
     def check_unchanged(self, name: str) -> None:
-        """If a file has lost its map, the engine plays that of the game beneath, or hangs."""
+        """Raise if a file has lost the map `name`.
+
+        The engine would play that of the game beneath, or hang.
+        """
         for path, contents in zip(self.paths, self._contents, strict=True):
             if name.upper() in contents.maps and name.upper() not in _read(path).maps:
                 raise ValueError(

@@ -67,7 +67,10 @@ def configure_screen(
     palette: bytes | None,
     buffers: Collection[str],
 ) -> Screen:
-    """With a `palette`, the engine hands over its colour numbers, which is the least work."""
+    """Set the game's screen and buffers.
+
+    With a `palette`, the engine hands over its colour numbers, which is the least work.
+    """
     if game.is_running():
         _check_started(game, resolution, buffers)
         return Screen(game, None)

@@ -56,7 +56,9 @@ class Demos:
             raise OSError(error.errno, message) from None
 
     def begin(self, start: object) -> Path:
-        """Where the engine is to record the episode that `start` determines."""
+        """Begin a recording of the episode that `start` determines, and return the file for the
+        engine to write.
+        """
         self._recordings.append(_Recording(self._new_draft(), zlib.crc32(repr(start).encode())))
         return self._recordings[-1].draft
 

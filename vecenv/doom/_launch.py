@@ -143,7 +143,10 @@ class EngineLauncher:
 
     @functools.cached_property
     def wads(self) -> Wads:
-        """As they were when the env was made. Its later launchers are given the first one's."""
+        """The game's WADs, as they were when the env was made.
+
+        Its later launchers are given the first one's.
+        """
         return self.files.wads
 
     @property

@@ -132,7 +132,10 @@ class MissedNapError(Exception):
 def gather(
     games: Sequence[Game], names: Sequence[str], start: Start, network: Network, threads: Executor
 ) -> None:
-    """If this fails, no engine is left starting. `names` has the player of each game."""
+    """Start the games' engines, and wait until all have joined.
+
+    If this fails, no engine is left starting. `names` has the player of each game.
+    """
     port = network.free_port()
     for game in games:
         role = f"-host {len(games)} -port {port}" if game is games[0] else f"-join 127.0.0.1:{port}"

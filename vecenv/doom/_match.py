@@ -257,7 +257,9 @@ class DoomMatch(RewardSettings, ParallelEnv):
             player.begin_agent_step(max_pool)
 
     def _cover_frames(self, frames: int, outermost_space: Callable[[str], Any]) -> None:
-        """Of every `frames` steps, only the last one's observations will be kept."""
+        """Make sound and text span `frames` steps, since only the last one's observations will be
+        kept.
+        """
         for agent, player in self._players.items():
             if player.observer.cover_frames(frames, outermost_space(agent)):
                 self._stop()
@@ -314,7 +316,7 @@ class DoomMatch(RewardSettings, ParallelEnv):
 
 
 def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """With DoomEnv's defaults for the rest."""
+    """The given options, checked, with DoomEnv's defaults for the rest."""
     if isinstance(scenario, vizdoom.DoomGame):
         raise TypeError(
             "A match needs an engine for each player, and a DoomGame cannot be copied. Put its "

@@ -25,7 +25,7 @@ _MATCH_FIGURES = {
 
 
 class PlayerOptions(NamedTuple):
-    """Those of DoomEnv's options that concern one player."""
+    """The options of a DoomEnv or a DoomMatch that concern one player."""
 
     frames: FrameOptions
     resolution: Any

@@ -201,7 +201,9 @@ _GOALS = {
 
 
 def describe_scenarios() -> Iterator[tuple[str, str, str, str]]:
-    """For each: its ENV, how many buttons it has, its time limit in seconds, and its goal."""
+    """For each bundled scenario: its ENV, its number of buttons, its time limit in seconds, and its
+    goal.
+    """
     for name, config in bundled_scenarios().items():
         game = load_scenario(config)
         seconds = game.get_episode_timeout() / vizdoom.DEFAULT_TICRATE

@@ -17,7 +17,7 @@ _RESERVED = frozenset({"alive", "episode_over", "final_info", "final_obs", "rest
 
 
 def reserved_keys(with_state: bool) -> frozenset[str]:
-    """Those that vecenv puts in `infos`, beside those of the agents."""
+    """The keys that vecenv puts in `infos`, beside those of the agents."""
     return _RESERVED | {"state"} if with_state else _RESERVED
 
 
@@ -61,7 +61,9 @@ def owner_of(env: Any, name: str) -> Any:
 
 
 def generator_name(env: Any) -> str | None:
-    """Where an unwrapped env keeps its NumPy generator, if there is no doubt about that."""
+    """The attribute in which an unwrapped env keeps its NumPy generator, if there is no doubt about
+    that.
+    """
     if isinstance(getattr(env, "np_random", None), np.random.Generator):
         return "np_random"
     names = [name for name, value in vars(env).items() if isinstance(value, np.random.Generator)]

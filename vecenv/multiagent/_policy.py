@@ -155,7 +155,7 @@ class _SharedPolicy:
     def decide(
         self, joint: Any, env_ids: np.ndarray, episode_starts: np.ndarray, team_state: Any
     ) -> Decision:
-        """With a row for each of these agents in each env."""
+        """Call the policy, with a row for each of these agents in each env."""
         agents, memory, state = self.agents, self.actor.memory, None
         observations = interleave([self._tree.columns(joint["agents"][a]) for a in agents])
         rows = (env_ids[:, None] * len(agents) + np.arange(len(agents))).ravel()

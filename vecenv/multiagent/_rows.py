@@ -175,7 +175,10 @@ class AgentRows(VectorEnv[Any, Any, np.ndarray]):
         self.envs.close(**keywords)
 
     def _absent_rows(self) -> np.ndarray:
-        """For a sampler: the rows whose next step is no transition, which `reset` cannot flag."""
+        """The rows whose next step is no transition.
+
+        A sampler asks, since `reset` cannot flag them.
+        """
         self._layout.catch_up()
         return ~self._layout.present
 

@@ -160,7 +160,7 @@ class Sampler:
         """What `resume` needs besides the envs' own checkpoint, as plain JSON values."""
         position = self._current_position()
         if position is None:
-            raise RuntimeError("The sampler has no place to save. Call steps() first.")
+            raise RuntimeError("The sampler has no state to save. Call steps() first.")
         return {
             "episode_starts": position.episode_starts.tolist(),
             "filler_next": position.filler_next.tolist(),

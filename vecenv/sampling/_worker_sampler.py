@@ -120,7 +120,7 @@ class WorkerSampler:
         """What `resume` needs besides the envs' checkpoint and the weights, as JSON values."""
         self._pool.state.check_idle("take a state_dict")
         if not holds(self.envs, self._claim):
-            raise RuntimeError("The sampler has no place to save. Call steps() first.")
+            raise RuntimeError("The sampler has no state to save. Call steps() first.")
         self._follow_moves()
         changed = sorted(self._changed_attributes)
         return {

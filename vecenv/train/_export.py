@@ -147,7 +147,11 @@ def _agent(run: Run, weights: str, network: str | None, name: str | None) -> Age
 
 
 def _foldable(run: Run, statistics: Statistics) -> _Folded | None:
-    """Only if it is the last to change observations. Having a name, it has the default epsilon."""
+    """The statistics of a `NormalizeObservation` that can be folded into the graph.
+
+    It must be the last wrapper to change observations. As the run stores it by name, it has the
+    default epsilon.
+    """
     changing = [
         (position, wrapper)
         for position, wrapper in enumerate(map(names.find_imported, run.request.wrappers))

@@ -34,7 +34,7 @@ class Order:
         return self.sources[len(self.request.tasks) :]
 
     def game_variables(self, settings: TrainSettings) -> tuple[str, ...]:
-        """Those that any of the run's extensions reads."""
+        """The game variables that any of the run's extensions reads."""
         names = [*SHAPING_VARIABLES] * settings.auto_shaping
         for factory in self.extensions:
             own = getattr(getattr(factory, "func", factory), "game_variables", ())
@@ -69,7 +69,7 @@ def new_envs(
 def _first_envs(
     order: Order, request: RunRequest, statistics: Statistics, stack: contextlib.ExitStack
 ) -> StartedEnvs:
-    """Only a built env shows whether it has several agents."""
+    """Start the envs as single-agent ones, and again if they turn out to have several agents."""
 
     def start(kinds: list[str]) -> StartedEnvs:
         settings = choose_settings(request, kinds)
@@ -84,6 +84,6 @@ def _first_envs(
 
 
 def start_envs(order: Order, plan: EnvPlan, stack: contextlib.ExitStack) -> StartedEnvs:
-    """For a run that has no logs worth keeping yet."""
+    """Start the envs of a run that has no logs worth keeping yet, and delete any logs."""
     order.folder.forget_logs()
     return StartedEnvs(plan, stack.enter_context(plan.for_training(order.folder.path / "logs")))

@@ -140,7 +140,10 @@ class TrainedAgent:
         wrappers: list[str],
         tests: list[str],
     ) -> "TrainedAgent":
-        """For a command. It imports what the run names, and adds the last three arguments."""
+        """Load a run's agent for a command.
+
+        It imports what the run names, and adds the last three arguments.
+        """
         run = Run.open(folder)
         given = [task for task, _ in tasks_in(tests, "--test")]
         tasks: dict[str, Task] = {}
@@ -187,7 +190,7 @@ class TrainedAgent:
             say(f"Teams: {sides_in_words(self.sides)}")
 
     def score(self, episodes: int, seed: int | None = None) -> Score:
-        """Of so many episodes in each task."""
+        """Score the agent on so many episodes in each task."""
         scores = {}
         for source in self.sources:
             with self.scoring(source, episodes) as score:
@@ -261,7 +264,9 @@ class TrainedAgent:
         return few if set(few.lengths) == {_LONGEST_EPISODE} else None
 
     def envs_to_show(self, num_envs: int | None = None, **keywords: Any) -> Envs:
-        """By default one for each task, or for the first two and the last two.
+        """Make envs that can be rendered.
+
+        By default there is one for each task, or for the first two and the last two.
 
         A Doom agent keeps its small frames, and is shown large and in colour.
         """
@@ -301,7 +306,9 @@ class TrainedAgent:
 
 
 def check_tests(run: Run, tests: list[EnvSource]) -> None:
-    """Before the training, and not after it."""
+    """Build one env of each test task, so that a mistake shows before the training and not after
+    it.
+    """
     for test in tests:
         _checked_envs(run, _plan_for(run, [test]), 1).close()
 

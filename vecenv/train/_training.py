@@ -230,7 +230,7 @@ def _agent(run: Run, order: Order, weights: Weights) -> TrainedAgent:
 
 
 def _score_tests(run: Run, order: Order, weights: Weights) -> dict[str, Means]:
-    """Of the training tasks, in a run that has no tests."""
+    """Score the test tasks, or the training tasks if the run has no tests."""
     agent = _agent(run, order, weights)
     tests = [source for source in agent.sources if source.number is None]
     score = replace(agent, sources=tests or agent.sources).score(run.settings.score_episodes)

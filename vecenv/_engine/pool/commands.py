@@ -148,7 +148,10 @@ class Call:
         return all(request.replies for request in self.requests)
 
     def values(self) -> list[Any]:
-        """In the caller's order. The first env's exception is raised instead, if there is any."""
+        """The results, in the caller's order.
+
+        If any env has raised, the first one's exception is raised.
+        """
         results: dict[int, CallResult] = {}
         for subset, request in zip(self._subsets, self.requests, strict=True):
             results.update(zip(subset.positions, request.result, strict=True))

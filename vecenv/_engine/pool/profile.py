@@ -74,7 +74,7 @@ class Profile:
 
     @property
     def blocked_share(self) -> float:
-        """Of the envs' time, the share in which they waited for something and did not compute."""
+        """The share of the envs' time in which they waited for something, and did not compute."""
         in_envs = sum(worker.steps + worker.resets for worker in self.workers)
         return sum(worker.blocked for worker in self.workers) / in_envs if in_envs else 0.0
 

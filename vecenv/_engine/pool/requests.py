@@ -25,7 +25,7 @@ _THROTTLED = (
 
 
 def _ignore(replies: list[bytes]) -> None:
-    """For a reply that whoever asked reads for themselves."""
+    """The callback of a request whose sender reads the reply itself."""
 
 
 @dataclass(slots=True, eq=False)

@@ -90,7 +90,7 @@ class Settings:
         )
 
     def envs_at_once(self, worker: int, workers: int) -> int | None:
-        """In that worker, or None if its envs have no threads.
+        """How many envs may run at once in that worker, or None if its envs have no threads.
 
         Where `max_concurrency` is less than one for each, the workers take turns besides.
         """
@@ -129,7 +129,7 @@ def local_transport(num_envs: int, settings: Settings) -> Transport:
 
 
 def split_evenly(whole: range, parts: int) -> list[range]:
-    """At most `parts` ranges, none empty, whose lengths differ by at most one."""
+    """Split it into at most `parts` ranges, none empty, whose lengths differ by at most one."""
     parts = min(parts, len(whole))
     bounds = [-(-len(whole) * part // parts) for part in range(parts + 1)]
     return [whole[bounds[part] : bounds[part + 1]] for part in range(parts)]

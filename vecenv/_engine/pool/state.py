@@ -156,7 +156,10 @@ class PoolState:
         self.phase, self.failed = CLOSED, True
 
     def defer(self, action: Callable[[], None]) -> bool:
-        """From a signal handler, put `action` off until the interrupted call ends. Else False."""
+        """In a signal handler, put `action` off until the interrupted call ends.
+
+        Returns False if no call was interrupted.
+        """
         if not (self.running and self._thread == get_ident()):
             return False
         self._deferred = action

@@ -172,7 +172,7 @@ class Results:
         return (ended := column[env_ids]), env_ids[ended]
 
     def final_observations(self, env_ids: np.ndarray) -> list[Any]:
-        """Of envs whose episode has ended, in same-step mode."""
+        """The last observations of envs whose episode has ended, in same-step mode."""
         tree, loose = self.buffers.layout.tree, self._final_observations
         columns = [column[env_ids] for column in self.buffers.slots[FINAL]]
         finals = list(tree.rows(columns, len(env_ids)))

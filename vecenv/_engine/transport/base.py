@@ -89,7 +89,9 @@ class Transport(abc.ABC):
         """While this holds, each worker ends its rollout before the next step, and replies."""
 
     def finish_sending(self) -> None:  # noqa: B027
-        """Before the caller turns away: deliver what only `wait` would otherwise get going."""
+        """Deliver the commands that would otherwise go out only in `wait`, as the caller is about
+        to do other work.
+        """
 
     @abc.abstractmethod
     def wait(self, seconds: float | None, awaited: Awaited, together: bool) -> None:

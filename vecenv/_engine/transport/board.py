@@ -64,7 +64,7 @@ class Connection:
         self._waiter = Waiter(False)
 
     def drop_commands(self) -> None:
-        """Those for an earlier worker, which may have left one half read."""
+        """Discard the commands for an earlier worker, which may have left one half read."""
         self._inbox.clear()
         while self._read(READ_BYTES):
             pass
@@ -204,7 +204,7 @@ class ParentBoard(_Side):
         self._all_plain = bytes([_PLAIN] * workers)
         self._unanswered = 1
         """The mark of a worker that has yet to answer."""
-        self._has_rung = False
+        self._has_woken = False
         self.waited = 0.0
         self.is_posted = False
         """Whether it holds a step whose replies have not been taken."""
@@ -221,16 +221,16 @@ class ParentBoard(_Side):
             return False
         self.is_posted = True
         page[_PARITY], self._unanswered = self._unanswered, page[_PARITY]
-        self._has_rung = 1 in page[self._sleepers]
-        if self._has_rung:
+        self._has_woken = 1 in page[self._sleepers]
+        if self._has_woken:
             system.wake(self.files.worker_wakeup)
         return True
 
     def wake_stragglers(self) -> None:
         fence()  # Either a worker sees the step, or we see that it sleeps.
         workers = zip(self._page[self._marks], self._page[self._sleepers], strict=True)
-        if not self._has_rung and (self._unanswered, True) in workers:
-            self._has_rung = True
+        if not self._has_woken and (self._unanswered, True) in workers:
+            self._has_woken = True
             system.wake(self.files.worker_wakeup)
 
     def collect(self, seconds: float | None) -> Sequence[bytes] | None:
@@ -260,7 +260,7 @@ class ParentBoard(_Side):
         return [self._message_in(box) for box in itertools.compress(self._boxes, kinds)]
 
     def take_replies(self) -> dict[int, bytes] | None:
-        """Those that do not come by pipe, by worker. None until all workers have answered."""
+        """The replies that do not come by pipe, by worker. None until all workers have answered."""
         if not self.all_answered():
             return None
         self.is_posted = False
@@ -285,7 +285,10 @@ class ParentBoard(_Side):
         self._page[line + _REPLY_KIND], self._page[line + _MARK] = _BY_PIPE, self._page[_PARITY]
 
     def sleep(self, seconds: float | None) -> None:
-        """Unless all have answered. The last one to answer signals `parent_wakeup`."""
+        """Block until woken, unless all have answered.
+
+        The last one to answer signals `parent_wakeup`.
+        """
         page = self._page
         page[_PARENT_ASLEEP] = True
         self.wake_stragglers()  # Its fence also has the last worker see the flag, or us its mark.

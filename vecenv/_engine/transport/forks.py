@@ -126,7 +126,7 @@ class Forkable:
     """Make it first of all: what is open by then may be shared with another process."""
 
     def __init__(self) -> None:
-        self._vecenvs: set[int] = set()
+        self._own_descriptors: set[int] = set()
         """By number, since all eventfds and epolls have one inode."""
         self._inherited: dict[int, os.stat_result] = {}
         self._streams: list[os.stat_result] = []
@@ -140,13 +140,13 @@ class Forkable:
             if descriptor <= 2 or is_output:
                 self._streams.append(file)
 
-    def note_vecenvs(self, descriptors: list[int]) -> None:
-        """These are vecenv's own, and so is whatever has been opened by now."""
-        self._vecenvs = set(descriptors)
+    def note_own_descriptors(self, descriptors: list[int]) -> None:
+        """Note that these descriptors are vecenv's own, as is whatever has been opened by now."""
+        self._own_descriptors = set(descriptors)
         with ignoring(OSError):
-            self._vecenvs |= processes.own_descriptors().keys() - self._inherited.keys()
+            self._own_descriptors |= processes.own_descriptors().keys() - self._inherited.keys()
         if parent := multiprocessing.parent_process():
-            self._vecenvs.add(parent.sentinel)
+            self._own_descriptors.add(parent.sentinel)
 
     def prepare(self, copy: int | None) -> list[OpenFile]:
         """The files that a fork must let go of. `check_threads` has the last word."""
@@ -178,7 +178,7 @@ class Forkable:
             if not allows_engines and processes.own_children() - {copy}:
                 return "it has a child process"
             for descriptor, file in processes.own_descriptors().items():
-                if descriptor in self._vecenvs or self._is_stream(descriptor, file):
+                if descriptor in self._own_descriptors or self._is_stream(descriptor, file):
                     continue
                 if stat.S_ISSOCK(file.st_mode):
                     return "it holds a socket"
@@ -201,7 +201,10 @@ class Forkable:
     def _envs_files(self) -> dict[int, os.stat_result]:
         files = {}
         for descriptor, file in processes.own_descriptors().items():
-            if descriptor in self._vecenvs or (path := path_of(descriptor)) == _VECENVS_MEMORY:
+            if (
+                descriptor in self._own_descriptors
+                or (path := path_of(descriptor)) == _VECENVS_MEMORY
+            ):
                 continue
             if processes.holds_lock(descriptor):
                 raise NotForkable(f"it holds a lock on {path}")
@@ -333,7 +336,10 @@ class Freezer:
 
 @contextlib.contextmanager
 def envs_code_held_off() -> Iterator[None]:
-    """In the copy, a signal handler or a finalizer could act on what the worker still uses."""
+    """Block signals and garbage collection.
+
+    In the copy, a signal handler or a finalizer could act on what the worker still uses.
+    """
     collects, mask = gc.isenabled(), signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
     gc.disable()
     try:

@@ -201,7 +201,7 @@ def worker_environment(callers: Mapping[str, str], cores: int) -> dict[str, str]
 
 
 def adopt_environment(environment: dict[str, str]) -> None:
-    """For a process whose libraries are loaded already, and have read other variables."""
+    """Take over environment variables in a process whose libraries have already read other ones."""
     import threadpoolctl
 
     _replace(environment)

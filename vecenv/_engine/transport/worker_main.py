@@ -89,14 +89,17 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
 
 
 def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> None:
-    """Apart from `run`, whose frozen variables would keep the envs from ever being finalised."""
+    """Serve commands until the envs are closed.
+
+    It is apart from `run`, whose frozen variables would keep the envs from ever being finalised.
+    """
     forkable = Forkable()
     page = mmap.mmap(descriptors.status, 0)
     status = status_of(page)
     pipes = descriptors.commands, descriptors.replies, options.spin
     board = descriptors.board
     connection = BoardConnection(*pipes, board, options.worker) if board else Connection(*pipes)
-    forkable.note_vecenvs([*descriptors.listed(), *options.of_other_workers])
+    forkable.note_own_descriptors([*descriptors.listed(), *options.of_other_workers])
     freezer = Freezer(connection, status, descriptors.status, forkable)
 
     def prepare_for_threads(count: int) -> memoryview:
@@ -128,7 +131,7 @@ def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> N
 
 
 def _leave(request: SystemExit, stack_file: int) -> NoReturn:
-    """As a crash would, with a stack, and without waiting for the envs' threads."""
+    """End the process as a crash would, with a stack, and without waiting for the envs' threads."""
     os.write(stack_file, "".join(traceback.format_exception(request)).encode())
     sys.stdout.flush()
     sys.stderr.flush()

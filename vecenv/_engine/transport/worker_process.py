@@ -108,7 +108,10 @@ class WorkerProcess:
         return bool(status.read_in(self._page, status.HAS_THREADS))
 
     def position(self) -> status.WorkerPosition:
-        """Of envs on threads, that of the one which has been at work for longest."""
+        """Which env is running.
+
+        Of envs on threads, it is the one that has been at work for longest.
+        """
         return self._position_of(self._busy_threads()[:1])
 
     def cancel_rollouts(self, cancelled: int) -> None:
@@ -248,7 +251,7 @@ class WorkerProcess:
         self.closed = True
 
     def _held_descriptors(self) -> list[int]:
-        """Besides the pipes, which a fork closes."""
+        """The descriptors that this handle holds, besides the pipes, which a fork closes."""
         ends = [process.descriptor for process in (self._leader, self._process) if process]
         return [] if self.closed else [fd for fd in (*ends, *(self._board or ())) if fd is not None]
 
@@ -384,17 +387,20 @@ class Watchdog:
         if process.position().env_id == LOADING_POLICY:  # That may import torch.
             allowed = self._timeout + _LOADING_SECONDS
             limit = f"the {allowed:.0f} s allowed for loading the policy"
-            place: object = (process.pid, process.position())
+            progress: object = (process.pid, process.position())
         elif process.built:
             allowed, limit = self._timeout, f"worker_timeout={self._timeout:g} s"
-            place = (process.pid, process.position(), len(process.outbox))
+            progress = (process.pid, process.position(), len(process.outbox))
         else:  # Start-up has no limit, but a rebuild that hangs must not hang the caller.
             allowed = self._timeout + 5 + 5 * self._slowest_start
-            limit, place = f"the {allowed:.0f} s allowed for a rebuild", process.pid
-        return process.overran(limit) if self._seconds_at(process, place) > allowed else None
+            limit, progress = f"the {allowed:.0f} s allowed for a rebuild", process.pid
+        return process.overran(limit) if self._seconds_at(process, progress) > allowed else None
 
     def _report_a_stall(self, process: WorkerProcess) -> None:
-        """Once for each env, since its steps may simply be slow."""
+        """Warn of an env that stays in one call.
+
+        It warns once for each env, whose steps may simply be slow.
+        """
         position = process.position()
         env_id, seconds = position.env_id, self._seconds_at(process, (process.pid, position))
         if (
@@ -410,9 +416,9 @@ class Watchdog:
                 *(env_id, process.pid, seconds),
             )
 
-    def _seconds_at(self, process: WorkerProcess, place: object) -> float:
+    def _seconds_at(self, process: WorkerProcess, progress: object) -> float:
         now = self._clock.read()
         earlier, since = self._progress.get(process.number, (None, now))
-        if earlier != place:
-            self._progress[process.number], since = (place, now), now
+        if earlier != progress:
+            self._progress[process.number], since = (progress, now), now
         return now - since

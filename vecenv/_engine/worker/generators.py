@@ -53,7 +53,7 @@ def with_state(generator: Any, state: Any) -> Any:
 
 
 def reseed(value: Any, seed: int) -> None:
-    """In place, if it is a generator."""
+    """Seed `value` in place, if it is a generator."""
     if type(value) is random.Random:
         value.seed(seed)
     elif type(value) is np.random.RandomState:
@@ -122,7 +122,10 @@ class GlobalGenerators:
         return self.in_use or self._drawn_in_callers
 
     def noticing_draws(self, work: Callable[[bytes], bytes], message: bytes) -> bytes:
-        """In the caller's process, only draws that happen during the envs' work are theirs."""
+        """Do `work`, and note whether it drew from a global generator.
+
+        In the caller's process, only such draws are the envs'.
+        """
         before = raw_global_states()
         result = work(message)
         after = raw_global_states()
@@ -170,7 +173,10 @@ def _set_global_states(states: Sequence[Any], may_import: bool = False) -> None:
 
 
 def raw_global_states() -> dict[str, list[Any]]:
-    """By name. They are only for comparing, and many times as fast as `_global_states`."""
+    """The global generators' states, by name.
+
+    They are only for comparing, and many times as fast as `_global_states`.
+    """
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     accesses = {"np.random": _numpy_accesses(bits), "random": _python_accesses()}
     states: dict[str, list[Any]] = {

@@ -245,7 +245,10 @@ class EnvGroup:
 
     @contextlib.contextmanager
     def in_rollout(self) -> Iterator[None]:
-        """Where autoreset is disabled a sampler would reset at once, in the same step."""
+        """Step for a rollout, which needs no infos.
+
+        With autoreset disabled, envs are reset in the same step, as a sampler would.
+        """
         same_step = self.resets_in_the_same_step
         self.resets_in_the_same_step, self._reports_steps = not self.has_fillers, False
         try:

@@ -11,7 +11,10 @@ InFork = Callable[[Callable[[], Any], Reach], Any]
 
 
 class ForkFailed(Exception):
-    """Unless it has `crashed` or `reached_out`, a fork would not be whole, or it got stuck."""
+    """A throwaway fork gave no result.
+
+    Unless it `crashed` or `reached_out`, it got stuck, or would not have held all of the worker.
+    """
 
     def __init__(self, crashed: bool = False, reached_out: bool = False) -> None:
         self.crashed, self.reached_out = crashed, reached_out

@@ -110,7 +110,9 @@ def logs_muted() -> Iterator[None]:
 
 
 def _loggers() -> list[logging.Logger]:
-    """Not those of a class of their own, as absl's, which their library must create itself."""
+    """All loggers, but for those with a class of their own, such as absl's, which their library
+    must create.
+    """
     named = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in named if type(logger) is logging.Logger)]
 

@@ -100,12 +100,14 @@ class _Location(NamedTuple):
 
 
 def _environment() -> set[tuple[str, int]]:
-    """With checksums for values, since one may be a secret."""
+    """The environment variables, with checksums for their values, since one may be a secret."""
     return {(name, zlib.crc32(os.fsencode(value))) for name, value in os.environ.items()}
 
 
 def _variables(holder: Any, outer: _Location) -> Iterator[tuple[_Location, Any]]:
-    """Those of a module, with the attributes of its classes and the defaults of its functions."""
+    """The variables of a module, with the attributes of its classes and the defaults of its
+    functions.
+    """
     for name, value in _parts(holder).items():
         location = outer.to(holder, name)
         is_code = issubclass(type(value), type | FunctionType)
@@ -408,7 +410,9 @@ def _is_resource(value: Any) -> bool:
 
 
 def _is_note(location: _Location) -> bool:
-    """In a new private attribute of a class, a base class notes what it has set up."""
+    """Whether this is a new private attribute of a class, in which a base class notes what it has
+    set up.
+    """
     holder, name = location.holders[-1], location.keys[-1]
     return isinstance(holder, type) and name.startswith("_") and name not in vars(holder)
 

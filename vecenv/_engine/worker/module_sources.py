@@ -180,7 +180,7 @@ class _Names:
 
 
 def _parse(text: str) -> ast.Module:
-    """With each name from an `import ... as` changed back to the original."""
+    """Parse source, with each name from an `import ... as` changed back to the original."""
     tree = ast.Module([], [])
     with ignoring(SyntaxError), ignoring(ValueError), warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text)

@@ -83,7 +83,10 @@ class WorkerPolicy:
         return self._actor is not None
 
     def checksums(self) -> dict[str, int]:
-        """Of its attributes. Its generators are no memory, as every rollout seeds them."""
+        """The checksums of the policy's attributes.
+
+        Its generators are left out, as every rollout seeds them.
+        """
         own, shared = self._generators.joined(self._weights_generators)
         return attribute_checksums(self._policy, [*own, *shared])
 
@@ -271,7 +274,10 @@ def _set_state(source: Any, state: Any) -> None:
 
 
 def attribute_checksums(policy: Any, generators: Iterable[Any]) -> dict[str, int]:
-    """By name, for the policy and those that it wraps. `generators` are left out."""
+    """A checksum of each attribute of the policy, and of the policies that it wraps, by name.
+
+    `generators` are left out.
+    """
     checksums: dict[str, int] = {}
     ignored, owners, seen = set(map(id, generators)), [policy], set()
     for owner in owners:

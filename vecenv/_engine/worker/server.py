@@ -202,7 +202,7 @@ class Server:
         return self._recovery.why_no_replay() if self.attached else ""
 
     def recover(self) -> None:
-        """After a failure, or once the parent has dropped replies."""
+        """Discard any half-made report, after a failure, or once the parent has dropped replies."""
         if self.attached:
             self.group.discard_report()
 

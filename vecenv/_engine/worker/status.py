@@ -47,7 +47,10 @@ def position_in(page: Any) -> WorkerPosition:
 
 
 def set_in(page: Any, index: int, value: int) -> None:
-    """For the parent, where a view that an interrupt left open would stop the page's closing."""
+    """Write a field from the parent.
+
+    It uses no view, as one that an interrupt left open would keep the page from closing.
+    """
     struct.pack_into("q", page, 8 * index, value)
 
 

@@ -90,7 +90,10 @@ class EnvThreads:
         self._inboxes[env_id].put(_Job(work, on_error, self._generation))
 
     def map(self, env_ids: Sequence[int], work: Callable[[int], Result]) -> list[Result]:
-        """As `InOrder.map`. The first error is raised at once, while other envs may go on."""
+        """Do `work` for each env on its thread.
+
+        The first error is raised at once, while other envs may go on.
+        """
         results: list[Any] = [None] * len(env_ids)
         errors: list[tuple[int, BaseException]] = []
 
@@ -119,7 +122,7 @@ class EnvThreads:
         self._generation += 1
 
     def wait(self, unless: Sequence[Any] = ()) -> None:
-        """Until no env is at work."""
+        """Wait until no env is at work."""
         while self._unfinished and not unless:
             if self._status[CANCELLED] == CLOSING:
                 raise VecEnvError("The envs are being closed.")

@@ -44,7 +44,10 @@ class Atari:
         self._unsticking = b""
 
     def can_copy(self) -> bool:
-        """Not while a frame is half rendered, as Qbert's is after a reset."""
+        """Whether the state can be copied now.
+
+        It cannot while a frame is half rendered, as Qbert's is after a reset.
+        """
         state = emulator_state(self._emulator)
         return not (is_half_rendered(state) or state.startswith(_NEVER_COPIED, _STRING_AT + 4))
 
@@ -166,7 +169,10 @@ def is_half_rendered(state: bytes) -> bool:
 
 
 def finish_frame(emulator: Any) -> None:
-    """Before it is given another state, which it would render on past the screen's end."""
+    """Play a half-rendered frame to its end.
+
+    Given another state now, the emulator would render on past the screen's end.
+    """
     for _ in range(_MOST_PARTS_OF_A_FRAME):
         if not is_half_rendered(emulator_state(emulator)):
             return
@@ -233,7 +239,10 @@ def _held_by(emulator: Any) -> Screen | None:
 
 @functools.cache
 def _give_held_screens(emulator_class: type) -> None:
-    """On the class, as its instances take no attributes."""
+    """Patch the emulator's readers of the screen to give a held one.
+
+    It patches the class, as instances take no attributes.
+    """
     for name in _READERS:
         setattr(emulator_class, name, _reader(name, getattr(emulator_class, name)))
 

@@ -42,7 +42,7 @@ class Holders(Protocol):
 
     @property
     def packages(self) -> set[str]:
-        """Those whose classes may be stored."""
+        """The packages whose classes may be stored."""
 
     def attributes(self) -> dict[str, Any]: ...
 
@@ -90,7 +90,9 @@ class Look:
 
 
 class Attributes:
-    """Only what has changed since this was made is taken, so settings stay the user's.
+    """The attributes of an env and its wrappers.
+
+    Only those that have changed since it was built are taken, so settings stay the user's.
 
     What is no plain data gets a fingerprint, which is compared with its `baseline`.
     """
@@ -190,7 +192,7 @@ class Attributes:
         return trees | dict.fromkeys(sorted(gone), _DELETED)
 
     def all_flats(self, look: Look) -> dict[str, Flat]:
-        """Without those of unchanged scalars, which are most."""
+        """The trees of all attributes but unchanged scalars, which are most of them."""
         return {k: flat for k, flat in self._compound.items() if k in look.unchanged} | look.flats
 
     def watched(self, look: Look) -> dict[str, list[Any]]:
@@ -375,7 +377,9 @@ def _by_name(env: Any) -> dict[str, Any]:
 
 
 def _keep_attributes_fast(holder: Any) -> None:
-    """After `vars`, older Pythons read attributes slowly while instances share their keys."""
+    """Undo a slowdown of older Pythons, which read attributes slowly after `vars` while instances
+    share their keys.
+    """
     if sys.version_info < (3, 13):
         vars(holder)["_vecenv_probe"] = None
         vars(holder).popitem()  # It gives the dict keys of its own.

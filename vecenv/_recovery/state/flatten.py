@@ -81,7 +81,10 @@ class AsBuilt:
         return package_of(kind) in self._admitted or class_name(kind) in self.classes
 
     def admit(self, kind: type) -> None:
-        """With the rest of its package, as a card game's table will come to hold its cards."""
+        """Allow this class to be stored, and the rest of its package too.
+
+        A card game's table will come to hold its cards.
+        """
         self.classes[class_name(kind)] = kind
         self._admitted |= {package_of(kind)} - sys.stdlib_module_names - {"numpy"}
 
@@ -235,8 +238,8 @@ class Flattener:
         if is_new and owner is not array and self._is_part_of_the_state(owner):
             if owner.dtype.hasobject:
                 return None
-            place = arrays.offset_in(owner, array), [*array.strides]
-            return ["view", label, self._tree(owner, depth - 1), dtype, shape, *place]
+            layout = arrays.offset_in(owner, array), [*array.strides]
+            return ["view", label, self._tree(owner, depth - 1), dtype, shape, *layout]
         if is_new and arrays.lender_of(owner) not in self._built.lenders:
             return None  # A view into a simulator.
         if array.nbytes > MOST_BYTES:

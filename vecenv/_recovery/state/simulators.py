@@ -32,7 +32,7 @@ class Simulator(Protocol):
         return 0
 
     def assets(self) -> int:
-        """As `structure`, for the parts that are slow to read."""
+        """A checksum like `structure`, of the parts that are slow to read."""
         return 0
 
     def put(self, taken: list[Any]) -> bool | None:
@@ -44,7 +44,7 @@ class Simulator(Protocol):
 
 
 def simulators_of(objects: Mapping[str, Any], env: Any) -> dict[str, Simulator]:
-    """By the label of the object, among those that the factory made."""
+    """The simulators among the objects that the factory made, by their labels."""
     found: dict[str, Simulator] = {}
     for label, value in objects.items():
         # How hard a paddle is turned sticks too, and cannot be found by trying.
@@ -198,16 +198,16 @@ class _Arrays:
     def __init__(self, arrays: list[np.ndarray]) -> None:
         self._views = [array.reshape(-1).view(np.uint8).data for array in arrays]
         ends = np.cumsum([len(view) for view in self._views]).tolist()
-        self._places = [*map(slice, [0, *ends], ends)]
+        self._spans = [*map(slice, [0, *ends], ends)]
 
     def read(self) -> bytes:
         return b"".join(self._views)
 
     def write(self, data: bytes) -> None:
-        if len(data) != self._places[-1].stop:
+        if len(data) != self._spans[-1].stop:
             raise ValueError("it is of another MuJoCo model, or another version of MuJoCo")
-        for view, place in zip(self._views, self._places, strict=True):
-            view[:] = data[place]
+        for view, span in zip(self._views, self._spans, strict=True):
+            view[:] = data[span]
 
 
 def _sleeps(model: Any) -> bool:
@@ -244,7 +244,10 @@ def worlds_of(env: Any) -> list[Any]:
 
 
 def has_solid_ground(world: Any) -> bool:
-    """Without it, as on CarRacing's track of sensors, the order moves nothing."""
+    """Whether the world has static bodies that are no sensors.
+
+    Without them, as on CarRacing's track, the order of contacts moves nothing.
+    """
     static = sys.modules["Box2D"].b2_staticBody
     ground = [body for body in world.bodies if body.type == static]
     return any(not fixture.sensor for body in ground for fixture in body.fixtures)

@@ -96,7 +96,7 @@ class StateTracker:
         return self._take(self.attributes.look(), thorough)._replace(simulators=altered)
 
     def take_copy(self) -> Copy:
-        """For a snapshot."""
+        """Take the state for a snapshot, with that of the simulators that can be copied."""
         self.forget_assets()
         simulators = {label: each for label, each in self._simulators.items() if each.can_copy()}
         taken = self._simulators_states(simulators)
@@ -134,7 +134,7 @@ class StateTracker:
         return all(simulator.can_copy() for simulator in self._simulators.values())
 
     def keys_of_simulators(self, look: Look) -> set[str]:
-        """Those that hold nothing else that is no plain data."""
+        """The attributes that hold a simulator, and otherwise only plain data."""
         parts = {id(part) for simulator in self._simulators.values() for part in simulator.parts}
         flats = self.attributes.all_flats(look).items()
         held = {key: {*map(id, flat.foreign.values())} for key, flat in flats}
@@ -198,7 +198,10 @@ class StateTracker:
         self.first_reset = self.first_reset or state.first_reset
 
     def made_differently(self, of_theirs: dict[str, int], before_a_replay: bool) -> Differences:
-        """By the digests of a state. What a first reset has set, a replay may set as it was."""
+        """The attributes that another env's factory made differently, going by their digests.
+
+        One that a first reset has set may yet be set alike by a replay.
+        """
         found = Differences([], [])
         if of_theirs.items() <= self._digests.items():
             return found

@@ -115,7 +115,10 @@ class SharedVariables:
         )
 
     def put(self, taken: EnvState | None) -> None:
-        """Those that do not fit stay as they are, and `differing` then names them."""
+        """Set the variables to `taken`.
+
+        Those that do not fit stay as they are, and `differing` then names them.
+        """
         if not (self.namespaces.names and self.can_hold(taken)):
             return
         taken = taken or AS_BUILT
@@ -130,7 +133,10 @@ class SharedVariables:
                 self._entries[key] = dict(values[key]) if isinstance(values[key], dict) else {}
 
     def can_hold(self, taken: EnvState | None) -> bool:
-        """Not if each env has a class of its own, and the worker now has another number of them."""
+        """Whether `taken` fits this worker.
+
+        It does not if each env has a class of its own, and their number has changed.
+        """
         numbered = [name for name in self.namespaces.names if "#" in name]
         return not taken or numbered == [name for name in taken.layers if "#" in name]
 

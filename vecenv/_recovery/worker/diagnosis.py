@@ -41,14 +41,17 @@ class Findings:
         self._reordered = _reordered(ours, point.after_reset)
 
     def compare_at_the_end(self, ours: EnvState) -> None:
-        """For a checkpoint, which repeats no calls, and knows the state that matters."""
+        """Compare the replayed state with a checkpoint's latest.
+
+        A checkpoint repeats no calls, so only that state matters.
+        """
         latest = self._record.latest
         assert latest
         self._unstored |= _differing(_changed_unseen(self._record), ours, latest)
         self._reordered = _reordered(ours, latest)
 
-    def acquit(self, keys: set[str]) -> None:
-        """These have been copied since."""
+    def drop_doubts(self, keys: set[str]) -> None:
+        """Drop the doubts about these attributes, which have been copied since."""
         self._unstored -= keys
 
     def doubted(self) -> frozenset[str]:

@@ -63,7 +63,7 @@ class EnvRecovery:
         return [self._points.state_of(env, thorough=True) for env in envs]
 
     def note_call(self, env_id: int) -> None:
-        """Of a method, which may have changed anything."""
+        """Note that a method of this env was called, which may have changed anything."""
         self._envs[env_id].restore_point_due_at = 0.0  # A checkpoint could not repeat it.
         if tracker := self._trackers.get(env_id):
             tracker.forget_assets()
@@ -87,7 +87,7 @@ class EnvRecovery:
         return verdicts
 
     def obstacles_to(self, candidates: list[Candidate]) -> dict[int, str]:
-        """Against snapshots, by env."""
+        """For each env, what stands against restoring its snapshot, if anything does."""
         shared, obstacles = self._shared, {}
         self._harmless_variables.update(*(c.verdict.harmless_variables for c in candidates))
         variables = shared.variables.take(without=self._harmless_variables)
@@ -139,7 +139,10 @@ class EnvRecovery:
         return outcomes
 
     def verify(self, records: list[EnvRecord]) -> dict[int, Restored]:
-        """For envs that should be there already. Those that are not are restored."""
+        """Check envs that should already be where their records say.
+
+        Those that are not are restored.
+        """
         outcomes = {}
         for record in records:
             env = self._envs[record.env_id]

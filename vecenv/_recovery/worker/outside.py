@@ -96,7 +96,11 @@ class Outside:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         deed = _opening(arguments[0]) if event == "open" else _EVENTS.get(event)
-        if deed and self._status[RUNNING] not in (IN_POLICY, LOADING_POLICY) and _is_an_envs_deed():
+        if (
+            deed
+            and self._status[RUNNING] not in (IN_POLICY, LOADING_POLICY)
+            and _is_caused_by_an_env()
+        ):
             self.reason = self.reason or deed
             if getattr(self._replays, "running", False):
                 raise ReplayStopped
@@ -112,8 +116,10 @@ def _opening(path: Any) -> str:
     return ""
 
 
-def _is_an_envs_deed() -> bool:
-    """Not vecenv's own, such as the start of a Doom engine, nor a library's as it is imported."""
+def _is_caused_by_an_env() -> bool:
+    """Whether an env has caused the audit event. vecenv's own, such as starting a Doom engine, and
+    those of an import do not count.
+    """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
     modules = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames]
     caller = next((name for name in modules if name not in sys.stdlib_module_names), "vecenv")

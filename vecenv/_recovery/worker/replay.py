@@ -130,7 +130,7 @@ class Replay:
             self._put(latest, after_a_replay=info is not None)
             findings.compare_at_the_end(tracker.take(thorough=True))
             if findings.doubted() and self._record.verdict and tracker.has_structures_of(latest):
-                findings.acquit(tracker.keys_of_simulators(tracker.attributes.look()))
+                findings.drop_doubts(tracker.keys_of_simulators(tracker.attributes.look()))
         if info is None:
             self._stand_at(self._history)
             self._env.next_episode = self._record.next_episode
@@ -309,7 +309,7 @@ def is_rounding(ours: Any, theirs: Any) -> bool:
 
 
 def _parts_of(observation: Any, tree: Tree) -> list[Any]:
-    """As the journal holds them."""
+    """The leaves of an observation, as the journal holds them."""
     picked = ((leaf, leaf.pick(observation, "observation")) for leaf in tree.leaves)
     return [conform(x, part).astype(x.space.dtype) if x.fixed else part for x, part in picked]
 

@@ -14,7 +14,10 @@ from vecenv._recovery.worker.outside import Outside
 
 
 class SharedState:
-    """In the caller's own process all of this is the caller's, and is only watched."""
+    """The global generators and the variables of modules and classes.
+
+    In the caller's own process they are the caller's, and are only watched.
+    """
 
     def __init__(
         self,

@@ -176,7 +176,7 @@ class SnapshotTrial:
         return ""
 
     def _differences(self, branches: Branches) -> Iterator[tuple[int, str, str, str]]:
-        """In the order of the steps."""
+        """The values that differ from the original's play, in the order of the steps."""
         for step, expected in enumerate(self._original.steps[: self._horizon]):
             for steps in branches.steps:
                 ours: Values = steps[step] if step < len(steps) else expected

@@ -135,7 +135,9 @@ class TrialPlayer:
         )
 
     def play_again(self, original: OriginalPlay) -> Branches:
-        """With no restore, to learn what differs anyway, as readings of the clock do."""
+        """Play the original's actions with no restore, to learn what differs anyway, as readings of
+        the clock do.
+        """
         return Branches(self._follow(original, [self._source]))
 
     def play_restored(self, original: OriginalPlay, record: EnvRecord) -> Branches:
@@ -152,7 +154,9 @@ class TrialPlayer:
         return Branches(steps, "", doubted)
 
     def play_without(self, original: OriginalPlay, key: str, is_variable: bool) -> Branches:
-        """With something in the key's place that can be written to, and cannot be read."""
+        """Play again, with the key's value replaced by an object that can be written to, and cannot
+        be read.
+        """
         holders = self._shared.variables.namespaces if is_variable else self._tracker.layers
         holders.set(key, _WriteOnly())
         return self.play_again(original)

@@ -151,7 +151,10 @@ def choose_sampling(
 
 
 def _products(agent: nn.Module, observations: Any) -> int:
-    """For one observation: each weight counts once, or for each place where a layer applies it."""
+    """Count the multiplications for one observation.
+
+    A weight counts once for each place where its layer applies it.
+    """
     uses: dict[nn.Module, int] = {}
 
     def count(layer: nn.Module, inputs: Any, output: Tensor) -> None:

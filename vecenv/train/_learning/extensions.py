@@ -107,7 +107,7 @@ def _tensors(arrays: Any, device: str) -> Any:
 
 
 class Extensions:
-    """Those of one network, in the order in which they were given."""
+    """The extensions of one network, in the order in which they were given."""
 
     def __init__(
         self,
@@ -137,7 +137,10 @@ class Extensions:
         return {name: each for name, each in self.by_name.items() if _overrides(each, method)}
 
     def with_game_variables(self, rollout: Rollout) -> Rollout:
-        """In its `extras`, from where the envs' wrapper has put them."""
+        """The rollout with the game variables in its `extras`.
+
+        The envs' wrapper has put them in the observations.
+        """
         if not self._game_variables:
             return rollout
         variables = rollout.with_observations(operator.itemgetter(VARIABLES))
@@ -162,7 +165,7 @@ class Extensions:
         return rewards, figures
 
     def losses(self, arrays: Minibatch, features: Tensor) -> dict[tuple[str, str], Tensor]:
-        """By the extension's name and the loss's."""
+        """All extensions' losses, by the extension's name and the loss's."""
         fields = {each.name: getattr(arrays, each.name) for each in dataclasses.fields(arrays)}
         rollout, fields["observations"] = fields.pop("_rollout"), own_part(arrays.observations)
         tensors = _tensors(fields, self._device)
@@ -234,8 +237,8 @@ def _naming(name: str, method: str) -> Iterator[None]:
         yield
     except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
-        place = f", at line {frames[0].lineno} of {frames[0].filename}" if frames else ""
-        error.add_note(f"Raised by the extension {name}, in {method}{place}.")
+        location = f", at line {frames[0].lineno} of {frames[0].filename}" if frames else ""
+        error.add_note(f"Raised by the extension {name}, in {method}{location}.")
         raise
 
 

@@ -141,7 +141,9 @@ class TrainingLoop:
                 lessons, self._unlearned = self._unlearned or self._receive_rollout(), []
                 is_last = self._steps_after_rollout >= settings.steps or bool(signals)
                 is_due = is_last or time.monotonic() - saved_at >= settings.save_seconds
-                place = self._take_place() if is_due else None  # Only now are the envs at rest.
+                env_checkpoint = (
+                    self._take_env_checkpoint() if is_due else None
+                )  # Only now are the envs at rest.
                 self._playing = self._weights()
                 if collector.plays_ahead and not is_last:
                     self._start_rollout(self._steps_after_rollout)
@@ -153,8 +155,8 @@ class TrainingLoop:
                 figures = self._figures() | {"train/steps_per_second": rate} | named("test", tests)
                 # Before the save, as a resume keeps only the events that came before it.
                 progress.show(self.steps, figures, self.history, tests)
-                if place is not None:
-                    self._save(place)
+                if env_checkpoint is not None:
+                    self._save(env_checkpoint)
                     saved_at = time.monotonic()
                 if (
                     on_update
@@ -231,7 +233,10 @@ class TrainingLoop:
 
     @property
     def _is_in_first_round(self) -> bool:
-        """Then the first weights, or nearly those, play themselves, and a high rating is noise."""
+        """Whether self-play is in its first round.
+
+        The first weights then play themselves, and a high rating is noise.
+        """
         settings = self._run.settings
         return self.steps <= max(
             settings.opponent_steps, settings.rollout_steps * settings.num_envs
@@ -247,19 +252,21 @@ class TrainingLoop:
             {name: t.to("cpu", copy=True) for name, t in network.items()}, self.statistics
         )
 
-    def _take_place(self) -> tuple[dict[str, Any], LogEnds]:
-        """With the ends of the monitor files, which the next rollout may extend before the save."""
+    def _take_env_checkpoint(self) -> tuple[dict[str, Any], LogEnds]:
+        """Take the envs' checkpoint, and the ends of the monitor files, which the next rollout may
+        extend before the save.
+        """
         return self.env_checkpoints.take(), log_ends(self._run.folder.path, "logs")
 
     def _save_now(self) -> None:
         """A rollout that has begun is saved too, and is the first after a resume."""
         if self._collector.plays_ahead:
             self._unlearned = self._receive_rollout()
-        self._save(self._take_place())
+        self._save(self._take_env_checkpoint())
 
     def _save(self, taken: tuple[dict[str, Any], LogEnds]) -> None:
         self._network_check.verify()
-        place, monitor_ends = taken
+        env_checkpoint, monitor_ends = taken
         weights = {"latest": self._weights(), "playing": self._playing, "best": self._best}
         state = {
             "steps": self.steps,
@@ -272,7 +279,7 @@ class TrainingLoop:
             "league": self._lineup.league and self._lineup.league.state_dict(),
             "history": self.history.state_dict(),
             "logs": log_ends(self._run.folder.path, "tensorboard") | monitor_ends,
-            "place": place,
+            "place": env_checkpoint,
             "rollout": [*map(rollout_to_tensors, self._unlearned)],
         }
         self._run.folder.remove(*RESULTS)

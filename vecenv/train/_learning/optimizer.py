@@ -51,7 +51,7 @@ class Optimizer:
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        """In the form of `torch.optim.Adam`, which earlier runs hold."""
+        """The state in the form of `torch.optim.Adam`, which earlier runs hold."""
         step, moments = torch.tensor(self._steps), zip(self._means, self._squares, strict=True)
         own = [{"step": step, "exp_avg": m.clone(), "exp_avg_sq": s.clone()} for m, s in moments]
         return {"state": dict(enumerate(own))}
@@ -79,7 +79,10 @@ def descend(
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
-    """With all singular values near one size. The iteration runs on the smaller Gram matrix."""
+    """The matrix with all its singular values brought near one size.
+
+    The iteration runs on the smaller Gram matrix.
+    """
     if len(matrix) > matrix.shape[1]:
         return _orthogonalised(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-12)

@@ -91,7 +91,10 @@ class _Steps(NamedTuple):
 
 
 class _DecayingSum:
-    """Of each env's rows since its episode began. It carries over from rollout to rollout."""
+    """A decaying sum of each env's rows since its episode began.
+
+    It carries over from rollout to rollout.
+    """
 
     def __init__(self, decay: float) -> None:
         self._decay, self._latest = decay, np.zeros(())
@@ -178,7 +181,9 @@ class _TaskShaping:
         return trust * (verdicts >= 0) * (kill_bonus * kills + _DAMAGE * damage)
 
     def _sparseness(self, rewards: np.ndarray, spread: float) -> float:
-        """From 1 where every step pays the same, to 0 where the rewards give guidance enough."""
+        """How rare the rewards are: 1 if every step pays the same, and 0 if they give guidance
+        enough.
+        """
         is_news = np.abs(rewards - np.median(rewards)) > spread / 20
         self._rate_of_news += (is_news.mean() - self._rate_of_news) / 10
         return float(np.exp(-self._rate_of_news * _SPARSE_STEPS))

@@ -41,7 +41,7 @@ class Seen(NamedTuple):
 
 class _AgentPolicy(TorchPolicy):
     def set_weights(self, weights: Any) -> None:
-        """In tensors or arrays, as a compiled policy takes them."""
+        """Load weights that are tensors or arrays, as a compiled policy does."""
         self.policy.__self__.load_state_dict(to_torch(weights))
 
 
@@ -79,7 +79,10 @@ class Agent(nn.Module):
     def forward(
         self, observations: Any, state: Tensor | None = None, starts: Tensor | None = None
     ) -> Estimates:
-        """With `starts`, the observations are time-major chunks. The estimates are always rows."""
+        """Evaluate a batch.
+
+        With `starts`, the observations are time-major chunks. The estimates are always rows.
+        """
         observations, mask = self.see(observations)
         with self._precision():
             parts = [encoder(observations) for encoder in self.encoders]

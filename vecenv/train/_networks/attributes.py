@@ -31,7 +31,7 @@ Packed = tuple[Tensor, list[Tensor]]
 
 
 def loose_attributes(module: nn.Module) -> dict[str, Any]:
-    """Those that the `state_dict` leaves out, by their paths."""
+    """The attributes that the `state_dict` leaves out, by their paths."""
     saved, found = module.state_dict(), {}
     for path, part in module.named_modules():
         plain = {name: x for name, x in vars(part).items() if name not in _OF_EVERY_MODULE}
@@ -117,7 +117,10 @@ class Packer:
         return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8), tensors
 
     def _learn(self, code: Any) -> None:
-        """Without its module, which differs between versions of NumPy."""
+        """Allow a class or function in the pickles.
+
+        It is known without its module, which differs between versions of NumPy.
+        """
         name = code.__qualname__
         while name in self._known:
             name += "'"
@@ -156,7 +159,7 @@ class ChangedAttributes:
         )
 
     def save(self) -> tuple[Packed, list[str]]:
-        """Those that can be stored, and the names of those that cannot."""
+        """Pack the changed attributes that can be stored, and name those that cannot."""
         attributes, now = loose_attributes(self._module), fingerprints_of_attributes(self._module)
         changed = {
             name: x for name, x in attributes.items() if now[name] != self._as_built.get(name)
@@ -217,7 +220,10 @@ class _Comparison:
             )
 
     def _computes_the_same(self) -> bool:
-        """On copies, since a call may change a network."""
+        """Whether the network and a rebuilt one give the same features.
+
+        It tries copies, since a call may change a network.
+        """
         batch = probe_batch(self._network.space, _PROBE_ROWS)
         ours, rebuilt = (_copy_of(each).to(self._device) for each in (self._network, self._rebuilt))
         rebuilt.load_state_dict(ours.state_dict())
@@ -225,7 +231,7 @@ class _Comparison:
         return torch.allclose(features[0], features[1], equal_nan=True)
 
     def _features(self, network: OwnNetwork, batch: Any) -> Tensor:
-        """As it plays, and as it learns."""
+        """The network's features for the batch, both as it plays and as it learns."""
         with kept_generators(), torch.no_grad():
             seed_generators(0)
             batches = [to_torch(copy.deepcopy(batch), self._device) for _ in range(2)]

@@ -44,7 +44,9 @@ class Normalizer(nn.Module):
         self.register_buffer("factor", torch.ones(() if shared_variance else shape))
 
     def forward(self, rows: Tensor) -> Tensor:
-        """In place, since fresh memory for a batch of images costs more than the arithmetic."""
+        """Normalise in place, since fresh memory for a batch of images costs more than the
+        arithmetic.
+        """
         return rows.sub_(self.mean).mul_(self.factor).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
     def update(self, rows: Tensor) -> None:
@@ -130,7 +132,9 @@ def _padding(side: int, kernel: int, stride: int) -> int:
 
 
 def _loudness(sound: Tensor) -> Tensor:
-    """Of each ear in bands of pitch, and the difference between the ears, which tells direction."""
+    """Each ear's loudness in bands of pitch, and the difference between the ears, which tells
+    direction.
+    """
     power = torch.fft.rfft(sound, dim=1).abs().square()
     edges = np.geomspace(2, power.shape[1], _AUDIO_BANDS + 1).astype(int)[1:-1]
     bands = torch.stack([band.sum(1) for band in power.tensor_split(edges.tolist(), 1)], 1).log1p()

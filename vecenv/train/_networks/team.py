@@ -44,7 +44,7 @@ class Team:
         ]
 
     def agents_in(self, envs: MultiAgentVecEnv) -> list[list[Any]]:
-        """Those that each member plays."""
+        """The agents that each member plays."""
         by_name = {str(agent): agent for agent in envs.possible_agents}
         return [[by_name[name] for name in member.blueprint.agents] for member in self.members]
 
@@ -62,7 +62,7 @@ class Team:
         return Players(compiled, "compiled, in ONNX Runtime")
 
     def policies(self, envs: Envs, at_random: bool = False) -> list[Any]:
-        """For a team that learns no more, as they are compiled only once."""
+        """Each member's policy, for a team that learns no more. They are compiled only once."""
         if at_random:
             return [TorchPolicy(member.play_at_random) for member in self.members]
         self._trained = self._trained or self.players(envs).policies

@@ -235,7 +235,10 @@ def _machine() -> str:
 
 
 def _identity(pid: int) -> str:
-    """With the time of its start, as an id is used again. A zombie has none."""
+    """Name a process by its machine, its id and the time of its start, as an id is used again.
+
+    A zombie is "unknown".
+    """
     with contextlib.suppress(OSError):
         state, *fields = stat_of(pid)
         if state != b"Z":

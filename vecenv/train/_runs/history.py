@@ -56,7 +56,7 @@ class History:
 
     @property
     def figures(self) -> Means:
-        """As TensorBoard names them."""
+        """The recent means, as TensorBoard names them."""
         by_task = self.task_means if len(self._tasks) > 1 else {}
         return {f"episode/{name}": x for name, x in self.means.items()} | named("episode", by_task)
 

@@ -131,7 +131,7 @@ class Progress:
             say("")
 
     def _write(self, *events: Any) -> None:
-        """At once, since TensorBoard's own thread would hide a full disk."""
+        """Write events at once, since TensorBoard's own thread would hide a full disk."""
         writer = RecordWriter(records := io.BytesIO())
         for event in events:
             event.wall_time = time.time()
@@ -150,7 +150,10 @@ def _in_a_row(means: Means) -> str:
 
 
 def _returns_of(by_task: dict[str, Means]) -> Means:
-    """By the tasks' names, without the folder or the env that all begin with."""
+    """The tasks' returns for the progress line.
+
+    Their names lose the folder or env that all begin with.
+    """
     first, *others = by_task
     ends = [found.end() for found in re.finditer("[/,]", first)] if others else []
     cut = max([0, *(end for end in ends if all(task[:end] == first[:end] for task in others))])

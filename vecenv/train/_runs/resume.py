@@ -42,7 +42,10 @@ class EnvCheckpoints:
             self._why_no_replay = "max_restarts is 0"
 
     def say_if_it_never_replays(self) -> str:
-        """Once, as soon as that is known. The result is the cause, or nothing."""
+        """Tell the user once if actions are never replayed, as soon as that is known.
+
+        Returns the cause, or nothing.
+        """
         if not self._why_no_replay and (why := self._envs.why_no_replay()):
             self._why_no_replay = f"an env reaches outside its process: {why}"
             say(
@@ -96,7 +99,7 @@ class EnvCheckpoints:
         self._sampler.resume(self._reset(saved, seeds))
 
     def _reset(self, saved: dict[str, Any], seeds: list[int]) -> Any:
-        """With the tasks and attributes that a curriculum had given the envs."""
+        """Reset the envs with the tasks and attributes that a curriculum had given the envs."""
         if "curriculum" not in saved:
             if self._has_curriculum:
                 say("The envs lack what between_rollouts had set, as that could not be saved.")
@@ -121,7 +124,7 @@ def _cause(error: Exception, path: Path) -> str:
 
 
 def rollout_to_tensors(rollout: Rollout) -> dict[str, Any]:
-    """For one that was played and not yet learned from, in a file that holds no NumPy."""
+    """Convert a rollout that is not yet learned from, for a file that holds no NumPy."""
     return {each.name: _stored(getattr(rollout, each.name)) for each in dataclasses.fields(rollout)}
 
 
@@ -183,7 +186,7 @@ def rewind_logs(folder: Path, ends: LogEnds | None) -> None:
 
 
 def _logs_in(folder: Path) -> list[str]:
-    """Only those that the trainer writes."""
+    """The log files that the trainer has written there."""
     return [
         f"{subfolder}/{path.name}"
         for subfolder, pattern in _NAMES.items()

@@ -42,7 +42,7 @@ def task_figures(
 
 
 def agent_figures(extras: Mapping[str, np.ndarray], agents: int) -> Figures:
-    """With a column for each agent."""
+    """Each figure as a table, with a row for each episode and a column for each agent."""
     tables = {
         name: np.column_stack([extras[column] for column in columns])
         for name, columns in _columns_by_figure(extras, agents).items()
@@ -56,7 +56,8 @@ def mean_over(table: np.ndarray, seats: np.ndarray) -> np.ndarray:
 
 
 def leads(figures: Figures, sides: np.ndarray) -> np.ndarray:
-    """Of (episodes, sides, sides): 1 where a side is ahead of another, 0 if level, -1 if behind.
+    """An array of (episodes, sides, sides): 1 where a side is ahead of another, 0 if level, and -1
+    if behind.
 
     `sides` is of (sides, agents). A side's result is the mean over its agents: of the frags in a
     Doom match, and of the return in any other game.
@@ -68,13 +69,16 @@ def leads(figures: Figures, sides: np.ndarray) -> np.ndarray:
 
 
 def outcomes(figures: Figures, sides: np.ndarray) -> np.ndarray:
-    """Of (episodes, sides): 1 for the sole winner, 0.5 for a shared first place, and else 0."""
+    """An array of (episodes, sides): 1 for the sole winner, 0.5 for a shared first place, and else
+    0.
+    """
     others = ~np.eye(len(sides), dtype=bool)
     return (np.where(others, leads(figures, sides), 1).min(2) + 1) / 2
 
 
 def elo_scores(figures: Figures, sides: np.ndarray) -> np.ndarray:
-    """Of (episodes, sides): the share of the other sides that it has beaten, with half for a draw.
+    """An array of (episodes, sides): the share of the other sides that each has beaten, with half
+    for a draw.
 
     Equal players get 0.5 on average, as Elo expects, however many they are. Their wins would not.
     """
@@ -254,12 +258,12 @@ def json_without_nan(value: Any) -> str:
 
 
 def mean_of(values: Any) -> float:
-    """Of those that are known."""
+    """The mean of the values that are not NaN."""
     known = np.asarray(values, float)[~np.isnan(values)]
     return float(known.mean()) if len(known) else math.nan
 
 
 def in_digits(value: float) -> str:
-    """With a decimal, and at least three digits that count."""
+    """Format a number with a decimal, and at least three significant digits."""
     size = math.floor(math.log10(abs(value))) if value and math.isfinite(value) else 1
     return f"{value:.{max(2 - size, 1)}f}" if size > -5 else f"{value:.2e}"

@@ -88,7 +88,10 @@ class Blueprint:
 
     @property
     def has_lone_input(self) -> bool:
-        """Such an input may come alone, or in a dict beside privileged parts, as Doom's screen."""
+        """Whether there is only one input.
+
+        It may come alone, or in a dict beside privileged parts, as Doom's screen does.
+        """
         path = self.inputs[0].path if len(self.inputs) == 1 else [0]
         return not path or (len(path) == 1 and isinstance(path[0], str))
 
@@ -134,7 +137,10 @@ class Blueprint:
         )
 
     def _form(self) -> dict[str, Any]:
-        """Of each leaf, without how it is read, which is the run's own affair."""
+        """The shape and bounds of each leaf, for comparing spaces.
+
+        How a leaf is read is left out.
+        """
 
         def known(bounds: list[Any]) -> list[Any]:
             return [b if abs(b or 0) < _LARGEST_BOUND_OF_FORMAT_1 else None for b in bounds]

@@ -245,5 +245,8 @@ def _worker_keywords(settings: TrainSettings) -> dict[str, Any]:
 
 
 def env_seeds(seed: int, num_envs: int, steps_done: int = 0) -> list[int]:
-    """Not `seed + i`, with which the runs of seeds 0 and 1 would share most envs."""
+    """Each env's seed.
+
+    They are not `seed + i`, with which the runs of seeds 0 and 1 would share most envs.
+    """
     return np.random.SeedSequence([seed, steps_done, _RESETTING]).generate_state(num_envs).tolist()

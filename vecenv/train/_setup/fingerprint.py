@@ -119,7 +119,10 @@ def _values_read(code: CodeType, variables: dict[str, Any]) -> Iterator[Any]:
 
 
 def _part_read(value: Any, following: list[dis.Instruction]) -> Any:
-    """Of `args.env` or `config["env"]` only that entry counts, so `args.steps` may change."""
+    """The part of `value` that the following instructions read.
+
+    Of `args.env` only that entry counts, so `args.steps` may change.
+    """
     if following[0].opname == "STORE_ATTR" or "STORE_SUBSCR" in [x.opname for x in following[1:2]]:
         return None
     for instruction in following:

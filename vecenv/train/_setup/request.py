@@ -33,7 +33,7 @@ class Task:
 
     @staticmethod
     def parse(text: str, name: str | None = None) -> "Task":
-        """From "ENV,NAME=VALUE,...". The path of a .cfg file may have commas too."""
+        """Read a task from "ENV,NAME=VALUE,...". The path of a .cfg file may have commas too."""
         typed = text.strip().rstrip(",")
         found = _CONFIG_FILE.match(typed)
         is_file = found and (os.path.isabs(found[0]) or os.path.isfile(found[0]))
@@ -95,7 +95,7 @@ def task_of_each_env(num_envs: int, num_tasks: int) -> np.ndarray:
 
 
 def name_of(value: Any) -> str:
-    """Of an env, a wrapper, a network or an extension."""
+    """The name under which a run stores an env, a wrapper, a network or an extension."""
     if isinstance(value, str | os.PathLike):
         text = os.fspath(value)
         is_file = text.lower().endswith(".cfg") and os.path.isfile(text)
@@ -153,7 +153,9 @@ class RunRequest:
 
     @property
     def is_bundled_doom(self) -> bool:
-        """With nothing of the user's own in it or around it."""
+        """Whether all tasks are bundled scenarios, with nothing of the user's own in them or around
+        them.
+        """
         envs = [task.env for task in self.tasks]
         is_named = all(env.startswith("doom/") and not env.lower().endswith(".cfg") for env in envs)
         return is_named and not (self.wrappers or self.extensions or any(self.options_by_task))
@@ -255,7 +257,9 @@ def stored_sources(
     kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[Any] | None = None,
 ) -> list[EnvSource]:
-    """For these tasks, which may be new ones, each with its env or None for the one that it names.
+    """The sources of these tasks, which may be new ones.
+
+    Each comes with its env, or with None for the one that it names.
 
     `wrappers` take the place of the request's, and `kwargs` come on top of all other options.
     """
@@ -293,7 +297,9 @@ def listed(values: Any, argument: str) -> list[Any]:
 
 
 def fingerprints_of(arguments: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
-    """Of those arguments of `train` that have no name, and of the kwargs that have no literal."""
+    """Fingerprints of the arguments of `train` that have no name, and of the kwargs that have no
+    literal.
+    """
     nameless = {key: value for key, value in arguments.items() if name_of(value).startswith("<")}
     for key, text in texts_of(kwargs).items():
         if text.startswith("<"):

@@ -207,7 +207,10 @@ def presets_for(request: RunRequest, kinds: Collection[str]) -> list[str]:
 
 
 def check_preset_suits(request: RunRequest) -> None:
-    """Once the envs are built, as a factory may turn out to make Doom games."""
+    """Refuse Doom's presets for other envs.
+
+    Call it once the envs are built, as a factory may turn out to make Doom games.
+    """
     if not request.is_doom and (name := request.overrides.get("preset", "")) not in ("", *_KINDS):
         raise ValueError(
             f"The preset {name} is Doom's, and {request.title} is no Doom game. Leave it out, or "

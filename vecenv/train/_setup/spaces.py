@@ -78,7 +78,7 @@ def category_ranges(space: Any) -> CategoryRanges:
 
 
 def space_to_json(space: Any) -> list[Any]:
-    """For a user's network, which is built from the space where there is no env."""
+    """Store a space as JSON, so that a user's network can be built where there is no env."""
     if isinstance(space, spaces.Dict):
         return ["Dict", [[key, space_to_json(part)] for key, part in space.items()]]
     if isinstance(space, spaces.Tuple):
@@ -192,9 +192,9 @@ def _input(path: list[Any], space: Space[Any], reading: str | None) -> Input:
     if space.dtype is not None and space.dtype.kind == "U":  # Text, or MiniGrid's missions.
         return Input(path, "text", [])
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
-        place = "".join(f"[{key!r}]" for key in path)
+        keys = "".join(f"[{key!r}]" for key in path)
         raise TypeError(
-            f"The observation{place} is a {type(space).__name__}, which the trainer cannot read. "
+            f"The observation{keys} is a {type(space).__name__}, which the trainer cannot read. "
             "It takes Box, Discrete, MultiDiscrete, MultiBinary and Text, and a Dict or Tuple of "
             "them. Convert it with a wrapper."
         )

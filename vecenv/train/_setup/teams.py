@@ -51,7 +51,7 @@ def check_has_opponents(sides: Sides) -> None:
 
 
 def seats_of(sides: Sides, agents: Sequence[Any]) -> np.ndarray:
-    """Of (sides, agents): whether the agent plays on that side."""
+    """A boolean array of (sides, agents): whether the agent plays on that side."""
     return np.array([[str(agent) in side for agent in agents] for side in sides])
 
 

@@ -81,7 +81,10 @@ class Scorekeeper(Wrapper):
         self._observation: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        """With the names spelled out, or Gymnasium's checker above would warn."""
+        """Begin a new game, unless it plays on.
+
+        The keywords are spelled out, or Gymnasium's checker above would warn.
+        """
         if self.is_playing_on:
             return self._observation, {}
         self.points, self.agent_steps = 0.0, 0
@@ -130,7 +133,10 @@ class _AboveTheScorekeeper(Wrapper):
 
 
 class ReportsTheTask(_AboveTheScorekeeper):
-    """For training. An episode that ends with a lost life reports NaN if its game goes on."""
+    """Adds the task's own return and length to the last info, in training.
+
+    They are NaN if a lost life ends the episode, and its game goes on.
+    """
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -161,7 +167,7 @@ class ReportsTheTask(_AboveTheScorekeeper):
 
 
 class PlaysTheTask(_AboveTheScorekeeper):
-    """For scores and videos: the task's own rewards, and whole games."""
+    """Pays the task's own rewards and plays whole games, for scores and videos."""
 
     _paid = 0.0
 
@@ -197,7 +203,7 @@ def with_statistics(env: Any, statistics: Statistics, frozen: bool) -> Any:
 
 
 def pooled_by_task(each_envs: list[Statistics], num_tasks: int) -> Statistics:
-    """Over all envs, and under "<number>/..." for each of several tasks."""
+    """Pool the statistics over all envs, and under "<number>/..." for each of several tasks."""
     result = pooled(each_envs)
     for number in range(num_tasks if num_tasks > 1 else 0):
         own = pooled(each_envs[number::num_tasks])
@@ -288,7 +294,10 @@ def own_part(observations: Any, keys: tuple[str, ...] = (BESIDE_VARIABLES, OBSER
 
 
 def with_mask(observation: Any, given: Any, actions: Any, choices: int, origin: str | None) -> Any:
-    """Without an `origin` no move follows, and the env need not have given a mask."""
+    """Join an observation and its checked mask.
+
+    Without an `origin` no move follows, and the env need not have given one.
+    """
     if origin is None:
         return {OBSERVATION: observation, MASK: np.ones(choices, np.int8)}
     try:
