@@ -136,7 +136,7 @@ def _plot(curves: list[Curve], x: str, y: str, window: int) -> Any:
         for task, axes in panels.items():
             group = [curve for curve in curves if curve.label in runs and curve.task == task]
             if band := band_of(group, x):
-                legend[label], has_bands = _sample_seeds(axes, group, band, x, f"C{number}"), True
+                legend[label], has_bands = _plot_seeds(axes, group, band, x, f"C{number}"), True
             else:
                 for curve in group:
                     legend.setdefault(label, _plot_run(axes, curve, x, f"C{number}"))
@@ -183,7 +183,7 @@ def _plot_run(axes: Any, curve: Curve, x: str, colour: str) -> Any:
     return _plot_line(axes, getattr(curve.means, x), curve.means.values, colour)
 
 
-def _sample_seeds(axes: Any, group: list[Curve], band: Band, x: str, colour: str) -> Any:
+def _plot_seeds(axes: Any, group: list[Curve], band: Band, x: str, colour: str) -> Any:
     line = _plot_line(axes, band.positions, band.mean, colour)
     for curve in group:  # They show what the longer runs did beyond the mean.
         axes.plot(getattr(curve.means, x), curve.means.values, color=colour, alpha=0.5, lw=0.6)

@@ -40,8 +40,7 @@ def add_parser(subparsers: Any) -> None:
         "train",
         help="train an agent with PPO or A2C",
         description="Train an agent on ENV, score it and record a video. Ctrl-C saves and stops, "
-        "and the "
-        "same command then resumes. With more --steps, it goes on.",
+        "and the same command then resumes. With more --steps, it goes on.",
         add_help=False,
     )
     add = parser.add_argument

@@ -63,7 +63,7 @@ class SharedVariables:
         self._entries = {key: dict(each) for key, each in values.items() if isinstance(each, dict)}
         """Of each dict that has only gained entries so far, as a cache does, those last seen."""
         self._sizes_as_built = {key: len(entries) for key, entries in self._entries.items()}
-        self._unrendered: dict[str, int] = {}
+        self._undrawn: dict[str, int] = {}
         """The checksums that `put` has given to generators from which nobody had drawn."""
         self._of_the_process: dict[str, int] = {}
         """The checksums of values that no other process should get, and that play has not set."""
@@ -83,7 +83,7 @@ class SharedVariables:
         digests = {key: zlib.crc32(serialized(tree)) for key, tree in trees.items()}
         random = {key for key, flat in look.flats.items() if flat.random}
         for key in random:
-            if digests[key] == self._unrendered.get(key) or not attributes.has_changed(
+            if digests[key] == self._undrawn.get(key) or not attributes.has_changed(
                 key, look.flats[key]
             ):
                 del digests[key]
@@ -122,10 +122,8 @@ class SharedVariables:
         if not (self.namespaces.names and self.can_hold(taken)):
             return
         taken = taken or AS_BUILT
-        unrendered = taken.attributes.keys() - taken.digests.keys()
-        self._unrendered = {
-            key: zlib.crc32(serialized(taken.attributes[key])) for key in unrendered
-        }
+        undrawn = taken.attributes.keys() - taken.digests.keys()
+        self._undrawn = {key: zlib.crc32(serialized(taken.attributes[key])) for key in undrawn}
         with self._lock, contextlib.suppress(Unfit):
             self._attributes.put(taken, without=taken.left)
             values = self.namespaces.variables()
