@@ -4,8 +4,9 @@ import zipfile
 import pytest
 
 from tests.doom.support import SCENARIOS, write_config
+from vecenv._core.names import bundled_scenarios
 from vecenv.doom import DoomEnv
-from vecenv.doom._scenarios import bundled_scenarios, load_scenario
+from vecenv.doom._scenarios import load_scenario
 
 PLAIN = """living_reward = -0.5
 # Übung

@@ -19,7 +19,7 @@ from tests.doom.support import (
 )
 from tests.matrix import sampled
 from tests.support import assert_same, run_script
-from vecenv.doom._scenarios import bundled_scenarios
+from vecenv._core.names import bundled_scenarios
 
 COMMERCIAL = ("doom", "doom2")
 DUELS = ("multi", "multi_duel")

@@ -13,8 +13,8 @@ from tests.matrix import sampled
 from tests.media.support import read_video
 from tests.support import run_script
 from vecenv._core.literals import assignments, parsed, to_text
+from vecenv._core.names import bundled_scenarios
 from vecenv.doom import DoomEnv
-from vecenv.doom._scenarios import bundled_scenarios
 from vecenv.train._networks.agent import Agent
 from vecenv.train._setup.blueprint import Blueprint
 from vecenv.train._setup.request import RunRequest, Task

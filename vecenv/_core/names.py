@@ -140,11 +140,12 @@ def names_a_factory(text: str) -> bool:
     return not _registered_as(name)
 
 
-def bundled_scenarios() -> list[str]:
-    """The names of ViZDoom's scenarios, found without importing it, which is slow."""
+def bundled_scenarios() -> dict[str, Path]:
+    """ViZDoom's .cfg files by name, found without importing it, which is slow."""
     spec = importlib.util.find_spec("vizdoom")
     folders = (spec and spec.submodule_search_locations) or []
-    return [path.stem for folder in folders for path in Path(folder, "scenarios").glob("*.cfg")]
+    paths = (path for folder in folders for path in Path(folder, "scenarios").glob("*.cfg"))
+    return {path.stem: path.absolute() for path in sorted(paths)}
 
 
 def _registered_as(env_id: str) -> list[str]:

@@ -146,8 +146,13 @@ class Journal:
             self._sort()
         self.observations.note_rows(SCRATCH, rows)
 
-    def note_resets(
-        self, resets: list[EnvReset], starts: list[EpisodeStart], as_task: bool
+    def note_reset(
+        self,
+        slot: int,
+        share: range,
+        resets: list[EnvReset],
+        starts: list[EpisodeStart],
+        as_task: bool,
     ) -> None:
         for reset in resets:
             record = self.records[reset.env_id]
@@ -158,6 +163,7 @@ class Journal:
         options = {reset.env_id: reset.options for reset in resets}
         for start in starts:
             self.note_start(start, options[start.env_id])
+        self.observations.note_rows(slot, slice(share.start, share.stop))
 
     def note_start(self, start: EpisodeStart, options: Any) -> None:
         env_id, number, point = start

@@ -6,7 +6,7 @@ from typing import Any
 
 from vecenv._core.checks import check_seed
 from vecenv._core.columns import SCRATCH
-from vecenv._core.records import EnvRecord, EnvReset, EpisodeStart
+from vecenv._core.records import EnvRecord
 from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.pool import AfterReset, Pool, Result
 from vecenv._engine.pool.recovery_hooks import RecoveryHooks
@@ -38,7 +38,7 @@ class RecoveringPool(Pool):
         file = CheckpointFile(self.description.name, layout, actions, settings, sizes)
         self._checkpoints = Checkpoints(state, rewinder, healer, file)
         self._snapshots = Snapshots(state, rewinder, healer, layout.tree, file.identity)
-        return _Hooks(journal, copies, healer, settings.journal)
+        return _Hooks(journal, copies, healer)
 
     @exclusive
     def why_no_replay(self) -> str:
@@ -81,10 +81,9 @@ class RecoveringPool(Pool):
 class _Hooks:
     """Routes each of the pool's `RecoveryHooks` to the part that needs it."""
 
-    def __init__(
-        self, journal: Journal, copies: FrozenCopies, healer: Healer, keeps_episodes: bool
-    ) -> None:
-        self._journal, self._copies, self.keeps_episodes = journal, copies, keeps_episodes
+    def __init__(self, journal: Journal, copies: FrozenCopies, healer: Healer) -> None:
+        self._journal, self._copies = journal, copies
+        self.keeps_episodes, self.note_reset = journal.keeps_episodes, journal.note_reset
         self.note_step, self.note_send = journal.note_step, journal.note_send
         self.note_starts, self.note_rollout = journal.note_starts, journal.note_rollout
         self.note_attribute, self.note_call = journal.note_attribute, journal.note_call
@@ -101,14 +100,3 @@ class _Hooks:
         if perf_counter() >= self._copies.due_at:
             self._copies.renew_if_due()
         return self._journal.observations.spare
-
-    def note_reset(
-        self,
-        slot: int,
-        share: range,
-        resets: list[EnvReset],
-        starts: list[EpisodeStart],
-        as_task: bool,
-    ) -> None:
-        self._journal.note_resets(resets, starts, as_task)
-        self._journal.observations.note_rows(slot, slice(share.start, share.stop))

@@ -11,6 +11,7 @@ from typing import Any
 import vizdoom
 
 from vecenv._core.literals import decode
+from vecenv._core.names import bundled_scenarios
 from vecenv.doom._variables import as_list, by_name, hint, member
 
 DUELS = ("multi", "multi_duel")
@@ -23,11 +24,6 @@ _PATH_SETTERS = {
     "doomscenariopath": "set_doom_scenario_path",
     "vizdoompath": "set_vizdoom_path",
 }
-
-
-def bundled_scenarios() -> dict[str, Path]:
-    paths = sorted(Path(vizdoom.scenarios_path).absolute().glob("*.cfg"))
-    return {path.stem: path for path in paths}
 
 
 def find_scenario(name_or_path: str | os.PathLike[str]) -> Path:

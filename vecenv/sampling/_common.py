@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from vecenv._core.trees import Tree, map_leaves, take
+from vecenv._rollouts.turns import TurnFollower
+from vecenv._vector.adapter import EnvWatcher
 
 # What the samplers need to know about a vector env, whoever made it.
-
-_drivers: WeakKeyDictionary[VectorEnv, object] = WeakKeyDictionary()
 
 
 def autoreset_mode_of(envs: Any) -> AutoresetMode:
@@ -70,14 +70,47 @@ def checked_batch(envs: VectorEnv, observations: Any) -> Any:
     return batch
 
 
+# What a sampler keeps between calls, so that it can go on where it stopped.
+
+_drivers: WeakKeyDictionary[VectorEnv, object] = WeakKeyDictionary()
+
+
 def claim(envs: VectorEnv) -> object:
-    """Take over the stepping of `envs`. The result `holds` until someone else does."""
+    """Take over the stepping of `envs`, so that every earlier `Cursor` on them is out of date."""
     token = _drivers[envs.unwrapped] = object()
     return token
 
 
-def holds(envs: VectorEnv, token: object) -> bool:
-    return _drivers.get(envs.unwrapped) is token
+class Cursor:
+    """Knows who has stepped the envs since a sampler's last call, and whose turn it is in them."""
+
+    def __init__(self, envs: VectorEnv, seed: int | None) -> None:
+        self.reset_seed = seed
+        """For the sampler's next reset. Only the first one is seeded."""
+        self.turns = TurnFollower(envs)
+        self.watcher = EnvWatcher(envs)
+        self._envs, self._token = envs, object()
+
+    @property
+    def is_current(self) -> bool:
+        """False before `place`, after `give_up`, and once another sampler has used the envs."""
+        return _drivers.get(self._envs.unwrapped) is self._token
+
+    def place(self, state: Mapping[str, Any] | None) -> None:
+        """Go on from where the envs are now. `state` is a sampler's `state_dict`."""
+        self.turns = TurnFollower(self._envs, state)
+        self._token, self.reset_seed = claim(self._envs), None
+        self.watcher.mark_seen()
+
+    def give_up(self) -> None:
+        self._token = object()
+
+    def catch_up(self) -> list[int]:
+        """Return the envs that the user has reset, stepped or restored since the last call."""
+        if env_ids := self.watcher.moved():
+            self.turns.forget(env_ids)
+            self.watcher.mark_seen()
+        return env_ids
 
 
 # The options of the resets that samplers make.

@@ -23,14 +23,13 @@ from vecenv._rollouts.policy import (
 )
 from vecenv._rollouts.rollout import Rollout
 from vecenv._rollouts.turns import TurnFollower
-from vecenv._vector.adapter import EnvWatcher, pool_of
+from vecenv._vector.adapter import pool_of
 from vecenv.sampling._common import (
+    Cursor,
     ResetOptions,
     SamplerTimes,
     autoreset_mode_of,
     checked_batch,
-    claim,
-    holds,
     progress_bar,
     steps_subsets,
     with_mask,
@@ -84,9 +83,7 @@ class Sampler:
             policy, envs.single_action_space, range(envs.num_envs), action_noise, self._rng
         )
         self._position: Position | None = None
-        self._turns, self._watcher = TurnFollower(envs), EnvWatcher(envs)
-        self._claim = object()
-        self._reset_seed = self._seed
+        self._cursor = Cursor(envs, self._seed)
         self._episodes_begun = 0
 
     def steps(self, steps: int) -> Rollout:
@@ -108,12 +105,12 @@ class Sampler:
             try:
                 (collector.run_overlapped if self._overlap else collector.run_in_lock_step)(bar)
             except LogWriteError:
-                self._position, self._turns = collector.position(), TurnFollower(self.envs)
+                self._position, self._cursor.turns = collector.position(), TurnFollower(self.envs)
                 raise
             finally:
-                self._watcher.mark_seen()
+                self._cursor.watcher.mark_seen()
             self._position = collector.position()
-            return self._turns.follow(collector.buffer.rollout())
+            return self._cursor.turns.follow(collector.buffer.rollout())
 
     def episodes(
         self,
@@ -167,7 +164,7 @@ class Sampler:
             "episodes_begun": self._episodes_begun,
             "rng": self._rng.bit_generator.state,
             **saved_policy_state(position.state),
-            **self._turns.state_dict(),
+            **self._cursor.turns.state_dict(),
         }
 
     def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
@@ -191,15 +188,12 @@ class Sampler:
             self._rng.bit_generator.state = state["rng"]
             self._episodes_begun = state["episodes_begun"]
         self._position = Position(kept, starts, filler, policy_state)
-        self._turns = TurnFollower(self.envs, state)
-        self._watcher.mark_seen()
-        self._claim = claim(self.envs)
-        self._reset_seed = None
+        self._cursor.place(state)
 
     def _current_position(self) -> Position | None:
-        if not (self._position and holds(self.envs, self._claim)):
+        if not (self._position and self._cursor.is_current):
             return None
-        if moved := self._watcher.moved():
+        if moved := self._cursor.catch_up():
             self._follow(self._position, moved)
         return self._position
 
@@ -219,18 +213,16 @@ class Sampler:
         if self._actor.memory:
             position.state = self._actor.memory.restarted(position.state, env_ids)
         self._actor.restored += env_ids
-        self._turns.forget(env_ids)
-        self._watcher.mark_seen()
 
     def _fillers_next(self) -> Any:
         if absent_rows := getattr(self.envs.unwrapped, "_absent_rows", None):
             return absent_rows()
-        pool = self._watcher.pool
+        pool = self._cursor.watcher.pool
         return pool.position().filler_next if pool else [False] * self.envs.num_envs
 
     def _reset(self) -> Position:
         began = perf_counter()
-        observations, _ = self.envs.reset(seed=self._reset_seed)
+        observations, _ = self.envs.reset(seed=self._cursor.reset_seed)
         self.times.env += perf_counter() - began
         self.resume(observations)
         assert self._position is not None

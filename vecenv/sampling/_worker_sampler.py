@@ -23,9 +23,8 @@ from vecenv._rollouts.policy import (
     weight_setter,
 )
 from vecenv._rollouts.rollout import Rollout, last_state
-from vecenv._rollouts.turns import TurnFollower
-from vecenv._vector.adapter import EnvWatcher, pool_of
-from vecenv.sampling._common import SamplerTimes, autoreset_mode_of, checked_batch, claim, holds
+from vecenv._vector.adapter import pool_of
+from vecenv.sampling._common import Cursor, SamplerTimes, autoreset_mode_of, checked_batch
 
 logger = logging.getLogger("vecenv")
 
@@ -47,15 +46,14 @@ class WorkerSampler:
         self.times = SamplerTimes()
         self._memory = Actor(policy, envs.single_action_space, range(envs.num_envs)).memory
         self._policy, self._pickled = policy, PickledPolicy(_pickled(policy, "policy"), None, 0)
-        self._reset_seed = seed = check_seed(seed)
+        seed = check_seed(seed)
         self._entropy = secrets.randbits(52) if seed is None else seed
         self._rollouts = 0
         self._state: Any = None
-        self._turns, self._watcher = TurnFollower(envs), EnvWatcher(envs)
+        self._cursor = Cursor(envs, seed)
         self._restored: list[int] = []
         self._changed_attributes: set[str] = set()
         """The policy's own memory, which only the workers have."""
-        self._claim = object()
 
     @property
     def version(self) -> int:
@@ -98,28 +96,28 @@ class WorkerSampler:
             Exception: Whatever the policy raised in a worker. The envs need no reset.
         """
         state = self._pool.state
-        if state.phase is ROLLOUT and not holds(self.envs, self._claim):
+        if state.phase is ROLLOUT and not self._cursor.is_current:
             raise NoAsyncCallError("The pending rollout is another sampler's.", ROLLOUT.value)
         was_pending = state.phase is ROLLOUT
         try:
             played = self._pool.steps_wait(timeout)
         except BaseException:
             if was_pending and state.phase is not ROLLOUT:
-                self._claim = object()
+                self._cursor.give_up()
             raise
-        self._watcher.mark_seen()
+        self._cursor.watcher.mark_seen()
         self._state = last_state(played.rollout)
         self._changed_attributes |= played.changed_attributes
         self._rollouts += 1
         self.times.policy += played.times.policy
         self.times.env += played.times.env
         self.times.total += played.times.total
-        return self._turns.follow(played.rollout)
+        return self._cursor.turns.follow(played.rollout)
 
     def state_dict(self) -> dict[str, Any]:
         """What `resume` needs besides the envs' checkpoint and the weights, as JSON values."""
         self._pool.state.check_idle("take a state_dict")
-        if not holds(self.envs, self._claim):
+        if not self._cursor.is_current:
             raise RuntimeError("The sampler has no state to save. Call steps() first.")
         self._follow_moves()
         changed = sorted(self._changed_attributes)
@@ -129,7 +127,7 @@ class WorkerSampler:
             "version": self.version,
             **({"changed_attributes": changed} if changed else {}),
             **saved_policy_state(self._state),
-            **self._turns.state_dict(),
+            **self._cursor.turns.state_dict(),
         }
 
     def resume(self, observations: Any, state: Mapping[str, Any] | None = None) -> None:
@@ -152,23 +150,19 @@ class WorkerSampler:
                     "memory in a recurrent state, which a state_dict holds.",
                     ", ".join(sorted(self._changed_attributes)),
                 )
-        self._turns = TurnFollower(self.envs, state)
         self._restored = [] if state else [*range(self.envs.num_envs)]
-        self._claim, self._reset_seed = claim(self.envs), None
-        self._watcher.mark_seen()
+        self._cursor.place(state)
 
     def _follow_moves(self) -> None:
         """The workers go on from where the user has left the envs. The policy begins anew."""
-        if env_ids := self._watcher.moved():
+        if env_ids := self._cursor.catch_up():
             self._state = self._memory and self._memory.restarted(self._state, env_ids)
             self._restored += env_ids
-            self._turns.forget(env_ids)
-            self._watcher.mark_seen()
 
     def _start(self, steps: int, gives_way: bool) -> None:
         whole_number("steps", steps, 1)
-        if self._pool.state.failed or not holds(self.envs, self._claim):
-            self.resume(self.envs.reset(seed=self._reset_seed)[0])
+        if self._pool.state.failed or not self._cursor.is_current:
+            self.resume(self.envs.reset(seed=self._cursor.reset_seed)[0])
         self._pool.state.check_idle("steps_async")  # A pending rollout is no move of the user's.
         self._follow_moves()
         entropy = self._entropy, self._rollouts

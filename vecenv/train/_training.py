@@ -255,9 +255,7 @@ def _result(run: Run, order: Order) -> tuple[int, Score]:
             replace(agent, opponent=None).record_video(
                 folder.path / "agent.mp4", settings.video_seconds
             )
-    except (
-        Exception
-    ) as error:  # The training has succeeded even if this env cannot be rendered here.
+    except Exception as error:  # The training has succeeded, even if the env cannot render here.
         say(f"There is no video: {error}")
     folder.replace("score.json", score_to_json(score, random).encode())
     say(f"Wrote curve.png{', agent.mp4' * folder.has('agent.mp4')} and score.json in {folder}")

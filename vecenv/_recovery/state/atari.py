@@ -115,9 +115,8 @@ class Atari:
             self._emulator.act(self._actions[action])
             played.append(emulator_state(self._emulator))
         if is_half_rendered(played[-1]):
-            finish_frame(
-                self._emulator
-            )  # This state lets every action stick, so the held one stays.
+            # This state lets every action stick, so the held one stays.
+            finish_frame(self._emulator)
         return played
 
 

@@ -167,9 +167,8 @@ class TrialPlayer:
 
     def keeps_the_picture(self, record: EnvRecord) -> bool:
         expected, env = self._picture(self._source), self._targets[-1]
-        if (
-            not record.is_replayed_snapshot
-        ):  # As an env that has never rendered, and so has no canvas.
+        if not record.is_replayed_snapshot:
+            # As an env that has never rendered, and so has no canvas.
             tracker = self._trackers[env.env_id]
             tracker.put(AS_BUILT)
             tracker.first_reset = None

@@ -141,9 +141,8 @@ class TrainingLoop:
                 lessons, self._unlearned = self._unlearned or self._receive_rollout(), []
                 is_last = self._steps_after_rollout >= settings.steps or bool(signals)
                 is_due = is_last or time.monotonic() - saved_at >= settings.save_seconds
-                env_checkpoint = (
-                    self._take_env_checkpoint() if is_due else None
-                )  # Only now are the envs at rest.
+                # Only now are the envs at rest.
+                env_checkpoint = self._take_env_checkpoint() if is_due else None
                 self._playing = self._weights()
                 if collector.plays_ahead and not is_last:
                     self._start_rollout(self._steps_after_rollout)
