@@ -1,5 +1,6 @@
 """Doom's recipe: its shaping on real games, and runs from before it."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -14,12 +15,13 @@ import vecenv
 from tests.doom.support import SCENARIOS
 from tests.matrix import cases
 from tests.train.test_from_python import weights_of
+from vecenv.doom._frames import FrameOptions
 from vecenv.sampling import Sampler
 from vecenv.train import Extension, train
 from vecenv.train._learning.extensions import Extensions
 from vecenv.train._learning.shaping import AutoShaping
 from vecenv.train._setup.request import RunRequest, Task
-from vecenv.train._setup.settings import TrainSettings, choose_settings
+from vecenv.train._setup.settings import DOOM_SPACE_OPTIONS, TrainSettings, choose_settings
 from vecenv.train._setup.wrappers import SHAPING_VARIABLES, WithGameVariables
 
 pytestmark = pytest.mark.usefixtures("torch_workers")
@@ -210,3 +212,7 @@ def test_init_takes_the_frames_that_the_user_had_chosen(options):
     assert new["inputs"] == old["inputs"]
     assert new["settings"]["frame_skip"] == options.get("frame_skip", 4)
     assert new["settings"]["env_kwargs"].get("dense_horizon", False) == ("size" not in options)
+
+
+def test_a_run_that_starts_from_another_knows_of_every_option_of_frames():
+    assert {field.name for field in dataclasses.fields(FrameOptions)} <= {*DOOM_SPACE_OPTIONS}

@@ -7,6 +7,7 @@ import socket
 import socketserver
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium
@@ -85,7 +86,12 @@ class Reaches(gymnasium.Wrapper):
             "terminal": os.openpty,
             "socket": socket.socket,
             "child": lambda: subprocess.Popen(["sleep", "60"]),
+            "a thread's child": self.start_child_from_thread,
         }.get(way, list)()
+
+    def start_child_from_thread(self):
+        self.thread = ThreadPoolExecutor(1)
+        return self.thread.submit(subprocess.Popen, ["sleep", "60"]).result()
 
     def step(self, action):
         if self.way == "command":
@@ -106,6 +112,7 @@ class Reaches(gymnasium.Wrapper):
         ("terminal", "holds the device /dev/pt"),
         ("socket", "holds a socket"),
         ("child", "child process"),
+        ("a thread's child", "child process"),
         ("command", "starts a process"),
         ("socket in C", "uses a socket"),
         ("device", "opens /dev/full"),
@@ -120,7 +127,7 @@ def test_each_way_out_is_known_before_the_first_step(way, why):
             envs.save_state("checkpoint")
 
 
-@cases("env", ["CartPole-v1", "doom/basic"], ["HalfCheetah-v5", "ALE/Pong-v5"])
+@cases("env", ["CartPole-v1", "doom/basic"], ["HalfCheetah-v5", "ALE/Pong-v5", "VizdoomBasic-v1"])
 def test_envs_that_stay_inside_are_replayed(env):
     wrappers = [lambda env: Reaches(env, "file")]
     with vecenv.make(env, 1, wrappers=wrappers, max_restarts=1, replay="auto") as envs:

@@ -140,7 +140,13 @@ def own_threads() -> set[int]:
 
 
 def own_children() -> set[int]:
-    return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_bytes().split()))
+    """Linux lists each child under the thread that started it."""
+    listed = b""
+    for thread_id in own_threads():
+        with ignoring(OSError):  # It may end meanwhile, and leave its children to the first thread.
+            listed += Path(f"/proc/self/task/{thread_id}/children").read_bytes()
+    listed += Path(f"/proc/self/task/{os.getpid()}/children").read_bytes()
+    return set(map(int, listed.split()))
 
 
 def own_descriptors() -> dict[int, os.stat_result]:

@@ -80,7 +80,7 @@ class FrozenCopies:
         if self._missed_from:
             self._accepted.append(self._weights)
 
-    def wake(self, worker: int) -> str:
+    def wake_or_why_not(self, worker: int) -> str:
         """Put the worker's copy in its place. If that cannot be done, the result says why."""
         frozen = self._latest.get(worker)
         if self._never:

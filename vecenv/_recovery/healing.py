@@ -223,7 +223,7 @@ class Healer:
         return self.journal.drop_episode(env_id, _KEEPS_CRASHING, with_state=True)
 
     def _heal(self, worker: int, trouble: _Trouble) -> None:
-        why_rebuilt = trouble.against_copies or self.copies.wake(worker)
+        why_rebuilt = trouble.against_copies or self.copies.wake_or_why_not(worker)
         trouble.from_copy = not why_rebuilt
         self._raised.discard(worker)
         records = self.journal.export(self._shares[worker])

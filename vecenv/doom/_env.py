@@ -17,8 +17,8 @@ from vecenv.doom._actions import DEFAULT_ACTIONS
 from vecenv.doom._frames import check_rendering, screen_size
 from vecenv.doom._game import Demos, Game, Start, coming_game_seed, next_game_seed
 from vecenv.doom._launch import ENGINE_ERRORS
-from vecenv.doom._mirror import Mirror
 from vecenv.doom._player import DoomPlayer, PlayerOptions
+from vecenv.doom._render_engine import RenderEngine
 from vecenv.doom._rewards import RewardSettings
 from vecenv.doom._scenarios import bots_for, find_scenario, load_scenario, warn_of_missing_cue
 from vecenv.doom._spare import Spare
@@ -75,7 +75,15 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     _refuses_reseeding = True
     _restore_point_every_episode = True  # A replay of earlier ones would record their demos again.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
-        *("game", "_game", "_mirror", "_new_mirror", "_demos", "_is_shared", "_prepared"),
+        *(
+            "game",
+            "_game",
+            "_render_engine",
+            "_new_render_engine",
+            "_demos",
+            "_is_shared",
+            "_prepared",
+        ),
         *("_player", "_ending", "_tics_left", "_stacks_agent_steps", "_unrendered"),
         *("_spare", "_twin"),
     )
@@ -132,8 +140,8 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         self._game = Game(scenario, config, player.observer.configure, bots, self._demos)
         self.observation_space = player.observer.make_space(scenario)
 
-        self._new_mirror = functools.partial(Mirror, self._game, config, bots)
-        self._mirror: Mirror | None = None
+        self._new_render_engine = functools.partial(RenderEngine, self._game, config, bots)
+        self._render_engine: RenderEngine | None = None
 
         self._twin: Game | None = None
         self._spare: Spare[Game] | None = None
@@ -192,7 +200,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         self._tics_left = 0
         if prepared != start or not self._game.is_alive():
             self._begin_in_engine(start)
-        self._begin_in_mirror(start)
+        self._begin_in_render_engine(start)
         observation = self._player.begin_episode(self._game.doom)
         self._apply_reward_settings([self._player.rewards])
         self._rewards_changed = False
@@ -208,6 +216,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             ValueError: The action is not in the action space.
             gymnasium.error.ResetNeeded: No episode is running.
         """
+        # A vector env's frame skip calls `_step_repeated` itself, and bypasses this method.
         return self._step_repeated(action, 1)
 
     def render(self) -> Any:
@@ -215,7 +224,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         if self.render_mode is None:
             return None
         screen = self._player.view()
-        return self._mirror.render(screen) if self._mirror else screen
+        return self._render_engine.render(screen) if self._render_engine else screen
 
     def close(self) -> None:
         """End the game's engine. A later `reset` starts a new one."""
@@ -224,8 +233,8 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
         if self._spare and self._twin:
             self._spare.take(None)
             self._twin.close()
-        if self._mirror:
-            self._mirror.close()
+        if self._render_engine:
+            self._render_engine.close()
 
     def get_game_variables(self) -> dict[str, float]:
         """The scenario's game variables and those added with `variables=`, by name."""
@@ -241,7 +250,7 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
     def _render_tics(self, go_on: bool) -> list[np.ndarray]:
         """A picture for each tic since the last call, if that said to `go_on`."""
         screen = self._player.view()
-        return self._mirror.render_tics(screen, go_on) if self._mirror else [screen]
+        return self._render_engine.render_tics(screen, go_on) if self._render_engine else [screen]
 
     def _step_repeated(self, action: Any, repeats: int) -> _Step:
         """Hold an action for `repeats` steps. The engine renders only the last tic."""
@@ -262,8 +271,8 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             return self._unrendered, 0.0, False, False, {}
         hold = self._game.hold if self._demos else game.make_action
         reward = rewards.pay(hold(buttons, tics))
-        if self._mirror:
-            self._mirror.hold(buttons, tics)
+        if self._render_engine:
+            self._render_engine.hold(buttons, tics)
         state = game.get_state()
         self._tics_left = 0 if state is None else self._tics_left - tics
         observation = player.observe(state)
@@ -358,13 +367,15 @@ class DoomEnv(RewardSettings, gymnasium.Env[Any, Any]):
             if vars(self).get("game") is earlier:
                 self.game = self._game.doom
 
-    def _begin_in_mirror(self, start: Start) -> None:
-        if self._mirror and self._mirror.resolution != self.render_resolution:
-            self._mirror.close()
-            self._mirror = None
+    def _begin_in_render_engine(self, start: Start) -> None:
+        if self._render_engine and self._render_engine.resolution != self.render_resolution:
+            self._render_engine.close()
+            self._render_engine = None
         if self.render_resolution is not None:
-            self._mirror = self._mirror or self._new_mirror(self.render_resolution)
-            self._mirror.begin_episode(start)
+            self._render_engine = self._render_engine or self._new_render_engine(
+                self.render_resolution
+            )
+            self._render_engine.begin_episode(start)
 
 
 def _match_ran_out_of_time(game: vizdoom.DoomGame) -> bool:

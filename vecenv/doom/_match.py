@@ -73,7 +73,7 @@ class DoomMatch(RewardSettings, ParallelEnv):
     _restore_point_every_episode = True  # A replay of earlier ones would start all their engines.
     _not_state = (  # Fixed options, and whatever `reset` makes anew.
         *("_arena", "_players", "_template", "observation_spaces", "action_spaces"),
-        *("_match", "_mirror", "_mirror_views", "_tic_pictures", "_tics_left", "agents"),
+        *("_match", "_render_engines", "_rendered_views", "_tic_pictures", "_tics_left", "agents"),
         *("_spare", "_level", "_counts_early_frags"),
     )
 
@@ -118,9 +118,9 @@ class DoomMatch(RewardSettings, ParallelEnv):
         begin = functools.partial(self._arena.begin, buttons=buttons, configure=configure)
         self._spare = Spare(begin, self._arena.end)
         self._match: Lockstep | None = None
-        self._mirror: Lockstep | None = None
+        self._render_engines: Lockstep | None = None
         """More engines that play along at `render_resolution`, only to be looked at."""
-        self._mirror_views: dict[str, np.ndarray] = {}
+        self._rendered_views: dict[str, np.ndarray] = {}
         self._tic_pictures: list[Any] | None = None
         """Those since the last `_render_tics`. None while they are not kept."""
         self._counts_early_frags = False
@@ -171,8 +171,8 @@ class DoomMatch(RewardSettings, ParallelEnv):
             start, buttons, configure
         )
         if self.render_resolution is not None:
-            self._mirror = self._arena.begin(start, buttons, self._configure_mirror)
-        self._look_at_mirror()
+            self._render_engines = self._arena.begin(start, buttons, self._configure_render_engine)
+        self._read_rendered_views()
         observations = {
             agent: player.begin_episode(match.engines[agent])
             for agent, player in self._players.items()
@@ -194,10 +194,10 @@ class DoomMatch(RewardSettings, ParallelEnv):
         """The players' whole screens as RGB, side by side. Four or more take two rows."""
         if self.render_mode is None:
             return None
-        mirrored = self._mirror_views
+        rendered = self._rendered_views
         return _side_by_side(
             [
-                mirrored[agent] if mirrored else player.view()
+                rendered[agent] if rendered else player.view()
                 for agent, player in self._players.items()
             ]
         )
@@ -230,8 +230,8 @@ class DoomMatch(RewardSettings, ParallelEnv):
         self._spare.start()
         try:
             held = match.hold(buttons, tics)
-            if self._mirror:
-                self._play_in_mirror(self._mirror, buttons, tics)
+            if self._render_engines:
+                self._play_in_render_engines(self._render_engines, buttons, tics)
         except BaseException:  # Engines that stopped within a tic would wait for each other.
             self._stop()
             raise
@@ -292,27 +292,31 @@ class DoomMatch(RewardSettings, ParallelEnv):
         }
 
     def _stop(self) -> None:
-        matches, self._match, self._mirror = (self._match, self._mirror), None, None
-        self.agents, self._mirror_views = [], {}
+        matches, self._match, self._render_engines = (self._match, self._render_engines), None, None
+        self.agents, self._rendered_views = [], {}
         for player in self._players.values():
             player.end_episode()
         for match in filter(None, matches):
             self._arena.end(match)
 
-    def _configure_mirror(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
+    def _configure_render_engine(self, game: vizdoom.DoomGame, launcher: EngineLauncher) -> None:
         configure_screen(game, self.render_resolution, color=True, palette=None, buffers=())
 
-    def _play_in_mirror(self, mirror: Lockstep, buttons: dict[str, list[float]], tics: int) -> None:
+    def _play_in_render_engines(
+        self, engines: Lockstep, buttons: dict[str, list[float]], tics: int
+    ) -> None:
         for length in [tics] if self._tic_pictures is None else [1] * tics:
-            if mirror.hold(buttons, length).map_ended:
+            if engines.hold(buttons, length).map_ended:
                 return
-            self._look_at_mirror()
+            self._read_rendered_views()
             if self._tic_pictures is not None:
                 self._tic_pictures.append(self.render())
 
-    def _look_at_mirror(self) -> None:
-        engines = self._mirror.engines if self._mirror else {}
-        self._mirror_views = {a: engine.get_state().screen_buffer for a, engine in engines.items()}
+    def _read_rendered_views(self) -> None:
+        engines = self._render_engines.engines if self._render_engines else {}
+        self._rendered_views = {
+            a: engine.get_state().screen_buffer for a, engine in engines.items()
+        }
 
 
 def _checked_options(scenario: Any, players: Any, given: dict[str, Any]) -> dict[str, Any]:

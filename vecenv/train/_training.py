@@ -29,7 +29,7 @@ from vecenv.train._runs.signals import deferred_signals
 from vecenv.train._setup.blueprint import Blueprint, Envs, blueprints_of, kinds_of, sampled
 from vecenv.train._setup.envs import EnvPlan, doom_layout, env_seeds
 from vecenv.train._setup.machine import borrowed_torch, check_device, learner_threads, precision
-from vecenv.train._setup.settings import DOOM_FRAMES, choose_settings, presets_for
+from vecenv.train._setup.settings import DOOM_SPACE_OPTIONS, choose_settings, presets_for
 
 _MAY_CHANGE = ("worker_timeout", "save_seconds", "device", "replay", "eval_steps")
 """Settings that a resume may give anew, as it is the same run with any of their values."""
@@ -183,7 +183,9 @@ def _doom_frames_of(run: Run) -> dict[str, Any] | None:
     if len(request.tasks) > 1:
         options |= doom_layout(request, settings, {})
     tics = settings.frame_skip * options.get("frame_skip", 1)
-    return {name: options[name] for name in DOOM_FRAMES if name in options} | {"frame_skip": tics}
+    return {name: options[name] for name in DOOM_SPACE_OPTIONS if name in options} | {
+        "frame_skip": tics
+    }
 
 
 def _as_in(earlier: Run, blueprints: list[Blueprint], envs: Envs) -> list[Blueprint]:

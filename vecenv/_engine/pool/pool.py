@@ -124,7 +124,7 @@ class Pool(abc.ABC):
     def _make_recovery(self, builder: Builder) -> RecoveryHooks:
         """Called once the envs are built, and the buffers laid out."""
 
-    # Lock-step
+    # Lock-step. `step` itself is a `partial`, which `_make_parts` sets, as that saves a call.
 
     @exclusive
     def step_async(self, actions: Any) -> None:

@@ -115,8 +115,10 @@ class Requests:
         self._push(together and not self._limit)
         self.in_sync = in_sync
 
-    def for_all(self, command: bytes, own: list[bytes] | None, on_answered: OnAnswered) -> Request:
-        return Request(self._workers, own or [command] * len(self._workers), on_answered)
+    def for_all(
+        self, command: bytes, per_worker: list[bytes] | None, on_answered: OnAnswered
+    ) -> Request:
+        return Request(self._workers, per_worker or [command] * len(self._workers), on_answered)
 
     def expect(self, request: Request) -> None:
         """Wait for the replies to a request that is on the board."""

@@ -215,12 +215,12 @@ class LockStep:
             self.check()
             state.has_just_stepped = True
         if self._changes_slots:
-            command, own = step = self._command_for_free_slots(actions)
+            command, per_worker = step = self._command_for_free_slots(actions)
         else:
-            command, own = step = self.commands.for_all(actions, _ONLY_SCRATCH)
+            command, per_worker = step = self.commands.for_all(actions, _ONLY_SCRATCH)
         state.moves_of_all += 1
         state.moving = True
-        if self._board and not any(self.requests.queues) and self._board.post(command, own):
+        if self._board and not any(self.requests.queues) and self._board.post(command, per_worker):
             self._posted = step
         else:
             self._posted = None

@@ -42,8 +42,8 @@ class Board(Protocol):
     waited: float
     """The seconds that the latest `collect` took."""
 
-    def post(self, command: bytes, own: list[bytes] | None) -> bool:
-        """Give them this command, or each its `own`. False if that is too large."""
+    def post(self, command: bytes, per_worker: list[bytes] | None) -> bool:
+        """Give all this command, or each its own from `per_worker`. False if that is too large."""
 
     def wake_stragglers(self) -> None:
         """Call it after `post`, unless `collect` follows at once."""

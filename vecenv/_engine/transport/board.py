@@ -209,13 +209,13 @@ class ParentBoard(_Side):
         self.is_posted = False
         """Whether it holds a step whose replies have not been taken."""
 
-    def post(self, command: bytes, own: list[bytes] | None) -> bool:
+    def post(self, command: bytes, per_worker: list[bytes] | None) -> bool:
         page = self._page
-        if not own and (end := _COMMON_BOX + len(command)) <= _FIRST_LINE:
+        if not per_worker and (end := _COMMON_BOX + len(command)) <= _FIRST_LINE:
             page[_COMMON_BOX:end] = command
-        elif own and max(map(len, own)) <= BOX_BYTES:
+        elif per_worker and max(map(len, per_worker)) <= BOX_BYTES:
             page[_COMMON_BOX : _COMMON_BOX + len(_SEE_OWN_BOX)] = _SEE_OWN_BOX
-            for box, command in zip(self._boxes, own, strict=True):
+            for box, command in zip(self._boxes, per_worker, strict=True):
                 page[box : box + len(command)] = command
         else:
             return False

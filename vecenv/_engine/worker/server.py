@@ -116,6 +116,7 @@ class Server:
         """Whether to note the envs' use of the caller's global generators, as snapshots need."""
         self._policy = WorkerPolicy()
         self._handlers: dict[int, Callable[..., Any]] = {
+            # `answer` handles STEP itself, for speed.
             Command.BUILD: self._build,
             Command.ATTACH: self._attach,
             Command.RESET: self._reset,

@@ -86,7 +86,8 @@ class Findings:
                 "it was made differently, or carries state between episodes, which a checkpoint "
                 f"of version 1 does not hold{seeding}"
             )
-        return f"{UNSEEN_STATE}{seeding}"
+        options = "it has other options than the saved env, or " if record.latest else ""
+        return f"{options}{UNSEEN_STATE}{seeding}"
 
 
 def obstacle_to(candidate: Candidate, env: ManagedEnv, tracker: StateTracker) -> str:

@@ -26,17 +26,10 @@ _CHOICES = {
 }
 _KINDS = ("several_agents", "turns", "tabular", "continuous", "pixels", "atari", "mujoco", "mpe")
 """The presets that a run gets by what its envs turn out to be."""
-DOOM_FRAMES = (
+DOOM_SPACE_OPTIONS = (
     *("size", "resolution", "crop", "dense_horizon", "resize", "color", "channels_first"),
-    *(
-        "frame_stack",
-        "normalize",
-        "buffers",
-        "variables",
-        "scenario_variables",
-        "buttons",
-        "actions",
-    ),
+    *("frame_stack", "normalize", "buffers", "variables", "scenario_variables"),
+    *("buttons", "actions"),
 )
 """The options that make a Doom agent's observations and actions."""
 _FRACTIONS = ("gamma", "gae_lambda")
@@ -185,7 +178,7 @@ def _yield_to_the_user(chosen: dict[str, Any], request: RunRequest) -> None:
     if given & {"size", "crop"}:
         kwargs.pop("dense_horizon", None)
     if request.inherited_frames:
-        kwargs = {name: value for name, value in kwargs.items() if name not in DOOM_FRAMES}
+        kwargs = {name: value for name, value in kwargs.items() if name not in DOOM_SPACE_OPTIONS}
         kwargs |= request.inherited_frames
         chosen["frame_skip"] = kwargs.pop("frame_skip")
     keeps_options = request.overrides.get("preset_env_kwargs", True)

@@ -19,7 +19,7 @@ _SIGNS_OF_LIFE = [
 ]
 
 
-class Mirror:
+class RenderEngine:
     """A game's course does not depend on its screen, so the same start and buttons repeat it."""
 
     def __init__(
