@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import threading
 import zipfile
 from pathlib import Path
@@ -152,3 +153,51 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_file_whole(sabotage, message, 
     result = run_python("-c", source)
     assert result.returncode != 0 and message in result.stderr
     assert path.read_bytes() == FIXTURE.read_bytes()
+
+
+class Crashes(gymnasium.Wrapper):
+    """While the file "crashes" is there, a step removes it and ends the process."""
+
+    def step(self, action):
+        if Path("crashes").exists():
+            if not Path("for ever").exists():
+                Path("crashes").unlink()
+            os._exit(1)
+        return super().step(action)
+
+
+def test_a_trial_of_a_checkpoint_outlives_a_crash_unless_it_comes_again():
+    with vecenv.VecEnv([lambda: Crashes(cartpole())], max_restarts=3) as envs:
+        observations = play(envs, 5)[-1][0]
+        Path("crashes").touch()
+        envs.save_state("state", verify=True)
+        Path("crashes").touch(exist_ok=False)
+        assert_same(envs.load_state("state")[0], observations)
+        assert envs.restart_count == 0
+        Path("crashes").touch(exist_ok=False)
+        Path("for ever").touch()
+        with pytest.raises(vecenv.VecEnvError, match=r"would not load.*WorkerCrash"):
+            envs.save_state("state", verify=True)
+
+
+class Logs(gymnasium.Wrapper):
+    def __init__(self, env, mode):
+        super().__init__(env)
+        self.file = open("log", mode, buffering=1)  # noqa: SIM115
+
+    def step(self, action):
+        print(action, file=self.file)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("mode", ["wt", "a"])
+def test_a_trial_of_a_checkpoint_leaves_the_envs_own_log_alone(mode):
+    with vecenv.VecEnv([lambda: Logs(cartpole(), mode)], journal=True) as envs:
+        envs.reset(seed=0)
+        envs.step([0])
+        envs.save_state("state", verify=True)
+        envs.step([1])
+        envs.step([1])
+        envs.save_state("state", verify=True)
+        envs.step([0])
+    assert Path("log").read_text() == "0\n1\n1\n0\n"

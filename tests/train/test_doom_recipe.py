@@ -15,6 +15,7 @@ import vecenv
 from tests.doom.support import SCENARIOS
 from tests.matrix import cases
 from tests.train.test_from_python import weights_of
+from vecenv._cli._runs import read_identity, seed_groups
 from vecenv.doom._frames import FrameOptions
 from vecenv.sampling import Sampler
 from vecenv.train import Extension, train
@@ -216,3 +217,22 @@ def test_init_takes_the_frames_that_the_user_had_chosen(options):
 
 def test_a_run_that_starts_from_another_knows_of_every_option_of_frames():
     assert {field.name for field in dataclasses.fields(FrameOptions)} <= {*DOOM_SPACE_OPTIONS}
+
+
+def test_an_edited_scenario_is_another_run_and_a_resaved_one_is_not(unscored, command):
+    config, wad = (Path(shutil.copy(SCENARIOS / f"basic.{kind}", ".")) for kind in ("cfg", "wad"))
+    text = config.read_text()
+    learn = functools.partial(train, "basic.cfg", **BRIEF)
+    learn("runs/first")
+    config.write_text(f"# Mine.\n{text.replace(' = ', '=')}", "utf-8-sig", newline="\r\n")
+    learn("runs/first")
+    config.write_text(text.replace("living_reward = -1", "living_reward = -2"))
+    with pytest.raises(FileExistsError, match=r"its scenario basic\.cfg had other"):
+        learn("runs/first")
+    learn("runs/second", seed=1)
+    assert seed_groups([*map(read_identity, Path("runs").iterdir())]) == [[0], [1]]
+    assert "basic.cfg has been edited since runs/first" in command("eval runs/first --episodes 1")
+    config.write_text(text)
+    shutil.copy(SCENARIOS / "simpler_basic.wad", wad)
+    with pytest.raises(FileExistsError, match=r"its scenario basic\.cfg had other"):
+        learn("runs/first")

@@ -181,7 +181,8 @@ def settings_apart(identities: Sequence[RunIdentity]) -> list[dict[str, Any]]:
 
 
 def label_of(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={in_words(value)}" for name, value in settings.items())
+    words = (f"{name}={in_words(value)}" for name, value in settings.items())
+    return ", ".join("finished" if each == "stopped_at=none" else each for each in words)
 
 
 def in_words(value: Any) -> str:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import signal
+import stat
 import struct
 import time
 from pathlib import Path
@@ -154,6 +155,16 @@ def own_descriptors() -> dict[int, os.stat_result]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with ignoring(OSError):  # The listing's own is closed again.
             found[descriptor] = os.fstat(descriptor)
+    return found
+
+
+def files_written_by(pid: int) -> set[tuple[int, int]]:
+    """The device and inode of each regular file that a process has open for writing alone."""
+    found = set()
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
+        with ignoring(OSError):  # The link's own mode is that of the open file.
+            if link.is_file() and not link.lstat().st_mode & stat.S_IRUSR:
+                found.add((link.stat().st_dev, link.stat().st_ino))
     return found
 
 

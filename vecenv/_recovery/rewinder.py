@@ -18,6 +18,7 @@ from vecenv._engine.pool.builder import Builder
 from vecenv._engine.pool.requests import Request, Requests
 from vecenv._engine.pool.settings import Settings
 from vecenv._engine.pool.state import PoolState
+from vecenv._engine.transport.base import Fault
 from vecenv._recovery.frozen_copies import FrozenCopies
 from vecenv._recovery.journal import Journal
 
@@ -136,7 +137,20 @@ class Rewinder:
             except Exception as error:
                 reraise_interrupt(error)
                 raise NoSecondSet(repr(error)) from error
+            requests.on_fault = partial(self._retry_in_spare, requests, [])
             return _replay(requests, records)
+
+    def _retry_in_spare(
+        self, requests: Requests, earlier: list[Any], worker: int, fault: Fault
+    ) -> None:
+        """Only a fault that comes again at the same place speaks against the records."""
+        place = worker, fault.position, fault.cause
+        if place in earlier or len(earlier) >= self.settings.max_restarts:
+            raise fault.error
+        earlier.append(place)
+        replays = [request for request in requests.pending(worker) if not request.internal]
+        self.builder.start(requests, worker)
+        requests.submit(replays, only=worker)
 
     def _states_of(self, env_ids: Iterable[int], for_snapshots: bool) -> list[Any]:
         chosen = {env_id: env_id for env_id in env_ids}

@@ -11,6 +11,7 @@ from vecenv.doom._observer import BUFFERS
 from vecenv.doom._scenarios import common_options
 from vecenv.doom._scenarios import config_of as config_of
 from vecenv.doom._scenarios import describe_scenarios as describe_scenarios
+from vecenv.doom._scenarios import scenario_digest as scenario_digest
 
 if TYPE_CHECKING:
     from vecenv.doom._match import DoomMatch

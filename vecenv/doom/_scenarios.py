@@ -1,5 +1,6 @@
 """Finding a scenario's .cfg file, and loading it into a game."""
 
+import hashlib
 import io
 import os
 import re
@@ -18,6 +19,7 @@ DUELS = ("multi", "multi_duel")
 _CIG_BOTS = 7
 _CUES = {"basic_audio": "audio", "basic_notifications": "notifications"}
 _COMMENT = re.compile(r"(^|\s)#.*")
+_WITHOUT_BRACES = str.maketrans("{}", "  ")
 _PATH_SETTERS = {
     "doomconfigpath": "set_doom_config_path",
     "doomgamepath": "set_doom_game_path",
@@ -130,6 +132,20 @@ def common_options(games: Iterable[Any]) -> dict[str, Any]:
         "variables": [*dict.fromkeys(variables)],
         "scenario_variables": False,
     }
+
+
+def scenario_digest(path: Path) -> str:
+    """A hash of a scenario's settings and its WAD. Comments, layout and paths do not count."""
+    settings = {
+        (_key_of(line), *line.partition("=")[2].lower().translate(_WITHOUT_BRACES).split())
+        for _, line in _settings(decode(path.read_bytes()))
+        if _key_of(line) not in _PATH_SETTERS
+    }
+    wad = Path(load_scenario(path).get_doom_scenario_path())
+    digest = hashlib.sha256(repr(sorted(settings)).encode())
+    for file in filter(Path.is_file, [wad, wad.with_name(f"{wad.name}.wad")] if wad.name else []):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def names_a_map(path: Path) -> bool:

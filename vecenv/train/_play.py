@@ -28,7 +28,14 @@ from vecenv.train._runs.score import Score, score_against, score_of, score_over_
 from vecenv.train._setup.blueprint import Envs, sampled
 from vecenv.train._setup.envs import EnvPlan
 from vecenv.train._setup.machine import check_device, seed_generators
-from vecenv.train._setup.request import EnvSource, RunRequest, Task, stored_sources, tasks_in
+from vecenv.train._setup.request import (
+    EnvSource,
+    RunRequest,
+    Task,
+    scenario_fingerprints,
+    stored_sources,
+    tasks_in,
+)
 from vecenv.train._setup.teams import (
     Sides,
     check_has_opponents,
@@ -145,6 +152,11 @@ class TrainedAgent:
         It imports what the run names, and adds the last three arguments.
         """
         run = Run.open(folder)
+        today = replace(run.request, fingerprints=scenario_fingerprints(run.request.tasks))
+        for scenario in today.changed_contents(run.request):
+            say(
+                f"The {scenario} has been edited since {folder} was trained. It plays as it is now."
+            )
         given = [task for task, _ in tasks_in(tests, "--test")]
         tasks: dict[str, Task] = {}
         for task in (*run.request.tasks, *run.request.tests, *given):

@@ -22,6 +22,7 @@ from vecenv.train._setup.request import (
     fingerprints_of,
     listed,
     name_of,
+    scenario_fingerprints,
     tasks_in,
 )
 from vecenv.train._setup.settings import checked_overrides
@@ -107,7 +108,7 @@ def train(
         os.path.abspath(init) if init else "",
         [task for task, _ in tests],
         [*map(_name_of_extension, extensions)],
-        fingerprints_of(arguments, kwargs),
+        fingerprints_of(arguments, kwargs) | scenario_fingerprints([task for task, _ in tasks]),
     )
     order = Order(
         RunFolder(out),

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from vecenv._core import system
+from vecenv._core import processes, system
 from vecenv._core.errors import ignoring
 from vecenv._core.messages import CODE_AT, FAILED, LOG, Command, command, frame, result_of
 from vecenv._core.pickling import dumps
@@ -51,6 +51,7 @@ class SubprocessTransport(Transport):
         pin: bool | None,
         worker_timeout: float | None,
         on_log: SendLog = deliver_log,
+        foreign_files: frozenset[tuple[int, int]] = frozenset(),
     ) -> None:
         if (room := room_for_workers(len(shares), launcher)) < len(shares):
             raise ValueError(
@@ -59,7 +60,7 @@ class SubprocessTransport(Transport):
                 "limit with `ulimit -n`."
             )
         self.shares = shares
-        self._on_log = on_log
+        self._on_log, self._foreign_files = on_log, foreign_files
         self.inherits_factories = launcher.forks
         self._launcher = launcher
         self._timeout = worker_timeout
@@ -87,7 +88,9 @@ class SubprocessTransport(Transport):
         if self.board:
             self.board.excuse(worker)
         cores = self._cores
-        options = WorkerOptions(worker, cores.core_of(worker), cores.spins, cores.threads)
+        options = WorkerOptions(
+            worker, cores.core_of(worker), cores.spins, cores.threads, self._foreign_files
+        )
         process = WorkerProcess(worker, self.shares[worker], old)
         try:
             board = self.board.files if self.board else None
@@ -219,6 +222,7 @@ class SubprocessTransport(Transport):
             shared_memory=False,
             pin=self._cores.pins,
             worker_timeout=self._timeout,
+            foreign_files=frozenset().union(*map(processes.files_written_by, self.pids())),
         )
 
     def close(self, timeout: float) -> None:

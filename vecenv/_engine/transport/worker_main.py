@@ -1,7 +1,9 @@
 """The life of a worker process."""
 
+import builtins
 import faulthandler
 import gc
+import io
 import mmap
 import multiprocessing
 import os
@@ -54,6 +56,8 @@ class WorkerOptions(NamedTuple):
     spin: bool
     threads: int
     """The most that any library may use."""
+    foreign_files: frozenset[tuple[int, int]] = frozenset()
+    """For a spare worker, the device and inode of each file that the running envs write."""
     of_other_workers: tuple[int, ...] = ()
     """The parent's descriptors for them, which a fork inherits."""
 
@@ -79,6 +83,8 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     # To its terminal this is a background job, which would be stopped for using it.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.signal(signal.SIGTTIN, _exit_for_reading_the_terminal)
+    if options.foreign_files:
+        _divert_writes(options.foreign_files)
     # A fork would otherwise repeat its parent's draws.
     np.random.seed()
     random.seed()
@@ -86,6 +92,19 @@ def run(descriptors: Descriptors, options: WorkerOptions, inherited: Any = None)
     # last one most of all. In a fork this also leaves the parent's garbage to the parent.
     gc.freeze()
     _work(descriptors, options, inherited)
+
+
+def _divert_writes(files: frozenset[tuple[int, int]]) -> None:
+    """A factory that opens its log, as SB3's `Monitor` does, would empty the running env's."""
+    plain_open = open
+
+    def diverting_open(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        if not isinstance(file, int) and mode.strip("bt") in ("w", "a") and os.path.isfile(file):
+            found = os.stat(file)
+            file = os.devnull if (found.st_dev, found.st_ino) in files else file
+        return plain_open(file, mode, *arguments, **keywords)
+
+    builtins.open = io.open = diverting_open
 
 
 def _work(descriptors: Descriptors, options: WorkerOptions, inherited: Any) -> None:

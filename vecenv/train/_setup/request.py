@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,7 +132,7 @@ class RunRequest:
     tests: list[Task] = field(default_factory=list)
     extensions: list[str] = field(default_factory=list)
     fingerprints: dict[str, str] = field(default_factory=dict)
-    """Of what is described in angle brackets. Earlier runs have none."""
+    """Of what is described in angle brackets, and of .cfg files. Earlier runs have none."""
     built_doom: BuiltDoom | None = None
     inherited_frames: dict[str, Any] | None = None
     """Doom's options for observations and actions, as in the run that `init` names. This and
@@ -310,6 +311,19 @@ def fingerprints_of(arguments: Mapping[str, Any], kwargs: Mapping[str, Any]) -> 
 
     # A network's first weights may be chance, and a resume replaces them.
     return {key: fingerprint(value, weights=key != "network") for key, value in nameless.items()}
+
+
+def scenario_fingerprints(tasks: list[Task]) -> dict[str, str]:
+    """Fingerprints of the user's own Doom scenarios, as an edit leaves their names the same."""
+    files = [Path(task.env) for task in tasks if task.env.lower().endswith(".cfg")]
+    if not (files := [*filter(Path.is_file, files)]):
+        return {}
+    from vecenv.doom import scenario_digest
+
+    digests = defaultdict[str, str](str)
+    for file in dict.fromkeys(files):
+        digests[f"scenario {file.name}"] += scenario_digest(file)
+    return dict(digests)
 
 
 def _as_typed(value: Any) -> str:
