@@ -17,7 +17,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.isolation import run_isolated
 from benchmarks.section import Options, report_figures
 from benchmarks.turbo import PEER, why_unusable
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 SECTIONS = (
     "throughput",
@@ -73,7 +73,7 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="SECTION",
         help=f"default: {' '.join(SECTIONS)}; only on request: {' '.join(_ON_REQUEST)}",
     )
-    add("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("-w", "--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     add("-e", "--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="in throughput")
     add("-r", "--rounds", type=int, default=15, help="slices of 0.3 s per engine; default: 15")
     add("-o", "--out", type=Path, default=_HERE / "results.json", help="the JSON file")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
@@ -10,6 +10,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import vecenv
 from benchmarks.envs import Computing, Free
+from vecenv._core.system import usable_cores
 from vecenv._vector.make import make_factory
 
 
@@ -100,3 +101,23 @@ WORKLOADS = {
     "frames": Workload("Frames x16", functools.partial(Free, (240, 320, 3)), 16),
     "uneven": Workload("Uneven x16", functools.partial(Computing, 0.0001, 0.002), 16, recv_size=8),
 }
+
+
+def _enlarged(name: str, num_envs: int) -> Workload:
+    workload = WORKLOADS[name]
+    title = workload.title.replace(f"x{workload.num_envs}", f"x{num_envs}")
+    recv_size = workload.recv_size and num_envs // 2
+    return replace(workload, title=title, num_envs=num_envs, recv_size=recv_size)
+
+
+_FOR_MANY_CORES = {
+    "cartpole1024": _enlarged("cartpole64", 1024),
+    "halfcheetah128": _enlarged("halfcheetah", 128),
+    "breakout64": _enlarged("breakout", 64),
+    "doom32": _enlarged("doom", 32),
+    "doom-color32": _enlarged("doom-color", 32),
+    "uneven64": _enlarged("uneven", 64),
+}
+_MANY_CORES = 8
+DEFAULT_WORKLOADS = [*WORKLOADS, *(_FOR_MANY_CORES if usable_cores() >= _MANY_CORES else ())]
+WORKLOADS |= _FOR_MANY_CORES

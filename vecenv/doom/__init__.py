@@ -8,16 +8,15 @@ from vecenv.doom._adopt import adopt as adopt
 from vecenv.doom._env import DoomEnv
 from vecenv.doom._frames import CLASSES
 from vecenv.doom._observer import BUFFERS
-from vecenv.doom._scenarios import common_options
+from vecenv.doom._scenarios import common_options, scenario_digest
 from vecenv.doom._scenarios import config_of as config_of
 from vecenv.doom._scenarios import describe_scenarios as describe_scenarios
-from vecenv.doom._scenarios import scenario_digest as scenario_digest
 
 if TYPE_CHECKING:
     from vecenv.doom._match import DoomMatch
 
 # The other names serve `vecenv.make`, the workers and the commands, and are not public.
-__all__ = ["BUFFERS", "CLASSES", "DoomEnv", "common_options"]
+__all__ = ["BUFFERS", "CLASSES", "DoomEnv", "common_options", "scenario_digest"]
 if importlib.util.find_spec("pettingzoo"):  # Or `import *` would need it.
     __all__ += ["DoomMatch"]
 

@@ -134,8 +134,15 @@ def common_options(games: Iterable[Any]) -> dict[str, Any]:
     }
 
 
-def scenario_digest(path: Path) -> str:
-    """A hash of a scenario's settings and its WAD. Comments, layout and paths do not count."""
+def scenario_digest(scenario: str | os.PathLike[str]) -> str:
+    """A short hash of a scenario's settings and its WAD, which tells whether either was edited.
+
+    Comments, layout and paths do not count.
+
+    Args:
+        scenario: A bundled scenario's name, or the path of a .cfg file.
+    """
+    path = config_of(scenario)
     settings = {
         (_key_of(line), *line.partition("=")[2].lower().translate(_WITHOUT_BRACES).split())
         for _, line in _settings(decode(path.read_bytes()))
