@@ -80,10 +80,10 @@ def script_of(page):
 
 # Importing torch takes these longer than their own work. `make chaos` gives them new interpreters.
 TORCH_PAGES = [
-    ROOT / "docs" / f"{name}.md"
-    for name in ("examples", "multiagent", "research", "sampling", "training")
+    ROOT / "docs" / f"{name}.md" for name in ("examples", "multiagent", "sampling", "training")
 ]
-SLOW_PAGES = [*TORCH_PAGES, ROOT / "docs/cluster.md"]  # That one starts Ray twice.
+# Only `make chaos` runs the last two. One starts Ray twice, and the other trains three Doom runs.
+SLOW_PAGES = [*TORCH_PAGES, ROOT / "docs/cluster.md", ROOT / "docs/research.md"]
 
 
 @pytest.mark.parametrize("page", TORCH_PAGES, ids=lambda page: page.name)

@@ -103,6 +103,7 @@ def test_errors_keep_their_type_and_reset_brings_the_envs_back(cluster):
         assert play(envs, 2)[-1][0][:, 1].tolist() == [2, 2]
 
 
+@pytest.mark.matrix
 def test_a_full_store_or_a_failed_task_spends_no_restart(cluster):
     class Bulky(Counter):
         def step(self, action):
@@ -176,6 +177,7 @@ def test_new_envs_avoid_a_dead_node_that_ray_still_lists_and_log_to_the_driver(l
     assert caplog.messages[2:] == ["closing"]
 
 
+@pytest.mark.matrix
 def test_a_frozen_node_is_replaced(cluster, monkeypatch):
     monkeypatch.setattr(vecenv.cluster._transport, "_SILENCE_SECONDS", 1.0)
     with RayVecEnv([Counter], worker_timeout=1, max_restarts=1) as envs:

@@ -227,6 +227,7 @@ class CountsItsMoves:
         return PolicyOutput(actions, {"doubled": 2 * actions}), state + 1
 
 
+@pytest.mark.matrix
 def test_a_recurrent_team_heals_and_resumes_with_its_open_moves(tmp_path):
     def begin(envs):
         policies = {agent: CountsItsMoves() for agent in envs.possible_agents}

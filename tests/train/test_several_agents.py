@@ -113,6 +113,7 @@ def test_agents_with_unequal_spaces_learn_a_policy_each(command, capfd):
         assert evaluate(envs.joint, TeamPolicy(envs, policies), 4).mean.tolist() == [4, 4, 4]
 
 
+@pytest.mark.matrix
 def test_self_play_learns_from_a_loss_that_comes_while_it_waits(command, capfd):
     options = QUICK | {
         "opponents": 4,
