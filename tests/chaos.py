@@ -135,7 +135,10 @@ class Saboteur(threading.Thread):
     def _hit(self, worker_pid, number, moment, engines=True):
         assert worker_pid in self._workers(), f"{worker_pid} is missing from worker_pids"
         victim, kind = psutil.Process(worker_pid), "worker"
-        children = [child for child in victim.children() if child.name() == "vizdoom"]
+        children = []
+        for child in victim.children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # A frozen copy may be replaced now.
+                children += [child] * (child.name() == "vizdoom")
         if engines and children and self.random.random() < 0.6:
             victim, kind = self.random.choice(children), "engine"
         victim.send_signal(number)
