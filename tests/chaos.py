@@ -138,7 +138,8 @@ class Saboteur(threading.Thread):
         children = []
         for child in victim.children():
             with contextlib.suppress(psutil.NoSuchProcess):  # A frozen copy may be replaced now.
-                children += [child] * (child.name() == "vizdoom")
+                if child.name() == "vizdoom":
+                    children.append(child)
         if engines and children and self.random.random() < 0.6:
             victim, kind = self.random.choice(children), "engine"
         victim.send_signal(number)

@@ -61,6 +61,14 @@ def last_stretch(envs):
 STRETCHES = partial(play, steps=50), partial(play, steps=45, seed=1, reset=False), last_stretch
 
 
+def in_three_parts(envs, between=lambda envs: None):
+    results = STRETCHES[0](envs)
+    for stretch in STRETCHES[1:]:
+        between(envs)
+        results += stretch(envs)
+    return results
+
+
 @sampled("name", ALL, ["sticky actions", "global generators", "Ant", "BipedalWalker"])
 def test_heals_from_a_copy(name, caplog, monkeypatch):
     monkeypatch.setattr(frozen_copies, "SHORTEST_INTERVAL", 0.02)
@@ -114,10 +122,16 @@ def test_resumes(name, caplog):
 
 
 @pytest.mark.matrix
-def test_car_racing_is_rebuilt_for_pygames_thread_and_resumes(caplog):
-    make_cars = partial(vecenv.make, limited("CarRacing-v3"), 1)
-    assert_heals(make_cars, *STRETCHES)
-    assert_resumes(make_cars, *STRETCHES[:2])
+def test_car_racing_is_rebuilt_for_pygames_thread_and_resumes(caplog, tmp_path):
+    def interrupt(envs):
+        kill(envs, 0)
+        envs.save_state(tmp_path / "state")
+        envs.load_state(tmp_path / "state")
+
+    with vecenv.make(limited("CarRacing-v3"), 1) as envs:
+        expected = in_three_parts(envs)
+    with vecenv.make(limited("CarRacing-v3"), 1, max_restarts=2) as envs:
+        assert_same(in_three_parts(envs, interrupt), expected)
     assert caplog.text.count("replayed, as it runs threads. The result is exact") == 2
     assert "may not" not in caplog.text
 
