@@ -55,7 +55,7 @@ class GameFiles:
         game.set_doom_game_path(str(base))
         additions, self._patches = [], []
         if scenario := game.get_doom_scenario_path():
-            additions.append(_find_scenario_wad(scenario))
+            additions.append(find_scenario_wad(scenario))
             game.set_doom_scenario_path(str(additions[0]))
         config = game.get_doom_config_path()
         game.set_doom_config_path(os.path.abspath(config) if config else os.devnull)
@@ -207,7 +207,7 @@ def _close_all(descriptors: dict[Path, int]) -> None:
         os.close(descriptor)
 
 
-def _find_scenario_wad(configured: str) -> Path:
+def find_scenario_wad(configured: str) -> Path:
     for candidate in (configured, f"{configured}.wad"):
         if os.path.isfile(candidate):
             return Path(candidate).absolute()

@@ -13,6 +13,7 @@ import vizdoom
 
 from vecenv._core.literals import decode
 from vecenv._core.names import bundled_scenarios
+from vecenv.doom._files import find_scenario_wad
 from vecenv.doom._variables import as_list, by_name, hint, member
 
 DUELS = ("multi", "multi_duel")
@@ -148,10 +149,9 @@ def scenario_digest(scenario: str | os.PathLike[str]) -> str:
         for _, line in _settings(decode(path.read_bytes()))
         if _key_of(line) not in _PATH_SETTERS
     }
-    wad = Path(load_scenario(path).get_doom_scenario_path())
     digest = hashlib.sha256(repr(sorted(settings)).encode())
-    for file in filter(Path.is_file, [wad, wad.with_name(f"{wad.name}.wad")] if wad.name else []):
-        digest.update(file.read_bytes())
+    if wad := load_scenario(path).get_doom_scenario_path():
+        digest.update(find_scenario_wad(wad).read_bytes())
     return digest.hexdigest()[:16]
 
 
